@@ -64,14 +64,16 @@ def real_size(options: RunOptions, shape_name: str) -> None:
 
 
 def precisions(options: RunOptions, shape_name: str, scratch: Path) -> None:
-    dense, sparse = SHAPES / f"{shape_name}.json", scratch / "sparse.json"
-    pruning = {"quant_method": "compressed-tensors", "sparsity_config": {"global_sparsity": 0.5}}
-    sparse.write_text(json.dumps(json.loads(dense.read_text()) | {"quantization_config": pruning}))
+    dense, kernels = SHAPES / f"{shape_name}.json", CpuKernels("int8", 1)
     forms = {"int8": (dense, "int8"), "int4": (dense, "int4")}
-    if CpuKernels("int8", 1).expands_sparse:
-        forms["int8, 50% sparse"] = sparse, "int8"
+    if kernels.expands_sparse or kernels.gathers_sparse:
+        sparse, structure = scratch / "sparse.json", "unstructured" if kernels.expands_sparse else "2:4"
+        zeros = {"global_sparsity": 0.5, "sparsity_structure": structure}
+        pruning = {"quant_method": "compressed-tensors", "sparsity_config": zeros}
+        sparse.write_text(json.dumps(json.loads(dense.read_text()) | {"quantization_config": pruning}))
+        forms[f"int8, 50% sparse, {structure}"] = sparse, "int8"
     else:
-        print("Sparse weights are left out: without AVX-512 VBMI2 they run dense.")
+        print(f"Sparse weights are left out: the {kernels.isa} kernels run them dense on this processor.")
     laps: dict[str, list[tuple[float, float, int]]] = {name: [] for name in forms}
     for _ in range(ROUNDS):
         for name, (config, dtype) in forms.items():

@@ -130,13 +130,16 @@ class Safetensors(Checkpoint):
 
 
 class RandomWeights(Checkpoint):
-    """Weights of any shape, the same on every run. Speed depends only on the share of zeros in the layers."""
+    """Weights of any shape, the same on every run. Speed depends only on the zeros in the layers."""
 
-    def __init__(self, sparsity: float = 0) -> None:
+    def __init__(self, sparsity: float = 0, two_of_four: bool = False) -> None:
         # Drawing billions of numbers would take minutes, so pieces are windows on one pool.
         self._pool = torch.randn(4 * PIECE_VALUES, generator=torch.Generator().manual_seed(0)) * 0.02
-        self._pruned = self._pool
-        if sparsity:
+        self._pruned, self._alignment = self._pool, 4 if two_of_four else 1
+        if two_of_four:
+            fours = self._pool.view(-1, 4)
+            self._pruned = fours.scatter(1, fours.abs().argsort()[:, :2], 0).flatten()
+        elif sparsity:
             self._pruned = self._pool * (self._pool.abs() > self._pool.abs().quantile(min(sparsity, 1)))
 
     def reader(self, name: str, shape: tuple[int, ...]) -> Callable[[int, int], torch.Tensor]:
@@ -145,6 +148,7 @@ class RandomWeights(Checkpoint):
                 return torch.full((end - first,), 0.0 if name.endswith("bias") else 1.0)
             count = (end - first) * shape[1]
             start = zlib.crc32(f"{name} {first}".encode()) % (len(self._pool) - count)
+            start -= start % self._alignment
             pool = self._pruned if name.endswith("_proj.weight") else self._pool
             return pool[start : start + count].view(-1, shape[1])
 

@@ -58,6 +58,7 @@ class Scheme:
     sparsity: float  # the share of zeros that the config states
     symmetric: bool
     blocks: tuple[tuple[int | None, int | None], ...]  # rows and columns that may share a scale; None: all
+    two_of_four: bool = False  # whether it states that at most two of every four columns hold a weight
 
     @classmethod
     def of(cls, config: Any) -> Scheme | None:
@@ -90,6 +91,7 @@ class Scheme:
             sparsity=_share_of_zeros(pruning),
             symmetric=all(group["weights"].get("symmetric", True) for group in groups),
             blocks=tuple(_block(group["weights"]) for group in groups),
+            two_of_four=pruning.get("sparsity_structure") == "2:4",
         )
 
 

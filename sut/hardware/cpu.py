@@ -74,8 +74,10 @@ class CpuSUT(EngineSUT):
     @property
     def _pruned(self) -> bool:
         """Rounding around an outlier can leave one matrix of a dense model mostly zeros."""
+        from sut.engine.kernels.storage import SPARSE_STORAGE
+
         sizes = self._kernels.packed_bytes
-        return sizes["sparse_int8"] > PRUNED_BYTES * sizes.total()
+        return sum(sizes[form] for form in SPARSE_STORAGE) > PRUNED_BYTES * sizes.total()
 
     def _commit_cache(self, engine: NativeEngine) -> None:
         """Take now the KV memory that Offline will soon fill, so that its page faults are not timed.

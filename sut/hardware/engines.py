@@ -155,7 +155,7 @@ class EngineSUT(SUT):
 
         shape, scheme = Architecture.of(self.setup.model.config), self._scheme
         if self.setup.options.random_weights:
-            return shape, RandomWeights(scheme.sparsity if scheme else 0)
+            return shape, RandomWeights(scheme.sparsity, scheme.two_of_four) if scheme else RandomWeights()
         files = self.setup.model.weight_files
         stored = CompressedTensors(files, scheme) if scheme else Safetensors(files)
         return stored.reconcile(shape), stored

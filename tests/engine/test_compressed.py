@@ -56,6 +56,11 @@ def written(tmp_path_factory):
     return folder
 
 
+def runs_sparse(two_of_four):
+    kernels = CpuKernels("int8", 1)
+    return kernels.expands_sparse or (two_of_four and kernels.gathers_sparse)
+
+
 def opened(folder):
     files = ModelFiles(str(folder))
     return CompressedTensors(files.weight_files, Scheme.of(files.config))
@@ -76,7 +81,7 @@ def test_weights_and_tokens_are_the_librarys(written, name):
 
     sut = tiny.load_sut(written / name, RULES)
     assert (sut.engine, sut.dtype) == ("native", DTYPES[name])
-    assert sut.describe()["pruned"] == (name.startswith("W8A8+") and CpuKernels("int8", 1).expands_sparse)
+    assert sut.describe()["pruned"] == (name.startswith("W8A8+") and runs_sparse("24" in name))
     oracle = load_model(ModelFiles(str(plain)), "float32")
     assert agreement(oracle, PROMPTS, tiny.answers(sut, PROMPTS), RULES) > 0.85
 
@@ -188,10 +193,11 @@ def test_integers_without_their_scale_are_never_taken_for_weights(tiny_llama, tm
         tiny.load_sut(tmp_path, RULES)
 
 
-def test_random_weights_are_as_sparse_as_the_config_says(tiny_llama, tmp_path):
-    if not CpuKernels("int8", 1).expands_sparse:
-        pytest.skip("needs AVX-512 VBMI2")
-    stated = {"quant_method": "compressed-tensors", "sparsity_config": {"global_sparsity": 0.5}}
+@pytest.mark.parametrize("pruning", [{"global_sparsity": 0.5}, {"sparsity_structure": "2:4"}])
+def test_random_weights_are_as_sparse_as_the_config_says(tiny_llama, tmp_path, pruning):
+    if not runs_sparse("sparsity_structure" in pruning):
+        pytest.skip("such weights run dense on this processor")
+    stated = {"quant_method": "compressed-tensors", "sparsity_config": pruning}
     pruned, dense = (
         tiny.load_sut(folder, RULES, dtype="int8", random_weights=True).describe()
         for folder in (restated(tiny_llama, tmp_path, stated), tiny_llama)

@@ -70,7 +70,9 @@ def run(kernels, inputs, operation, steps, shape=None):
 
 def assert_like_twin(isa, dtype, *arguments, tolerance=None):
     kernels = CpuKernels(dtype, 3, isa)
-    twin = TwinKernels(dtype, None, not isa.startswith("avx512"), kernels.expands_sparse)
+    twin = TwinKernels(
+        dtype, None, not isa.startswith("avx512"), kernels.expands_sparse, kernels.gathers_sparse
+    )
     (found, _), (expected, _) = run(kernels, *arguments), run(twin, *arguments)
     assert found.shape == expected.shape
     sizes = expected.norm(dim=1).clamp(min=expected.norm(dim=1).mean())
@@ -117,22 +119,61 @@ def pruned_matrix(channels, width, share=0.6):
     return matrix(values / math.sqrt(width), torch.randn(channels))
 
 
-def needs_sparse(isa):
-    if not CpuKernels("int8", 1, isa).expands_sparse:
-        pytest.skip("needs AVX-512 VBMI2")
+def two_of_four(channels, width):
+    """Which weights are kept: of every four mostly two, and sometimes fewer."""
+    ranks = torch.rand(channels, -(-width // 4), 4).argsort().flatten(1)[:, :width]
+    return (ranks < 2) & (torch.rand(channels, width) > 0.2)
+
+
+def two_of_four_matrix(channels, width):
+    values = torch.randn(channels, width) * two_of_four(channels, width)
+    return matrix(values / math.sqrt(width), torch.randn(channels))
+
+
+def sparse_format(isa):
+    kernels = CpuKernels("int8", 1, isa)
+    if not (kernels.expands_sparse or kernels.gathers_sparse):
+        pytest.skip("sparse weights run dense")
+    return "sparse_int8" if kernels.expands_sparse else "two_of_four"
 
 
 @pytest.mark.parametrize(("rows", "channels", "width"), SHAPES[1:])
 def test_pruned_weights_stay_compressed(isa, rows, channels, width):
-    needs_sparse(isa)
-    weights, norm = pruned_matrix(channels, width), random_norm(width)
+    form, norm = sparse_format(isa), random_norm(width)
+    weights = (pruned_matrix if form == "sparse_int8" else two_of_four_matrix)(channels, width)
 
     def operation(kernels, ops, inputs):
         return ops.linear(inputs, kernels.pack(weights), norm)
 
     packed = assert_like_twin(isa, "int8", torch.randn(rows, width), operation, whole(rows)).packed_bytes
     dense = -(-channels // 32) * 32 * -(-width // 64) * 64
-    assert dense / 8 < packed["sparse_int8"] < 0.6 * dense
+    assert dense / 8 < packed[form] <= (0.6 if form == "sparse_int8" else 5 / 8) * dense
+
+
+def test_the_largest_sparse_products_do_not_saturate(isa):
+    sparse_format(isa)
+    values = torch.tensor([[-128.0, -128, 0, 0], [0, 0, 127, 127], [0, -128, 0, 127]]).repeat(1, 32)
+    grid = Grid("int8", 128, torch.ones(3, 1), torch.zeros(3, 1))
+    inputs = torch.tensor([[1.0, 1, 1, 1], [-1, -1, -1, -1], [1, -1, -1, 1]]).repeat(1, 32)
+
+    def operation(kernels, ops, rows):
+        return ops.linear(rows, kernels.pack(replace(matrix(values), grid=grid)), None)
+
+    found, _ = run(CpuKernels("int8", 1, isa), inputs, operation, whole(3))
+    torch.testing.assert_close(found, inputs @ values.T)
+
+
+@pytest.mark.parametrize("width", [64, 67])
+def test_one_weight_too_many_for_two_of_four_is_not_lost(isa, width, monkeypatch):
+    monkeypatch.setattr("sut.engine.checkpoint.PIECE_VALUES", 1000)
+    values = torch.randn(200, width) * two_of_four(200, width)
+    values[-1, -3:] = 9
+
+    def operation(kernels, ops, rows):
+        return ops.linear(rows, kernels.pack(matrix(values)), None)
+
+    found, _ = run(CpuKernels("int8", 2, isa), torch.eye(width), operation, whole(width))
+    torch.testing.assert_close(found.T, values, rtol=0, atol=0.1)
 
 
 @pytest.mark.parametrize(
@@ -145,8 +186,8 @@ def test_a_checkpoints_own_integers_are_kept_exactly(isa, dtype, group):
     )
     stored = torch.randint(-top, top, (37, 500)).float()
     if dtype == "int8":
-        needs_sparse(isa)
-        grid, stored = replace(grid, zeros=0 * grid.zeros), stored * (torch.rand(37, 500) > 0.5)
+        kept = torch.rand(37, 500) > 0.5 if sparse_format(isa) == "sparse_int8" else two_of_four(37, 500)
+        grid, stored = replace(grid, zeros=0 * grid.zeros), stored * kept
     values = grid.restore(stored, 0)
 
     def operation(kernels, ops, rows):
@@ -300,7 +341,7 @@ def test_attention_is_the_same_bit_for_bit_however_it_is_cut(isa, dtype, case):
 
 
 @each_weight_dtype
-@pytest.mark.parametrize("weights", [random_matrix, pruned_matrix])
+@pytest.mark.parametrize("weights", [random_matrix, pruned_matrix, two_of_four_matrix])
 def test_linear_is_the_same_bit_for_bit_in_any_batch(isa, dtype, weights):
     gate, up, norm, inputs = weights(70, 200), weights(70, 200), random_norm(200), torch.randn(300, 200)
 

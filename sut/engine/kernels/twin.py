@@ -73,12 +73,17 @@ class TwinKernels:
     steps_ahead = 0
 
     def __init__(
-        self, dtype: str, kv_dtype: str | None = None, wide_inputs: bool = False, expands_sparse: bool = False
+        self,
+        dtype: str,
+        kv_dtype: str | None = None,
+        wide_inputs: bool = False,
+        expands_sparse: bool = False,
+        gathers_sparse: bool = False,
     ) -> None:
         """With `wide_inputs`, activations that meet int8 have so many steps that they count as exact."""
         self.dtype, self._plain_dtype = dtype, "int8" if dtype == "int4" else dtype
         self.kv_dtype = kv_dtype or self._plain_dtype
-        self._wide_inputs, self._expands_sparse = wide_inputs, expands_sparse
+        self._wide_inputs, self._sparse_kernels = wide_inputs, (expands_sparse, gathers_sparse)
 
     def input_dtype(self, stored: str) -> str:
         return "float32" if stored == "int8" and self._wide_inputs else stored
@@ -90,7 +95,7 @@ class TwinKernels:
         return 2 * self.page_tokens * kv_heads * head_dim * 4
 
     def pack(self, *matrices: Matrix) -> TwinWeight:
-        storage = choose_storage(self.dtype, matrices, False, self._expands_sparse)
+        storage = choose_storage(self.dtype, matrices, False, *self._sparse_kernels)
         if not storage.group:
             return self._pack(matrices, self.dtype, self.input_dtype(self.dtype))
         values, bias, _ = self._pack(matrices, "float32", "float32")

@@ -71,6 +71,7 @@ class CpuKernels:
         self._machine = self._native.Machine(self.isa, threads)
         self._kv_format = getattr(self._native.Format, self.kv_dtype)
         self.expands_sparse: bool = self._machine.expands_sparse()
+        self.gathers_sparse: bool = self._machine.gathers_sparse()
         self.packed_bytes: Counter[str] = Counter()  # by format
 
     def weight_bytes(self, shape: Architecture) -> int:
@@ -98,7 +99,9 @@ class CpuKernels:
         return self._pack([matrix], [np.arange(matrix.channels)], storage, is_head and self.dtype in INTEGERS)
 
     def _storage(self, matrices: Sequence[Matrix]) -> Storage:
-        return choose_storage(self.dtype, matrices, self._stored_int4, self.expands_sparse)
+        return choose_storage(
+            self.dtype, matrices, self._stored_int4, self.expands_sparse, self.gathers_sparse
+        )
 
     def _pack(
         self, matrices: Sequence[Matrix], places: Sequence[np.ndarray], storage: Storage, exact: bool = False

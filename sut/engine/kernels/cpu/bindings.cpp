@@ -54,7 +54,8 @@ PYBIND11_MODULE(_native, module) {
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8)
       .value("int4", Format::int4)
-      .value("sparse_int8", Format::sparse_int8);
+      .value("sparse_int8", Format::sparse_int8)
+      .value("two_of_four", Format::two_of_four);
 
   module.def("head_page_bytes", &head_page_bytes);
 
@@ -72,6 +73,7 @@ PYBIND11_MODULE(_native, module) {
       .def("new_weight", &Machine::new_weight)
       .def("pack", &pack)
       .def("expands_sparse", &Machine::expands_sparse)
+      .def("gathers_sparse", &Machine::gathers_sparse)
       .def("squeeze", &Machine::squeeze, WithoutGil())
       .def("peak_operations", &Machine::peak_operations)
       .def("peak_bandwidth", &Machine::peak_bandwidth);

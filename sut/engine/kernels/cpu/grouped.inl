@@ -1,4 +1,4 @@
-// Weights that stay compressed in memory, as int4 or as sparse int8, and are expanded in registers.
+// Weights that stay compressed in memory, as int4 or as sparse int8, until they are in registers.
 // Neither can rely on the rotation: it would fill in the zeros, and lose a checkpoint's own 4-bit values. So
 // activations get a scale for each group of columns, which confines an outlier to its group.
 
@@ -47,7 +47,16 @@ struct Bitmasks {
   }
 };
 
-// As a linear layer sees either: the tile's sums come out as floats, with the groups' scales applied.
+// A panel of 2:4 int8 is, for each block, a word of places for each channel, and then four words of weights.
+// Those are the two that are kept of every four columns. Byte b of word w has its place in bits 2w of byte b.
+struct Pairs {
+  const char* at;
+  INLINE Levels levels(int) const { return {splat(1), splat(0)}; }
+  INLINE void begin_group() {}
+};
+constexpr int kPairWords = kBlock / 8, kPairBlockBytes = (1 + kPairWords) * kStepBytes;
+
+// As a linear layer sees any of them: the tile's sums come out as floats, with the groups' scales applied.
 template <class PanelReader>
 struct Grouped {
   static constexpr int kPerWord = 4, kRows = Unsigned::kRows;
@@ -58,10 +67,12 @@ struct Grouped {
 };
 
 using Int4 = Grouped<Nibbles>;
+// Machine::new_weight refuses a format that its instruction set has no reader for.
 using Sparse = Grouped<std::conditional_t<kLanes == 16, Bitmasks, Nibbles>>;
+using TwoOfFour = Grouped<std::conditional_t<kLanes == 8, Pairs, Nibbles>>;
 
 template <class F>
-constexpr bool kGrouped = std::is_same_v<F, Int4> || std::is_same_v<F, Sparse>;
+constexpr bool kGrouped = std::is_same_v<F, Int4> || std::is_same_v<F, Sparse> || std::is_same_v<F, TwoOfFour>;
 
 // [tile][group][row in tile]
 INLINE GroupScale* tile_groups(const Weight& weight, const Operand& operand, int row) {
@@ -69,10 +80,47 @@ INLINE GroupScale* tile_groups(const Weight& weight, const Operand& operand, int
 }
 
 template <class Reader, int TileRows>
+INLINE void multiply_block(Reader& reader, const char* block, Unsigned::Sum (&sums)[TileRows][2]) {
+  using F = Unsigned;
+  constexpr int kParts = sizeof(F::Value), kRowBytes = kBlock * kParts, kWordBytes = 4 * kParts;
+  reader.begin_block();
+  PRAGMA(GCC unroll 1)
+  for (const char* input = block; input < block + kRowBytes; input += 2 * kWordBytes) {
+    UNROLL for (int step = 0; step < 2; ++step) {
+      const Words left_words = reader.next(0, step), right_words = reader.next(1, step);
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        const auto left = F::widen(left_words, part), right = F::widen(right_words, part);
+        UNROLL for (int row = 0; row < TileRows; ++row) {
+          const Words word = load<uint32_t>(input + row * kRowBytes + step * kWordBytes + part * 4) - Words{};
+          sums[row][0] = F::accumulate(sums[row][0], word, left);
+          sums[row][1] = F::accumulate(sums[row][1], word, right);
+        }
+      }
+    }
+  }
+}
+
+// Nothing is expanded: a shuffle brings each weight its input, so the zeros are not multiplied either.
+template <int TileRows, class F = Unsigned>
+INLINE void multiply_block(Pairs& reader, const char* block, Unsigned::Sum (&sums)[TileRows][2]) {
+  const char* at = std::exchange(reader.at, reader.at + kPairBlockBytes);
+  UNROLL for (int line = 0; line < kPairBlockBytes; line += 64)
+    prefetch_to_l2(at + kCompressedAhead + line);
+  UNROLL for (int half = 0; half < 2; ++half, at += sizeof(Words)) {
+    UNROLL for (int word = 0; word < kPairWords; ++word) {
+      const Words places = (load<Words>(at) >> 2 * word & 0x03030303) | 0x04040000;
+      const Words weights = load<Words>(at + (1 + word) * kStepBytes);
+      UNROLL for (int row = 0; row < TileRows; ++row)
+        sums[row][half] =
+            F::accumulate_picked(sums[row][half], block + row * kBlock + 8 * word, places, weights);
+    }
+  }
+}
+
+template <class Reader, int TileRows>
 void multiply_group_tile(const Weight& weight, const char* panel, const Unsigned::Value* inputs,
                          const GroupScale* groups, Floats (*out)[2]) {
   using F = Unsigned;
-  constexpr int kParts = sizeof(F::Value), kRowBytes = kBlock * kParts, kWordBytes = 4 * kParts;
   const char* block = reinterpret_cast<const char*>(inputs);
   const int group_blocks = weight.group / kBlock;
   Floats totals[TileRows][2] = {};
@@ -81,24 +129,8 @@ void multiply_group_tile(const Weight& weight, const char* panel, const Unsigned
     const Reader header = reader;
     reader.begin_group();
     F::Sum sums[TileRows][2] = {};
-    for (int blocks = group_blocks; blocks > 0; --blocks, block += F::kRows * kRowBytes) {
-      reader.begin_block();
-      PRAGMA(GCC unroll 1)
-      for (const char* input = block; input < block + kRowBytes; input += 2 * kWordBytes) {
-        UNROLL for (int step = 0; step < 2; ++step) {
-          const Words left_words = reader.next(0, step), right_words = reader.next(1, step);
-          UNROLL for (int part = 0; part < kParts; ++part) {
-            const auto left = F::widen(left_words, part), right = F::widen(right_words, part);
-            UNROLL for (int row = 0; row < TileRows; ++row) {
-              const Words word =
-                  load<uint32_t>(input + row * kRowBytes + step * kWordBytes + part * 4) - Words{};
-              sums[row][0] = F::accumulate(sums[row][0], word, left);
-              sums[row][1] = F::accumulate(sums[row][1], word, right);
-            }
-          }
-        }
-      }
-    }
+    for (int blocks = group_blocks; blocks > 0; --blocks, block += F::kRows * kBlock * sizeof(F::Value))
+      multiply_block(reader, block, sums);
     UNROLL for (int half = 0; half < 2; ++half) {
       const Levels levels = header.levels(half);
       UNROLL for (int row = 0; row < TileRows; ++row) {
@@ -198,17 +230,41 @@ void pack_int4(const Weight& weight, int channel, float* row, const Level* store
   }
 }
 
-// As dense signed bytes, which Machine::squeeze compresses once every channel is there.
-void pack_sparse(const Weight& weight, int channel, float* row, const Level* stored) {
+// Overwrites the start of a padded row with signed bytes, in which a zero stays one.
+INLINE const int8_t* narrow_unrotated(const Weight& weight, int channel, float* row, const Level* stored) {
   const float largest = std::max(align_with(weight, row, nullptr, weight.padded_width, row), 1e-20f);
   const Level level = {stored ? stored->scale : largest / 127, kSparseZero};
   weight.scales[channel] = level.scale;
-  char* to = first_word(weight, channel);
+  int8_t* bytes = reinterpret_cast<int8_t*>(row);
   for (int i = 0; i < weight.padded_width; i += kLanes) {
     using Bytes = int8_t __attribute__((vector_size(kLanes)));
     const Floats whole = nearest_level(load<Floats>(row + i), level, 255) - level.zero;
-    const Bytes bytes = __builtin_convertvector(__builtin_convertvector(whole, Ints), Bytes);
-    for (int word = 0; word < kLanes / 4; ++word, to += kStepBytes)
-      std::memcpy(to, reinterpret_cast<const char*>(&bytes) + 4 * word, 4);
+    store(bytes + i, __builtin_convertvector(__builtin_convertvector(whole, Ints), Bytes));
+  }
+  return bytes;
+}
+
+// As dense bytes, which Machine::squeeze compresses once every channel is there.
+void pack_sparse(const Weight& weight, int channel, float* row, const Level* stored) {
+  const int8_t* bytes = narrow_unrotated(weight, channel, row, stored);
+  char* to = first_word(weight, channel);
+  for (int i = 0; i < weight.padded_width; i += 4, to += kStepBytes) std::memcpy(to, bytes + i, 4);
+}
+
+// The caller has seen that no four columns hold more than two weights.
+void pack_pairs(const Weight& weight, int channel, float* row, const Level* stored) {
+  const int8_t* bytes = narrow_unrotated(weight, channel, row, stored);
+  char* to = first_word(weight, channel);
+  for (int block = 0; block < weight.padded_width / kBlock; ++block, to += kPairBlockBytes) {
+    uint32_t places = 0;
+    UNROLL for (int four = 0; four < kBlock / 4; ++four, bytes += 4) {
+      const int word = four / 2, byte = four % 2 * 2;
+      const int first = !bytes[0] * (1 + !bytes[1]), last = 3 - !bytes[3] * (1 + !bytes[2]);
+      char* pair = to + (1 + word) * kStepBytes + byte;
+      pair[0] = bytes[first];
+      pair[1] = last == first ? 0 : bytes[last];
+      places |= static_cast<uint32_t>(first | last << 8) << (8 * byte + 2 * word);
+    }
+    store(to, places);
   }
 }

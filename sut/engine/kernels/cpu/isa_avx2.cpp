@@ -57,6 +57,13 @@ struct Unsigned {
         : "x"(inputs), "x"(weights), "x"(_mm256_set1_epi16(1)));
     return sum;
   }
+  // Signed weights, each with the one of eight inputs that `places` names. Their signs move to the inputs,
+  // since magnitudes do not saturate it either.
+  static INLINE Sum accumulate_picked(Sum sum, const char* inputs, Words places, Words weights) {
+    const __m256i picked = _mm256_shuffle_epi8(_mm256_set1_epi64x(load<int64_t>(inputs)), (__m256i)places);
+    return accumulate(sum, (Words)_mm256_sign_epi8(picked, (__m256i)weights),
+                      (Words)_mm256_abs_epi8((__m256i)weights));
+  }
 };
 
 #include "kernels.inl"

@@ -11,10 +11,12 @@
 
 #include "memory.h"
 
-enum class Format { float32, bfloat16, int8, int4, sparse_int8 };
+enum class Format { float32, bfloat16, int8, int4, sparse_int8, two_of_four };
 
 // These are for weights alone.
-constexpr bool is_grouped(Format format) { return format == Format::int4 || format == Format::sparse_int8; }
+constexpr bool is_grouped(Format format) {
+  return format == Format::int4 || format == Format::sparse_int8 || format == Format::two_of_four;
+}
 
 // Of a value as the products read it.
 constexpr int format_bytes(Format format) {

@@ -22,6 +22,7 @@ void pack(const Weight& weight, int channel, const float* values, const Level* s
   pad();
   if (weight.format == Format::int4) return pack_int4(weight, channel, scratch, stored);
   if (weight.format == Format::sparse_int8) return pack_sparse(weight, channel, scratch, stored);
+  if (weight.format == Format::two_of_four) return pack_pairs(weight, channel, scratch, stored);
   FOR_FORMAT(weight.format, pack_as, weight, channel, scratch);
 }
 
@@ -167,5 +168,6 @@ void multiply(const Linear& linear, int panel, int first_row, int end_row, Best*
   const Format format = linear.weight->format;
   if (format == Format::int4) return multiply_as<Int4>(linear, panel, first_row, end_row, best);
   if (format == Format::sparse_int8) return multiply_as<Sparse>(linear, panel, first_row, end_row, best);
+  if (format == Format::two_of_four) return multiply_as<TwoOfFour>(linear, panel, first_row, end_row, best);
   FOR_FORMAT(format, multiply_as, linear, panel, first_row, end_row, best);
 }

@@ -35,7 +35,7 @@ struct Machine {
     return std::reinterpret_pointer_cast<T>(arena.allocate(count * sizeof(T)));
   }
 
-  // Sparse weights are faster than dense ones only where one instruction expands them.
+  // Weights with zeros anywhere are faster than dense ones only where one instruction expands them.
   bool expands_sparse() const {
 #if defined(__x86_64__)
     return isa.lanes == 16 && __builtin_cpu_supports("avx512vbmi2");
@@ -44,6 +44,8 @@ struct Machine {
 #endif
   }
 
+  bool gathers_sparse() const { return isa.lanes == 8; }
+
   Weight new_weight(Format format, int channels, int width, int group, bool rotated, bool exact) {
     require(channels > 0 && width > 0 && width <= 1 << 17,
             "a weight needs channels, and a width from 1 to 131,072");
@@ -51,11 +53,14 @@ struct Machine {
               panels = divide_up(channels, panel);
     const bool sparse = format == Format::sparse_int8;
     require(!sparse || (expands_sparse() && !rotated), "sparse weights need VBMI2, and are not rotated");
+    require(format != Format::two_of_four || (gathers_sparse() && !rotated),
+            "2:4 weights are for the AVX2 kernels, and are not rotated");
     require(!is_grouped(format) ||
                 (group > 0 && group % (rotated ? kRotation : kPageTokens) == 0 && padded_width % group == 0),
             "a weight's width must be whole groups, and a group whole blocks");
-    const size_t channel_bytes = format == Format::int4 ? padded_width / 2 + 4 * (padded_width / group)
-                                                        : padded_width * format_bytes(format);
+    const size_t channel_bytes = format == Format::int4          ? padded_width / 2 + 4 * (padded_width / group)
+                                 : format == Format::two_of_four ? padded_width / 8 * 5
+                                                                 : padded_width * format_bytes(format);
     const size_t panel_bytes = panel * channel_bytes, padded_channels = static_cast<size_t>(panels) * panel;
     Weight weight = {format, channels, width, padded_width, panels, isa.lanes, group, rotated, panel_bytes};
     // The arena never gives memory back, and sparse weights are dense only until they are squeezed.
