@@ -1,6 +1,7 @@
 """What a step will cost, and how much prefill it can take on without any sequence missing the TPOT limit."""
 
 from collections.abc import Iterable
+from operator import mul
 
 import numpy as np
 
@@ -22,28 +23,43 @@ class StepCosts:
     reads, and the query-key pairs of prefill.
     """
 
+    # With caches cold from the weights, a fit takes 4% of a small model's step.
+    MOST_STEPS_PER_FIT = 32
+
     def __init__(self) -> None:
         self._gram = np.zeros((4, 4))
         self._moments = np.zeros(4)
+        self._costs = [0.0] * 4
+        self._unfitted: list[list[float]] = []  # each step's work, then its seconds
+        self._steps = 0
 
     def observe(self, chunks: Iterable[Chunk], seconds: float) -> None:
-        work = _work_of(chunks)
-        self._gram = MEMORY * self._gram + np.outer(work, work)
-        self._moments = MEMORY * self._moments + work * seconds
+        self._unfitted.append([*_work_of(chunks), seconds])
+        self._steps += 1
+        # The first steps teach the most, so they are fitted soonest.
+        if len(self._unfitted) >= min(self._steps / 8, self.MOST_STEPS_PER_FIT):
+            self._fit()
 
     def seconds(self, chunks: Iterable[Chunk]) -> float:
-        return float(self._costs() @ _work_of(chunks))
+        return self._seconds_for(_work_of(chunks))
 
     def price(self, chunks: list[Chunk]) -> Price:
         """Of drafts for these decodes. A row pays if it is expected to save as much of a step as it costs."""
-        costs, work = self._costs(), _work_of(chunks)
-        rows, step = float(costs[1] * work[1] + costs[3] * work[2]), float(costs @ work)
+        costs, work = self._costs, _work_of(chunks)
+        rows, step = costs[1] * work[1] + costs[3] * work[2], self._seconds_for(work)
         return Price(rows / step if step else 1, step)
 
-    def _costs(self) -> np.ndarray:
+    def _seconds_for(self, work: list[float]) -> float:
+        return sum(map(mul, self._costs, work))
+
+    def _fit(self) -> None:
+        steps, self._unfitted = np.array(self._unfitted), []
+        work, seconds, kept = steps[:, :-1], steps[:, -1], MEMORY ** len(steps)
+        self._gram = kept * self._gram + work.T @ work
+        self._moments = kept * self._moments + seconds @ work
         # A slight ridge keeps the fit sane while steps look alike. No kind of work can save time.
         ridge = np.diag(np.diag(self._gram) * 1e-3 + 1e-9)
-        return np.linalg.solve(self._gram + ridge, self._moments).clip(min=0)
+        self._costs = np.linalg.solve(self._gram + ridge, self._moments).clip(min=0).tolist()
 
 
 class Pacer(StepCosts):
@@ -51,6 +67,8 @@ class Pacer(StepCosts):
 
     Any token may be its last, which makes token n due at n times the limit after the first.
     """
+
+    MOST_STEPS_PER_FIT = 1  # a limit is at stake
 
     def __init__(self, tpot: float) -> None:
         super().__init__()
@@ -66,16 +84,16 @@ class Pacer(StepCosts):
         if not due:
             return limit
         allowed = min(due) - now
-        costs = self._costs()
-        decode = costs @ _work((sequence.cached, 1) for sequence in running if sequence.pending == 1)
+        costs = self._costs
+        decode = self._seconds_for(_work((each.cached, 1) for each in running if each.pending == 1))
         start = max((sequence.cached for sequence in running if sequence.pending > 1), default=0)
         tokens = np.arange(1, limit + 1)
         seconds = decode + tokens * (costs[1] + costs[3] * (start + tokens / 2))
         return max(LEAST_PREFILL, int(np.searchsorted(seconds, allowed)))
 
 
-def _work_of(chunks: Iterable[Chunk]) -> np.ndarray:
-    return np.array(_work((chunk.start, len(chunk.tokens)) for chunk in chunks))
+def _work_of(chunks: Iterable[Chunk]) -> list[float]:
+    return _work((chunk.start, len(chunk.tokens)) for chunk in chunks)
 
 
 def _work(chunks: Iterable[tuple[int, int]]) -> list[float]:

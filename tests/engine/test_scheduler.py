@@ -169,6 +169,18 @@ def test_a_draft_must_be_likelier_the_fuller_the_step():
     assert costs.price([decode] * 81).least_chance == pytest.approx(0.9, abs=0.02)
 
 
+def test_costs_are_fitted_seldom_and_still_follow_a_change(monkeypatch):
+    fits, solve = [], np.linalg.solve
+    monkeypatch.setattr(np.linalg, "solve", lambda *system: fits.append(1) or solve(*system))
+    costs, decode = StepCosts(), [Chunk([0], 9, [], 1, False)]
+    for steps, seconds in [(1, 0.01), (999, 0.01), (1000, 0.03)]:
+        for _ in range(steps):
+            costs.observe(decode, seconds)
+            price = costs.price(decode)
+        assert price.step_seconds == pytest.approx(seconds, rel=0.02)
+    assert len(fits) < 100
+
+
 def test_a_sample_longer_than_the_cache_fails_by_name():
     scheduler = Scheduler(PagePool(2, 4), 4, 64)
     with pytest.raises(MemoryError, match="sample 5"):
