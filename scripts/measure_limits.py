@@ -63,7 +63,7 @@ def real_size(options: RunOptions, shape_name: str) -> None:
     )
 
 
-def precisions(options: RunOptions, shape_name: str, scratch: Path) -> None:
+def precisions(options: RunOptions, shape_name: str, scratch: Path, rounds: int = ROUNDS) -> None:
     dense, kernels = SHAPES / f"{shape_name}.json", CpuKernels("int8", 1)
     forms = {"int8": (dense, "int8"), "int4": (dense, "int4")}
     if kernels.expands_sparse or kernels.gathers_sparse:
@@ -75,15 +75,17 @@ def precisions(options: RunOptions, shape_name: str, scratch: Path) -> None:
     else:
         print(f"Sparse weights are left out: the {kernels.isa} kernels run them dense on this processor.")
     laps: dict[str, list[tuple[float, float, int]]] = {name: [] for name in forms}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, (config, dtype) in forms.items():
             ttft, tpot, backend = one_at_a_time(replace(options, device="cpu"), str(config), dtype)
             laps[name].append((PROMPT / ttft, 1 / tpot, backend["weight_bytes"]))
             print(f"{name}: {1 / tpot:.1f} tokens/s", file=sys.stderr)
     medians = {name: np.median(each, axis=0) for name, each in laps.items()}
     for name, (prefill, decode, size) in medians.items():
+        speeds = [speed for _, speed, _ in laps[name]]
         print(
-            f"{name}: decode {decode:.1f} tokens/s ({decode / medians['int8'][1]:.2f}x), prefill "
+            f"{name}: decode {decode:.1f} tokens/s ({decode / medians['int8'][1]:.2f}x, "
+            f"range {min(speeds):.1f}-{max(speeds):.1f}), prefill "
             f"{prefill:.0f} tokens/s ({prefill / medians['int8'][0]:.2f}x), weights {size / 1e9:.2f} GB"
         )
 
@@ -109,13 +111,17 @@ def main() -> None:
     parser.add_argument("subject", choices=["harness", *shapes])
     parser.add_argument("--samples", type=int, default=3, help="for a model's shape; the median counts")
     parser.add_argument("--precisions", action="store_true", help="time int4 and sparse int8 beside int8")
+    parser.add_argument("--repeats", type=int, default=ROUNDS, help="rounds of --precisions")
     arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
     with tempfile.TemporaryDirectory() as scratch:
         options = RunOptions(random_weights=True, out=Path(scratch), overwrite=True)
         if arguments.subject == "harness":
             harness(options)
         elif arguments.precisions:
-            precisions(replace(options, samples=arguments.samples), arguments.subject, Path(scratch))
+            options = replace(options, samples=arguments.samples)
+            precisions(options, arguments.subject, Path(scratch), arguments.repeats)
         else:
             real_size(replace(options, samples=arguments.samples), arguments.subject)
 
