@@ -139,8 +139,8 @@ class RandomWeights(Checkpoint):
         if two_of_four:
             fours = self._pool.view(-1, 4)
             self._pruned = fours.scatter(1, fours.abs().argsort()[:, :2], 0).flatten()
-        elif sparsity:
-            self._pruned = self._pool * (self._pool.abs() > self._pool.abs().quantile(min(sparsity, 1)))
+        if sparsity > (0.5 if two_of_four else 0):
+            self._pruned = self._pruned * (self._pool.abs() > self._pool.abs().quantile(min(sparsity, 1)))
 
     def reader(self, name: str, shape: tuple[int, ...]) -> Callable[[int, int], torch.Tensor]:
         def read(first: int, end: int) -> torch.Tensor:

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from qsl import InputError
 from scripts.peers.agreement import agreement
 from sut import StopRules
-from sut.engine.checkpoint import Matrix
+from sut.engine.checkpoint import Matrix, RandomWeights
 from sut.engine.compressed import CompressedTensors, Scheme
 from sut.engine.kernels.cpu import CpuKernels
 from sut.engine.kernels.cuda import CudaKernels
@@ -191,6 +191,13 @@ def test_integers_without_their_scale_are_never_taken_for_weights(tiny_llama, tm
     save_file(weights | {f"{UP}.weight": weights[f"{UP}.weight"].to(torch.int8)}, file)
     with pytest.raises(InputError, match=f"{UP}.* is stored as I8"):
         tiny.load_sut(tmp_path, RULES)
+
+
+@pytest.mark.parametrize(("stated", "zeros"), [(0, 0.5), (0.5, 0.5), (0.75, 0.75)])
+def test_random_two_of_four_weights_have_the_stated_zeros(stated, zeros):
+    rows = RandomWeights(stated, two_of_four=True).reader(f"{UP}.weight", (256, 256))(0, 256)
+    assert (rows == 0).float().mean() == pytest.approx(zeros, abs=0.02)
+    assert rows.view(-1, 4).count_nonzero(1).max() == 2
 
 
 @pytest.mark.parametrize("pruning", [{"global_sparsity": 0.5}, {"sparsity_structure": "2:4"}])

@@ -59,7 +59,7 @@ def is_two_of_four(matrix: Matrix) -> bool:
     """Every row is looked at, since the format has no room for a third weight among four columns."""
 
     def fits(rows: torch.Tensor) -> bool:
-        kept = functional.pad(rows.bool(), (0, -matrix.width % 4)).view(-1, 4)
+        kept = functional.pad(rows.bool(), (0, -matrix.width % 4)).reshape(-1, 4)
         return bool(kept.sum(1, dtype=torch.uint8).max() <= 2)
 
     return is_pruned(matrix) and all(fits(rows) for _, rows in matrix.pieces())

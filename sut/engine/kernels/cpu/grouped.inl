@@ -72,7 +72,8 @@ using Sparse = Grouped<std::conditional_t<kLanes == 16, Bitmasks, Nibbles>>;
 using TwoOfFour = Grouped<std::conditional_t<kLanes == 8, Pairs, Nibbles>>;
 
 template <class F>
-constexpr bool kGrouped = std::is_same_v<F, Int4> || std::is_same_v<F, Sparse> || std::is_same_v<F, TwoOfFour>;
+constexpr bool kGrouped =
+    std::is_same_v<F, Int4> || std::is_same_v<F, Sparse> || std::is_same_v<F, TwoOfFour>;
 
 // [tile][group][row in tile]
 INLINE GroupScale* tile_groups(const Weight& weight, const Operand& operand, int row) {

@@ -58,9 +58,9 @@ struct Machine {
     require(!is_grouped(format) ||
                 (group > 0 && group % (rotated ? kRotation : kPageTokens) == 0 && padded_width % group == 0),
             "a weight's width must be whole groups, and a group whole blocks");
-    const size_t channel_bytes = format == Format::int4          ? padded_width / 2 + 4 * (padded_width / group)
-                                 : format == Format::two_of_four ? padded_width / 8 * 5
-                                                                 : padded_width * format_bytes(format);
+    size_t channel_bytes = padded_width * format_bytes(format);
+    if (format == Format::int4) channel_bytes = padded_width / 2 + 4 * (padded_width / group);
+    if (format == Format::two_of_four) channel_bytes = padded_width / 8 * 5;
     const size_t panel_bytes = panel * channel_bytes, padded_channels = static_cast<size_t>(panels) * panel;
     Weight weight = {format, channels, width, padded_width, panels, isa.lanes, group, rotated, panel_bytes};
     // The arena never gives memory back, and sparse weights are dense only until they are squeezed.
