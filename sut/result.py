@@ -6,6 +6,7 @@ import fcntl
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, fields
@@ -22,6 +23,7 @@ TUNING_FILE = "tune.json"
 GENERATIONS_FILE, ITERATIONS_FILE, TRACE_FILE = "generations.jsonl", "iterations.jsonl", "trace.json"
 _OURS = (RESULT_FILE, TUNING_FILE, "accuracy.txt", "answers.jsonl", "requests.jsonl", REPORT_FILE)
 RUN_FILES = (*_OURS, GENERATIONS_FILE, ITERATIONS_FILE, TRACE_FILE, *(f"mlperf_log_{log}" for log in _LOGS))
+_LOCK_WAIT_SECONDS = 2  # the children of a killed command hold its lock until they too have ended
 _EXIT_CODES = {"valid": 0, "trial": 0, "invalid": 1, "failed": 3}
 
 
@@ -118,16 +120,25 @@ def check_folder(folder: Path, overwrite: bool) -> None:
         raise InputError(f"{folder} already holds {names}. Choose another --out, or add --overwrite.")
 
 
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextmanager
 def sole_use(folder: Path) -> Iterator[None]:
     """Makes the folder and keeps other commands out. The lock ends with the process, however that ends."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"Another `sut` command is at work in {folder}. Choose another --out.") from None
+        while not _try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise InputError(f"Another `sut` command is at work in {folder}. Choose another --out.")
+            time.sleep(0.02)
         yield
     finally:
         os.close(descriptor)

@@ -1,5 +1,6 @@
 """A full disk or a shared folder gives a clear error, and costs no finished result."""
 
+import json
 import resource
 import shutil
 import threading
@@ -67,6 +68,13 @@ def test_overwrite_spares_a_run_that_is_still_going(draft, tmp_path):
         assert log.exists()
     with claim_folder(draft, overwrite=True):
         assert not log.exists()
+
+
+def test_a_folder_is_taken_once_the_last_process_of_a_killed_run_lets_go(draft, tmp_path):
+    dying = claim_folder(draft, overwrite=True)
+    threading.Timer(0.1, dying.close).start()
+    with claim_folder(replace(draft, device="restarted"), overwrite=True):
+        assert json.loads((tmp_path / "result.json").read_text())["device"] == "restarted"
 
 
 @pytest.mark.slow

@@ -48,9 +48,12 @@ def test_a_killed_rehearsal_resumes_and_leaves_a_marked_tree(definition, tmp_pat
     command = [sys.executable, "-m", "sut", "submit", path, "--rehearsal", "--out", out]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as first:
         next(line for line in first.stderr if "== Offline accuracy" in line)
-        with pytest.raises(sut.InputError, match="Another `sut` command"):
-            sut.submit(path, out, rehearsal=True)
-        first.send_signal(signal.SIGKILL)
+        first.send_signal(signal.SIGSTOP)  # it must not get further while the second waits for the folder
+        try:
+            with pytest.raises(sut.InputError, match="Another `sut` command"):
+                sut.submit(path, out, rehearsal=True)
+        finally:
+            first.kill()
     before = finished_runs(out)
     assert len(before) == 1
 
