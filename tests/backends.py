@@ -41,9 +41,13 @@ class Paced(Echo):
     """The first token takes 2 ms and the rest 6 ms, however many requests overlap."""
 
     def serve(self, inbox):
+        threads = []
         while inbox.wait():
             for request in inbox.take(100):
-                threading.Thread(target=self.answer, args=[request]).start()
+                threads.append(threading.Thread(target=self.answer, args=[request]))
+                threads[-1].start()
+        for thread in threads:  # a test may close the inbox before the last answer
+            thread.join()
 
     def answer(self, request):
         time.sleep(0.002)
