@@ -1,0 +1,3 @@
+submitter: Example
+division: open
+benchmark: llama3.1-8b
