@@ -33,6 +33,7 @@ $(VENV)/installed: $(VENV)/dependencies pyproject.toml setup.py $(KERNELS)
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 test: lint

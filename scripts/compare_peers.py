@@ -23,8 +23,8 @@ from sut import InputError, RunOptions, host
 from sut.engine.architecture import Architecture
 from sut.engine.kernels.cpu import CpuKernels, chosen_isa
 from sut.engine.padded import load_model
-from sut.harness.benchmark import load_benchmark
-from sut.harness.workload import Workload, load_workload
+from sut.harness.workloads.benchmark import load_benchmark
+from sut.harness.workloads.workload import Workload, load_workload
 from sut.model_files import ModelFiles
 
 OURS = {"llm-sut-int8": "int8", "llm-sut-bf16": "bfloat16"}

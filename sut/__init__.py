@@ -1,24 +1,26 @@
 """Run a language model under MLPerf Inference's LoadGen, and score it."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from qsl.lazy import on_first_use
+from sut.moved import MovedModules
 
 if TYPE_CHECKING:
     from qsl import InputError
     from sut.generation.commands import Answer, Bench, bench, generate
-    from sut.generation.options import BenchOptions, GenerateOptions
     from sut.hardware import SUT, CpuSUT, CudaSUT, Setup
-    from sut.harness.checking import Check, check
-    from sut.harness.explain import Explanation, explain
-    from sut.harness.scoring import score
-    from sut.harness.supervisor import run
+    from sut.harness.logs.explain import Explanation, explain
+    from sut.harness.runs.checking import Check, check
+    from sut.harness.runs.running import run
+    from sut.harness.runs.scoring import score
     from sut.harness.tuning import Tuning, tune
     from sut.options import RunOptions
+    from sut.options.generation import BenchOptions, GenerateOptions
+    from sut.pages.page import write_report
     from sut.progress import Watcher
-    from sut.report.page import write_report
+    from sut.records.result import RunResult
     from sut.request import Inbox, Request, StopRules
-    from sut.result import RunResult
     from sut.submission.compliance import Compliance, run_compliance, verify_compliance
     from sut.submission.outcome import Submission
     from sut.submission.submitting import submit
@@ -26,23 +28,24 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "qsl": ("InputError",),
     "sut.generation.commands": ("Answer", "Bench", "bench", "generate"),
-    "sut.generation.options": ("BenchOptions", "GenerateOptions"),
+    "sut.options.generation": ("BenchOptions", "GenerateOptions"),
     "sut.hardware": ("SUT", "CpuSUT", "CudaSUT", "Setup"),
-    "sut.harness.checking": ("Check", "check"),
-    "sut.harness.explain": ("Explanation", "explain"),
-    "sut.harness.scoring": ("score",),
-    "sut.harness.supervisor": ("run",),
+    "sut.harness.runs.checking": ("Check", "check"),
+    "sut.harness.logs.explain": ("Explanation", "explain"),
+    "sut.harness.runs.scoring": ("score",),
+    "sut.harness.runs.running": ("run",),
     "sut.harness.tuning": ("Tuning", "tune"),
     "sut.options": ("RunOptions",),
     "sut.progress": ("Watcher",),
-    "sut.report.page": ("write_report",),
+    "sut.pages.page": ("write_report",),
     "sut.request": ("Inbox", "Request", "StopRules"),
-    "sut.result": ("RunResult",),
+    "sut.records.result": ("RunResult",),
     "sut.submission.compliance": ("Compliance", "run_compliance", "verify_compliance"),
     "sut.submission.outcome": ("Submission",),
     "sut.submission.submitting": ("submit",),
 }
 __getattr__ = on_first_use(__name__, _EXPORTS)
+sys.meta_path.append(MovedModules())
 
 __all__ = [
     "SUT",

@@ -1,8 +1,15 @@
 """Numbers as people read them."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from qsl.wording import counted
+
+if TYPE_CHECKING:
+    from accuracy import Bound
 
 
 def figure(value: float) -> str:
@@ -21,3 +28,11 @@ def duration(seconds: float) -> str:
         return f"{figure(seconds)} s"
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{hours:,} h {minutes} min" if hours else f"{minutes} min"
+
+
+def bound_text(bound: Bound) -> str:
+    if bound.minimum is not None and bound.maximum is not None:
+        return f"{bound.minimum:.10g} to {bound.maximum:.10g}"
+    if bound.minimum is not None:
+        return f"at least {bound.minimum:.10g}"
+    return "any" if bound.maximum is None else f"at most {bound.maximum:.10g}"

@@ -11,7 +11,7 @@ import sut.report
 from sut.cli import flags
 
 if TYPE_CHECKING:
-    from sut.harness.benchmark import Benchmark, Generation
+    from sut.harness.workloads.benchmark import Benchmark, Generation
 
 _INDENT = " " * 21  # where the table's second column starts
 
@@ -23,7 +23,7 @@ def benchmarks(
     json: flags.Json = False,
 ) -> None:
     """List the benchmarks, and where their models and data come from."""
-    from sut.harness.benchmark import bundled_benchmarks, load_benchmark
+    from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
 
     chosen = [load_benchmark(name)] if name else bundled_benchmarks()
     if json:

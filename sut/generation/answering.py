@@ -13,16 +13,16 @@ import numpy as np
 
 from accuracy.log import LOG_NAME
 from qsl import InputError
-from sut.generation.commands import Answer
-from sut.generation.options import GenerateOptions
-from sut.generation.prompts import Chats
-from sut.harness.channel import Phase
-from sut.harness.dispatch import Query
-from sut.harness.execution import Session
-from sut.result import GENERATIONS_FILE, write_whole
+from sut.harness.runs.dispatch import Query
+from sut.harness.runs.session import Session
+from sut.harness.supervision.messages import Phase
+from sut.harness.workloads.prompts import Chats
+from sut.options.generation import GenerateOptions
+from sut.records.generation import Answer
+from sut.records.result import GENERATIONS_FILE, write_whole
 
 
-def execute(session: Session) -> None:
+def answer_prompts(session: Session) -> None:
     options, workload, result = cast(GenerateOptions, session.options), session.workload, session.result
     tokenizer = workload.model.tokenizer
     turns: Sequence[Sequence[str | None]] = (

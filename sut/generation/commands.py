@@ -1,41 +1,30 @@
-"""`sut generate` and `sut bench` as their callers see them. docs/generating.md describes each key."""
+"""`sut generate` and `sut bench` as their callers see them."""
 
 from __future__ import annotations
 
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from qsl import InputError
-from sut.generation.options import BenchOptions, GenerateOptions
-from sut.harness.supervisor import output_folder, supervise
+from sut.generation.answering import answer_prompts
+from sut.generation.timing import time_batches
+from sut.harness.runs.running import run_in_session
+from sut.harness.supervision.supervisor import output_folder
+from sut.options.generation import BenchOptions, GenerateOptions
+from sut.pages.bench import write_bench_page
 from sut.progress import Watcher
-from sut.result import GENERATIONS_FILE, ITERATIONS_FILE, RunResult, check_folder, write_whole
-
-BENCH_FILE, BENCH_PAGE = "bench.json", "bench.html"
-
-
-@dataclass(frozen=True)
-class Answer:
-    qsl_idx: int
-    turn: int
-    prompt: str | None  # None for a dataset's row
-    text: str
-    input_tokens: int
-    output_tokens: int
-    seconds: float
-    tokens_per_second: float
+from sut.records.generation import BENCH_FILE, BENCH_PAGE, Answer, Bench, Spread, Timing
+from sut.records.result import GENERATIONS_FILE, ITERATIONS_FILE, RunResult, check_folder, write_whole
 
 
 def generate(options: GenerateOptions, watcher: Watcher | None = None) -> tuple[list[Answer], RunResult]:
     """The answers in the order of their prompts, and the result. After a failure there are none."""
     watcher = watcher or Watcher()
-    result = supervise("sut.generation.answering:execute", options, watcher)
+    result = run_in_session(answer_prompts, options, watcher)
     answers = [Answer(**line) for line in _lines(result, GENERATIONS_FILE)]
     if options.speed_up and result.tokens_per_second:
         watcher.inform("== block size 1")
@@ -57,52 +46,10 @@ def _plain_rate(options: GenerateOptions, out: str, watcher: Watcher) -> float:
     return plain.tokens_per_second
 
 
-@dataclass(frozen=True)
-class Spread:
-    mean: float
-    median: float
-    deviation: float
-    p99: float
-
-    @classmethod
-    def of(cls, values: Sequence[float | None]) -> Spread | None:
-        if not (known := [value for value in values if value is not None]):
-            return None
-        deviation = np.std(known, ddof=1) if len(known) > 1 else 0
-        return cls(*map(float, (np.mean(known), np.median(known), deviation, np.percentile(known, 99))))
-
-
-@dataclass(frozen=True)
-class Timing:
-    """One point of a sweep."""
-
-    label: str
-    prefill_ms: Spread | None
-    per_token_ms: Spread | None
-    result: RunResult
-    speed_up: float | None = None  # of the time per token, against block size 1
-
-
-@dataclass(kw_only=True)
-class Bench:
-    format: int = 1
-    out: str
-    timings: list[Timing] = field(default_factory=list)
-
-    @property
-    def exit_code(self) -> int:
-        return max(timing.result.exit_code for timing in self.timings)
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2, default=str)
-
-
 def bench(
     options: BenchOptions, sweep: Mapping[str, Sequence[Any]] | None = None, watcher: Watcher | None = None
 ) -> Bench:
     """Times every combination of the values in `sweep`, such as {"batch_size": [1, 4]}, in turn."""
-    from sut.report.bench import write_bench_page
-
     sweep, watcher, out = sweep or {}, watcher or Watcher(), output_folder(options, options.mode)
     check_folder(out, options.overwrite)
     if (out / BENCH_FILE).exists() and not options.overwrite:
@@ -113,7 +60,7 @@ def bench(
         watcher.inform(f"== {label}")
         point.out = out / label.replace(",", "").replace(" ", "-")
         try:
-            result = supervise("sut.generation.timing:execute", point, watcher)
+            result = run_in_session(time_batches, point, watcher)
         except InputError as error:  # an engine may lack one of the precisions, and the rest is still wanted
             refusals.append(error)
             if len(refusals) == len(points):

@@ -7,44 +7,15 @@ import json
 from pathlib import Path
 from typing import cast
 
-import numpy as np
+from sut.harness.runs.session import Session
+from sut.harness.supervision.messages import Phase
+from sut.options.generation import BenchOptions
+from sut.records.result import ITERATIONS_FILE
 
-from qsl import Dataset, InputError
-from qsl.files import read_text
-from sut.generation.options import BenchOptions
-from sut.harness.benchmark import Benchmark
-from sut.harness.channel import Phase
-from sut.harness.execution import Session
-from sut.harness.workload import Workload, find_model, random_prompts
-from sut.model_files import ModelFiles
-from sut.request import StopRules
-from sut.result import ITERATIONS_FILE
-
-MOST_WINDOWS = 4096
 SPLIT = "Some answers ended before others began. Such an iteration has no prefill or per-token time."
 
 
-def load_windows(benchmark: Benchmark, options: BenchOptions) -> Workload:
-    model = find_model(benchmark, options.model, options.trust_remote_code)
-    rows = options.samples or min(options.batch_size * (options.warmup + options.iterations), MOST_WINDOWS)
-    rows = max(rows, options.batch_size)  # a batch reaches the hardware at once only within one pass
-    if options.text:
-        windows = _windows(options.text, model, rows, options.input_tokens)
-    else:
-        windows = random_prompts(rows, options.input_tokens, model)
-    windows.check(vocab_size=model.vocab_size, context=model.context, max_new_tokens=options.max_new_tokens)
-    return Workload(model, windows, StopRules(options.max_new_tokens))
-
-
-def _windows(path: Path, model: ModelFiles, rows: int, length: int) -> Dataset:
-    tokens = model.tokenizer(read_text(path), add_special_tokens=False, verbose=False)["input_ids"]
-    if len(tokens) < length:
-        raise InputError(f"{path} has {len(tokens):,} tokens, fewer than --input-tokens {length}.")
-    starts = np.linspace(0, len(tokens) - length, rows, dtype=int)
-    return Dataset.holding(path, [tokens[start : start + length] for start in starts])
-
-
-def execute(session: Session) -> None:
+def time_batches(session: Session) -> None:
     options, dataset, result = cast(BenchOptions, session.options), session.workload.dataset, session.result
     rows = itertools.cycle(range(len(dataset)))
 

@@ -14,6 +14,7 @@ from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.request import Inbox, Request, StopRules
 
+WARM_UP_SAMPLES = 2  # for each replica, and every replica gets them before any gets more
 SPECIAL_FLAGS = ("quant_config", "tensor_parallel", "profile", "draft")
 
 
@@ -29,6 +30,7 @@ class Setup:
     watcher: Watcher = field(default_factory=Watcher)
     ttft: float | None = None  # the Server limit, in seconds
     out: Path | None = None  # the run's folder. It is not the run's own until after `load`
+    logs_answers: bool = False  # whether LoadGen keeps any answer's tokens, in its accuracy log
 
 
 class SUT:

@@ -15,8 +15,8 @@ from sut import host
 from sut.hardware.base import SUT
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
+from sut.records.result import TRACE_FILE
 from sut.request import DECODINGS, Inbox, Listener, Request
-from sut.result import TRACE_FILE
 
 if TYPE_CHECKING:
     from sut.engine.architecture import Architecture

@@ -1,1 +1,1 @@
-"""Benchmarks, LoadGen's settings, the supervised run and its logs."""
+"""Drives a SUT under LoadGen. Each package here has one job."""

@@ -4,16 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from accuracy import Bound, Score, missed_bounds
+from sut.report.layout import table
+from sut.wording import bound_text
 
 _VERDICTS = {True: "PASSED", False: "NOT PASSED", None: "Scored; there are no bounds to hold it to."}
-
-
-def bound_text(bound: Bound) -> str:
-    if bound.minimum is not None and bound.maximum is not None:
-        return f"{bound.minimum:.10g} to {bound.maximum:.10g}"
-    if bound.minimum is not None:
-        return f"at least {bound.minimum:.10g}"
-    return "any" if bound.maximum is None else f"at most {bound.maximum:.10g}"
 
 
 def score_rows(
@@ -37,8 +31,6 @@ def score_rows(
 
 
 def score_summary(score: Score) -> str:
-    from sut.report.terminal import table  # which imports this module
-
     bounds = {metric: asdict(bound) for metric, bound in score.bounds.items()}
     rows = [("Why", failure) for failure in score.failures]
     rows += score_rows(score.scores, bounds, score.approximate, score.unscored)

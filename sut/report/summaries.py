@@ -7,11 +7,16 @@ from statistics import mean
 from typing import TYPE_CHECKING
 
 from qsl.wording import counted
-from sut.report.terminal import inert, run_rows, run_summary, table
-from sut.result import RunResult
+from sut.records.result import RunResult
+from sut.report.layout import inert, table
+from sut.report.terminal import run_rows, run_summary
 
 if TYPE_CHECKING:
-    from sut import Answer, Check, Compliance, Submission, Tuning
+    from sut.harness.runs.checking import Check
+    from sut.records.generation import Answer
+    from sut.records.tuning import Tuning
+    from sut.submission.compliance import Compliance
+    from sut.submission.outcome import Submission
 
 
 def check_summary(check: Check) -> str:

@@ -1,21 +1,12 @@
 """The short summary that ends a command."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from sut.harness.explain import Explanation
+from sut.harness.logs.explain import Explanation
+from sut.records.result import RunResult
+from sut.report.layout import inert, table
 from sut.report.scores import score_rows
-from sut.result import RunResult
 from sut.wording import duration, figure
-
-
-def table(title: str, rows: Sequence[tuple[str, str]]) -> str:
-    return "\n".join([title, *(f"  {label:<18} {text}" for label, text in rows)])
-
-
-def inert(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
 def _speed_rows(run: RunResult | Explanation, limits_ms: Mapping[str, float | None]) -> list[tuple[str, str]]:

@@ -13,15 +13,17 @@ from accuracy.log import LOG_NAME, Entry, read_entries
 from accuracy.payload import TOKEN_DTYPES, count_fault, find_token_dtype, first_token_fault
 from qsl import InputError
 from qsl.files import user_path
-from sut.harness.benchmark import Benchmark, load_benchmark
-from sut.harness.conf import Line, conf_text
-from sut.harness.logs import DetailLog
-from sut.harness.scoring import score
-from sut.harness.supervisor import output_folder, run
-from sut.harness.workload import find_model
+from sut.harness.logs.detail import DetailLog
+from sut.harness.logs.findings import error_reasons
+from sut.harness.runs.running import run
+from sut.harness.runs.scoring import score
+from sut.harness.settings.conf import Line, conf_text
+from sut.harness.supervision.supervisor import output_folder
+from sut.harness.workloads.benchmark import Benchmark, load_benchmark
+from sut.harness.workloads.workload import find_model
 from sut.options import RunOptions, choose
 from sut.progress import Watcher
-from sut.result import RunResult
+from sut.records.result import RunResult
 
 TESTS = ("TEST06", "TEST07", "TEST09")
 DETAIL_LOG = "mlperf_log_detail.txt"
@@ -81,7 +83,7 @@ def verify_compliance(
     eos = frozenset[int]()
     if test == "TEST06":
         eos = find_model(benchmark, options.model, options.trust_remote_code).eos
-    reasons, findings = detail.error_reasons(), list[str]()
+    reasons, findings = error_reasons(detail), list[str]()
     if detail.values.get("effective_test_mode", "PerformanceOnly") != "PerformanceOnly":
         reasons.append("This was no performance run, so the test's audit.config was not in effect.")
     try:

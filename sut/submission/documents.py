@@ -6,7 +6,7 @@ import json
 import shlex
 from typing import Any
 
-from sut.result import RunResult
+from sut.records.result import RunResult
 from sut.submission.definition import Definition, Hardware
 from sut.submission.runs import Measured
 

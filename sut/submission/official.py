@@ -10,8 +10,8 @@ from pathlib import Path
 from accuracy.log import LOG_NAME
 from qsl import InputError
 from qsl.files import sha256_of
-from sut.harness.benchmark import OfficialScorer
-from sut.result import RunResult, write_whole
+from sut.harness.workloads.benchmark import OfficialScorer
+from sut.records.result import RunResult, write_whole
 from sut.submission.definition import Definition
 
 CHECKER = Path("tools/submission/submission_checker/main.py")

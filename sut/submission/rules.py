@@ -7,11 +7,12 @@ from pathlib import Path
 
 from accuracy import missed_bounds
 from accuracy.graders import GRADERS
-from sut.harness.benchmark import Benchmark
-from sut.harness.checking import Inputs
-from sut.harness.logs import DetailLog
+from sut.harness.logs.detail import DetailLog
+from sut.harness.logs.findings import error_reasons, invalid_reasons
+from sut.harness.runs.checking import Inputs
+from sut.harness.workloads.benchmark import Benchmark
 from sut.model_files import ModelFiles
-from sut.result import RunResult
+from sut.records.result import RunResult
 from sut.submission.definition import Definition
 
 PRUNED_SHARE = 0.2  # of zeros. Trained weights have almost none
@@ -114,7 +115,7 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
         yield f"{title} left no logs. {' '.join(result.reasons)} {again}"
     else:
         log = DetailLog.read(folder)
-        reasons = log.error_reasons() + (log.invalid_reasons() if result.mode == "performance" else [])
+        reasons = error_reasons(log) + (invalid_reasons(log) if result.mode == "performance" else [])
         if reasons:
             target = (
                 "Change or remove its `target_qps:`. " if result.scenario in definition.target_qps else ""

@@ -11,13 +11,14 @@ from pathlib import Path
 from qsl import InputError
 from qsl.files import sha256_of
 from sut import host
-from sut.harness.checking import Inputs
-from sut.harness.supervisor import run
-from sut.harness.tuning import CONF_FILE, tune
+from sut.harness.runs.checking import Inputs
+from sut.harness.runs.running import run
+from sut.harness.tuning import tune
 from sut.options import RunOptions
+from sut.pages.page import write_report
 from sut.progress import Watcher
-from sut.report.page import write_report
-from sut.result import REPORT_FILE, RunResult, write_whole
+from sut.records.result import REPORT_FILE, RunResult, write_whole
+from sut.records.tuning import CONF_FILE
 from sut.submission.compliance import Compliance, run_compliance
 
 # These change no result, or count by their content and not their path.

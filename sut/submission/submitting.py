@@ -13,16 +13,16 @@ from accuracy.grading import sentence_splitter
 from qsl import InputError
 from qsl.files import user_path
 from sut.hardware import choose_sut
-from sut.harness.benchmark import BUNDLED, load_benchmark
-from sut.harness.checking import Inputs
-from sut.harness.conf import Line, conf_text, read_conf
-from sut.harness.demo import demo_dataset
-from sut.harness.scoring import score
-from sut.harness.tuning import CONF_FILE
-from sut.harness.workload import find_model
+from sut.harness.runs.checking import Inputs
+from sut.harness.runs.scoring import score
+from sut.harness.settings.conf import Line, conf_text, read_conf
+from sut.harness.workloads.benchmark import BUNDLED, load_benchmark
+from sut.harness.workloads.demo import demo_dataset
+from sut.harness.workloads.workload import find_model
 from sut.options import RunOptions
 from sut.progress import Watcher
-from sut.result import RunResult, sole_use, write_whole
+from sut.records.result import RunResult, sole_use, write_whole
+from sut.records.tuning import CONF_FILE
 from sut.submission import official, rules, system
 from sut.submission.compliance import verify_compliance
 from sut.submission.definition import Definition

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qsl import InputError
-from sut.result import write_whole
+from sut.records.result import write_whole
 from sut.submission.definition import Definition
 
 Ask = Callable[[str], str]

@@ -6,22 +6,20 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from importlib import resources
 from pathlib import Path
 
-import accuracy
-import qsl
-import sut
-import user_confs
 from accuracy.log import LOG_NAME
 from qsl import InputError
 from qsl.files import sha256_of
-from sut.result import write_whole
+from sut.records.result import write_whole
 from sut.submission import documents
 from sut.submission.compliance import TEXT_LOGS
 from sut.submission.definition import Definition
 from sut.submission.runs import Measured
 
 MARKER = "NOT-A-SUBMISSION.md"
+PACKAGES = ("sut", "qsl", "accuracy", "user_confs")
 KEPT_BYTES = 4096  # of each end of an accuracy log
 
 
@@ -70,9 +68,9 @@ class Tree:
 
     def add_source(self, versions: dict[str, str]) -> None:
         def fill(folder: Path) -> None:
-            for package in (sut, qsl, accuracy, user_confs):
+            for package in PACKAGES:
                 built = shutil.ignore_patterns("__pycache__", "*.so")
-                shutil.copytree(package.__path__[0], folder / package.__name__, ignore=built)
+                shutil.copytree(str(resources.files(package)), folder / package, ignore=built)
             (folder / "README.md").write_text(documents.source_readme(versions), encoding="utf-8")
 
         self._place(self.folder / "src" / "llm-sut", fill)

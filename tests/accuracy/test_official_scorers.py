@@ -16,7 +16,7 @@ import pytest
 
 import sut
 from accuracy import matching, read_accuracy_txt
-from sut.harness.benchmark import load_benchmark
+from sut.harness.workloads.benchmark import load_benchmark
 from tests import official
 
 INSTALLED_NLTK_DATA = list(nltk.data.path)

@@ -179,7 +179,7 @@ runpy.run_module("sut", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("module", ["typer", "numpy.version", "sut.harness.logs"])
+@pytest.mark.parametrize("module", ["typer", "numpy.version", "sut.harness.workloads.benchmark"])
 def test_ctrl_c_during_the_imports_is_quiet(module):
     command = [sys.executable, "-c", INTERRUPTED_IMPORT.format(module), "benchmarks"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True)

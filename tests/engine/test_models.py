@@ -12,7 +12,7 @@ from scripts.peers.agreement import agreement
 from sut import StopRules
 from sut.engine.kernels.cpu import supported_isas
 from sut.engine.padded import load_model
-from sut.harness.demo import demo_rows
+from sut.harness.workloads.demo import demo_rows
 from tests import tiny
 
 RULES = StopRules(24, 3, frozenset(tiny.EOS))

@@ -10,8 +10,8 @@ import pytest
 import sut
 from qsl.chats import read_chats
 from sut import GenerateOptions, InputError, StopRules
-from sut.generation.prompts import load_prompts
-from sut.harness.benchmark import load_benchmark
+from sut.harness.workloads.benchmark import load_benchmark
+from sut.harness.workloads.prompts import load_prompts
 from tests import tiny
 
 RULES = StopRules(8, 1, frozenset(tiny.EOS))

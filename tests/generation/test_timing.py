@@ -5,8 +5,8 @@ import pytest
 from sut import BenchOptions, InputError, bench
 from sut.cli import main
 from sut.generation.commands import Spread
-from sut.generation.timing import load_windows
-from sut.harness.benchmark import load_benchmark
+from sut.harness.workloads.benchmark import load_benchmark
+from sut.harness.workloads.windows import load_windows
 from tests import tiny
 
 

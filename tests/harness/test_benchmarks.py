@@ -12,8 +12,8 @@ from accuracy.log import read_entries
 from qsl import InputError
 from sut import RunOptions
 from sut.cli import main
-from sut.harness.benchmark import bundled_benchmarks, load_benchmark
-from sut.harness.workload import load_workload
+from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
+from sut.harness.workloads.workload import load_workload
 from tests import official, tiny
 
 PROMPTS = tiny.prompts(10, longest=30)

@@ -12,8 +12,9 @@ import pytest
 
 from sut import InputError, RunResult, explain
 from sut.cli import main
-from sut.harness import early_stopping
-from sut.harness.logs import DetailLog
+from sut.harness.logs.detail import DetailLog
+from sut.harness.logs.findings import error_reasons, invalid_reasons
+from sut.harness.settings import early_stopping
 from tests import sleeping_sut
 from tests.conftest import SHARED_DATA
 from tests.sleeping_sut import run_test
@@ -49,7 +50,7 @@ def follow(tmp_path):
                 line.split()[0] for line in first.rerun.user_conf
             ]
         log = DetailLog.read(tmp_path / "first")
-        assert log.error_reasons() + log.invalid_reasons() == first.reasons
+        assert error_reasons(log) + invalid_reasons(log) == first.reasons
         return first, explain(run_test(tmp_path / "second", scenario, first.rerun.user_conf, **test))
 
     return follow

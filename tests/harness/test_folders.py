@@ -14,10 +14,10 @@ import pytest
 import sut
 from qsl import load_dataset
 from sut.failure import RunFailure
-from sut.harness import demo
-from sut.harness.whole_logs import require_whole_logs
+from sut.harness.logs.completeness import require_whole_logs
+from sut.harness.workloads import demo
 from sut.model_files import ModelFiles
-from sut.result import claim_folder
+from sut.records.result import claim_folder
 from tests import tiny
 
 

@@ -9,10 +9,10 @@ import mlperf_loadgen as loadgen
 import pytest
 
 from sut import InputError, explain
-from sut.harness.conf import ignored_lines, read_conf
-from sut.harness.logs import PREFIX, DetailLog
-from sut.harness.settings import conf_file
-from sut.harness.summary import read_summary
+from sut.harness.logs.detail import PREFIX, DetailLog
+from sut.harness.logs.summary import read_summary
+from sut.harness.settings.conf import ignored_lines, read_conf
+from sut.harness.settings.effective import conf_file
 from sut.report.terminal import explanation_summary
 from tests.sleeping_sut import run_test
 

@@ -9,7 +9,7 @@ import pytest
 
 import sut
 from sut import RunResult, StopRules
-from sut.harness.logs import DetailLog
+from sut.harness.logs.detail import DetailLog
 from tests import tiny
 
 PROMPTS = tiny.prompts(24)

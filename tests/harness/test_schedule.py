@@ -6,10 +6,11 @@ import mlperf_loadgen as loadgen
 import pytest
 
 import sut
-from sut.harness.benchmark import load_benchmark
-from sut.harness.logs import DetailLog
-from sut.harness.schedule import Schedule
-from sut.harness.settings import Settings
+from sut.harness.logs.detail import DetailLog
+from sut.harness.logs.findings import invalid_reasons
+from sut.harness.settings.effective import Settings
+from sut.harness.settings.schedule import Schedule
+from sut.harness.workloads.benchmark import load_benchmark
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_an_obstacle_is_named_exactly_when_loadgen_fails_the_run(settle, tmp_pat
     obstacles = Schedule.of(settings, 500).obstacles
     issued_by_loadgen(settings, 500, tmp_path)
     log = DetailLog.read(tmp_path)
-    assert bool(log.errors or log.invalid_reasons()) == bool(obstacles) == bool(obstacle)
+    assert bool(log.errors or invalid_reasons(log)) == bool(obstacles) == bool(obstacle)
     assert not obstacle or obstacle in obstacles[0]
 
 

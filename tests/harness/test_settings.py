@@ -2,9 +2,9 @@ import pytest
 
 from qsl import InputError
 from sut import RunOptions
-from sut.harness.benchmark import Benchmark, load_benchmark
-from sut.harness.schedule import Schedule
-from sut.harness.settings import Settings
+from sut.harness.settings.effective import Settings
+from sut.harness.settings.schedule import Schedule
+from sut.harness.workloads.benchmark import Benchmark, load_benchmark
 from tests.tiny import Notices
 
 
@@ -163,3 +163,9 @@ def test_the_written_conf_brings_back_the_flags_and_keeps_other_lines(settings, 
     assert "other.Server.target_qps = 1\n" in flagged.user_conf()
     assert (again.rate, again.limits, notices) == (12.5, flagged.limits, [])
     assert (again.test.min_duration_ms, again.test.min_query_count) == (7000, 700)
+
+
+def test_answers_are_logged_in_accuracy_mode_and_when_a_conf_samples_them(settings):
+    assert not settings()[0].logs_answers
+    assert settings(accuracy=True)[0].logs_answers
+    assert settings("*.*.accuracy_log_sampling_target = 10")[0].logs_answers

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import sut
-from sut.harness.early_stopping import most_late
-from sut.harness.schedule import arrivals
-from sut.harness.search import highest_passing
+from sut.harness.settings.early_stopping import most_late
+from sut.harness.settings.schedule import arrivals
+from sut.harness.tuning.search import highest_passing
 
 
 def simulated_server(capacity):

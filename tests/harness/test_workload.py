@@ -4,9 +4,9 @@ import pytest
 
 from qsl import InputError
 from sut import RunOptions
-from sut.harness.benchmark import load_benchmark
-from sut.harness.demo import demo_rows
-from sut.harness.workload import load_workload
+from sut.harness.workloads.benchmark import load_benchmark
+from sut.harness.workloads.demo import demo_rows
+from sut.harness.workloads.workload import load_workload
 from tests import tiny
 
 

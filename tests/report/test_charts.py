@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
-from sut.report.charts import mean_count, token_rate
-from sut.report.folder import read_run
-from sut.report.plot import MOST_TICKS, Axis
+from sut.pages.charts import mean_count, token_rate
+from sut.pages.folder import read_run
+from sut.pages.plot import MOST_TICKS, Axis
 from sut.wording import duration, figure
 
 

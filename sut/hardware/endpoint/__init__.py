@@ -17,7 +17,6 @@ from sut.hardware.endpoint.answer import Answer
 from sut.hardware.endpoint.link import Link, open_session
 from sut.hardware.endpoint.preflight import Preflight
 from sut.hardware.endpoint.server import Server
-from sut.harness.conf import read_conf
 from sut.options import RunOptions
 from sut.request import Inbox, Request
 
@@ -39,7 +38,8 @@ class EndpointSUT(SUT):
         if not urls:
             raise InputError("--device endpoint needs the server's URL: add --endpoint.")
         self._credentials = Credentials.from_environment()
-        self._needs_ids, self._unseen = _logs_answers(options), 0
+        self._needs_ids = self.setup.logs_answers or options.accuracy or options.audit_conf is not None
+        self._unseen = 0
         self._reusing: set[str] = set()
         self._servers = asyncio.run(self._preflight(list(urls)))
         for server in self._servers:
@@ -144,12 +144,6 @@ class EndpointSUT(SUT):
             "kv_reuse": bool(self._reusing),
             "tokens_without_ids": self._unseen,
         }
-
-
-def _logs_answers(options: RunOptions) -> bool:
-    lines = read_conf(options.user_conf) if options.user_conf else []
-    sampled = any(line.key == "accuracy_log_sampling_target" and float(line.value) for line in lines)
-    return options.accuracy or options.audit_conf is not None or sampled
 
 
 def _allow_open_files(count: int) -> None:

@@ -11,11 +11,11 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from sut.hardware.base import WARM_UP_SAMPLES
 from sut.hardware.replicas.link import Link
 from sut.hardware.replicas.messages import Ask, Call, Grant, Tokens
 from sut.request import Inbox
 
-WARM_UP_SAMPLES = 2  # every replica gets this many before any gets more
 # An engine stands still while it asks. From Offline's long queue it therefore gets several at a time, but so
 # small a part of its share that even a slow replica is done with them before the end.
 MOST_AHEAD, AHEAD_PARTS = 32, 16

@@ -36,10 +36,13 @@ def tiny_files(tiny_llama):
 def load(tiny_files):
     """An EndpointSUT without LoadGen. Its notes are in `setup.watcher.messages`."""
 
-    def load(*servers, rules=RULES, model=tiny_files, longest=300, **options):
+    def load(*servers, rules=RULES, model=tiny_files, longest=300, logs_answers=False, **options):
         defaults = {"scenario": "Server", "endpoint": [server.url for server in servers]}
         options = sut.RunOptions(**defaults | options)
-        loaded = EndpointSUT(sut.Setup(options, model, rules, np.array([longest]), watcher=tiny.Notices()))
+        setup = sut.Setup(
+            options, model, rules, np.array([longest]), watcher=tiny.Notices(), logs_answers=logs_answers
+        )
+        loaded = EndpointSUT(setup)
         loaded.load()
         return loaded
 

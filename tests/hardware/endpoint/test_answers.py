@@ -85,7 +85,7 @@ def test_dropped_ids_are_counted_for_performance_and_fail_a_run_that_logs_answer
     assert tiny.answers(sut, [prompt]) == [[20, 22, 0, 2]]
     assert sut.describe()["tokens_without_ids"] == 1
     assert "omits some token ids" in sut.setup.watcher.messages[0]
-    for flag in ({"accuracy": True}, {"audit_conf": conf}, {"user_conf": conf}):
+    for flag in ({"accuracy": True}, {"audit_conf": conf}, {"logs_answers": True}):
         with pytest.raises(
             ServerFailure, match="sample 0, dropped token ids: it counted 4 tokens and sent 3"
         ):

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from sut import InputError, host
-from sut.result import write_whole
+from sut.records.result import write_whole
 from tests.backends import FATAL_ROW, Echo
 
 

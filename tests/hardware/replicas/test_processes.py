@@ -147,5 +147,5 @@ def test_a_replica_opens_the_same_commit_of_a_hub_model(smol, monkeypatch):
 
 
 def test_nothing_imports_ray_without_a_cluster():
-    program = "import sys, sut.harness.worker; sys.exit('ray' in sys.modules)"
+    program = "import sys, sut.harness.supervision.worker; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

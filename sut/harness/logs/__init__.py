@@ -1,0 +1,1 @@
+"""Reading LoadGen's logs, and explaining their verdict."""

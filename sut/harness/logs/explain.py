@@ -1,0 +1,232 @@
+"""Why a LoadGen test, anyone's, is VALID or not, and what to change."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from accuracy.log import EmptyLog, TruncatedLog, read_entries
+from qsl import InputError
+from qsl.files import user_path
+from qsl.wording import counted
+from sut.harness.logs.detail import DetailLog
+from sut.harness.logs.files import find_logs
+from sut.harness.logs.findings import Finding, conf_value, error_findings, invalid_findings, limits_ms
+from sut.harness.logs.rerun import forecast
+from sut.harness.logs.summary import read_summary
+from sut.records.result import RunResult
+
+OFFICIAL_DURATION_MS = 600_000
+MOST_WARNINGS = 5
+_SAME_IN_BOTH_LOGS = ("result_validity", "result_max_latency_ns")
+_ACCURACY_LOG_STATES: dict[type, str] = {TruncatedLog: "truncated", EmptyLog: "empty"}
+
+
+@dataclass(frozen=True)
+class Rerun:
+    user_conf: list[str]
+    samples: int | None
+    seconds: float | None
+
+
+@dataclass(kw_only=True)
+class Explanation:
+    """docs/explaining.md describes each member."""
+
+    valid: bool | None = None
+    scenario: str | None = None
+    mode: str | None = None
+    tokens_per_second: float | None = None
+    samples_per_second: float | None = None
+    latency_ms: dict[str, float] = field(default_factory=dict)
+    limits_ms: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    rerun: Rerun | None = None
+    accuracy_log: str | None = None
+    notes: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+
+    @property
+    def reasons(self) -> list[str]:
+        return [finding.reason for finding in self.findings]
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.valid is False else 0
+
+
+def explain(path: Path | str) -> Explanation:
+    """`path` is a folder, a summary, a detail log or an accuracy log. The logs beside it are read too."""
+    path = user_path(path)
+    try:
+        folder, files = find_logs(path)
+        own_run = None
+        if not files or any(file.name.startswith("mlperf_log_") for file in files.values()):
+            with contextlib.suppress(InputError):  # another SUT's logs have no result.json of ours
+                own_run = RunResult.load(folder)
+        if not (files or own_run):
+            raise InputError(f"{path} holds no logs of LoadGen's, such as mlperf_log_summary.txt.")
+        return _explain(_read(files), files, own_run)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    except InputError:
+        raise
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"{path}: a value in the logs is not as LoadGen writes it ({error}).") from error
+
+
+def _read(files: dict[str, Path]) -> DetailLog:
+    """One log with all that both say. The detail log's figures have more digits."""
+    summary = read_summary(files["summary"]).values if "summary" in files else {}
+    detail = DetailLog.read_file(files["detail"]) if "detail" in files else DetailLog({}, {})
+    if any(
+        summary[key] != detail.values[key]
+        for key in _SAME_IN_BOTH_LOGS
+        if key in summary and key in detail.values
+    ):
+        raise InputError(
+            f"{files['summary']} and {files['detail']} come from different tests. Move one away."
+        )
+    values = summary | detail.values
+    if "num_errors" in summary:  # counted later than the detail log's
+        values["num_errors"] = summary["num_errors"]
+    if values.get("effective_test_mode") == "FindPeakPerformance" and "effective_target_qps" in summary:
+        values["effective_target_qps"] = summary["effective_target_qps"]  # the detail log has the first try's
+    return replace(detail, values=values)
+
+
+def _explain(log: DetailLog, files: dict[str, Path], own_run: RunResult | None) -> Explanation:
+    values = log.values
+    scenario = values.get("effective_scenario") or (own_run and own_run.scenario)
+    told = Explanation(
+        scenario=str(scenario) if scenario else None,
+        mode=own_run.mode if own_run else _mode(log),
+        limits_ms=limits_ms(log),
+        files=list(map(str, files.values())),
+    )
+    if own_run and (own_run.status == "failed" or not files):
+        told.findings = [Finding("failed", reason) for reason in own_run.reasons] + error_findings(log)
+        told.valid = False if told.findings else None
+        return told
+
+    told.findings = error_findings(log)
+    if told.mode == "accuracy":
+        _judge_accuracy_run(told, log, own_run)
+    elif files.keys() != {"accuracy"}:
+        if not told.findings:  # LoadGen's figures leave out the samples that it complains of
+            told.tokens_per_second, told.samples_per_second = log.tokens_per_second, log.samples_per_second
+            told.latency_ms = log.latency_ms
+        told.findings += invalid_findings(log)
+        told.valid = not told.findings
+        if told.findings:
+            told.rerun = _plan_rerun(told, log, own_run)
+        elif own_run and own_run.status == "invalid":  # for a cause that LoadGen does not see
+            told.findings = [Finding("failed", reason) for reason in own_run.reasons]
+        told.notes += _performance_notes(told, log, files, own_run)
+    if "accuracy" in files:
+        _judge_accuracy_log(told, files["accuracy"], log)
+    told.notes += [f"LoadGen warned: {warning}" for warning in log.warnings[:MOST_WARNINGS]]
+    if log.first_damaged_line:
+        told.notes.append(
+            f"{files['detail']} is not as LoadGen writes it, first on line {log.first_damaged_line}. "
+            "What such lines said is missing here."
+        )
+    if told.findings:
+        told.valid = False
+    return told
+
+
+def _mode(log: DetailLog) -> str | None:
+    if mode := log.values.get("effective_test_mode"):
+        return "accuracy" if mode == "AccuracyOnly" else "performance"
+    if "result_validity" in log.values:
+        return "performance"
+    return "accuracy" if "num_errors" in log.values else None  # such a summary has only its closing lines
+
+
+def _judge_accuracy_run(told: Explanation, log: DetailLog, own_run: RunResult | None) -> None:
+    if log.first("num_errors", "power_end") is None:
+        told.findings.append(Finding("unfinished", "The test crashed, was killed or still runs."))
+    if own_run and own_run.status != "trial":
+        told.findings += [
+            Finding("accuracy", reason) for reason in own_run.reasons if reason not in told.reasons
+        ]
+        told.valid = own_run.status == "valid"
+    else:
+        told.notes.append(
+            "LoadGen gives an accuracy run no verdict. `sut score` holds its log to the bounds."
+        )
+
+
+def _judge_accuracy_log(told: Explanation, path: Path, log: DetailLog) -> None:
+    needed = told.mode != "performance"
+    try:
+        answered = len({entry.qsl_idx for entry in read_entries(path)})
+    except InputError as error:
+        told.accuracy_log = _ACCURACY_LOG_STATES.get(type(error), "broken")
+        if told.accuracy_log == "truncated" or (told.accuracy_log == "empty" and told.mode is None):
+            told.notes.append(str(error))
+        elif needed:
+            told.findings.append(Finding("accuracy_log", str(error)))
+        return
+    told.accuracy_log = "complete"
+    rows = log.values.get("qsl_reported_total_count", 0)
+    expected = min(rows, log.values.get("effective_accuracy_sample_count") or rows)
+    if needed and answered < expected:
+        reason = f"The accuracy log answers {answered:,} of {counted(expected, 'sample')}."
+        told.findings.append(Finding("accuracy_log", reason, answered, expected))
+    elif needed:
+        told.notes.append(f"The accuracy log is whole, and answers {counted(answered, 'sample')}.")
+
+
+def _plan_rerun(told: Explanation, log: DetailLog, own_run: RunResult | None) -> Rerun:
+    changes = {key: value for finding in told.findings for key, value in finding.changes.items()}
+    model = own_run.settings.get("loadgen_model", "*") if own_run else "*"  # the logs do not name it
+    lines = [f"{model}.{told.scenario}.{key} = {conf_value(value)}" for key, value in changes.items()]
+    try:
+        return Rerun(lines, *forecast(log, changes))
+    except KeyError:  # the test ended before it logged its speed
+        return Rerun(lines, None, None)
+
+
+def _performance_notes(
+    told: Explanation, log: DetailLog, files: dict[str, Path], own_run: RunResult | None
+) -> list[str]:
+    values, options = log.values, own_run.options if own_run else {}
+    changed = {key for finding in told.findings for key in finding.changes}
+    checks = {finding.check for finding in told.findings if finding.changes}
+    minimum = values.get("effective_min_duration_ms", OFFICIAL_DURATION_MS)
+    notes = {
+        "LoadGen prints VALID whatever errors it has logged. A run with errors is no pass.": (
+            values.get("result_validity") == "VALID" and not told.valid
+        ),
+        "A line that names the model wins over one with *, so replace the lines that set these keys.": (
+            changed and not own_run
+        ),
+        "This run had --target-qps, which overrides user.conf. Leave it out of the rerun.": (
+            changed & {"target_qps", "target_latency"} and options.get("target_qps")
+        ),
+        "The logs cannot show a rerun's latencies, so this is a first guess. `sut tune` searches.": (
+            any(finding.guess for finding in told.findings)
+        ),
+        "A longer run often reaches a higher speed. If it ends early again, repeat this step.": (
+            told.scenario == "Offline"
+            and "min_duration" in checks
+            and values["result_max_latency_ns"] / 1e6 < minimum / 2
+        ),
+        "This was a trial (--samples), which is not meant to be VALID.": options.get("samples"),
+        "An audit.config applied, and overrides user.conf. TEST06's short Server run is always INVALID.": (
+            changed and any("Audit Config" in warning for warning in log.warnings)
+        ),
+        f"The minimum duration was {minimum / 1000:,g} s. A submission needs 600 s.": (
+            minimum < OFFICIAL_DURATION_MS
+        ),
+        "Tokens/s is LoadGen's inference from a fixed number of tokens for each sample.": any(
+            key.startswith("result_inferred_") for key in values
+        ),
+        "The summary breaks off before its count of errors, so there may be some.": (
+            "result_validity" in values and "num_errors" not in values and "detail" not in files
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]

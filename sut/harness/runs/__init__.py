@@ -1,0 +1,1 @@
+"""One run: checking its inputs, loading the SUT, LoadGen's test and the scores."""

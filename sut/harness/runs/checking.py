@@ -1,0 +1,121 @@
+"""Everything that can be known about a run without loading weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from qsl.wording import counted
+from sut.hardware import choose_sut
+from sut.hardware.replicas.layout import Demand, lay_out
+from sut.hardware.replicas.machine import Machine
+from sut.hardware.replicas.sites import check_cluster
+from sut.harness.settings.effective import Settings
+from sut.harness.settings.schedule import Schedule
+from sut.harness.workloads.benchmark import Benchmark, load_benchmark
+from sut.harness.workloads.prompts import load_prompts
+from sut.harness.workloads.windows import load_windows
+from sut.harness.workloads.workload import Workload, load_workload
+from sut.options import BenchOptions, GenerateOptions, RunOptions
+from sut.progress import Watcher
+from sut.records.result import check_folder
+
+
+def _workload(benchmark: Benchmark, options: RunOptions) -> Workload:
+    if isinstance(options, GenerateOptions):
+        return load_prompts(benchmark, options)
+    if isinstance(options, BenchOptions):
+        return load_windows(benchmark, options)
+    return load_workload(benchmark, options)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    benchmark: Benchmark
+    settings: Settings
+    workload: Workload
+
+    @classmethod
+    def load(cls, options: RunOptions, watcher: Watcher) -> Inputs:
+        benchmark = load_benchmark(options.benchmark)
+        settings = Settings(benchmark, options, watcher)
+        benchmark = benchmark.for_mode(settings.accuracy)
+        workload = _workload(benchmark, options)
+        settings.fit(len(workload.dataset))
+        if settings.accuracy:
+            workload.dataset.require_references()
+            workload.model.tokenizer  # noqa: B018  One that fails should do so before the run, not after it.
+        if workload.size_fault:
+            watcher.notice(workload.size_fault)
+        return cls(benchmark, settings, workload)
+
+    @property
+    def schedule(self) -> Schedule:
+        """Under the settings as they are now."""
+        return Schedule.of(self.settings, len(self.workload.dataset))
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `sut check` found. docs/tuning.md describes each key."""
+
+    benchmark: str
+    scenario: str
+    mode: str
+    model: str
+    device: str
+    rows: int
+    settings: dict[str, Any]
+    samples: int
+    exact: bool
+    seconds: float | None
+    plan: str
+    can_be_valid: bool
+    condition: str
+    obstacles: list[str]
+    ignored_lines: list[str]
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.obstacles or self.ignored_lines else 0
+
+
+def _check_replicas(demand: Demand, ray_address: str | None, watcher: Watcher) -> None:
+    if ray_address:
+        check_cluster(ray_address)
+        watcher.inform("The cluster's nodes and cards are checked when the run joins it.")
+        return
+    for seat in lay_out(demand, [(Machine.survey(demand.accelerator), demand.replicas)], watcher):
+        watcher.inform(f"{seat}: {counted(seat.threads, 'thread')}.")
+
+
+def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> Check:
+    """What `run` would do with these options. Whatever it would refuse raises InputError here too."""
+    options, watcher = options or RunOptions(), watcher or Watcher()
+    if options.out:
+        check_folder(options.out, options.overwrite)
+    watcher.progress("Reading the model's settings and the dataset")
+    device, sut_class = choose_sut(options)
+    if demand := Demand.of(options, device, sut_class):
+        _check_replicas(demand, options.ray_address, watcher)
+    inputs = Inputs.load(options, watcher)
+    model, schedule = inputs.workload.model, inputs.schedule
+    if sut_class.needs_weights and model.is_local and not options.random_weights:
+        model.weight_files  # noqa: B018  Refuses a folder that lacks some.
+    return Check(
+        benchmark=inputs.benchmark.name,
+        scenario=options.scenario,
+        mode=inputs.settings.mode,
+        model=model.name,
+        device=device,
+        rows=len(inputs.workload.dataset),
+        settings=inputs.settings.describe(),
+        samples=schedule.samples,
+        exact=schedule.exact,
+        seconds=schedule.seconds,
+        plan=schedule.plan,
+        can_be_valid=not (schedule.obstacles or options.samples),
+        condition="" if options.samples else schedule.condition,
+        obstacles=[] if options.samples else schedule.obstacles,  # a trial has no verdict
+        ignored_lines=inputs.settings.ignored_lines,
+    )

@@ -1,0 +1,237 @@
+"""Between LoadGen and the SUT: queues samples, checks answers, and alone makes LoadGen's completion calls."""
+
+from __future__ import annotations
+
+import threading
+import time
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TextIO
+
+import mlperf_loadgen as loadgen
+import numpy as np
+
+from sut.hardware import SUT
+from sut.harness.logs.completeness import require_whole_logs
+from sut.harness.settings.effective import Settings, conf_file
+from sut.harness.supervision.counters import Counter
+from sut.harness.workloads.workload import Workload
+from sut.request import Inbox, Listener, Request, StopRules
+
+
+class BrokenAnswer(RuntimeError):
+    """The backend's output cannot be what the benchmark asked for."""
+
+
+class Query(Request):
+    __slots__ = ("finished_at", "issued_at", "response_id", "taken_at")
+    response_id: int | None  # None outside LoadGen, as in warm-up
+    issued_at: float
+    taken_at: float
+    finished_at: float  # 0 until then
+
+    def latencies(self, now: float) -> dict[str, float]:
+        """In seconds. For a query still open, the least that each can turn out to be."""
+        end, first = self.finished_at or now, self.first_token_at or now
+        tokens = len(self.output) if self.finished_at else self.rules.max_new_tokens
+        return {
+            "ttft": first - self.issued_at,
+            "tpot": max(end - first, 0) / max(tokens - 1, 1),
+            "latency": end - self.issued_at,
+        }
+
+
+@dataclass
+class Totals:
+    samples: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cut_short: int = 0  # answers that no stop rule ended
+
+
+class Dispatcher(Listener):
+    def __init__(
+        self, sut: SUT, workload: Workload, board: memoryview, fail: Callable[[BaseException], None]
+    ):
+        """`fail` must end the process: LoadGen cannot be stopped, and crashes if a callback raises."""
+        self._sut, self._workload, self._board, self._fail = sut, workload, board, fail
+        self._vocab_size = workload.model.vocab_size
+        self._inbox = Inbox(self)
+        self._changed = threading.Condition()
+        self._in_flight: OrderedDict[Request, None] = OrderedDict()  # oldest first
+        self._pass_rows = len(workload.dataset)
+        self._reports_first_tokens = False
+        self._log: TextIO | None = None
+        self._totals, self._start = Totals(), 0.0
+        self._closing = False
+        self._answered: SimpleQueue[Query] | None = None
+        self._server = threading.Thread(target=self._serve, name="serve", daemon=True)
+        self._server.start()
+
+    def _serve(self) -> None:
+        try:
+            self._sut.serve(self._inbox)
+            if not self._closing:
+                raise RuntimeError("serve() returned while its inbox was open")
+        except BaseException as error:
+            self._fail(error)
+
+    def close(self) -> None:
+        self._closing = True
+        self._inbox.close()
+        self._server.join()
+
+    def send(self, row: int, at: float) -> Query:
+        """Queue a row without LoadGen, as issued at that time."""
+        return self._enqueue([(None, row)], at)[0]
+
+    def drain(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._board[Counter.FINISHED] == self._board[Counter.ISSUED])
+
+    def rehearse(self, rows: Sequence[int], rules: StopRules | None = None) -> float:
+        """Answer these rows without LoadGen. Returns the seconds it took."""
+        start = time.perf_counter()
+        self._enqueue([(None, row) for row in rows], start, rules)
+        self.drain()
+        return time.perf_counter() - start
+
+    def answer(self, prompts: Mapping[int, np.ndarray]) -> Iterator[Query]:
+        """Answer these rows' prompts without LoadGen. Gives each query as it finishes."""
+        self._answered = answered = SimpleQueue[Query]()
+        self._enqueue([(None, row) for row in prompts], time.perf_counter(), prompt_of=prompts.__getitem__)
+        return (answered.get() for _ in prompts)
+
+    def run_test(self, settings: Settings, out: Path) -> Totals:
+        """One LoadGen test, with its logs and requests.jsonl in `out`."""
+        rows = len(self._workload.dataset)
+        self._pass_rows = settings.loaded_rows(rows)
+        self._reports_first_tokens = settings.token_latencies and settings.scenario != "Offline"
+        self._totals, self._start = Totals(), time.perf_counter()
+        logs = loadgen.LogSettings()
+        logs.enable_trace = False
+        logs.log_output.outdir = str(out)
+        sut = loadgen.ConstructSUT(self._issue, lambda: None)
+        qsl = loadgen.ConstructQSL(rows, rows, lambda _: None, lambda _: None)  # all rows are in memory
+        with (out / "requests.jsonl").open("w") as self._log, conf_file(settings.audit or []) as audit:
+            loadgen.StartTestWithLogSettings(
+                sut, qsl, settings.test, logs, "" if settings.audit is None else audit
+            )
+        loadgen.DestroyQSL(qsl)
+        loadgen.DestroySUT(sut)
+        require_whole_logs(out)
+        return self._totals
+
+    def _issue(self, samples: Sequence[Any]) -> None:
+        try:
+            self._enqueue([(sample.id, sample.index) for sample in samples], time.perf_counter())
+        except BaseException as error:
+            self._fail(error)
+
+    def _enqueue(
+        self,
+        samples: list[tuple[Any, int]],
+        at: float,
+        rules: StopRules | None = None,
+        prompt_of: Callable[[int], np.ndarray] | None = None,
+    ) -> list[Query]:
+        """Returns the queries of the last pass."""
+        workload, queries = self._workload, list[Query]()
+        prompt_of = prompt_of or workload.dataset.prompt
+        # Pass by pass: the rules allow sorting within one pass over the dataset, never across passes.
+        for first in range(0, len(samples), self._pass_rows):
+            queries = []
+            for response_id, row in samples[first : first + self._pass_rows]:
+                query = Query(row, prompt_of(row), rules or workload.rules_for(row), self)
+                query.response_id, query.issued_at, query.finished_at = response_id, at, 0.0
+                queries.append(query)
+            if self._sut.sorts_by_length:
+                queries.sort(key=lambda query: -len(query.prompt))
+            with self._changed:
+                self._board[Counter.ISSUED] += len(queries)
+                self._inbox.put(queries)
+                self._post()
+        return queries
+
+    def _post(self) -> None:
+        oldest = next(iter(self._in_flight), None) or self._inbox.peek()
+        if oldest:
+            self._board[Counter.OLDEST_ROW] = oldest.index
+        self._board[Counter.IN_FLIGHT] = len(self._in_flight)
+
+    def taken(self, request: Any) -> None:
+        request.taken_at = time.perf_counter()
+        with self._changed:
+            self._in_flight[request] = None
+            self._post()
+
+    def alive(self) -> None:
+        self._board[Counter.ACTIVITY] += 1
+
+    def token(self) -> None:
+        self._board[Counter.TOKENS] += 1
+
+    def tokens(self, count: int) -> None:
+        self._board[Counter.TOKENS] += count
+
+    def first_token(self, request: Any) -> None:
+        if self._reports_first_tokens and request.response_id is not None:
+            token = self._encode(request)
+            loadgen.FirstTokenComplete(
+                [loadgen.QuerySampleResponse(request.response_id, token.buffer_info()[0], 4)]
+            )
+
+    def finished(self, request: Any) -> None:
+        request.finished_at = time.perf_counter()
+        tokens, count = self._encode(request), len(request.output)
+        with self._changed:
+            del self._in_flight[request]
+            self._post()
+            self._board[Counter.FINISHED] += 1
+            self._board[Counter.TOKENS] += 1
+            if request.response_id is None:
+                self._changed.notify_all()
+                if self._answered:
+                    self._answered.put(request)
+                return
+            try:
+                self._record(request)
+            except OSError as error:  # the backend, whose thread this is, would take it for its own
+                self._fail(error)
+        # Last, because the test may end, and its files close, the moment LoadGen has this.
+        response = loadgen.QuerySampleResponse(request.response_id, tokens.buffer_info()[0], 4 * count, count)
+        loadgen.QuerySamplesComplete([response])
+
+    def _encode(self, request: Request) -> array[int]:
+        """The output so far as int32. A broken one ends the run here, where no backend can catch it."""
+        output, rules = request.output, request.rules
+        fault = None
+        count = len(output) - bool(output and output[-1] in rules.eos)
+        if request.done and count < rules.min_new_tokens and len(output) < rules.max_new_tokens:
+            fault = f"ended after {count} tokens, and the minimum is {rules.min_new_tokens}"
+        elif min(output) < 0 or max(output) >= self._vocab_size:
+            fault = f"holds a token outside the vocabulary of {self._vocab_size}"
+        if fault:
+            self._fail(BrokenAnswer(f"the answer to sample {request.index} {fault}"))
+        return array("i", output)
+
+    def _record(self, query: Query) -> None:
+        count = len(query.output)
+        self._totals.samples += 1
+        self._totals.input_tokens += len(query.prompt)
+        self._totals.output_tokens += count
+        self._totals.cut_short += not query.rules.ends(query.output)
+        tpot = (
+            f"{1000 * (query.finished_at - query.first_token_at) / (count - 1):.3f}" if count > 1 else "null"
+        )
+        assert self._log
+        self._log.write(
+            f'{{"qsl_idx": {query.index}, "input_tokens": {len(query.prompt)}, "output_tokens": {count}, '
+            f'"issued_s": {query.issued_at - self._start:.6f}, '
+            f'"queue_ms": {1000 * (query.taken_at - query.issued_at):.3f}, '
+            f'"ttft_ms": {1000 * (query.first_token_at - query.issued_at):.3f}, "tpot_ms": {tpot}}}\n'
+        )

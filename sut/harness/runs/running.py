@@ -1,0 +1,38 @@
+"""`sut run`, and the way in which every command hands its work to a supervised Session."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from sut.harness.runs.session import Session
+from sut.harness.supervision.messages import Fail, Reporter
+from sut.harness.supervision.supervisor import supervise
+from sut.options import RunOptions
+from sut.progress import Watcher
+from sut.records.result import RunResult
+
+Work = Callable[[Session], None]
+
+
+def run(options: RunOptions | None = None, watcher: Watcher | None = None) -> RunResult:
+    """One LoadGen test. A failed backend gives the status "failed". Bad input raises InputError."""
+    return run_in_session(_one_test, options or RunOptions(), watcher or Watcher())
+
+
+def run_in_session(work: Work, options: RunOptions, watcher: Watcher) -> RunResult:
+    """`work` is a module's function. The supervised process calls it once the SUT is loaded and warm."""
+    return supervise(partial(_open_session, work), options, watcher)
+
+
+def _open_session(work: Work, options: RunOptions, result: RunResult, reporter: Reporter, fail: Fail) -> None:
+    work(Session(options, result, reporter, fail))
+
+
+def _one_test(session: Session) -> None:
+    if session.settings.needs_rate:
+        log = session.sized_test()
+    else:
+        session.claim_folder()
+        log = session.test()
+    session.conclude(log)

@@ -1,0 +1,131 @@
+"""Scoring an accuracy log from any SUT, with the model and data of a benchmark or of the log's own run."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shlex
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from accuracy import Score, score_log
+from accuracy.log import LOG_NAME
+from qsl import InputError, load_answer_key
+from qsl.files import sha256_of, user_path
+from sut.harness.workloads.benchmark import Benchmark, load_benchmark
+from sut.harness.workloads.workload import Workload, find_dataset, find_model
+from sut.model_files import ModelFiles
+from sut.progress import Watcher
+from sut.records.result import RunResult
+
+PROMPT_CHARACTERS = 500  # of a prompt's end, in answers.jsonl
+
+
+def score(
+    log: Path | str,
+    *,
+    dataset: Path | str | None = None,
+    model: str | None = None,
+    benchmark: str | None = None,
+    token_dtype: str | None = None,
+    samples: int | None = None,
+    trust_pickle: bool = False,
+    trust_remote_code: bool = False,
+    watcher: Watcher | None = None,
+) -> Score:
+    """`log` is mlperf_log_accuracy.json or its folder. `samples` says that it covers only the first rows."""
+    log, watcher = user_path(log), watcher or Watcher()
+    if not log.exists():
+        raise InputError(f"The accuracy log {log} does not exist.")
+    watcher.progress("Reading the log and the dataset")
+    own_run = None
+    with contextlib.suppress(InputError):  # another SUT's log has no result.json of ours beside it
+        own_run = RunResult.load(log if log.is_dir() else log.parent)
+    if own_run:
+        benchmark = benchmark or own_run.options.get("benchmark")
+        model, dataset = model or own_run.model, dataset or own_run.dataset.get("path")
+    definition = load_benchmark(benchmark or "demo").for_mode(accuracy=True)
+    if dataset and not (model or benchmark):
+        raise InputError(
+            "Give --model or --benchmark: the log's tokens mean nothing without their tokenizer."
+        )
+    files = find_model(definition, model, trust_remote_code)
+    path = find_dataset(definition, user_path(dataset) if dataset else None, files)
+    references, kinds = load_answer_key(path, definition.dataset.columns, trust_pickle=trust_pickle)
+    vocab_size = 0
+    with contextlib.suppress(InputError):  # a tokenizer alone will do
+        vocab_size = files.vocab_size
+    scored = score_log(
+        log,
+        references,
+        files.tokenizer,
+        scheme=definition.scoring,
+        kinds=kinds,
+        token_dtype=token_dtype,
+        vocab_size=vocab_size,
+        expected_samples=samples,
+        bounds=definition.bounds,
+        remedy=_remedy(definition, log, path, files),
+        progress=partial(watcher.progress, "Scoring"),
+    )
+    if size_fault := definition.size_fault(len(references), accuracy=True):
+        scored = replace(scored, warnings=[size_fault, *scored.warnings])
+    if own_run and own_run.dataset.get("sha256") not in (None, sha256_of(path)):
+        warning = (
+            f"The log comes from another dataset: its run read {own_run.dataset['path']}, with other content."
+        )
+        return replace(scored, warnings=[warning, *scored.warnings], passed=scored.passed and False)
+    return scored
+
+
+def score_run(
+    result: RunResult, benchmark: Benchmark, workload: Workload, samples: int, trial: bool, watcher: Watcher
+) -> list[str]:
+    """Writes accuracy.txt and answers.jsonl, and returns why it did not pass. A trial has no bounds."""
+    folder, dataset, model = Path(result.out), workload.dataset, workload.model
+    scored = score_log(
+        folder,
+        dataset.require_references(),
+        model.tokenizer,
+        scheme=benchmark.scoring,
+        kinds=dataset.kinds,
+        token_dtype="int32",
+        vocab_size=model.vocab_size,
+        expected_samples=samples,
+        bounds=None if trial else benchmark.bounds,
+        remedy=_remedy(benchmark, folder, dataset.path, model),
+        progress=partial(watcher.progress, "Scoring"),
+    )
+    (folder / "accuracy.txt").write_text(scored.accuracy_txt(), encoding="utf-8")
+    try:
+        _write_answers(answers := folder / "answers.jsonl", scored, workload, watcher)
+    except OSError as error:  # the largest file, and the result stands without it
+        answers.unlink(missing_ok=True)
+        watcher.notice(f"{answers} could not be written: {error.strerror}.")
+    result.scores, result.approximate_scores = scored.scores, scored.approximate
+    result.bounds = {metric: asdict(bound) for metric, bound in scored.bounds.items()}
+    result.unscored = scored.unscored
+    for warning in scored.warnings:
+        watcher.notice(warning)
+    return scored.failures
+
+
+def _remedy(benchmark: Benchmark, log: Path, dataset: Path, model: ModelFiles) -> str:
+    scorer = benchmark.official_scorer
+    if scorer is None:
+        return ""
+    log = (log / LOG_NAME if log.is_dir() else log).absolute()
+    arguments = scorer.arguments_for(log=log, dataset=dataset.absolute(), model=model.name, folder=log.parent)
+    return f"In a clone of mlcommons/inference, run: {shlex.join(['python', scorer.script, *arguments])}"
+
+
+def _write_answers(path: Path, scored: Score, workload: Workload, watcher: Watcher) -> None:
+    answers = sorted(scored.answers, key=lambda answer: answer.qsl_idx)
+    with path.open("w") as file:
+        for done, answer in enumerate(answers):
+            if done % 256 == 0:
+                watcher.progress("Writing the answers", done, len(answers))
+            tail = workload.dataset.prompt(answer.qsl_idx)[-4 * PROMPT_CHARACTERS :]  # a token may be a byte
+            prompt = workload.model.tokenizer.decode(tail.tolist(), skip_special_tokens=True)
+            file.write(json.dumps(asdict(answer) | {"prompt": prompt[-PROMPT_CHARACTERS:]}) + "\n")

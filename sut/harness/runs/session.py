@@ -1,0 +1,195 @@
+"""One run from start to verdict. It happens in the supervised process."""
+
+from __future__ import annotations
+
+import gc
+import json
+import sys
+import time
+from pathlib import Path
+
+from qsl import InputError
+from sut import host
+from sut.hardware import SUT, Setup, choose_sut
+from sut.hardware.replicas.layout import Demand
+from sut.hardware.replicas.replicated import ReplicatedSUT
+from sut.harness.logs.detail import DetailLog
+from sut.harness.logs.findings import error_reasons, invalid_reasons
+from sut.harness.runs import sizing
+from sut.harness.runs.checking import Inputs
+from sut.harness.runs.dispatch import Dispatcher
+from sut.harness.runs.scoring import score_run
+from sut.harness.supervision.counters import Counter
+from sut.harness.supervision.messages import Fail, Phase, Reporter
+from sut.options import RunOptions
+from sut.records.result import RUN_FILES, RunResult, claim_folder
+
+RETRIES = 3
+
+
+class Session:
+    """A backend, loaded and warm. It fills in `result` as it goes, so any failure leaves a true record."""
+
+    def __init__(
+        self,
+        options: RunOptions,
+        result: RunResult,
+        reporter: Reporter,
+        fail: Fail,
+    ) -> None:
+        self.options, self.result, self.reporter = options, result, reporter
+        reporter.enter(Phase.LOADING, "Starting")  # importing a vendor's module can hang on its driver
+        result.device, sut_class = choose_sut(options)
+        demand = Demand.of(options, result.device, sut_class)
+        self._replicas = demand.replicas if demand else 1
+        reporter.enter(Phase.PREPARING, "Reading the model's settings and the dataset")
+        self.inputs = Inputs.load(options, reporter)
+        self.settings, self.workload = settings, workload = self.inputs.settings, self.inputs.workload
+        model, dataset = workload.model, workload.dataset
+        if dataset.path.resolve() in [Path(result.out, name).resolve() for name in RUN_FILES]:
+            raise InputError(
+                f"The run would write over its own dataset, {dataset.path}. Choose another --out."
+            )
+        obstacles = self.inputs.schedule.obstacles
+        for obstacle in (
+            () if options.samples or options.audit_conf or not options.uses_loadgen else obstacles
+        ):
+            reporter.notice(f"This run cannot be VALID. {obstacle}")
+        if sut_class.needs_weights and not options.random_weights:
+            reporter.progress("Fetching the weights")
+            model.weight_files  # noqa: B018  A download may take longer than loading is allowed to.
+        self._describe_inputs()
+
+        reporter.enter(Phase.LOADING, "Loading the model")
+        tpot, ttft = settings.limits.get("tpot"), settings.limits.get("ttft")
+        setup = Setup(
+            options,
+            model,
+            workload.rules,
+            workload.prompt_lengths,
+            tpot,
+            reporter,
+            ttft,
+            Path(result.out),
+            settings.logs_answers,
+        )
+        self._sut: SUT = (
+            ReplicatedSUT(setup, result.device, demand, self._waiting) if demand else sut_class(setup)
+        )
+        start = time.perf_counter()
+        self._sut.load()
+        result.load_seconds = round(time.perf_counter() - start, 3)
+        result.engine, result.dtype = str(self._sut.engine), str(self._sut.dtype)
+        # Latency counts from LoadGen's schedule, so its thread must not wait on a collection or for the GIL.
+        gc.freeze()
+        sys.setswitchinterval(0.0005)
+        self.dispatcher = Dispatcher(self._sut, workload, reporter.board, fail)
+        reporter.enter(Phase.RUNNING, "Warming up")
+        sizing.warm_up(self.dispatcher, workload, self._replicas)
+
+    def _waiting(self) -> int:
+        board = self.reporter.board
+        return max(board[Counter.ISSUED] - board[Counter.FINISHED] - board[Counter.IN_FLIGHT], 0)
+
+    def _describe_inputs(self) -> None:
+        result, dataset = self.result, self.workload.dataset
+        result.benchmark, result.model = self.inputs.benchmark.name, self.workload.model.name
+        result.mode = self.settings.mode if self.options.uses_loadgen else self.options.mode
+        result.dataset = {"path": str(dataset.path), "sha256": dataset.sha256, "rows": len(dataset)}
+        result.hardware, result.versions = host.describe(), host.versions()
+
+    def measure_rate(self) -> float:
+        """Samples per second with all the work at hand, or in SingleStream with one sample at a time."""
+        self.reporter.enter(Phase.RUNNING, "Measuring speed to size the run")
+        scenario = self.settings.scenario
+        seconds = min(max(self.settings.test.min_duration_ms / 4000, 4 if scenario == "Server" else 0.2), 30)
+        return sizing.measure_rate(
+            self.dispatcher, self.workload, scenario == "SingleStream", seconds, self._replicas
+        )
+
+    def claim_folder(self) -> None:
+        self.inputs.schedule  # noqa: B018  Refuses a rate that asks for too much, before a result is replaced.
+        self._folder_lock = claim_folder(self.result, self.options.overwrite)
+        self.reporter.claimed = True
+
+    def sized_test(self) -> DetailLog:
+        """A test at a rate measured here, repeated if it ends before its minimum duration."""
+        settings, measured = self.settings, self.measure_rate()
+        settings.rate = float(f"{measured * sizing.TARGET_SHARE[self.options.scenario]:.3g}")
+        self.reporter.notice(
+            f"Warm-up ran {measured:.3g} samples/s, so the target QPS is set to {settings.rate:.3g}."
+        )
+        self.claim_folder()
+        log = self.test()
+        for _ in range(RETRIES):
+            if not (log.too_short and log.samples_per_second) or log.errors:
+                break
+            settings.rate = float(f"{1.1 * max(log.samples_per_second, settings.rate or 0):.4g}")
+            self.reporter.notice(
+                f"The test ended early, so it was repeated at {settings.rate:.4g} samples/s."
+            )
+            log = self.test()
+        return log
+
+    def test(self) -> DetailLog:
+        result, settings, schedule = self.result, self.settings, self.inputs.schedule
+        result.settings = settings.describe()
+        if settings.rate is None:
+            settings.rate = 1  # LoadGen needs a number even where it has no effect
+        title = f"{result.scenario} {settings.mode}"
+        judged = schedule.condition and not (self.options.samples or schedule.obstacles)
+        self.reporter.inform(
+            f"{title}: {schedule.plan}." + (f" VALID if {schedule.condition}." if judged else "")
+        )
+        self.reporter.enter(Phase.RUNNING, title, schedule.samples)
+        start = time.perf_counter()
+        totals = self.dispatcher.run_test(settings, Path(result.out))
+        result.seconds = round(time.perf_counter() - start, 3)
+        result.samples = totals.samples
+        result.input_tokens, result.output_tokens = totals.input_tokens, totals.output_tokens
+        if totals.cut_short:
+            self.reporter.notice(
+                f"The backend ended {totals.cut_short} of {totals.samples} answers before any EOS, stop "
+                "sequence or the maximum. If it cuts answers short, the figures are not the benchmark's."
+            )
+        return DetailLog.read(Path(result.out))
+
+    def close(self) -> None:
+        self.reporter.enter(Phase.CLOSING, "Closing the backend")
+        self.dispatcher.close()
+        # Through JSON, because the supervisor lacks vendors' types.
+        self.result.backend = json.loads(json.dumps(self._sut.describe(), default=str))
+        self.result.peak_memory_bytes = host.peak_memory()
+        if isinstance(self._sut, ReplicatedSUT):
+            self.result.peak_memory_bytes += self._sut.peak_memory()
+        self._sut.close()
+
+    def conclude_trial(self, seconds: float) -> None:
+        """Ends work that was done without LoadGen, and whose samples the result has counted."""
+        self.close()
+        result = self.result
+        result.status, result.reasons, result.seconds = "trial", [], round(seconds, 3)
+        result.tokens_per_second = result.output_tokens / seconds
+        result.samples_per_second = result.samples / seconds
+
+    def conclude(self, log: DetailLog) -> None:
+        self.close()
+        self.reporter.enter(Phase.SCORING, "Reading the logs")
+        result, options, settings, benchmark = self.result, self.options, self.settings, self.inputs.benchmark
+        trial, reasons = bool(options.samples), error_reasons(log)
+        if settings.accuracy:
+            samples = self.inputs.schedule.samples
+            reasons += score_run(result, benchmark, self.workload, samples, trial, self.reporter)
+        elif not trial:
+            reasons += invalid_reasons(log)
+        if options.draft:
+            self.reporter.notice("With this speculation a result belongs to the open division.")
+        if not log.errors:  # LoadGen's figures leave out the samples that it complains of
+            result.tokens_per_second = log.tokens_per_second
+            result.samples_per_second, result.latency_ms = log.samples_per_second, log.latency_ms
+        result.status = "invalid" if reasons else "trial" if trial else "valid"
+        result.reasons = reasons
+        altered = options.random_weights or options.total_sample_count or options.max_new_tokens
+        relaxed = self.workload.size_fault or settings.deviations or settings.audit is not None
+        altered = altered or result.backend.get("kv_reuse")
+        result.submittable = result.status == "valid" and benchmark.official and not (altered or relaxed)

@@ -1,0 +1,1 @@
+"""LoadGen's settings, and the queries that it will issue under them."""

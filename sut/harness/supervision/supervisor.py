@@ -1,0 +1,196 @@
+"""Runs a test in a child process and watches it. LoadGen cannot be aborted, and a kernel can crash."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict
+from datetime import datetime
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from qsl import InputError
+from sut.harness.supervision.counters import SIZE, Counter, open_board, outstanding_work
+from sut.harness.supervision.messages import Draft, Ending, Job, Notice, Phase, Stage
+from sut.host import cause_of_death
+from sut.options import RunOptions
+from sut.pages.page import write_report
+from sut.progress import Watcher
+from sut.records.result import REPORT_FILE, RunResult, check_folder, claim_folder
+
+POLL_SECONDS = 0.1
+TOKENLESS_TIMEOUTS = 10  # a backend that has lost a sample may go on saying that it is at work
+# The child gets our import path. `python -m` would put the working folder first, where results trees
+# keep folders named `accuracy`.
+_CHILD = """
+import sys
+sys.path[:] = sys.argv[3:]
+from sut.harness.supervision.worker import main
+main(int(sys.argv[1]), int(sys.argv[2]))
+"""
+
+
+def output_folder(options: RunOptions, kind: str) -> Path:
+    name = f"{Path(options.benchmark).name}-{options.scenario}-{kind}-{datetime.now():%Y%m%d-%H%M%S}"
+    return options.out or Path("results", f"{name}-{os.getpid()}".lower()).absolute()
+
+
+def supervise(job: Job, options: RunOptions, watcher: Watcher) -> RunResult:
+    """Calls `job` in a child process. A failed job gives the status "failed"; bad input raises InputError."""
+    started, mode = datetime.now().astimezone(), options.mode
+    out = output_folder(options, mode)
+    check_folder(out, options.overwrite)
+    draft = RunResult(
+        benchmark=options.benchmark,
+        scenario=options.scenario,
+        mode=mode,
+        device=options.device,
+        random_weights=options.random_weights,
+        out=str(out),
+        started=started.isoformat(timespec="seconds"),
+        options={
+            key: str(value) if isinstance(value, Path) else value for key, value in asdict(options).items()
+        },
+    )
+    supervisor = _Supervisor(options, draft, watcher)
+    try:
+        ending = supervisor.supervise(job)
+    except KeyboardInterrupt:
+        if supervisor.claimed:
+            supervisor.conclude("The run was interrupted.")
+        raise
+    if ending.refusal:
+        raise InputError(ending.refusal)
+    result = supervisor.conclude(ending.failure)
+    if supervisor.claimed and options.uses_loadgen:
+        watcher.progress("Writing the report")
+        try:
+            write_report([out], out / REPORT_FILE)
+        except InputError as error:  # the result itself stands
+            watcher.notice(str(error))
+    return result
+
+
+class _Supervisor:
+    def __init__(self, options: RunOptions, draft: RunResult, watcher: Watcher) -> None:
+        self.options, self.result, self.watcher = options, draft, watcher
+        self.claimed = False
+        self._stage = Stage(Phase.PREPARING, "Starting")
+        self._phase_start = time.monotonic()
+        # Each counter's last value, and when it took that value.
+        self._ticks = dict.fromkeys((Counter.PULSE, Counter.ACTIVITY, Counter.TOKENS), (0, 0.0))
+
+    def supervise(self, job: Job) -> Ending:
+        connection, childs_end = multiprocessing.Pipe()
+        with connection, childs_end, tempfile.TemporaryFile(buffering=0) as shared:
+            shared.write(bytes(SIZE))  # on a full disk a mapped hole would end in SIGBUS
+            self._board = open_board(shared.fileno())
+            descriptors = (childs_end.fileno(), shared.fileno())
+            child = subprocess.Popen(
+                [sys.executable, "-c", _CHILD, *map(str, descriptors), *map(str, sys.path)],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # whatever a backend prints stays out of --json
+                start_new_session=True,  # its own process group: one signal ends all that it started
+            )
+            try:
+                childs_end.close()
+                connection.send((job, self.options, self.result))
+                return self._watch(child, connection)
+            finally:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(1)
+
+    def _watch(self, child: subprocess.Popen[bytes], connection: Connection) -> Ending:
+        while True:
+            # Asked first, so that all it sent before dying is read. Its own children may hold the pipe open.
+            code = child.poll()
+            try:
+                if connection.poll(POLL_SECONDS):
+                    if ending := self._receive(connection.recv()):
+                        return ending
+                    if silence := self._silence():  # reporting progress does not extend --load-timeout
+                        return Ending(failure=silence)
+                    continue
+            except (EOFError, OSError):
+                time.sleep(POLL_SECONDS)
+            if code is not None:
+                return Ending(failure=f"The backend died {self._place()}: {cause_of_death(code)}.")
+            if silence := self._silence():
+                return Ending(failure=silence)
+            self._show()
+
+    def _receive(self, message: object) -> Ending | None:
+        if isinstance(message, Draft):
+            self.result, self.claimed = message.result, message.claimed
+        elif isinstance(message, Notice):
+            (self.watcher.notice if message.warns else self.watcher.inform)(message.message)
+        elif isinstance(message, Stage):
+            self._show()
+            if message.phase is not self._stage.phase or message.phase is Phase.CLOSING:
+                self._phase_start = time.monotonic()
+            self._stage = message
+            self._show()
+        return message if isinstance(message, Ending) else None
+
+    def _show(self) -> None:
+        stage, board = self._stage, self._board
+        if stage.phase is not Phase.RUNNING:
+            self.watcher.progress(stage.name, stage.done, stage.total)
+            return
+        done = board[Counter.FINISHED] - stage.samples_before
+        tokens = board[Counter.TOKENS] - stage.tokens_before
+        self.watcher.progress(stage.name, done, stage.total and max(stage.total, done), f"{tokens:,} tokens")
+
+    def _silence(self) -> str | None:
+        now, board, timeout, phase = time.monotonic(), self._board, self.options.timeout, self._stage.phase
+        idle = board[Counter.ISSUED] == board[Counter.FINISHED]
+        for counter, (value, _) in self._ticks.items():
+            if board[counter] != value or (idle and counter is not Counter.PULSE):
+                self._ticks[counter] = board[counter], now
+        quiet = {counter: now - max(when, self._phase_start) for counter, (_, when) in self._ticks.items()}
+        if phase is Phase.LOADING and now - self._phase_start > self.options.load_timeout:
+            limit = f"{self.options.load_timeout:g} s (--load-timeout)"
+            return f'The backend did not load within {limit}. It stopped at "{self._stage.name}".'
+        silent = {
+            Phase.RUNNING: max(quiet[Counter.PULSE], min(quiet[Counter.ACTIVITY], quiet[Counter.TOKENS])),
+            Phase.CLOSING: now - self._phase_start,
+        }
+        if silent.get(phase, 0) > timeout:
+            return f"The backend was silent for {timeout:g} s (--timeout) {self._place()}."
+        if phase is Phase.RUNNING and quiet[Counter.TOKENS] > TOKENLESS_TIMEOUTS * timeout:
+            return f"The backend gave no token for {TOKENLESS_TIMEOUTS} times --timeout {self._place()}."
+        return None
+
+    def _place(self) -> str:
+        phase = self._stage.phase
+        return outstanding_work(self._board) if phase is Phase.RUNNING else f"while {phase.value}"
+
+    def conclude(self, failure: str | None) -> RunResult:
+        result = self.result
+        if failure:
+            result.status, result.reasons, result.submittable = "failed", [failure], False
+            result.tokens_per_second = result.samples_per_second = None
+            result.latency_ms = {}
+        try:
+            if self.claimed:
+                result.save()
+            else:
+                # A run that never began replaces no earlier result.
+                claim_folder(result, overwrite=False).close()
+                self.claimed = True
+        except (OSError, InputError) as error:
+            if not failure:
+                raise InputError(
+                    f"The run finished and its other files are whole, but its result cannot be saved: {error}"
+                ) from error
+            self.watcher.notice(f"This failure is not recorded: {error}")
+        return result

@@ -1,0 +1,97 @@
+"""The job of `sut tune` in the supervised process: probes, then a real run to confirm."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from qsl import InputError
+from sut.harness.logs.detail import DetailLog
+from sut.harness.logs.findings import invalid_reasons
+from sut.harness.runs.session import Session
+from sut.harness.settings.schedule import MOST_QUERIES
+from sut.harness.tuning.probe import alone, probe
+from sut.harness.tuning.search import highest_passing, rounded
+from sut.records.result import write_whole
+from sut.records.tuning import CONF_FILE, Probe, Tuning
+
+# Of the rate with all the work at hand. A probe far below it is slow, and one above it cannot pass.
+FIRST_SHARE, LEAST_FIRST_SHARE = 0.8, 0.5
+IDLE_SHARE = 0.05  # of the rate one at a time: below it, queries hardly ever meet
+BACK_OFFS = (0.97, 0.95, 0.9, 0.8)  # after each confirming run that fails
+
+
+def find_rate(session: Session) -> None:
+    if obstacles := session.inputs.schedule.obstacles:
+        raise InputError(f"No rate can make this run VALID. {obstacles[0]}")
+    result, settings = session.result, session.settings
+    tuning = Tuning(benchmark=result.benchmark, scenario=result.scenario, out=result.out)
+    if settings.scenario == "Server":
+        log = _tune_server(session, tuning)
+    else:
+        log, tuning.binding = session.sized_test(), "the minimum duration"
+    if log:
+        session.conclude(log)
+    else:
+        session.close()
+        result.status, result.reasons = "invalid", [f"No rate passes: {tuning.binding}."]
+    if result.status == "valid":
+        tuning.target_qps, tuning.tokens_per_second = settings.rate, result.tokens_per_second
+        write_whole(Path(result.out, CONF_FILE), settings.user_conf())
+    else:
+        Path(result.out, CONF_FILE).unlink(missing_ok=True)  # an earlier tuning's, under --overwrite
+    tuning.save()
+
+
+def _tune_server(session: Session, tuning: Tuning) -> DetailLog | None:
+    settings, limits = session.settings, session.settings.limits
+    session.result.settings = settings.describe()
+    tuning.ttft_ms, tuning.tpot_ms = map(session.result.settings.get, ("ttft_ms", "tpot_ms"))
+    named = {name: f"the {name.upper()} limit of {1000 * limit:g} ms" for name, limit in limits.items()}
+    idle = alone(session)
+    for name, limit in limits.items():
+        if idle[name] > limit:
+            session.claim_folder()
+            tuning.binding = f"one query alone takes {1000 * idle[name]:,.3g} ms, over {named[name]}"
+            return None
+
+    def record(tried: Probe) -> bool:
+        verdict = "passed" if tried.passed else "abandoned" if tried.abandoned else "failed"
+        latencies = ", ".join(f"{name.upper()} {value:,.1f} ms" for name, value in tried.p99_ms.items())
+        session.reporter.inform(f"{tried.target_qps:.4g} queries/s: {verdict}, with p99 {latencies}.")
+        tuning.add(tried)
+        if tried.missed:  # failures close in on the answer, so the last is the nearest
+            tuning.binding = named[tried.missed]
+        return tried.passed
+
+    ceiling = session.measure_rate()
+    start = min(max(settings.rate or FIRST_SHARE * ceiling, LEAST_FIRST_SHARE * ceiling), ceiling)
+    least = IDLE_SHARE / idle["latency"]
+    most = 0.5 * MOST_QUERIES / max(settings.test.min_duration_ms / 1000, 1)
+    tuning.binding = "the most queries that one test can hold"
+    rate = highest_passing(lambda rate: record(probe(session, rate)), start, min(least, most), most)
+    settings.rate = rate or least
+    session.claim_folder()
+    if rate is None:
+        tuning.binding += f" is missed even at {least:.3g} queries/s"
+        return None
+    for back_off in (1, *BACK_OFFS):
+        settings.rate = rate = rounded(rate * back_off)
+        log = session.test()
+        if log.errors or record(_confirmation(session, rate, log)):
+            break
+    return log
+
+
+def _confirmation(session: Session, rate: float, log: DetailLog) -> Probe:
+    limits = session.settings.limits
+    p99_ms = {name: log.percentile_ms(name, 99) or 0 for name in limits}
+    nearest = max(limits, key=lambda name: p99_ms[name] / limits[name])
+    return Probe(
+        target_qps=rate,
+        samples=session.result.samples,
+        seconds=session.result.seconds or 0,
+        p99_ms=p99_ms,
+        tokens_per_second=log.tokens_per_second,
+        missed=nearest if invalid_reasons(log) else None,
+        confirmation=True,
+    )

@@ -1,0 +1,194 @@
+"""A benchmark is one YAML file: model, data, generation settings, latency limits and score bounds."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+import user_confs
+from accuracy import Bound, Scheme
+from qsl import Columns, InputError
+from qsl.files import user_path
+from qsl.wording import counted
+from sut.request import Decoding
+from sut.yaml_files import Section, read_yaml
+
+BUNDLED = Path(user_confs.__file__).parent
+Milliseconds = Annotated[float, Field(gt=0, le=1e12)]
+TokenSequences = list[Annotated[list[NonNegativeInt], Field(min_length=1)]]
+Scenario = Literal["Offline", "Server", "Interactive", "SingleStream"]
+ComplianceTest = Literal["TEST06", "TEST07", "TEST09"]
+
+
+class Data(Section):
+    path: Path | None = None
+    builtin: Literal["stdlib-docstrings"] | None = None
+    source: str = ""  # where the official file comes from
+    tokens: str | None = None
+    text: str | None = None
+    reference: str | None = None
+    kind: str | None = None
+    prompt: str | None = None
+    max_prompt_tokens: PositiveInt | None = None
+    chat_template: bool | None = None  # for rows without tokens; None: if the model has one
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(self.tokens, self.text, self.reference, self.kind, self.prompt)
+
+
+class Sampling(Section):
+    temperature: float = Field(default=1, ge=1e-4, le=100)
+    top_p: float = Field(default=1, gt=0, le=1)
+    top_k: PositiveInt | None = None
+    seed: int = Field(default=0, ge=0, lt=2**31)
+
+
+class Generation(Section):
+    max_new_tokens: int = Field(default=128, ge=2)
+    min_new_tokens: int = Field(default=1, ge=1)
+    stop_sequences: TokenSequences = []
+    stop_sequences_by_kind: dict[str, TokenSequences] = {}
+    beams: int = Field(default=1, ge=1, le=64)
+    sampling: Sampling | None = None
+
+    @model_validator(mode="after")
+    def _beams_go_alone(self) -> Generation:
+        if self.beams > 1 and (self.sampling or self.stop_sequences or self.stop_sequences_by_kind):
+            raise ValueError("beams cannot go with sampling or stop sequences")
+        return self
+
+    @property
+    def decoding(self) -> Decoding:
+        return Decoding(self.beams, **self.sampling.model_dump() if self.sampling else {})
+
+
+class AccuracyMode(Section):
+    """The keys that have other values in an accuracy run."""
+
+    dataset: Data = Data()
+    generation: Generation = Generation()
+
+
+class OfficialScorer(Section):
+    script: str  # its path inside mlcommons/inference
+    arguments: list[str]  # with {log}, {dataset}, {model} and, for scratch files, {folder}
+
+    def arguments_for(self, *, log: Path, dataset: Path, model: str, folder: Path) -> list[str]:
+        values = {"log": log, "dataset": dataset, "model": model, "folder": folder}
+        field = re.compile(rf"\{{({'|'.join(values)})\}}")
+        return [field.sub(lambda found: str(values[found[1]]), argument) for argument in self.arguments]
+
+
+class Latency(Section):
+    ttft_ms: Milliseconds
+    tpot_ms: Milliseconds
+
+
+class Benchmark(Section):
+    name: str = Field(pattern=r"^[\w.-]+$")
+    description: str = ""
+    loadgen_name: str | None = None  # the model name that conf files use, if not `name`
+    checker_name: str = ""  # `name` unless given; `load_benchmark` sets the variant that was asked for
+    official: bool = False
+    model: str | None = None
+    model_source: str = ""
+    dataset: Data = Field(default_factory=Data)
+    samples: PositiveInt | None = None  # in the official dataset
+    accuracy_samples: PositiveInt | None = None  # `samples` unless given
+    generation: Generation = Generation()
+    accuracy_mode: AccuracyMode | None = None
+    token_latencies: bool = True
+    latency: dict[Literal["Server", "Interactive"], Latency] = {}
+    scoring: Scheme = Field(default_factory=Scheme)
+    official_scorer: OfficialScorer | None = None
+    bounds: dict[str, Bound] = {}
+    variants: dict[str, dict[str, Bound]] = {}  # other checker names, and the bounds that differ under each
+    rounds: dict[str, list[str]] = {}  # the checker names that each round accepts
+    system_type: Literal["datacenter", "edge"] = "datacenter"
+    closed_scenarios: list[list[Scenario]] = []  # the closed division needs one of each inner list
+    closed_speculation: dict[Scenario, str] = {}  # the one draft model that the closed division allows
+    compliance: list[ComplianceTest] = []
+    compliance_settings: dict[ComplianceTest, dict[str, int | float]] = {}  # for the test's audit.config
+    user_conf: Path | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Benchmark:
+        self.checker_name = self.checker_name or self.name
+        self.accuracy_samples = self.accuracy_samples or self.samples
+        metrics = self.scoring.metrics
+        if unknown := set(self.bounds).union(*self.variants.values()) - set(metrics):
+            raise ValueError(f"{', '.join(sorted(unknown))} is not among the metrics {', '.join(metrics)}")
+        scored = self.for_mode(accuracy=True)
+        if self.token_latencies and max(self.generation.beams, scored.generation.beams) > 1:
+            raise ValueError(
+                "beams need token_latencies: false, since no token is settled before the answer's end"
+            )
+        if set(scored.scoring.graders) != {"*"} and not scored.dataset.kind:
+            raise ValueError("scoring.graders go by a row's kind, so dataset.kind must name a column")
+        if any(mode.generation.stop_sequences_by_kind and not mode.dataset.kind for mode in (self, scored)):
+            raise ValueError("stop_sequences_by_kind needs dataset.kind to name a column")
+        return self
+
+    def for_mode(self, accuracy: bool) -> Benchmark:
+        """The settings of one mode. A further call on the result changes nothing."""
+        changes: dict[str, Section | None] = {"accuracy_mode": None}
+        for name, section in self.accuracy_mode if accuracy and self.accuracy_mode else ():
+            values = dict(getattr(self, name)) | section.model_dump(exclude_unset=True)
+            changes[name] = section.model_validate(values)
+        return self.model_copy(update=changes)
+
+    def size_fault(self, rows: int, accuracy: bool) -> str | None:
+        official = self.accuracy_samples if accuracy else self.samples
+        if official in (None, rows):
+            return None
+        mode = "" if self.samples == self.accuracy_samples else " accuracy" if accuracy else " performance"
+        return (
+            f"The dataset has {counted(rows, 'row')}, which is not the official size of "
+            f"{self.name}'s{mode} dataset, {official:,}. The result cannot be submitted."
+        )
+
+
+def spelling(name: str) -> str:
+    """What all names of one model share: LoadGen writes llama3_1-8b where the checker writes llama3.1-8b."""
+    return re.sub(r"[._-]", "", name.lower())
+
+
+def bundled_benchmarks() -> list[Benchmark]:
+    return sorted(map(_read, BUNDLED.glob("*/benchmark.yaml")), key=lambda benchmark: benchmark.name)
+
+
+def load_benchmark(name: str) -> Benchmark:
+    """A bundled benchmark by any of its names, or the user's own by path."""
+    bundled, asked = bundled_benchmarks(), spelling(name)
+    for benchmark in bundled:
+        if asked in (spelling(benchmark.name), spelling(benchmark.checker_name)):
+            return benchmark
+        for variant, bounds in benchmark.variants.items():
+            if asked == spelling(variant):
+                changes = {"checker_name": variant, "bounds": benchmark.bounds | bounds}
+                return benchmark.model_copy(update=changes)
+        if asked == spelling(f"{benchmark.name}-interactive") and "Interactive" in benchmark.latency:
+            raise InputError(f"For {name}, give --benchmark {benchmark.name} --scenario Interactive.")
+    path = user_path(name)
+    if not path.is_file():
+        names = ", ".join(benchmark.name for benchmark in bundled)
+        raise InputError(f"--benchmark {name} is neither a YAML file nor one of: {names}.")
+    return _read(path)
+
+
+def _read(path: Path) -> Benchmark:
+    """Paths inside the file are relative to it."""
+    benchmark = read_yaml(path, Benchmark, "benchmark")
+    folder = path.absolute().parent
+    for section in (benchmark, benchmark.accuracy_mode):
+        if section and section.dataset.path:
+            section.dataset.path = folder / user_path(section.dataset.path)
+    if benchmark.user_conf:
+        benchmark.user_conf = folder / user_path(benchmark.user_conf)
+    if benchmark.model and (folder / benchmark.model).exists():
+        benchmark.model = str(folder / benchmark.model)
+    return benchmark

@@ -1,0 +1,97 @@
+"""The workload of `sut generate`: a dataset's rows, or texts and chats, under the user's decoding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qsl import Dataset, InputError, tokenise
+from qsl.chats import read_chats
+from qsl.tokenising import refuse_blank, tokenise_chat
+from sut.harness.workloads.benchmark import Benchmark
+from sut.harness.workloads.workload import Workload, find_model, load_workload
+from sut.model_files import ModelFiles
+from sut.options.generation import GenerateOptions
+from sut.request import Decoding, StopRules
+
+# An answer goes back into its chat as text, which can take more tokens than the model gave.
+ANSWER_GROWTH = 2
+
+
+@dataclass(frozen=True)
+class Chats(Workload):
+    """The dataset holds each chat's first turn."""
+
+    turns: list[list[str]] = field(default_factory=list)
+    thinking: bool | None = None
+
+    def prompt_after(self, row: int, answers: Sequence[str]) -> NDArray[np.int32]:
+        tokens = tokenise_chat(self.turns[row], answers, self.model.tokenizer, self.thinking)
+        return np.array(tokens, dtype=np.int32)
+
+    @property
+    def prompt_lengths(self) -> NDArray[np.int64]:
+        """The most that each chat's last prompt may hold."""
+        lengths, answer = self.dataset.lengths, self.rules.max_new_tokens
+        for row, turns in enumerate(self.turns):
+            if earlier := len(turns) - 1:
+                lengths[row] = len(self.prompt_after(row, [""] * earlier)) + ANSWER_GROWTH * answer * earlier
+        return lengths.clip(max=self.model.context - answer) if self.model.context else lengths
+
+
+def load_prompts(benchmark: Benchmark, options: GenerateOptions) -> Workload:
+    if options.has_text:
+        model = find_model(benchmark, options.model, options.trust_remote_code)
+        turns = _read_turns(options)
+        workload = load_workload(benchmark, options, model, _first_turns(turns, model, options))
+        workload = Chats(**vars(workload), turns=turns[: len(workload.dataset)], thinking=options.thinking)
+    else:
+        if options.max_input_tokens:
+            data = benchmark.dataset.model_copy(update={"max_prompt_tokens": options.max_input_tokens})
+            benchmark = benchmark.model_copy(update={"dataset": data})
+        workload = load_workload(benchmark, options)
+
+    def asked(rules: StopRules) -> StopRules:
+        rules = replace(rules, decoding=_decoding(rules.decoding, options))
+        return replace(rules, eos=frozenset(), stop_sequences=()) if options.ignore_eos else rules
+
+    by_kind = {kind: asked(rules) for kind, rules in workload.rules_by_kind.items()}
+    return replace(workload, rules=asked(workload.rules), rules_by_kind=by_kind, size_fault=None)
+
+
+def _read_turns(options: GenerateOptions) -> list[list[str]]:
+    if options.prompts_file:
+        turns = read_chats(options.prompts_file, trust_pickle=options.trust_pickle)
+    else:
+        turns = [[prompt] if isinstance(prompt, str) else list(prompt) for prompt in options.prompts]
+    source = str(options.prompts_file or "The prompts")
+    if not turns:
+        raise InputError(f"{source} holds no prompt.")
+    refuse_blank([min(chat, key=lambda turn: len(turn.strip()), default="") for chat in turns], source)
+    return turns
+
+
+def _first_turns(turns: list[list[str]], model: ModelFiles, options: GenerateOptions) -> Dataset:
+    if model.has_chat_template and not options.raw:
+        if options.thinking is not None and "enable_thinking" not in str(model.tokenizer.chat_template):
+            raise InputError(f"The chat template of {model.name} has no thinking switch.")
+        prompts = [tokenise_chat(chat, [], model.tokenizer, options.thinking) for chat in turns]
+    elif options.thinking is not None or max(map(len, turns)) > 1:
+        cause = "--raw leaves out" if options.raw else f"{model.name} lacks"
+        raise InputError(f"Several turns and --thinking need a chat template, which {cause}.")
+    else:
+        prompts = tokenise([chat[0] for chat in turns], model.tokenizer, chat_template=False)
+    cut = [prompt[: options.max_input_tokens] for prompt in prompts]
+    return Dataset.holding(options.prompts_file or Path("the prompts"), cut)
+
+
+def _decoding(benchmarks: Decoding, options: GenerateOptions) -> Decoding:
+    names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    if given.keys() & {"top_k", "top_p"}:
+        given.setdefault("temperature", benchmarks.temperature or 1)
+    return replace(benchmarks, **given, beams=1 if given.keys() - {"seed"} else benchmarks.beams)

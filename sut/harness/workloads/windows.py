@@ -1,0 +1,37 @@
+"""The workload of `sut bench`: prompts of one length, cut from a text or drawn at random."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from qsl import Dataset, InputError
+from qsl.files import read_text
+from sut.harness.workloads.benchmark import Benchmark
+from sut.harness.workloads.workload import Workload, find_model, random_prompts
+from sut.model_files import ModelFiles
+from sut.options import BenchOptions
+from sut.request import StopRules
+
+MOST_WINDOWS = 4096
+
+
+def load_windows(benchmark: Benchmark, options: BenchOptions) -> Workload:
+    model = find_model(benchmark, options.model, options.trust_remote_code)
+    rows = options.samples or min(options.batch_size * (options.warmup + options.iterations), MOST_WINDOWS)
+    rows = max(rows, options.batch_size)  # a batch reaches the hardware at once only within one pass
+    if options.text:
+        windows = _windows(options.text, model, rows, options.input_tokens)
+    else:
+        windows = random_prompts(rows, options.input_tokens, model)
+    windows.check(vocab_size=model.vocab_size, context=model.context, max_new_tokens=options.max_new_tokens)
+    return Workload(model, windows, StopRules(options.max_new_tokens))
+
+
+def _windows(path: Path, model: ModelFiles, rows: int, length: int) -> Dataset:
+    tokens = model.tokenizer(read_text(path), add_special_tokens=False, verbose=False)["input_ids"]
+    if len(tokens) < length:
+        raise InputError(f"{path} has {len(tokens):,} tokens, fewer than --input-tokens {length}.")
+    starts = np.linspace(0, len(tokens) - length, rows, dtype=int)
+    return Dataset.holding(path, [tokens[start : start + length] for start in starts])

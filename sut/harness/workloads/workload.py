@@ -1,0 +1,123 @@
+"""The model, the data and the stop rules of a run, with everything checked that can be known before it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from qsl import Dataset, InputError, load_dataset
+from sut.harness.workloads.benchmark import Benchmark, TokenSequences
+from sut.harness.workloads.demo import demo_dataset
+from sut.model_files import ModelFiles
+from sut.options import RunOptions
+from sut.request import StopRules
+
+RANDOM_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: ModelFiles
+    dataset: Dataset
+    rules: StopRules  # those that hold for every row
+    rules_by_kind: dict[str, StopRules] = field(default_factory=dict)
+    size_fault: str | None = None  # says so if the dataset is not of the official size, which bars submission
+
+    @property
+    def prompt_lengths(self) -> np.ndarray:
+        return self.dataset.lengths
+
+    def rules_for(self, row: int) -> StopRules:
+        kinds = self.dataset.kinds
+        return self.rules_by_kind.get(kinds[row].lower(), self.rules) if kinds else self.rules
+
+
+def find_model(benchmark: Benchmark, name: str | None, trust_remote_code: bool = False) -> ModelFiles:
+    name = name or benchmark.model
+    if name is None:
+        raise InputError(
+            f"The benchmark {benchmark.name} names no model. Give --model.{_hint(benchmark.model_source)}"
+        )
+    return ModelFiles(name, trust_remote_code=trust_remote_code)
+
+
+def find_dataset(benchmark: Benchmark, path: Path | None, model: ModelFiles) -> Path:
+    if path := path or benchmark.dataset.path:
+        return path
+    if benchmark.dataset.builtin:
+        return demo_dataset(model)
+    raise InputError(
+        f"The benchmark {benchmark.name} names no dataset. Give --dataset.{_hint(benchmark.dataset.source)}"
+    )
+
+
+def _hint(source: str) -> str:
+    return f" The official one is {source}." if source else ""
+
+
+def load_workload(
+    benchmark: Benchmark, options: RunOptions, model: ModelFiles | None = None, prompts: Dataset | None = None
+) -> Workload:
+    """`prompts` take the place of the benchmark's dataset."""
+    benchmark = benchmark.for_mode(options.accuracy)
+    model = model or find_model(benchmark, options.model, options.trust_remote_code)
+    generation = benchmark.generation
+    rules = StopRules(
+        options.max_new_tokens or generation.max_new_tokens,
+        generation.min_new_tokens,
+        decoding=generation.decoding,
+    )
+    rules_by_kind = {}
+    if rules.min_new_tokens > rules.max_new_tokens:
+        raise InputError(f"{benchmark.name} needs {rules.min_new_tokens} new tokens, more than the maximum.")
+    if not options.random_weights:
+        eos = frozenset(token for token in model.eos if 0 <= token < model.vocab_size)
+        rules = _stopping_at(generation.stop_sequences, replace(rules, eos=eos))
+        for kind, sequences in generation.stop_sequences_by_kind.items():
+            rules_by_kind[kind.lower()] = _stopping_at(sequences, rules)
+
+    if prompts:
+        dataset = prompts
+    elif options.input_tokens:
+        rows = max(options.samples or 0, options.total_sample_count or 0) or RANDOM_ROWS
+        dataset = random_prompts(rows, options.input_tokens, model)
+    elif options.random_weights and not model.has_tokenizer:
+        # A bare config has no tokenizer. The benchmark's own gives real lengths, and the ids do not matter.
+        dataset = _read(benchmark, options, find_model(benchmark, None))
+        dataset = replace(dataset, tokens=dataset.tokens % np.int32(model.vocab_size))
+    else:
+        dataset = _read(benchmark, options, model)
+    size_fault = (
+        None if prompts or options.input_tokens else benchmark.size_fault(len(dataset), options.accuracy)
+    )
+    for count in (options.total_sample_count, options.samples):
+        dataset = dataset.head(count) if count else dataset
+    dataset.check(vocab_size=model.vocab_size, context=model.context, max_new_tokens=rules.max_new_tokens)
+    if options.accuracy:  # a row that no grader takes should end the run before it starts
+        benchmark.scoring.keys_for(dataset.kinds, len(dataset))
+    return Workload(model, dataset, rules, rules_by_kind, size_fault)
+
+
+def _stopping_at(sequences: TokenSequences, rules: StopRules) -> StopRules:
+    return replace(rules, stop_sequences=(*rules.stop_sequences, *map(tuple, sequences)))
+
+
+def _read(benchmark: Benchmark, options: RunOptions, model: ModelFiles) -> Dataset:
+    data = benchmark.dataset
+    return load_dataset(
+        find_dataset(benchmark, options.dataset, model),
+        data.columns,
+        tokenizer=lambda: model.tokenizer,
+        chat_template=model.has_chat_template if data.chat_template is None else data.chat_template,
+        max_prompt_tokens=data.max_prompt_tokens,
+        trust_pickle=options.trust_pickle,
+    )
+
+
+def random_prompts(rows: int, length: int, model: ModelFiles) -> Dataset:
+    if model.context and length > model.context:
+        raise InputError(f"--input-tokens {length} exceeds the model's context of {model.context}.")
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(rows, length), dtype=np.int32)
+    return Dataset.holding(Path("random prompts"), tokens)

@@ -1,0 +1,1 @@
+"""The HTML pages, drawn from stored results alone."""

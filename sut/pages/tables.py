@@ -1,0 +1,141 @@
+"""The page's tables: a row for each fact, and a column for each run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from accuracy import Bound, missed_bounds
+from sut.pages.folder import Run
+from sut.wording import bound_text, duration, figure
+
+
+@dataclass(frozen=True)
+class Headline:
+    value: float | None  # None where a ratio between runs would mean nothing
+    text: str
+    unit: str = ""
+    remark: str = ""
+    missed: bool = False
+
+
+def headlines(run: Run) -> dict[str, Headline]:
+    result, found = run.result, {}
+    if result.status == "failed":
+        return {}
+    if run.tuning and (rate := run.tuning.target_qps):
+        found["Tuned target"] = Headline(rate, f"{rate:,g}", "QPS")
+    if (speed := result.tokens_per_second) is not None:
+        rate_text = f"{figure(result.samples_per_second)} samples/s" if result.samples_per_second else ""
+        found["Throughput"] = Headline(speed, f"{speed:,.1f}", "tokens/s", rate_text)
+    for name in ("ttft", "tpot"):
+        if (p99 := result.latency_ms.get(f"{name}_p99")) is not None:
+            limit, median = run.limit_ms(name), result.latency_ms.get(f"{name}_p50")
+            remarks = [f"{word} {figure(ms)}" for word, ms in (("limit", limit), ("median", median)) if ms]
+            missed = limit is not None and p99 > limit
+            found[f"{name.upper()} p99"] = Headline(p99, figure(p99), "ms", ", ".join(remarks), missed)
+    if result.scenario == "SingleStream" and (p90 := result.latency_ms.get("latency_p90")):
+        found["Latency p90"] = Headline(p90, figure(p90), "ms")
+    if result.samples:
+        tokens = f"{result.input_tokens:,} tokens in, {result.output_tokens:,} out"
+        took = f"in {duration(result.seconds)}" if result.seconds else ""
+        found["Samples"] = Headline(None, f"{result.samples:,}", took, tokens)
+    return found
+
+
+def differences(runs: Sequence[Run]) -> list[str]:
+    """The ways in which the runs did different work, so that a ratio of their speeds would mislead."""
+    work = [
+        {
+            "benchmark": result.benchmark,
+            "scenario": result.scenario,
+            "mode": result.mode,
+            "dataset": (result.dataset.get("sha256"), result.dataset.get("rows")),
+            "output length": result.options.get("max_new_tokens"),
+            "kind of weights": result.random_weights,
+        }
+        for result in (run.result for run in runs if run.result.status != "failed")
+    ]
+    return [name for name, values in side_by_side(work).items() if len(set(values)) > 1]
+
+
+@dataclass(frozen=True)
+class ScoreCell:
+    text: str
+    remark: str = ""
+    verdict: str = ""
+    # For the bar, in percent of its width.
+    at: float | None = None
+    low: float = 0
+    high: float = 100
+
+
+def score_cells(run: Run) -> dict[str, ScoreCell]:
+    result, scores, cells = run.result, run.result.scores or {}, {}
+    for metric in dict.fromkeys([*scores, *result.bounds, *result.unscored]):
+        value = scores.get(metric)
+        text = "not scored" if value is None else f"{value:.12g}"
+        text += " (approximate)" if metric in result.approximate_scores else ""
+        why = result.unscored.get(metric, "")
+        if metric not in result.bounds:
+            cells[metric] = ScoreCell(text, why)
+            continue
+        low, high = (result.bounds[metric].get(end) for end in ("minimum", "maximum"))
+        bound = Bound(minimum=low, maximum=high)
+        if value is None:
+            cells[metric] = ScoreCell(text, f"{bound_text(bound)}. {why}", "failed")
+            continue
+        verdict = "failed" if missed_bounds(scores, {metric: bound}) else "passed"
+        scale = 85 / (max(value, low or 0, high or 0) or 1)
+        band = scale * (low or 0), 100 if high is None else scale * high
+        cells[metric] = ScoreCell(text, bound_text(bound), verdict, scale * value, *band)
+    return cells
+
+
+def facts(run: Run) -> dict[str, dict[str, str]]:
+    """Group, then name, then text. The first group is the one that is shown unfolded."""
+    result = run.result
+    main = {
+        "Model": result.model and result.model + (" with random weights" if result.random_weights else ""),
+        "Benchmark": f"{result.benchmark}, {result.scenario}, {result.mode}",
+        "Engine": result.engine,
+        "Precision": result.dtype,
+        "Device": result.device + (f" ({result.backend['isa']})" if "isa" in result.backend else ""),
+        "Processor": result.hardware.get("processor"),
+        "Target QPS": result.settings.get("target_qps"),
+        "Peak memory": result.peak_memory_bytes and _gibibytes(result.peak_memory_bytes),
+        "Started": result.started,
+    }
+    groups = {
+        "What ran": main,
+        "LoadGen's settings": result.settings,
+        "Dataset": result.dataset,
+        "Backend": result.backend,
+        "Hardware": result.hardware,
+        "Versions": result.versions,
+        "Options": result.options,
+    }
+    return {
+        title: {name: _text(name, value) for name, value in group.items() if value is not None}
+        for title, group in groups.items()
+    }
+
+
+def _gibibytes(count: float) -> str:
+    return f"{figure(count / 2**30)} GiB"
+
+
+def _text(name: str, value: Any) -> str:
+    if isinstance(value, int) and name.endswith("_bytes"):
+        return f"{value} ({_gibibytes(value)})"
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def side_by_side(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Each name that any column has, with every column's value for it, or None."""
+    names = dict.fromkeys(name for column in columns for name in column)
+    return {name: [column.get(name) for column in columns] for name in names}

@@ -1,0 +1,65 @@
+"""generations.jsonl and bench.json. docs/generating.md describes each key."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+
+from sut.records.result import RunResult
+
+BENCH_FILE, BENCH_PAGE = "bench.json", "bench.html"
+
+
+@dataclass(frozen=True)
+class Answer:
+    qsl_idx: int
+    turn: int
+    prompt: str | None  # None for a dataset's row
+    text: str
+    input_tokens: int
+    output_tokens: int
+    seconds: float
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    median: float
+    deviation: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> Spread | None:
+        if not (known := [value for value in values if value is not None]):
+            return None
+        deviation = np.std(known, ddof=1) if len(known) > 1 else 0
+        return cls(*map(float, (np.mean(known), np.median(known), deviation, np.percentile(known, 99))))
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One point of a sweep."""
+
+    label: str
+    prefill_ms: Spread | None
+    per_token_ms: Spread | None
+    result: RunResult
+    speed_up: float | None = None  # of the time per token, against block size 1
+
+
+@dataclass(kw_only=True)
+class Bench:
+    format: int = 1
+    out: str
+    timings: list[Timing] = field(default_factory=list)
+
+    @property
+    def exit_code(self) -> int:
+        return max(timing.result.exit_code for timing in self.timings)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2, default=str)
