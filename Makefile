@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-KERNELS := $(wildcard $(addprefix sut/engine/kernels/cpu/*.,cpp h inl))
+KERNELS := $(wildcard $(addprefix sut/engine/kernels/cpu/,*.cpp *.h isa/*))
 
 .PHONY: run install lint test test-all
 

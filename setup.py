@@ -13,8 +13,8 @@ setup(
     ext_modules=[
         Pybind11Extension(
             "sut.engine.kernels.cpu._native",
-            sources=sorted(map(str, KERNELS.glob("*.cpp"))),
-            depends=sorted(str(path) for pattern in ("*.h", "*.inl") for path in KERNELS.glob(pattern)),
+            sources=sorted(map(str, KERNELS.rglob("*.cpp"))),
+            depends=sorted(str(path) for pattern in ("*.h", "*.inl") for path in KERNELS.rglob(pattern)),
             cxx_std=17,
             # Fusing multiplies and adds at the compiler's whim would make a row's result depend on its tile.
             extra_compile_args=[

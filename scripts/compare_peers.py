@@ -20,9 +20,9 @@ from peers.contestants import Contestant, Lap, Task
 from peers.limit import Peaks, best_tokens_per_second
 
 from sut import InputError, RunOptions, host
-from sut.engine.architecture import Architecture
+from sut.engine.hf.loading import load_model
 from sut.engine.kernels.cpu import CpuKernels, chosen_isa
-from sut.engine.padded import load_model
+from sut.engine.models import read_config
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.harness.workloads.workload import Workload, load_workload
 from sut.model_files import ModelFiles
@@ -114,7 +114,7 @@ def summarise(
         if name in OURS:
             peaks = Peaks.measure(CpuKernels(OURS[name], task.options.threads or 1))
             lengths = [(len(a), len(b)) for a, b in zip(task.prompts, runs[0].outputs, strict=True)]
-            shape = Architecture.of(workload.model.config)
+            shape = read_config(workload.model.settings)
             limit = best_tokens_per_second(shape, OURS[name], peaks, lengths, task.one_at_a_time)
             summary[name] |= {"limit": limit, "peaks": asdict(peaks)}
     print("Checking agreement with float32 ...", file=sys.stderr)

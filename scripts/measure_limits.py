@@ -16,8 +16,8 @@ from peers.contestants import checked_run
 from peers.limit import decode_kv_values, decode_weights, prefill_operations
 
 from sut import RunOptions
-from sut.engine.architecture import Architecture
 from sut.engine.kernels.cpu import CpuKernels
+from sut.engine.models import read_config
 from sut.model_files import ModelFiles
 
 SHAPES = Path(__file__).with_name("shapes")
@@ -47,7 +47,7 @@ def real_size(options: RunOptions, shape_name: str) -> None:
     ttft, tpot, backend = one_at_a_time(
         replace(options, device="peers.probes:MeasuredCpuSUT"), config, "int8"
     )
-    shape = Architecture.of(ModelFiles(config).config)
+    shape = read_config(ModelFiles(config).settings)
     operations, peak_operations = prefill_operations(shape, PROMPT) / ttft, backend["peaks"]["operations"]
     read = (decode_weights(shape) + decode_kv_values(shape, PROMPT, OUTPUT) / (OUTPUT - 1)) / tpot
     bandwidth = backend["peaks"]["bandwidth"]

@@ -3,6 +3,7 @@
 import json
 from functools import cached_property
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from qsl import InputError
@@ -10,6 +11,7 @@ from qsl.files import user_path
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
 _ONLY_TOP_FOLDER = ["*/*", "consolidated*"]  # repositories repeat their weights in other layouts
 
 
@@ -74,11 +76,18 @@ class ModelFiles:
             raise InputError(f"The model {self.name} {_why_unavailable(error)}") from error
 
     @cached_property
-    def config(self) -> Any:
-        from transformers import AutoConfig, __version__
-
+    def settings(self) -> dict[str, Any]:
+        """config.json as it is written. Reading this takes no time, whereas `config` imports transformers."""
         if not self._config_file.is_file():
             raise InputError(f"The model {self.name} has no config.json.")
+        return self._json(self._config_file.name)
+
+    @cached_property
+    def config(self) -> Any:
+        """transformers' reading of config.json."""
+        from transformers import AutoConfig, __version__
+
+        self.settings  # noqa: B018  Names a file that is missing or is no JSON.
         try:
             # A model's own code is found only from its folder.
             source = self.folder if self._config_file.name == "config.json" else self._config_file
@@ -118,23 +127,33 @@ class ModelFiles:
         except Exception as error:
             raise self._fault(f"The tokenizer of {self.name} cannot be loaded", error) from error
 
+    def _text_setting(self, key: str, *aliases: str, kind: type | UnionType = int) -> Any:
+        """Only transformers knows each model type's default for a key that the file omits."""
+        stated = self.settings.get("text_config", self.settings)
+        for name in (key, *aliases) if isinstance(stated, dict) else ():
+            if name in stated and isinstance(stated[name], kind):
+                return stated[name]
+        return getattr(self.config.get_text_config(), key, None)
+
     @property
     def vocab_size(self) -> int:
-        return self.config.get_text_config().vocab_size
+        if (size := self._text_setting("vocab_size")) is None:
+            raise InputError(f"The model {self.name} has no vocab_size, so it is no language model.")
+        return size
 
     @property
     def context(self) -> int | None:
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return self._text_setting("max_position_embeddings", "n_positions")
 
     @property
     def stored_dtype(self) -> str:
-        stored = getattr(self.config, "dtype", None) or getattr(self.config, "torch_dtype", None)
+        stored = self.settings.get("dtype") or self.settings.get("torch_dtype")
         return str(stored or "float32").removeprefix("torch.")
 
     @cached_property
     def eos(self) -> frozenset[int]:
         """Every id that ends an output. Chat models often list more in generation_config.json."""
-        listed = [getattr(self.config.get_text_config(), "eos_token_id", None)]
+        listed = [self._text_setting("eos_token_id", kind=int | list | None)]
         if (self.folder / "generation_config.json").is_file():
             listed.append(self._json("generation_config.json").get("eos_token_id"))
         ids = [token for entry in listed for token in (entry if isinstance(entry, list) else [entry])]
@@ -144,24 +163,54 @@ class ModelFiles:
             )
         return frozenset(token for token in ids if token is not None)
 
+    @property
+    def has_safetensors(self) -> bool:
+        return self._checkpoint == _SAFETENSORS
+
+    def check_weights(self) -> None:
+        """Refuses a model without weights, or a folder that lacks some, and downloads none."""
+        if self._checkpoint and self.is_local:
+            self.weight_files  # noqa: B018
+
     @cached_property
     def weight_files(self) -> list[Path]:
-        """The checkpoint's files, downloaded if need be. Safetensors are preferred."""
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if not self.is_local and not (self.folder / name).is_file():
-                self._download([name.replace(".", "*.") + "*"], show_progress=True)
-            if (self.folder / name).is_file():
-                return [self.folder / name]
-            if (self.folder / f"{name}.index.json").is_file():
-                shards = sorted(set(self._json(f"{name}.index.json").get("weight_map", {}).values()))
-                if missing := [shard for shard in shards if not (self.folder / shard).is_file()]:
-                    raise InputError(f"The model {self.name} lacks the weight files {', '.join(missing)}.")
-                if shards:
-                    return [self.folder / shard for shard in shards]
+        """The checkpoint's files, downloaded if need be."""
+        name = self._checkpoint
+        if not self.is_local and not (self.folder / name).is_file():
+            self._download([name.replace(".", "*.") + "*"], show_progress=True)
+        shards = [name] if (self.folder / name).is_file() else self._shards(name) or [name]
+        if missing := [shard for shard in shards if not (self.folder / shard).is_file()]:
+            raise InputError(f"The model {self.name} lacks the weight files {', '.join(missing)}.")
+        return [self.folder / shard for shard in shards]
+
+    @cached_property
+    def _checkpoint(self) -> str:
+        """The weight file's name, which shards are named after too. Safetensors are preferred."""
+        for name in (_SAFETENSORS, _PICKLED):
+            if self._is_here(name) or (not self.is_local and self._is_on_hub(name)):
+                return name
         raise InputError(
-            f"The model {self.name} has no weights: no model.safetensors or pytorch_model.bin. "
+            f"The model {self.name} has no weights: no {_SAFETENSORS} or {_PICKLED}. "
             "To measure speed without them, use --random-weights."
         )
+
+    def _is_here(self, name: str) -> bool:
+        return (self.folder / name).is_file() or bool(self._shards(name))
+
+    def _shards(self, name: str) -> list[str]:
+        index = f"{name}.index.json"
+        listed = self._json(index).get("weight_map", {}) if (self.folder / index).is_file() else {}
+        return sorted(set(listed.values()))
+
+    def _is_on_hub(self, name: str) -> bool:
+        from huggingface_hub import file_exists
+
+        try:
+            return file_exists(self.name, name, revision=self._revision)
+        except Exception as error:
+            if self._is_here(_PICKLED):  # without a network, what is in the cache will do
+                return False
+            raise InputError(f"The model {self.name} {_why_unavailable(error)}") from error
 
     def _fault(self, what: str, error: Exception) -> InputError:
         if "trust_remote_code" in str(error):

@@ -9,6 +9,8 @@ from typing import Any
 
 # Each old module, and the modules that now hold its names.
 MOVED = {
+    "sut.engine.architecture": ["sut.engine.models"],
+    "sut.engine.padded": ["sut.engine.hf.loading"],
     "sut.generation.options": ["sut.options.generation"],
     "sut.harness.benchmark": ["sut.harness.workloads.benchmark"],
     "sut.harness.checking": ["sut.harness.runs.checking"],

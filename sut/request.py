@@ -6,7 +6,7 @@ import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -191,3 +191,12 @@ class Inbox:
     def alive(self) -> None:
         """Tell the watchdog that work goes on although it has given no token, as in a long prefill."""
         self._listener.alive()
+
+
+def serve_in_batches(inbox: Inbox, batch_size: int, generate: Callable[[list[Request]], None]) -> None:
+    """Static batching: each batch is what waits when the one before it has ended."""
+    while inbox.wait():
+        batch = inbox.take(batch_size)
+        generate(batch)
+        for request in batch:
+            request.finish()

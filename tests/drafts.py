@@ -5,15 +5,15 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from sut.engine.drafting import Price
-from sut.engine.pacer import StepCosts
+from sut.engine.costs import StepCosts
+from sut.engine.speculative.drafter import DraftCost
 from tests import tiny
 
 
 @pytest.fixture
 def always_draft(monkeypatch):
     """Whatever the clock says."""
-    monkeypatch.setattr(StepCosts, "price", lambda *_: Price(0, 1e30))
+    monkeypatch.setattr(StepCosts, "draft_cost", lambda *_: DraftCost(0, 1e30))
 
 
 def save_pair(folder, sizes=tiny.SHAPE | {"num_hidden_layers": 4}, taps=(2, 0)):

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, interpreter
 from triton.runtime.jit import JITFunction
 
-from sut.engine.gpu import Gpu
+from sut.engine.kernels.cuda.gpu import Gpu
 from sut.hardware import CudaSUT
 
 REAL = torch.cuda.is_available()
@@ -123,9 +123,10 @@ def needs(gpu, *dtypes):
 class InterpretedSUT(CudaSUT):
     """For `--device`, in a process of its own."""
 
-    def _open_gpu(self):
+    @classmethod
+    def _open_gpu(cls, device):
         if REAL:
-            return super()._open_gpu()
+            return super()._open_gpu(device)
         interpret(pytest.MonkeyPatch())
         return StandIn()
 

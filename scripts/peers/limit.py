@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sut.engine.architecture import Architecture
 from sut.engine.kernels.cpu import VALUE_BYTES, CpuKernels
+from sut.engine.models.config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -19,32 +19,32 @@ class Peaks:
         return cls(kernels.peak_operations(), kernels.peak_bandwidth())
 
 
-def prefill_operations(shape: Architecture, prompt: int) -> float:
+def prefill_operations(model: ModelConfig, prompt: int) -> float:
     """Linear layers and causal attention. Of most tokens, the last layer needs only keys and values."""
-    last_layer = shape.layer_parameters / shape.layers - 2 * shape.hidden * shape.kv_heads * shape.head_dim
-    linear = prompt * shape.layer_parameters - (prompt - 1) * last_layer + shape.vocab * shape.hidden
-    return 2 * linear + 2 * (shape.layers - 1) * shape.heads * shape.head_dim * prompt * (prompt + 1)
+    last_layer = model.layer_parameters / model.layers - 2 * model.hidden * model.kv_heads * model.head_dim
+    linear = prompt * model.layer_parameters - (prompt - 1) * last_layer + model.vocab * model.hidden
+    return 2 * linear + 2 * (model.layers - 1) * model.heads * model.head_dim * prompt * (prompt + 1)
 
 
-def decode_weights(shape: Architecture) -> int:
-    return shape.layer_parameters + shape.vocab * shape.hidden
+def decode_weights(model: ModelConfig) -> int:
+    return model.layer_parameters + model.vocab * model.hidden
 
 
-def decode_kv_values(shape: Architecture, prompt: int, output: int) -> float:
+def decode_kv_values(model: ModelConfig, prompt: int, output: int) -> float:
     """The keys and values that all of a sample's decode steps read."""
-    return (output - 1) * (prompt + output / 2) * 2 * shape.layers * shape.kv_heads * shape.head_dim
+    return (output - 1) * (prompt + output / 2) * 2 * model.layers * model.kv_heads * model.head_dim
 
 
 def best_tokens_per_second(
-    shape: Architecture, dtype: str, peaks: Peaks, lengths: Sequence[tuple[int, int]], one_at_a_time: bool
+    model: ModelConfig, dtype: str, peaks: Peaks, lengths: Sequence[tuple[int, int]], one_at_a_time: bool
 ) -> float:
-    """Products at the instruction's peak, and what decode must read at memory speed. Nothing else costs."""
+    """Matmuls at the instruction's peak, and what decode must read at memory speed. Nothing else costs."""
     per_value = VALUE_BYTES[dtype] / peaks.bandwidth
     per_weight = max(2 / peaks.operations, per_value if one_at_a_time else 0)
     seconds = sum(
-        prefill_operations(shape, prompt) / peaks.operations
-        + (output - 1) * decode_weights(shape) * per_weight
-        + decode_kv_values(shape, prompt, output) * per_value
+        prefill_operations(model, prompt) / peaks.operations
+        + (output - 1) * decode_weights(model) * per_weight
+        + decode_kv_values(model, prompt, output) * per_value
         for prompt, output in lengths
     )
     return sum(output for _, output in lengths) / seconds

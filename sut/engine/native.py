@@ -1,105 +1,115 @@
-"""Our own engine. A step is: schedule, run, record."""
+"""Our own engine, put together from its config and the model's files."""
 
-import time
-from collections import deque
-from collections.abc import Iterable
+from __future__ import annotations
+
+import logging
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
-from qsl import InputError
-from sut.engine.architecture import Architecture
-from sut.engine.dflash import DFlash
-from sut.engine.drafting import Drafter
-from sut.engine.kernels import CacheShape, Chunk
-from sut.engine.model import Model
-from sut.engine.pacer import Pacer, StepCosts
+from sut.engine import memory
+from sut.engine.config import DraftChoice, NativeConfig
+from sut.engine.kernels import StepSizes
+from sut.engine.loop import StepLoop
+from sut.engine.models.decoder import Model, as_stored
 from sut.engine.pages import PagePool
-from sut.engine.sampling import choose_token
-from sut.engine.scheduler import Scheduler, Sequence
+from sut.engine.runner import ModelRunner
+from sut.engine.scheduler import Scheduler
+from sut.engine.speculative.dflash import DFlashDrafter, DFlashModel
+from sut.engine.speculative.drafter import Drafter
+from sut.engine.speculative.ngram import NgramDrafter
+from sut.engine.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
+from sut.engine.weights.compressed import CompressedTensors
+from sut.model_files import ModelFiles
+from sut.progress import Watcher
 from sut.request import Inbox
 
-
-class Launch(NamedTuple):
-    step: list[tuple[Sequence, Chunk]]
-    chunks: list[Chunk]
-    sampled: Iterable[Any]
-    start: float
+logger = logging.getLogger(__name__)
 
 
 class NativeEngine:
-    def __init__(
-        self,
-        model: Model,
-        *,
-        eos: Iterable[int],
-        longest: int,
-        kv_bytes: int,
-        max_sequences: int,
-        step_tokens: int,
-        tpot: float | None = None,
-        prefill_first: bool = False,
-        greedy: bool = True,
-        drafter: Drafter | None = None,
-    ) -> None:
-        """`longest` bounds prompt plus output; `tpot`, in seconds, is the limit to pace prefill by."""
-        kernels, follower = model.kernels, drafter if isinstance(drafter, DFlash) else None
-        shapes = [each.shape for each in (model, follower) if each]
-        self.page_bytes = sum(
-            each.layers * kernels.page_bytes(each.kv_heads, each.head_dim) for each in shapes
-        )
-        longest_pages = -(-longest // kernels.page_tokens)
-        pages = min(kv_bytes // self.page_bytes, (longest_pages + 1) * max_sequences)
-        if pages < longest_pages:
-            needed, free = longest_pages * self.page_bytes / 2**20, kv_bytes / 2**20
-            raise InputError(
-                f"The longest sample ({longest:,} tokens with its output) needs {needed:,.1f} MiB of KV "
-                f"cache, and {free:,.1f} MiB are allowed or free. Lower --max-new-tokens or --kv-dtype."
-            )
+    def __init__(self, config: NativeConfig, files: ModelFiles, watcher: Watcher) -> None:
+        self.config, device, draft = config, config.device, config.draft
+        model = _load_model(config, files, watcher)
+        draft_model = None
+        if draft and draft.dflash and draft.files:
+            watcher.progress("Loading the draft")
+            draft_model = DFlashModel(draft.dflash, Safetensors(draft.files.weight_files), model)
+        self._weight_bytes = device.weight_bytes(model.config, config.dtype)
 
-        def cache(shape: Architecture, causal: bool) -> CacheShape:
-            return CacheShape(
-                shape.heads, shape.kv_heads, shape.head_dim, pages, shape.rotary_table(longest), causal
-            )
-
-        if follower:
-            follower.step = kernels.build(follower.forward, cache(follower.shape, causal=False), step_tokens)
-        forward = partial(model.forward, eos=sorted(eos), greedy=greedy, follower=follower)
-        self.run_step = kernels.build(forward, cache(model.shape, causal=True), step_tokens)
-        pool = PagePool(pages, kernels.page_tokens)
-        self.scheduler = Scheduler(
-            pool, max_sequences, step_tokens, None if greedy else choose_token, drafter
+        pool = PagePool(memory.kv_pages(config, device.free_bytes()), model.kernels.page_tokens)
+        logger.debug("The KV cache has %d pages of %d tokens.", pool.total, pool.page_tokens)
+        self.scheduler = Scheduler(pool, config.batch_size, config.step_tokens, config.prefill_first)
+        self.runner = ModelRunner(
+            model,
+            pages=pool.total,
+            longest=config.longest,
+            step_tokens=config.step_tokens,
+            eos=config.rules.eos,
+            greedy=config.greedy,
+            draft=draft_model,
         )
-        self.scheduler.prefill_first = prefill_first
-        self._pacer = Pacer(tpot) if tpot else None
-        self._speculates = speculates = bool(drafter and drafter.block_size > 1)
-        self._costs = self._pacer or (StepCosts() if speculates else None)
-        # Drafting and sampling happen on the host, which must have a step's result to plan the next.
-        self._steps_ahead = kernels.steps_ahead if greedy and not speculates else 0
+        busy_pages = min(pool.needed(config.busy_tokens), pool.total)
+        sizes = StepSizes(config.step_tokens, config.batch_size, config.block_size, busy_pages=busy_pages)
+        self.runner.prepare(sizes, watcher)
+        self.drafter = _drafter(draft, draft_model) if draft else None
+        self._loop = StepLoop(self.runner, self.scheduler, self.drafter, config.tpot)
 
     def serve(self, inbox: Inbox) -> None:
-        """Answer requests until the inbox is closed and empty."""
-        scheduler, pacer, costs = self.scheduler, self._pacer, self._costs
-        launched: deque[Launch] = deque()
-        ended = 0.0
-        while launched or not scheduler.idle or inbox.wait():
-            start = time.perf_counter()
-            prefill = scheduler.step_tokens
-            if pacer:
-                busy = sum(pacer.seconds(each.chunks) for each in launched)
-                prefill = pacer.prefill_tokens(scheduler.running, prefill, start + busy)
-            if step := scheduler.schedule(inbox, prefill):
-                # A step with prefill is bound by arithmetic already, and drafts would only add to that.
-                if self._speculates and costs and all(len(chunk.tokens) == 1 for _, chunk in step):
-                    scheduler.add_drafts(step, costs.price([chunk for _, chunk in step]))
-                    start = time.perf_counter()  # drafting is no part of what a step costs
-                chunks = [chunk for _, chunk in step]
-                launched.append(Launch(step, chunks, self.run_step(chunks), start))
-                scheduler.advance(step)
-            # A device that works on its own has its next step queued before the host waits for this one.
-            while len(launched) > (self._steps_ahead if step else 0):
-                oldest = launched.popleft()
-                scheduler.record(oldest.step, oldest.sampled)
-                began, ended = max(oldest.start, ended), time.perf_counter()
-                if costs:
-                    costs.observe(oldest.chunks, ended - began)
-                inbox.alive()
+        self.config.device.select()
+        self._loop.serve(inbox)
+
+    def describe(self) -> dict[str, Any]:
+        config, pages, page_bytes = self.config, self.scheduler.pages, memory.page_bytes(self.config)
+        facts = {
+            "kv_dtype": config.kv_dtype,
+            "weight_bytes": self._weight_bytes,
+            "kv_pool_bytes": pages.total * page_bytes,
+            "kv_peak_bytes": pages.touched * page_bytes,
+            "preemptions": self.scheduler.preemptions,
+        }
+        if config.draft:
+            rounds = self.scheduler.rounds[config.rules.max_new_tokens]
+            tokens = sum(length * count for length, count in rounds.items())
+            facts |= {
+                "speculation": config.draft.name,
+                "block_size": config.block_size,
+                "acceptance_length": round(tokens / rounds.total(), 3) if rounds else None,
+                "acceptance_histogram": dict(sorted(rounds.items())),
+            }
+        if config.compression and config.compression.name:
+            facts["checkpoint"] = config.compression.name
+        return facts | config.device.describe() | self.runner.describe()
+
+    def trace(self, path: Path) -> AbstractContextManager[None]:
+        return self.config.device.trace(self.runner, path)
+
+
+def _load_model(config: NativeConfig, files: ModelFiles, watcher: Watcher) -> Model:
+    checkpoint, device = _open_checkpoint(config, files), config.device
+    stored = as_stored(config.model, checkpoint)
+    stored_int4 = bool(config.compression and config.compression.dtype == "int4")
+    kernels = device.kernels(stored, config.dtype, config.kv_dtype, stored_int4, config.greedy, watcher)
+    memory.require_weights(config, stored, device.free_bytes())
+    model = Model(stored, checkpoint, kernels, partial(watcher.progress, "Packing layers"))
+    if kernels.describe().get("pruned"):
+        watcher.notice("The weights are pruned, so a result belongs to the open division.")
+    return model
+
+
+def _open_checkpoint(config: NativeConfig, files: ModelFiles) -> Checkpoint:
+    compression = config.compression
+    if config.random_weights:
+        return (
+            RandomWeights(compression.sparsity, compression.two_of_four) if compression else RandomWeights()
+        )
+    return (
+        CompressedTensors(files.weight_files, compression) if compression else Safetensors(files.weight_files)
+    )
+
+
+def _drafter(draft: DraftChoice, model: DFlashModel | None) -> Drafter | None:
+    if model and draft.dflash:
+        return DFlashDrafter(draft.name, draft.block_size, draft.dflash.mask_token, model.forward_pass)
+    return NgramDrafter(draft.block_size) if draft.name == "ngram" else None

@@ -1,14 +1,13 @@
 """Continuous batching: which tokens of which sequences go into the next step. Integers only."""
 
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
-from sut.engine.drafting import Drafter, History, Price, Wish
 from sut.engine.kernels import Chunk
 from sut.engine.pages import PagePool
+from sut.engine.speculative.drafter import DraftRequest, History
 from sut.request import Inbox, Request
 
 
@@ -34,37 +33,38 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
 
+Step = list[tuple[Sequence, Chunk]]
+
+
 class Scheduler:
     """Every step advances all decoding sequences, and fills up with prefill, oldest first.
 
     When the cache is full the newest sequence gives up its pages and is computed again later. The oldest
     never does, so some sequence always advances.
 
-    A step is scheduled, launched, advanced over, and recorded. The next may be scheduled before that last.
+    A step is scheduled, launched, advanced over, and recorded. The next step may be scheduled before
+    this one is recorded.
     """
 
     def __init__(
-        self,
-        pages: PagePool,
-        max_sequences: int,
-        step_tokens: int,
-        choose: Callable[[Any, Request], int] | None = None,
-        drafter: Drafter | None = None,
+        self, pages: PagePool, max_sequences: int, step_tokens: int, prefill_first: bool = False
     ) -> None:
-        """`choose` makes a token of a row's logits. Without it, steps give tokens."""
-        self.pages, self.drafter, self._choose = pages, drafter, choose
+        """`prefill_first` keeps prefill and decode in separate steps, so that each can be timed."""
+        self.pages, self.prefill_first = pages, prefill_first
         self.max_sequences = min(max_sequences, step_tokens)
         self.step_tokens = step_tokens
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
-        self.prefill_first = False  # keeps prefill and decode in separate steps, to time each
+        # How many decode steps gave a sequence how many tokens. Warm-up has a lower max_new_tokens, which is
+        # the outer key, so that it counts apart.
+        self.rounds: defaultdict[int, Counter[int]] = defaultdict(Counter)
 
     @property
     def idle(self) -> bool:
         return not self.running and not self.waiting
 
-    def schedule(self, inbox: Inbox, prefill_tokens: int) -> list[tuple[Sequence, Chunk]]:
+    def schedule(self, inbox: Inbox, prefill_tokens: int) -> Step:
         self._make_room()
         decodes = [self._chunk(sequence, 1) for sequence in self.running if sequence.pending == 1]
         step = [] if self.prefill_first else decodes
@@ -80,25 +80,27 @@ class Scheduler:
             budget -= tokens
         return step or decodes
 
-    def add_drafts(self, step: list[tuple[Sequence, Chunk]], price: Price) -> None:
-        """Lengthens decoding chunks by the tokens likely to follow. Every earlier step must be recorded."""
-        assert self.drafter
-        wishes: dict[int, Wish] = {}
+    def reserve_drafts(self, step: Step, block_size: int) -> dict[int, DraftRequest]:
+        """Finds rows and pages for drafts, by place in the step. Every earlier step must be recorded."""
+        requests: dict[int, DraftRequest] = {}
         spare = self.step_tokens - len(step)
         for place, (sequence, chunk) in enumerate(step):
-            block = min(self.drafter.block_size, sequence.unanswered + 1, spare + 1)
+            block = min(block_size, sequence.unanswered + 1, spare + 1)
             # A ban holds for all the rows of a chunk, and the last token needs no draft.
             wanted = chunk.samples and not chunk.bans_eos and block > 1 and sequence.unanswered > 1
             if wanted and self.pages.grow(sequence.block_table, sequence.cached + block):
-                wishes[place] = Wish(sequence.history, sequence.tokens, sequence.block_table, block)
+                requests[place] = DraftRequest(sequence.history, sequence.tokens, sequence.block_table, block)
                 spare -= block - 1
-        drafts = self.drafter.propose(list(wishes.values()), price) if wishes else []
-        for (place, wish), guess in zip(wishes.items(), drafts, strict=True):
+        return requests
+
+    def add_drafts(self, step: Step, requests: dict[int, DraftRequest], drafts: list[list[int]]) -> None:
+        """Lengthens decoding chunks by the tokens that are likely to follow."""
+        for (place, request), guess in zip(requests.items(), drafts, strict=True):
             sequence, chunk = step[place]
-            draft = guess[: min(wish.block, sequence.unanswered) - 1]
+            draft = guess[: min(request.block, sequence.unanswered) - 1]
             step[place] = sequence, chunk._replace(tokens=chunk.tokens + draft, samples=1 + len(draft))
 
-    def advance(self, step: list[tuple[Sequence, Chunk]]) -> None:
+    def advance(self, step: Step) -> None:
         """Take in all that is known of a launched step without its tokens."""
         samples = 0
         for sequence, chunk in step:
@@ -109,26 +111,29 @@ class Scheduler:
                 if sequence.unanswered <= 0:
                     self._retire(sequence)
 
-    def record(self, step: list[tuple[Sequence, Chunk]], sampled: Iterable[Any]) -> None:
-        rows = iter(list(sampled))  # waits for the device, even if no chunk samples
+    def record(self, step: Step, sampled: Iterable[int]) -> None:
+        """Gives each request its new tokens: one, and one more for each drafted token that was right."""
+        tokens = iter(sampled)
         for sequence, chunk in step:
-            own, request = list(islice(rows, chunk.samples)), sequence.request
+            own, request = list(islice(tokens, chunk.samples)), sequence.request
             if not own or request.done:  # its end may have been seen only after this step was launched
                 continue
             before, end = len(request.output), len(chunk.tokens) - chunk.samples + 1
             token = sequence.tokens[chunk.start + end] = self._add(own[0], request)
-            for drafted, row in zip(chunk.tokens[end:], own[1:], strict=True):
+            for drafted, following in zip(chunk.tokens[end:], own[1:], strict=True):
                 if request.done or token != drafted:
                     break
                 sequence.cached += 1
-                sequence.tokens.append(token := self._add(row, request))
-            if self.drafter and before:
-                self.drafter.rounds[request.rules.max_new_tokens][len(request.output) - before] += 1
+                sequence.tokens.append(token := self._add(following, request))
+            if before:
+                self.rounds[request.rules.max_new_tokens][len(request.output) - before] += 1
             if request.done:
                 self._retire(sequence)
+        next(tokens, None)  # waits for the device, even if no chunk samples
 
-    def _add(self, row: Any, request: Request) -> int:
-        if (token := self._choose(row, request) if self._choose else row) < 0:
+    @staticmethod
+    def _add(token: int, request: Request) -> int:
+        if token < 0:
             raise FloatingPointError(f"the logits of sample {request.index} are not numbers")
         request.add(token)
         return token

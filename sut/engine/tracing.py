@@ -9,24 +9,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import profiler
-
 from sut.engine.kernels import Chunk
 
 
 @contextmanager
 def torch_trace(owner: Any, step_name: str, path: Path) -> Iterator[None]:
     """For kernels that torch launches. Each call of the owner's `step_name` shows as a step."""
-    setattr(owner, step_name, profiler.record_function("step")(getattr(owner, step_name)))
+    from torch import profiler
+
+    untraced = getattr(owner, step_name)
+    setattr(owner, step_name, profiler.record_function("step")(untraced))
     with profiler.profile(activities=profiler.supported_activities()) as profile:
         yield
+    setattr(owner, step_name, untraced)
     profile.export_chrome_trace(str(path))
 
 
 @contextmanager
-def cpu_trace(engine: Any, path: Path) -> Iterator[None]:
+def cpu_trace(runner: Any, path: Path) -> Iterator[None]:
     """For the C++ kernels, which time themselves."""
-    run_step, events = engine.run_step, []
+    forward_pass, events = runner.forward_pass, []
 
     def event(name: str, start: float, seconds: float, **facts: int) -> None:
         times = {"ts": round(1e6 * start, 2), "dur": round(1e6 * seconds, 2)}
@@ -34,8 +36,8 @@ def cpu_trace(engine: Any, path: Path) -> Iterator[None]:
 
     def traced(chunks: Sequence[Chunk]) -> Any:
         start = time.perf_counter()
-        result = run_step(chunks)
-        seconds, timeline = time.perf_counter() - start, run_step.timeline()
+        result = forward_pass(chunks)
+        seconds, timeline = time.perf_counter() - start, forward_pass.timeline()
         event("step", start, seconds, sequences=len(chunks), tokens=sum(len(each.tokens) for each in chunks))
         start += (seconds - sum(took for _, took in timeline)) / 2  # Python and planning lie around them
         for name, took in timeline:
@@ -43,6 +45,7 @@ def cpu_trace(engine: Any, path: Path) -> Iterator[None]:
             start += took
         return result
 
-    engine.run_step = traced
+    runner.forward_pass = traced
     yield
+    runner.forward_pass = forward_pass
     path.write_text(json.dumps({"traceEvents": events}))

@@ -12,7 +12,7 @@ from qsl import InputError
 from sut.model_files import ModelFiles
 from sut.options import RunOptions
 from sut.progress import Watcher
-from sut.request import Inbox, Request, StopRules
+from sut.request import Inbox, Request, StopRules, serve_in_batches
 
 WARM_UP_SAMPLES = 2  # for each replica, and every replica gets them before any gets more
 SPECIAL_FLAGS = ("quant_config", "tensor_parallel", "profile", "draft")
@@ -51,14 +51,25 @@ class SUT:
     dtype = "unknown"
 
     def __init__(self, setup: Setup) -> None:
-        # Greedy answers would be quicker than the benchmark's, and nothing later could tell.
-        if lacking := [need for need in setup.rules.decoding.needs if need not in self.decodings]:
-            raise InputError(
-                f"This run decodes with {lacking[0]}, which {type(self).__name__} does not do. A SUT that "
-                f"follows request.rules.decoding says so by listing {lacking[0]!r} in its `decodings`."
-            )
+        _require_decodings(self, setup.rules)
         self.setup = setup
         self.batch_size = setup.options.batch_size or self.batch_size
+
+    @classmethod
+    def check_setup(cls, setup: Setup) -> None:
+        """Raise InputError for what `load` would refuse, as far as that is known without the weights.
+
+        `sut check` calls this, and so does a run, before it downloads anything large.
+        """
+        if cls.__init__ is SUT.__init__:  # a constructor of its own may yet set `decodings`
+            _require_decodings(cls, setup.rules)
+
+    @classmethod
+    def probe_setup(cls, setup: Setup) -> None:
+        """As `check_setup`, for slow checks that `load` makes anyway, such as asking a server.
+
+        `sut check` calls this. A run does so only if it is about to fetch weights from the hub.
+        """
 
     def load(self) -> None:
         """Load the model and compile whatever needs it. Untimed. Raise InputError for a user's mistake."""
@@ -69,11 +80,7 @@ class SUT:
 
     def serve(self, inbox: Inbox) -> None:
         """Answer requests until the inbox closes. Runs on a thread of its own."""
-        while inbox.wait():
-            batch = inbox.take(self.batch_size)
-            self.generate(batch)
-            for request in batch:
-                request.finish()
+        serve_in_batches(inbox, self.batch_size, self.generate)
 
     def describe(self) -> dict[str, Any]:
         """Facts for the `backend` key of result.json, asked for after the run."""
@@ -81,3 +88,13 @@ class SUT:
 
     def close(self) -> None:
         """Release the hardware. Not called after a failure, when the process is ended instead."""
+
+
+def _require_decodings(sut: SUT | type[SUT], rules: StopRules) -> None:
+    """Greedy answers would be quicker than the benchmark's, and nothing later could tell."""
+    if lacking := [need for need in rules.decoding.needs if need not in sut.decodings]:
+        name = (sut if isinstance(sut, type) else type(sut)).__name__
+        raise InputError(
+            f"This run decodes with {lacking[0]}, which {name} does not do. A SUT that follows "
+            f"request.rules.decoding says so by listing {lacking[0]!r} in its `decodings`."
+        )

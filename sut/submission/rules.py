@@ -7,6 +7,8 @@ from pathlib import Path
 
 from accuracy import missed_bounds
 from accuracy.graders import GRADERS
+from sut.engine.pruning import is_pruned
+from sut.engine.weights.compression import states_pruning
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons, invalid_reasons
 from sut.harness.runs.checking import Inputs
@@ -15,7 +17,6 @@ from sut.model_files import ModelFiles
 from sut.records.result import RunResult
 from sut.submission.definition import Definition
 
-PRUNED_SHARE = 0.2  # of zeros. Trained weights have almost none
 _TO_OPEN = "or set `division: open`"
 
 
@@ -90,10 +91,9 @@ def faults_of_weights(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:
     """For the closed division. Pruned weights are often stored dense, so a sample of them is looked at."""
     from safetensors import safe_open
 
-    from sut.engine.checkpoint import Safetensors
-    from sut.engine.compressed import stated_compression, states_pruning
+    from sut.engine.weights.checkpoint import Safetensors
 
-    pruned = states_pruning(stated_compression(model.config).get("sparsity_config") or {})
+    shares_of_zeros = []
     path = model.weight_files[len(model.weight_files) // 2]
     if path.suffix == ".safetensors":
         Safetensors([path])  # names a damaged file
@@ -101,7 +101,8 @@ def faults_of_weights(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:
             names = file.keys()
             for matrix in [file.get_slice(name) for name in names if name.endswith("_proj.weight")][:8]:
                 if matrix.get_dtype() in ("F32", "F16", "BF16"):
-                    pruned |= float((matrix[:64] == 0).float().mean()) > PRUNED_SHARE
+                    shares_of_zeros.append(float((matrix[:64] == 0).float().mean()))
+    pruned = states_pruning(model.settings) or is_pruned((1, share) for share in shares_of_zeros)
     return _forbidden_techniques({"pruned": pruned}, benchmark, "")
 
 

@@ -113,6 +113,10 @@ class _Job:
         if short and not outcome.rehearsal:
             faults += [*short, "To try the steps with other data or shorter runs, add --rehearsal."]
         _refuse(faults)
+        for (scenario, accuracy), inputs in self.inputs.items():
+            inputs.check_against(
+                sut_class, inputs.setup(definition.options(scenario, accuracy), Watcher(), None)
+            )
         if definition.division == "closed" and sut_class.needs_weights:
             _refuse(rules.faults_of_weights(self.model, benchmark))
 

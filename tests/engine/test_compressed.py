@@ -15,11 +15,13 @@ from safetensors.torch import load_file, save_file
 from qsl import InputError
 from scripts.peers.agreement import agreement
 from sut import StopRules
-from sut.engine.checkpoint import Matrix, RandomWeights
-from sut.engine.compressed import CompressedTensors, Scheme
+from sut.engine.hf.loading import load_model
 from sut.engine.kernels.cpu import CpuKernels
-from sut.engine.kernels.cuda import CudaKernels
-from sut.engine.padded import load_model
+from sut.engine.kernels.cuda.kernels import CudaKernels
+from sut.engine.kernels.matrix import Matrix
+from sut.engine.weights.checkpoint import RandomWeights
+from sut.engine.weights.compressed import CompressedTensors
+from sut.engine.weights.compression import Compression
 from sut.model_files import ModelFiles
 from tests import gpus, packages, tiny
 
@@ -63,7 +65,7 @@ def runs_sparse(two_of_four):
 
 def opened(folder):
     files = ModelFiles(str(folder))
-    return CompressedTensors(files.weight_files, Scheme.of(files.config))
+    return CompressedTensors(files.weight_files, Compression.of(files.settings))
 
 
 @pytest.mark.slow
@@ -91,7 +93,7 @@ def test_weights_and_tokens_are_the_librarys(written, name):
 @pytest.mark.parametrize("name", ["FP8", "FP8_DYNAMIC"])
 def test_a_gpu_holds_the_checkpoints_own_fp8_values(written, name):
     checkpoint, weight = opened(written / name), (f"{UP}.weight", (384, 256))
-    matrix = Matrix(384, 256, checkpoint.reader(*weight), grid=checkpoint.grid(*weight))
+    matrix = Matrix(384, 256, checkpoint.reader(*weight), quant=checkpoint.quant_params(*weight))
     packed = CudaKernels(gpus.StandIn(), "fp8").pack(matrix)
     assert torch.equal(
         packed.values.float(), load_file(written / name / "model.safetensors")[weight[0]].float()
@@ -142,12 +144,14 @@ def test_a_bitmask_is_filled_in_row_major_order_and_must_match_its_values(tmp_pa
     [
         ({"format": "dense", "global_sparsity": 0.143}, "W4A16", 0.143),
         ({"format": "dense", "global_sparsity": 19}, "W4A16", 0.19),
+        ({"format": "dense", "global_sparsity": 0.25}, "W4A16", 0.25),
+        ({"format": "dense", "global_sparsity": 30}, "W4A16 and pruned", 0.3),
         ({"format": "dense", "global_sparsity": 50}, "W4A16 and pruned", 0.5),
         ({"format": "sparse-24-bitmask"}, "W4A16 and pruned", 0),
     ],
 )
 def test_the_zeros_that_rounding_leaves_are_no_pruning(pruning, name, share):
-    scheme = Scheme.of(transformers.LlamaConfig(quantization_config=config(sparsity_config=pruning)))
+    scheme = Compression.of({"quantization_config": config(sparsity_config=pruning)})
     assert (scheme.name, scheme.sparsity) == (name, share)
 
 

@@ -13,14 +13,15 @@ import pytest
 import torch
 import triton
 
-from sut.engine.architecture import Architecture
-from sut.engine.checkpoint import RandomWeights
-from sut.engine.dflash import DFlash, DraftConfig
-from sut.engine.kernels import CacheShape
-from sut.engine.kernels.cuda import CudaKernels
-from sut.engine.kernels.cuda.plan import Bucket, buckets
-from sut.engine.model import Model
-from sut.engine.native import NativeEngine
+from sut.engine.kernels import CacheSpec
+from sut.engine.kernels.cuda.kernels import CudaKernels
+from sut.engine.kernels.cuda.metadata import Bucket, buckets
+from sut.engine.models import read_config
+from sut.engine.models.decoder import Model
+from sut.engine.runner import ModelRunner
+from sut.engine.speculative.dflash import DFlashModel
+from sut.engine.speculative.dflash_config import DFlashConfig
+from sut.engine.weights.checkpoint import RandomWeights
 from sut.model_files import ModelFiles
 from tests import gpus
 
@@ -35,21 +36,27 @@ def private_binaries(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
 
 
-def shape_of_8b(patch, **changes):
+def config_of_8b(patch, **changes):
     """With two layers, whose weights are never read."""
-    config = ModelFiles(str(Path(__file__).parents[2] / "scripts/shapes/llama-3.1-8b.json")).config
-    patch.setattr("sut.engine.checkpoint.Matrix.pieces", lambda self: [(0, torch.zeros(1, self.width))])
-    return replace(Architecture.of(config), **{"windows": (None, None), "tied": True} | changes)
+    config = ModelFiles(str(Path(__file__).parents[2] / "scripts/shapes/llama-3.1-8b.json")).settings
+    patch.setattr("sut.engine.kernels.matrix.Matrix.pieces", lambda self: [(0, torch.zeros(1, self.width))])
+    return replace(read_config(config), **{"windows": (None, None), "tied": True} | changes)
 
 
 def compiled(patch, capability, dtype, kv_dtype, sizes=ENDS, **changes):
-    shape = shape_of_8b(patch, **changes)
+    model_config = config_of_8b(patch, **changes)
     gpu = gpus.Compiler(patch, capability)
     kernels = CudaKernels(gpu, dtype, kv_dtype)
-    cache = CacheShape(shape.heads, shape.kv_heads, shape.head_dim, 20_000, torch.ones(2000, shape.head_dim))
-    kernels.build(partial(Model(shape, RandomWeights(), kernels).forward, eos=[1]), cache, 4096).capture(
-        sizes
+    cache = CacheSpec(
+        model_config.heads,
+        model_config.kv_heads,
+        model_config.head_dim,
+        20_000,
+        torch.ones(2000, model_config.head_dim),
     )
+    kernels.build(
+        partial(Model(model_config, RandomWeights(), kernels).forward, eos=[1]), cache, 4096
+    ).capture(sizes)
     binaries = list(gpu.kernels.values())
     assert {binary.name for binary in binaries} == KERNELS
     for binary in binaries:
@@ -109,14 +116,14 @@ def test_other_shapes_and_gpus_compile_within_shared_memory(
 @pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "fp8")])
 def test_a_dflash_draft_and_sampling_compile(monkeypatch, capability, dtype):
-    shape = shape_of_8b(monkeypatch)
+    model_config = config_of_8b(monkeypatch)
     kernels = CudaKernels(gpu := gpus.Compiler(monkeypatch, capability), dtype)
-    model = Model(shape, RandomWeights(), kernels)
-    config = DraftConfig(replace(shape, head_norms=True), (0,), 1, 16)
-    draft = DFlash("draft", config, RandomWeights(), model, 16)
-    limits = {"longest": 2000, "kv_bytes": 2**30, "max_sequences": 4, "step_tokens": 64}
-    engine = NativeEngine(model, eos=[1], greedy=False, drafter=draft, **limits)
-    for step in (engine.run_step, draft.step):
+    model = Model(model_config, RandomWeights(), kernels)
+    draft = DFlashModel(
+        DFlashConfig(replace(model_config, head_norms=True), (0,), 1, 16), RandomWeights(), model
+    )
+    runner = ModelRunner(model, pages=132, longest=2000, step_tokens=64, eos=[1], greedy=False, draft=draft)
+    for step in (runner.forward_pass, draft.forward_pass):
         step.capture([Bucket(64, 64, True)])
     assert sum(binary.name == "_attend" for binary in gpu.kernels.values()) == 4
     assert all(binary.metadata.shared <= SHARED_KIB[capability] * 1024 for binary in gpu.kernels.values())

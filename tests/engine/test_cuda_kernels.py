@@ -1,4 +1,4 @@
-"""Each Triton kernel against its PyTorch twin: on the GPU if there is one, and otherwise interpreted."""
+"""Each Triton kernel against its PyTorch reference: on the GPU if there is one, and otherwise interpreted."""
 
 import math
 import random
@@ -7,13 +7,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from sut.engine.architecture import Architecture
-from sut.engine.checkpoint import Matrix
-from sut.engine.kernels import CacheShape, Chunk, Norm
-from sut.engine.kernels.cuda import CudaKernels, operations
-from sut.engine.kernels.cuda.check import TOLERANCE, KernelMismatch, check
-from sut.engine.kernels.cuda.plan import PAGE_TOKENS, Bucket, Plan, buckets, padded
-from sut.engine.kernels.twin import TwinKernels
+from sut.engine.devices.cuda_check import TOLERANCE, KernelMismatch, check
+from sut.engine.kernels import AttentionSpec, CacheSpec, Chunk, Norm
+from sut.engine.kernels.cuda import operations
+from sut.engine.kernels.cuda.kernels import CudaKernels
+from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, AttentionMetadata, Bucket, buckets, padded
+from sut.engine.kernels.matrix import Matrix
+from sut.engine.kernels.reference import ReferenceKernels
+from sut.engine.models import read_config
 from tests import gpus, tiny
 
 gpu = gpus.gpu
@@ -25,10 +26,10 @@ def seeded():
     torch.manual_seed(0)
 
 
-def architecture(family="llama3", **changes):
+def model_config(family="llama3", **changes):
     """No size is a power of two, and FP8 can multiply them all."""
-    sizes = {"hidden": 80, "intermediate": 112, "head_dim": 24, "frequencies": torch.rand(12)} | changes
-    return replace(Architecture.of(tiny.CONFIGS[family]()), **sizes)
+    sizes = {"hidden": 80, "intermediate": 112, "head_dim": 24} | changes
+    return replace(read_config(tiny.CONFIGS[family]().to_dict()), **sizes)
 
 
 def matrix(values):
@@ -46,7 +47,7 @@ def run(kernels, inputs, operation, steps, shape=None):
     def forward(ops):
         output[0] = operation(ops, ops.embed(table, offset))
 
-    step, results = kernels.build(forward, shape or CacheShape(1, 1, 2, 64, torch.ones(1, 2)), 320), []
+    step, results = kernels.build(forward, shape or CacheSpec(1, 1, 2, 64, torch.ones(1, 2)), 320), []
     for chunks in steps:
         if isinstance(kernels, CudaKernels):
             size = Bucket.of(chunks)
@@ -71,7 +72,7 @@ def run(kernels, inputs, operation, steps, shape=None):
 )
 def test_every_operation_is_well_inside_the_tolerance_of_warm_up(gpu, family, dtype, kv_dtype):
     gpus.needs(gpu, dtype)
-    errors = check(CudaKernels(gpu, dtype, kv_dtype), architecture(family))
+    errors = check(CudaKernels(gpu, dtype, kv_dtype), model_config(family))
     assert len(errors) >= 7
     assert 0 < max(errors.values()) < TOLERANCE[dtype] / 2
 
@@ -87,7 +88,7 @@ def test_every_operation_at_the_8b_shape(gpu):
         "kv_heads": 8,
         "head_dim": 128,
     }
-    errors = check(CudaKernels(gpu, "fp8", "fp8"), architecture(**sizes, frequencies=torch.rand(64)))
+    errors = check(CudaKernels(gpu, "fp8", "fp8"), model_config(**sizes))
     assert max(errors.values()) < TOLERANCE["fp8"] / 2
 
 
@@ -95,7 +96,7 @@ def test_every_operation_at_the_8b_shape(gpu):
 def test_the_passes_of_a_capture_leave_the_cache_and_the_sampled_tokens_alone(gpu):
     if not gpus.REAL:  # the stand-in saves itself the pass that a real capture begins with
         gpu.capture = lambda work: work() or work
-    assert max(check(CudaKernels(gpu, "float32"), architecture()).values()) < 1e-5
+    assert max(check(CudaKernels(gpu, "float32"), model_config()).values()) < 1e-5
 
 
 def argmax_of_a_prefix(argmax):
@@ -107,26 +108,26 @@ def with_a_wrong_sixth_page(write):
         table = chunk.block_table
         return chunk._replace(block_table=[*table[:5], table[0], *table[6:]]) if chunk.start > 500 else chunk
 
-    return lambda plan, chunks, tile_tokens: write(plan, list(map(misled, chunks)), tile_tokens)
+    return lambda metadata, chunks, tile_tokens: write(metadata, list(map(misled, chunks)), tile_tokens)
 
 
 def without_positions(write):
-    return lambda plan, *arguments: (write(plan, *arguments), plan.positions.zero_())
+    return lambda metadata, *arguments: (write(metadata, *arguments), metadata.positions.zero_())
 
 
 @pytest.mark.parametrize(
     ("module", "name", "fault", "blamed"),
     [
-        (operations, "_multiply", lambda real: lambda *each: real(*each) * math.nan, "norm and product"),
+        (operations, "_matmul", lambda real: lambda *each: real(*each) * math.nan, "norm and matmul"),
         pytest.param(operations, "argmax", argmax_of_a_prefix, "argmax", marks=slow),
-        pytest.param(Plan, "write", with_a_wrong_sixth_page, "attention", marks=slow),
-        pytest.param(Plan, "write", without_positions, "attention", marks=slow),
+        pytest.param(AttentionMetadata, "write", with_a_wrong_sixth_page, "attention", marks=slow),
+        pytest.param(AttentionMetadata, "write", without_positions, "attention", marks=slow),
     ],
 )
-def test_a_kernel_that_differs_from_its_twin_is_named(gpu, monkeypatch, module, name, fault, blamed):
+def test_a_kernel_that_differs_from_its_reference_is_named(gpu, monkeypatch, module, name, fault, blamed):
     monkeypatch.setattr(module, name, fault(getattr(module, name)))
     with pytest.raises(KernelMismatch, match=f"{blamed}.*--engine transformers"):
-        check(CudaKernels(gpu, "bfloat16"), architecture())
+        check(CudaKernels(gpu, "bfloat16"), model_config())
 
 
 def conversations(generator, lengths):
@@ -161,19 +162,22 @@ def test_attention(gpu, heads, kv_heads, head_dim, window, processors, kv_dtype,
     gpus.needs(gpu, kv_dtype)
     gpu.processors = processors
     angles = 6 * torch.rand(256, head_dim // 2)
-    shape = CacheShape(heads, kv_heads, head_dim, 64, torch.cat([angles.cos(), angles.sin()], dim=1))
+    shape = CacheSpec(heads, kv_heads, head_dim, 64, torch.cat([angles.cos(), angles.sin()], dim=1))
     inputs = torch.randn(200, heads + 2 * kv_heads, head_dim)
     # Real values are small and uneven.
     inputs[:, -kv_heads:] *= 10 ** torch.empty(200, 1, 1).uniform_(-2.5, -1)
-    steps, twin = list(conversations(random.Random(heads), [193, 65, 2])), TwinKernels("float32", kv_dtype)
-    twin.page_tokens = PAGE_TOKENS
+    steps, reference = (
+        list(conversations(random.Random(heads), [193, 65, 2])),
+        ReferenceKernels("float32", kv_dtype),
+    )
+    reference.page_tokens = PAGE_TOKENS
 
     def attend(ops, rows):
-        return ops.attention(rows, window, None, None)
+        return ops.attention(rows, AttentionSpec(0, window))
 
     found, expected = (
         torch.cat(run(kernels, inputs.flatten(1), attend, steps, shape))
-        for kernels in (CudaKernels(gpu, "float32", kv_dtype), twin)
+        for kernels in (CudaKernels(gpu, "float32", kv_dtype), reference)
     )
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < tolerance
 
@@ -181,22 +185,22 @@ def test_attention(gpu, heads, kv_heads, head_dim, window, processors, kv_dtype,
 @slow
 def test_attention_that_is_not_causal(gpu):
     steps = [[Chunk(list(range(first, end)), first, [2, 0], 1, False)] for first, end in ((0, 60), (60, 100))]
-    inputs, shape = torch.randn(100, 64), CacheShape(2, 1, 16, 3, torch.rand(100, 16), causal=False)
-    twin = TwinKernels("float32")
-    twin.page_tokens = PAGE_TOKENS
+    inputs, shape = torch.randn(100, 64), CacheSpec(2, 1, 16, 3, torch.rand(100, 16), causal=False)
+    reference = ReferenceKernels("float32")
+    reference.page_tokens = PAGE_TOKENS
     found, expected = (
-        run(kernels, inputs, lambda ops, rows: ops.attention(rows, None, None, None), steps, shape)
-        for kernels in (CudaKernels(gpu, "float32"), twin)
+        run(kernels, inputs, lambda ops, rows: ops.attention(rows, AttentionSpec(0)), steps, shape)
+        for kernels in (CudaKernels(gpu, "float32"), reference)
     )
     torch.testing.assert_close(found, expected)
 
 
 def test_a_step_of_more_short_prompts_than_the_grid_has_programs(gpu):
     steps = [[Chunk([page, page + 1], 0, [page], True, False) for page in range(25)]]
-    inputs, shape = torch.randn(30, 48), CacheShape(1, 1, 16, 25, torch.rand(2, 16))
+    inputs, shape = torch.randn(30, 48), CacheSpec(1, 1, 16, 25, torch.rand(2, 16))
     found, expected = (
-        run(kernels, inputs, lambda ops, rows: ops.attention(rows, None, None, None), steps, shape)
-        for kernels in (CudaKernels(gpu, "float32"), TwinKernels("float32"))
+        run(kernels, inputs, lambda ops, rows: ops.attention(rows, AttentionSpec(0)), steps, shape)
+        for kernels in (CudaKernels(gpu, "float32"), ReferenceKernels("float32"))
     )
     torch.testing.assert_close(found, expected)
 
@@ -226,14 +230,14 @@ def test_a_nan_reaches_the_host_as_no_token_and_spares_other_sequences(gpu, dtyp
     norm = Norm(torch.ones(48), 1e-5)
 
     def layer(ops, rows):
-        ops.add_linear(rows, ops.attention(rows, None, None, None), out)
+        ops.add_linear(rows, ops.attention(rows, AttentionSpec(0)), out)
         ops.argmax_linear(ops.sampled_rows(rows), head, norm, [])
 
     steps = [
         [Chunk([first, 0], 0, [first], True, False) for first in (1, 2, 3)],
         [Chunk([~0], 2, [1], True, False), Chunk([0], 0, [2], True, False)],  # page 2 is reused, spoilt
     ]
-    first, second = run(kernels, inputs, layer, steps, CacheShape(1, 1, 16, 4, torch.rand(4, 16)))
+    first, second = run(kernels, inputs, layer, steps, CacheSpec(1, 1, 16, 4, torch.rand(4, 16)))
     assert [token == -1 for token in first + second] == [True, True, False, True, False]
 
 

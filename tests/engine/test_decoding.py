@@ -90,7 +90,7 @@ def test_int8_gives_the_penalty_logits_at_their_true_level(tiny_llama, tmp_path)
     model.lm_head.weight.data += 1  # the mean row, which int8 takes out
     model.save_pretrained(tmp_path)
     sut = tiny.load_sut(tmp_path, sampling(repetition_penalty=2), dtype="int8")
-    (logits,) = sut._native.run_step([Chunk([20, 21], 0, [0], 1, False)])
+    (logits,) = sut._engine.runner.forward_pass([Chunk([20, 21], 0, [0], 1, False)])
     expected = model(torch.tensor([[20, 21]])).logits[0, -1].mean().item()
     assert logits.mean() == pytest.approx(expected, abs=0.4) != 0
 

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-from collections import Counter
 
 import pytest
 import torch
@@ -10,10 +9,10 @@ import transformers
 
 from qsl import InputError
 from sut import StopRules
-from sut.engine.dflash import PROBING_SHARE
-from sut.engine.drafting import History, Price, Wish
-from sut.engine.kernels.cpu import CpuStep
-from sut.engine.kernels.twin import TwinKernels
+from sut.engine.kernels.cpu import CpuPass
+from sut.engine.kernels.reference import ReferenceKernels
+from sut.engine.speculative.dflash import PROBING_SHARE
+from sut.engine.speculative.drafter import DraftCost, DraftRequest, History
 from sut.request import Decoding
 from tests import drafts, packages, tiny
 
@@ -40,25 +39,24 @@ def test_a_draft_changes_no_token_in_a_batch_or_a_full_cache(pair, always_draft,
     assert sut.describe()["preemptions"]
 
 
-def test_the_twin_drafts_what_the_kernels_do(pair, always_draft, monkeypatch):
+def test_the_reference_drafts_what_the_kernels_do(pair, always_draft, monkeypatch):
     def rounds():
         sut = tiny.load_sut(pair[0], StopRules(20), draft=str(pair[1]), scenario="Server")
         tiny.answers(sut, PROMPTS)
-        return sut._native.scheduler.drafter.rounds
+        return sut._engine.scheduler.rounds
 
     expected = rounds()
-    monkeypatch.setattr(TwinKernels, "packed_bytes", Counter(), raising=False)
-    monkeypatch.setattr("sut.engine.kernels.cpu.CpuKernels", lambda *_: TwinKernels("float32"))
+    monkeypatch.setattr("sut.engine.kernels.cpu.CpuKernels", lambda *_: ReferenceKernels("float32"))
     assert rounds() == expected
 
 
 def test_a_draft_that_does_not_pay_runs_only_now_and_then(pair, monkeypatch):
-    drafter = tiny.load_sut(pair[0], StopRules(9), draft=str(pair[1]))._native.scheduler.drafter
+    drafter = tiny.load_sut(pair[0], StopRules(9), draft=str(pair[1]))._engine.drafter
     passes, history, tokens = [], History(), [1]
-    drafter.step = lambda chunks: passes.append(len(tokens)) or [0] * 5
+    drafter.forward_pass = lambda chunks: passes.append(len(tokens)) or [0] * 5
     monkeypatch.setattr("time.perf_counter", lambda: len(passes) * 0.5)  # each takes half a step
     for _ in range(1000):
-        drafter.propose([Wish(history, tokens, [], 6)], Price(0.1, 1))
+        drafter.propose([DraftRequest(history, tokens, [], 6)], DraftCost(0.1, 1))
         tokens.append(1)
     assert passes[:3] == [1, 2, 3]
     assert 0.5 * sum(at > 100 for at in passes) == pytest.approx(900 * PROBING_SHARE, rel=0.15)
@@ -95,21 +93,21 @@ def test_states_and_rounds_are_those_of_the_authors_package(pair, always_draft, 
     expected_states, states, inputs, rounds = [], [], [], []
     draft.norm.register_forward_pre_hook(lambda _, arguments: expected_states.append(arguments[0][0, 1:]))
 
-    argmax = CpuStep.argmax_linear
+    argmax = CpuPass.argmax_linear
     monkeypatch.setattr(
-        CpuStep, "argmax_linear", lambda ops, rows, *rest: inputs.append(rows) or argmax(ops, rows, *rest)
+        CpuPass, "argmax_linear", lambda ops, rows, *rest: inputs.append(rows) or argmax(ops, rows, *rest)
     )
     sut = tiny.load_sut(pair[0], StopRules(40), draft=str(tmp_path / "draft"))
-    drafter = sut._native.scheduler.drafter
-    step = drafter.step
+    drafter = sut._engine.drafter
+    step = drafter.forward_pass
 
     def observed(chunks):
         tokens = step(chunks)
-        states.append(step.read(inputs[0]))
+        states.append(torch.from_numpy(step.read(inputs[0])))
         rounds.append(chunks[0].start)
         return tokens
 
-    drafter.step, lengths = observed, set()
+    drafter.forward_pass, lengths = observed, set()
     for prompt in PROMPTS:
         for record in (expected_states, states, rounds):
             record.clear()

@@ -1,4 +1,4 @@
-"""Each C++ kernel, on each instruction set that this machine runs, against its PyTorch twin."""
+"""Each C++ kernel, on each instruction set that this machine runs, against its PyTorch reference."""
 
 import math
 import time
@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from qsl import InputError
-from sut.engine.checkpoint import Grid, Matrix
-from sut.engine.kernels import CacheShape, Chunk, Norm
+from sut.engine.kernels import AttentionSpec, CacheSpec, Chunk, Norm
 from sut.engine.kernels.cpu import CpuKernels, chosen_isa, supported_isas
-from sut.engine.kernels.twin import TwinKernels, rotate
+from sut.engine.kernels.matrix import Matrix, QuantParams
+from sut.engine.kernels.reference import ReferenceKernels, rotate
 
 DTYPES = ["float32", "bfloat16", "int8"]
 # Relative to a row's size. bfloat16 activations are rounded on one instruction set and not on the others;
@@ -41,9 +41,9 @@ def random_norm(width):
     return Norm(1 + 0.3 * torch.randn(width), 1e-5)
 
 
-def cache_shape(heads=1, kv_heads=1, head_dim=2, pages=16):
+def cache_spec(heads=1, kv_heads=1, head_dim=2, pages=16):
     angles = torch.rand(512, head_dim // 2, generator=torch.Generator().manual_seed(0)) * 6
-    return CacheShape(heads, kv_heads, head_dim, pages, torch.cat([angles.cos(), angles.sin()], dim=1))
+    return CacheSpec(heads, kv_heads, head_dim, pages, torch.cat([angles.cos(), angles.sin()], dim=1))
 
 
 def whole(rows):
@@ -53,27 +53,27 @@ def whole(rows):
 def run(kernels, inputs, operation, steps, shape=None):
     """Feeds rows of `inputs`, by token, to operation(kernels, ops, rows). Returns rows and tokens."""
     native = isinstance(kernels, CpuKernels)
-    exact = CpuKernels("float32", 1, kernels.isa) if native else TwinKernels("float32")
+    exact = CpuKernels("float32", 1, kernels.isa) if native else ReferenceKernels("float32")
     table, outputs = exact.pack(matrix(inputs)), []
 
     def forward(ops):
         outputs[:] = [operation(kernels, ops, ops.embed(table, torch.zeros(inputs.shape[1])))]
 
-    step = kernels.build(forward, shape or cache_shape(), 512)
+    step = kernels.build(forward, shape or cache_spec(), 512)
     rows, tokens = [], []
     for chunks in steps:
         tokens += step(chunks)
         if outputs[0] is not None:
-            rows.append(step.read(outputs[0]) if native else outputs[0])
+            rows.append(torch.from_numpy(step.read(outputs[0])) if native else outputs[0])
     return torch.cat(rows) if rows else None, tokens
 
 
-def assert_like_twin(isa, dtype, *arguments, tolerance=None):
+def assert_like_reference(isa, dtype, *arguments, tolerance=None):
     kernels = CpuKernels(dtype, 3, isa)
-    twin = TwinKernels(
+    reference = ReferenceKernels(
         dtype, None, not isa.startswith("avx512"), kernels.expands_sparse, kernels.gathers_sparse
     )
-    (found, _), (expected, _) = run(kernels, *arguments), run(twin, *arguments)
+    (found, _), (expected, _) = run(kernels, *arguments), run(reference, *arguments)
     assert found.shape == expected.shape
     sizes = expected.norm(dim=1).clamp(min=expected.norm(dim=1).mean())
     assert ((found - expected).norm(dim=1) / sizes).max() < (tolerance or TOLERANCE[dtype])
@@ -92,7 +92,7 @@ def test_linear(isa, dtype, rows, channels, width):
     def operation(kernels, ops, inputs):
         return ops.linear(inputs, kernels.pack(*parts), norm)
 
-    assert_like_twin(isa, dtype, torch.randn(rows, width), operation, whole(rows))
+    assert_like_reference(isa, dtype, torch.randn(rows, width), operation, whole(rows))
 
 
 @each_weight_dtype
@@ -109,8 +109,8 @@ def test_gated_linear_into_residual(isa, dtype, rows, channels, width):
         return inputs
 
     inputs = torch.randn(rows, width)
-    assert_like_twin(isa, dtype, inputs, gated, whole(rows), tolerance=3 * TOLERANCE[dtype])
-    assert_like_twin(isa, dtype, inputs, block, whole(rows), tolerance=3 * TOLERANCE[dtype])
+    assert_like_reference(isa, dtype, inputs, gated, whole(rows), tolerance=3 * TOLERANCE[dtype])
+    assert_like_reference(isa, dtype, inputs, block, whole(rows), tolerance=3 * TOLERANCE[dtype])
 
 
 def pruned_matrix(channels, width, share=0.6):
@@ -145,7 +145,7 @@ def test_pruned_weights_stay_compressed(isa, rows, channels, width):
     def operation(kernels, ops, inputs):
         return ops.linear(inputs, kernels.pack(weights), norm)
 
-    packed = assert_like_twin(isa, "int8", torch.randn(rows, width), operation, whole(rows)).packed_bytes
+    packed = assert_like_reference(isa, "int8", torch.randn(rows, width), operation, whole(rows)).packed_bytes
     dense = -(-channels // 32) * 32 * -(-width // 64) * 64
     assert dense / 8 < packed[form] <= (0.6 if form == "sparse_int8" else 5 / 8) * dense
 
@@ -153,11 +153,11 @@ def test_pruned_weights_stay_compressed(isa, rows, channels, width):
 def test_the_largest_sparse_products_do_not_saturate(isa):
     sparse_format(isa)
     values = torch.tensor([[-128.0, -128, 0, 0], [0, 0, 127, 127], [0, -128, 0, 127]]).repeat(1, 32)
-    grid = Grid("int8", 128, torch.ones(3, 1), torch.zeros(3, 1))
+    quant = QuantParams("int8", 128, torch.ones(3, 1), torch.zeros(3, 1))
     inputs = torch.tensor([[1.0, 1, 1, 1], [-1, -1, -1, -1], [1, -1, -1, 1]]).repeat(1, 32)
 
     def operation(kernels, ops, rows):
-        return ops.linear(rows, kernels.pack(replace(matrix(values), grid=grid)), None)
+        return ops.linear(rows, kernels.pack(replace(matrix(values), quant=quant)), None)
 
     found, _ = run(CpuKernels("int8", 1, isa), inputs, operation, whole(3))
     torch.testing.assert_close(found, inputs @ values.T)
@@ -165,7 +165,7 @@ def test_the_largest_sparse_products_do_not_saturate(isa):
 
 @pytest.mark.parametrize("width", [64, 67])
 def test_one_weight_too_many_for_two_of_four_is_not_lost(isa, width, monkeypatch):
-    monkeypatch.setattr("sut.engine.checkpoint.PIECE_VALUES", 1000)
+    monkeypatch.setattr("sut.engine.kernels.matrix.PIECE_VALUES", 1000)
     values = torch.randn(200, width) * two_of_four(200, width)
     values[-1, -3:] = 9
 
@@ -181,17 +181,17 @@ def test_one_weight_too_many_for_two_of_four_is_not_lost(isa, width, monkeypatch
 )
 def test_a_checkpoints_own_integers_are_kept_exactly(isa, dtype, group):
     counts, top = (37, -(-500 // group)), 8 if dtype == "int4" else 128
-    grid = Grid(
+    quant = QuantParams(
         dtype, group, torch.rand(counts).half().float() + 2**-10, torch.randint(-8, 8, counts).float()
     )
     stored = torch.randint(-top, top, (37, 500)).float()
     if dtype == "int8":
         kept = torch.rand(37, 500) > 0.5 if sparse_format(isa) == "sparse_int8" else two_of_four(37, 500)
-        grid, stored = replace(grid, zeros=0 * grid.zeros), stored * kept
-    values = grid.restore(stored, 0)
+        quant, stored = replace(quant, zero_points=0 * quant.zero_points), stored * kept
+    values = quant.dequantise(stored, 0)
 
     def operation(kernels, ops, rows):
-        return ops.linear(rows, kernels.pack(replace(matrix(values), grid=grid)), None)
+        return ops.linear(rows, kernels.pack(replace(matrix(values), quant=quant)), None)
 
     found, _ = run(CpuKernels(dtype, 2, isa), torch.eye(500), operation, whole(500))
     torch.testing.assert_close(found.T, values, rtol=1e-4, atol=1e-5)
@@ -219,7 +219,7 @@ def test_embed(isa, dtype, width, is_head):
         return ops.embed(kernels.pack_vocabulary(table, is_head), offset)
 
     steps = [[Chunk([69, 0, 33, 33, 16], 0, [0], True, False)]]
-    assert_like_twin(isa, dtype, torch.zeros(70, 1), operation, steps)
+    assert_like_reference(isa, dtype, torch.zeros(70, 1), operation, steps)
 
 
 def test_sampled_rows(isa):
@@ -229,7 +229,7 @@ def test_sampled_rows(isa):
         Chunk([4], 0, [2], True, False),
     ]
     inputs = torch.randn(5, 9)
-    for kernels in (CpuKernels("float32", 2, isa), TwinKernels("float32")):
+    for kernels in (CpuKernels("float32", 2, isa), ReferenceKernels("float32")):
         found, _ = run(kernels, inputs, lambda _, ops, rows: ops.sampled_rows(rows), [chunks])
         assert torch.equal(found, inputs[[1, 2, 4]])
 
@@ -249,7 +249,7 @@ def test_argmax_takes_the_lowest_of_ties_and_honours_bans(isa, dtype):
     head = torch.randn(1001, 70)
     head[[500, 999]] = head[40].clone()
     inputs = head[[1000, 999, 40, 0, 7]]
-    for kernels in (CpuKernels(dtype, 3, isa), TwinKernels(dtype)):
+    for kernels in (CpuKernels(dtype, 3, isa), ReferenceKernels(dtype)):
         assert argmax(kernels, inputs, matrix(head), eos=[40], bans=[1, 0, 1, 0, 0]) == [1000, 40, 500, 0, 7]
 
 
@@ -269,7 +269,7 @@ def test_the_widest_int8_sums_do_not_overflow(isa):
     def operation(kernels, ops, rows):
         return ops.linear(rows, kernels.pack(matrix(values)), None)
 
-    assert_like_twin(isa, "int8", values, operation, whole(1))
+    assert_like_reference(isa, "int8", values, operation, whole(1))
 
 
 @each_weight_dtype
@@ -277,7 +277,7 @@ def test_argmax_never_picks_padding_and_reports_nan(isa, dtype):
     head = matrix(torch.zeros(3, 8), torch.tensor([-3.0, -1.0, -2.0]))
     inputs = torch.ones(2, 8)
     inputs[1, 5] = math.nan
-    for kernels in (CpuKernels(dtype, 2, isa), TwinKernels(dtype)):
+    for kernels in (CpuKernels(dtype, 2, isa), ReferenceKernels(dtype)):
         assert argmax(kernels, inputs, head) == [1, -1]
 
 
@@ -295,9 +295,9 @@ def attention_case(heads, kv_heads, head_dim, window, norms):
     inputs[5] = 0
 
     def operation(kernels, ops, rows):
-        return ops.attention(rows, window, query_norm, key_norm)
+        return ops.attention(rows, AttentionSpec(0, window, query_norm, key_norm))
 
-    return inputs, operation, cache_shape(heads, kv_heads, head_dim)
+    return inputs, operation, cache_spec(heads, kv_heads, head_dim)
 
 
 each_attention = pytest.mark.parametrize(
@@ -317,14 +317,14 @@ each_attention = pytest.mark.parametrize(
 def test_attention(isa, dtype, case):
     inputs, operation, shape = attention_case(*case)
     steps = attention_steps([127, 128, 129, 170, 298, 299, 300])
-    assert_like_twin(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])
+    assert_like_reference(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])
 
 
 @each_dtype
 def test_attention_that_is_not_causal(isa, dtype):
     inputs, operation, shape = attention_case(6, 2, 16, None, True)
     steps, shape = attention_steps([120, 136, 300]), replace(shape, causal=False)
-    assert_like_twin(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])
+    assert_like_reference(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])
 
 
 @each_dtype

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from qsl import InputError
 from scripts.peers.agreement import agreement
 from sut import StopRules
+from sut.engine.hf.loading import load_model
 from sut.engine.kernels.cpu import supported_isas
-from sut.engine.padded import load_model
 from sut.harness.workloads.demo import demo_rows
 from tests import tiny
 

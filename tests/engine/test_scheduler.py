@@ -3,17 +3,16 @@
 import random
 import zlib
 from collections import deque
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from sut.engine import native
+from sut.engine.costs import LEAST_PREFILL, MARGIN, PrefillBudget, StepCosts
 from sut.engine.kernels import Chunk
-from sut.engine.ngram import NgramDrafter
-from sut.engine.pacer import LEAST_PREFILL, MARGIN, Pacer, StepCosts
+from sut.engine.loop import StepLoop
 from sut.engine.pages import PagePool
 from sut.engine.scheduler import Scheduler, Sequence
+from sut.engine.speculative.ngram import NgramDrafter
 from sut.request import Inbox, Listener, Request, StopRules
 from tests import drafts
 
@@ -45,25 +44,18 @@ class Events(Listener):
 
 
 class Device:
-    """Stands in for the kernels. It runs a step as late as it may: when that step's tokens are read."""
+    """Stands in for the model runner. It runs a step as late as it may: when that step's tokens are read."""
 
     def __init__(self, page_tokens, steps_ahead, on_launch=lambda chunks: None):
         self.page_tokens, self.steps_ahead, self._on_launch = page_tokens, steps_ahead, on_launch
         self._memory, self._queue, self._sampled = {}, deque(), []
         self.now = self._busy_until = 0.0  # simulated seconds
 
-    def engine(self, pages, **limits):
-        shape = SimpleNamespace(layers=1, heads=1, kv_heads=1, head_dim=2, rotary_table=lambda _: None)
-        model = SimpleNamespace(shape=shape, kernels=self, forward=print)
-        return native.NativeEngine(model, eos=[EOS], kv_bytes=pages, **limits)
+    def engine(self, pages, longest, max_sequences, step_tokens, **options):
+        pool = PagePool(min(pages, (-(-longest // self.page_tokens) + 1) * max_sequences), self.page_tokens)
+        return StepLoop(self, Scheduler(pool, max_sequences, step_tokens), **options)
 
-    def page_bytes(self, kv_heads, head_dim):
-        return 1
-
-    def build(self, forward, cache, max_rows):
-        return self._launch
-
-    def _launch(self, chunks):
+    def run(self, chunks, requests):
         assert len(self._queue) <= self.steps_ahead
         self._on_launch(chunks)
         self._busy_until = max(self._busy_until, self.now) + 0.02 + 0.001 * sum(len(c.tokens) for c in chunks)
@@ -139,34 +131,37 @@ def simulate(seed, steps_ahead, drafter=None):
     )
     scheduler, pool = engine.scheduler, engine.scheduler.pages
     scheduler.prefill_first, schedule = seed % 4 == 0, scheduler.schedule
-    scheduler.schedule = lambda inbox, _: schedule(inbox, generator.randint(1, 80))  # as a pacer might
+    scheduler.schedule = lambda inbox, _: schedule(
+        inbox, generator.randint(1, 80)
+    )  # as a prefill budget might
     engine.serve(inbox)
     assert [request.output for request in requests] == [alone(prompt, rules) for prompt in prompts]
     assert sorted(events.firsts) == sorted(events.ends) == list(range(len(prompts)))
     assert pool.free == pool.total
-    return scheduler.preemptions
+    return scheduler
 
 
 @pytest.mark.parametrize("steps_ahead", [0, 1])
 def test_every_request_ends_once_with_its_own_tokens_and_every_page_comes_back(steps_ahead):
-    preemptions = [simulate(seed, steps_ahead) for seed in range(400)]
+    preemptions = [simulate(seed, steps_ahead).preemptions for seed in range(400)]
     assert sum(count > 0 for count in preemptions) > 20
 
 
 @pytest.mark.parametrize("steps_ahead", [0, 1])
 def test_the_same_holds_with_drafts(always_draft, steps_ahead):
     drafter = NgramDrafter(6)
-    assert sum(simulate(seed, steps_ahead, drafter) > 0 for seed in range(200)) > 10
-    assert any(rounds[3] for rounds in drafter.rounds.values())
+    schedulers = [simulate(seed, steps_ahead, drafter) for seed in range(200)]
+    assert sum(scheduler.preemptions > 0 for scheduler in schedulers) > 10
+    assert any(rounds[3] for scheduler in schedulers for rounds in scheduler.rounds.values())
 
 
 def test_a_draft_must_be_likelier_the_fuller_the_step():
     costs, decode = StepCosts(), Chunk([0], 0, [], 1, False)
-    assert costs.price([decode]).least_chance == 1
+    assert costs.draft_cost([decode]).least_chance == 1
     for tokens in range(2, 200):
         costs.observe([Chunk([0] * tokens, 7 * tokens % 90, [], 1, False)], 0.009 + 0.001 * tokens)
-    assert costs.price([decode]).least_chance == pytest.approx(0.1, abs=0.02)
-    assert costs.price([decode] * 81).least_chance == pytest.approx(0.9, abs=0.02)
+    assert costs.draft_cost([decode]).least_chance == pytest.approx(0.1, abs=0.02)
+    assert costs.draft_cost([decode] * 81).least_chance == pytest.approx(0.9, abs=0.02)
 
 
 def test_costs_are_fitted_seldom_and_still_follow_a_change(monkeypatch):
@@ -176,8 +171,8 @@ def test_costs_are_fitted_seldom_and_still_follow_a_change(monkeypatch):
     for steps, seconds in [(1, 0.01), (999, 0.01), (1000, 0.03)]:
         for _ in range(steps):
             costs.observe(decode, seconds)
-            price = costs.price(decode)
-        assert price.step_seconds == pytest.approx(seconds, rel=0.02)
+            draft_cost = costs.draft_cost(decode)
+        assert draft_cost.step_seconds == pytest.approx(seconds, rel=0.02)
     assert len(fits) < 100
 
 
@@ -204,14 +199,14 @@ def test_the_lowest_pages_are_reused_first():
     assert (second, pool.touched) == ([3, 0, 1], 4)
 
 
-def test_the_pacer_spends_what_the_most_pressed_sequence_can_afford():
-    pacer, generator = Pacer(tpot=0.1), random.Random(0)
+def test_the_prefill_budget_spends_what_the_most_pressed_sequence_can_afford():
+    budget, generator = PrefillBudget(tpot=0.1), random.Random(0)
     for _ in range(200):
         chunks = [
             Chunk([0], generator.randint(1, 900), [], True, False) for _ in range(generator.randint(0, 9))
         ]
         chunks.append(Chunk([0] * generator.randint(2, 300), generator.randint(0, 900), [], True, False))
-        pacer.observe(chunks, 0.02 + 0.001 * sum(len(chunk.tokens) for chunk in chunks))
+        budget.observe(chunks, 0.02 + 0.001 * sum(len(chunk.tokens) for chunk in chunks))
 
     def answering(tokens, since):
         request = Request(0, np.ones(1, int), StopRules(99))
@@ -219,15 +214,13 @@ def test_the_pacer_spends_what_the_most_pressed_sequence_can_afford():
         request.first_token_at = since
         return Sequence(request, [1] * (1 + tokens), cached=tokens)
 
-    assert pacer.prefill_tokens([], 512, now=0) == 512
+    assert budget.tokens([], 512, now=0) == 512
     fresh, ahead, late = answering(1, since=0), answering(5, since=-0.1), answering(2, since=-9)
-    assert pacer.prefill_tokens([ahead], 512, now=0) == pytest.approx((0.5 * MARGIN - 0.121) / 0.001, abs=5)
-    assert pacer.prefill_tokens([ahead, fresh], 512, now=0) == pytest.approx(
-        (0.1 * MARGIN - 0.022) / 0.001, abs=3
-    )
-    assert pacer.prefill_tokens([ahead, late], 512, now=0) == LEAST_PREFILL
+    assert budget.tokens([ahead], 512, now=0) == pytest.approx((0.5 * MARGIN - 0.121) / 0.001, abs=5)
+    assert budget.tokens([ahead, fresh], 512, now=0) == pytest.approx((0.1 * MARGIN - 0.022) / 0.001, abs=3)
+    assert budget.tokens([ahead, late], 512, now=0) == LEAST_PREFILL
     on_its_way = Sequence(Request(0, np.ones(1, int), StopRules(99)), [1, ~0], cached=1)
-    assert pacer.prefill_tokens([on_its_way], 512, now=7) == pacer.prefill_tokens([fresh], 512, now=0)
+    assert budget.tokens([on_its_way], 512, now=7) == budget.tokens([fresh], 512, now=0)
 
 
 @pytest.mark.parametrize("steps_ahead", [0, 1])
@@ -244,5 +237,5 @@ def test_pacing_keeps_the_tpot_limit_and_spends_most_of_it(steps_ahead, monkeypa
     requests = [Request(0, prompt, StopRules(generator.randint(2, 9)), Timer()) for prompt in prompts]
     engine = device.engine(longest=260, pages=999, max_sequences=64, step_tokens=512, tpot=0.1)
     engine.serve(Inbox.holding(requests))
-    settled = tpots[20:]  # the first steps teach the pacer what work costs
+    settled = tpots[20:]  # the first steps teach the budget what work costs
     assert 0.07 < np.median(settled) <= max(settled) < 0.085

@@ -2,8 +2,8 @@ import pytest
 
 from qsl import InputError
 from sut import StopRules
-from sut.engine.drafting import History
-from sut.engine.ngram import NgramDrafter
+from sut.engine.speculative.drafter import History
+from sut.engine.speculative.ngram import NgramDrafter
 from sut.request import Decoding
 from tests import drafts, tiny
 

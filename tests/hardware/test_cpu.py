@@ -1,7 +1,6 @@
 import json
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,11 +8,12 @@ import torch
 
 from qsl import InputError
 from sut import RunOptions, StopRules, host
-from sut.engine.architecture import Architecture
-from sut.engine.checkpoint import RandomWeights
-from sut.engine.kernels import CacheShape, Chunk
+from sut.engine.kernels import Chunk
 from sut.engine.kernels.cpu import CpuKernels
-from sut.engine.model import Model
+from sut.engine.models import read_config
+from sut.engine.models.decoder import Model
+from sut.engine.runner import ModelRunner
+from sut.engine.weights.checkpoint import RandomWeights
 from sut.hardware import choose_sut, find_sut
 from sut.model_files import ModelFiles
 from tests import tiny
@@ -72,11 +72,10 @@ def test_memory_is_budgeted_and_too_little_is_refused(tiny_llama, monkeypatch):
 
 
 def test_a_decode_step_of_the_8b_shape_has_work_for_64_threads():
-    config = ModelFiles(str(Path(__file__).parents[2] / "scripts/shapes/llama-3.1-8b.json")).config
-    config.num_hidden_layers, config.tie_word_embeddings = 1, True
-    shape, kernels = Architecture.of(config), CpuKernels("int8", 64)
-    cache = CacheShape(shape.heads, shape.kv_heads, shape.head_dim, 32, shape.rotary_table(1024))
-    step = kernels.build(partial(Model(shape, RandomWeights(), kernels).forward, eos=[]), cache, 1)
+    settings = ModelFiles(str(Path(__file__).parents[2] / "scripts/shapes/llama-3.1-8b.json")).settings
+    config = read_config(settings | {"num_hidden_layers": 1, "tie_word_embeddings": True})
+    model = Model(config, RandomWeights(), CpuKernels("int8", 64))
+    step = ModelRunner(model, pages=32, longest=1024, step_tokens=1).forward_pass
     step([Chunk([5], 870, list(range(32)), True, False)])
     for name in ("linear", "gated linear", "residual linear", "attention", "lm_head"):
         assert step.costs()[name][1] >= 64, name

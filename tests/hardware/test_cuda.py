@@ -14,9 +14,12 @@ import transformers
 from qsl import InputError
 from scripts.peers.agreement import agreement
 from sut import CpuSUT, CudaSUT, RunOptions, Setup, StopRules
-from sut.engine import placement
-from sut.engine.kernels.cuda import check, step
-from sut.engine.padded import PaddedEngine, load_model
+from sut.engine.devices import cuda as device
+from sut.engine.devices import cuda_check as check
+from sut.engine.hf import placement
+from sut.engine.hf.engine import TransformersEngine
+from sut.engine.hf.loading import load_model
+from sut.engine.kernels.cuda.graphs import CudaPass
 from sut.hardware import cuda, find_sut
 from sut.model_files import ModelFiles
 from sut.request import Decoding
@@ -42,8 +45,8 @@ def lean(tmp_path):
 
 @pytest.fixture
 def load(gpu, monkeypatch):
-    monkeypatch.setattr(CudaSUT, "_open_gpu", lambda self: gpu)
-    monkeypatch.setattr(cuda, "STEP_TOKENS", 48)  # short prompts then take several steps
+    monkeypatch.setattr(CudaSUT, "_open_gpu", staticmethod(lambda device: gpu))
+    monkeypatch.setattr(device, "STEP_TOKENS", 48)  # short prompts then take several steps
     if not gpus.REAL:  # it has tests of its own, and takes the interpreter seconds
         monkeypatch.setattr(check, "check", lambda kernels, shape: {})
 
@@ -75,15 +78,15 @@ def test_an_eos_is_seen_a_step_late_and_a_full_cache_preempts(load, gpu, lean, m
     rules = StopRules(8, 2, frozenset([free[1][0], free[2][2], free[3][3]]))  # the first is banned there
     expected = tiny.answers(tiny.load_sut(lean, rules, engine="transformers"), prompts)
     sut = load(lean, rules, kv_memory=3.5 * LEAN_PAGE_BYTES / 2**30)
-    chunks, launch = [], step.CudaStep.__call__
-    monkeypatch.setattr(step.CudaStep, "__call__", lambda self, new: chunks.extend(new) or launch(self, new))
+    chunks, launch = [], CudaPass.__call__
+    monkeypatch.setattr(CudaPass, "__call__", lambda self, new: chunks.extend(new) or launch(self, new))
     assert tiny.answers(sut, prompts) == expected
     assert expected[1][0] != free[1][0]
     early = sum(len(output) < 8 for output in expected)
     assert 0 < sum(chunk.samples for chunk in chunks) - sum(map(len, expected)) <= early
     assert all(chunk.tokens[0] < 0 for chunk in chunks if chunk.start > 62 and len(chunk.tokens) == 1)
     assert sut.describe()["preemptions"] > 0
-    assert sut._native.scheduler.pages.free == 3
+    assert sut._engine.scheduler.pages.free == 3
 
 
 @slow
@@ -112,7 +115,7 @@ def test_speculation_and_sampling_give_the_cpus_tokens_and_rounds(
     assert tiny.answers(sut, prompts) == tiny.answers(tiny.load_sut(target, rules), prompts)
     # Prefill in the same steps, since those get no drafts.
     on_cpu = tiny.load_sut(target, rules, draft=draft)
-    on_cpu._native.scheduler.step_tokens = cuda.STEP_TOKENS
+    on_cpu._engine.scheduler.step_tokens = device.STEP_TOKENS
     tiny.answers(on_cpu, prompts)
     assert sut.describe()["acceptance_histogram"] == on_cpu.describe()["acceptance_histogram"]
     assert decoding.temperature or sut.describe()["acceptance_length"] > 1
@@ -195,7 +198,7 @@ def test_running_out_of_memory_names_the_setting(load, gpu, tiny_llama, monkeypa
 
     monkeypatch.setattr(check, "check", lambda kernels, shape: {})
     monkeypatch.setattr(gpu, "capture", exhausted)
-    monkeypatch.setattr(PaddedEngine, "generate", exhausted)
+    monkeypatch.setattr(TransformersEngine, "generate", exhausted)
     error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     with pytest.raises(InputError, match="--kv-memory, or lower --batch-size from 8"):
         load(tiny_llama, batch_size=8)

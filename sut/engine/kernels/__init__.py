@@ -1,4 +1,7 @@
-"""The few fused operations that the model is written over, and that each device provides."""
+"""The few fused operations that the model is written over, and that each device provides.
+
+Activations have a row for each token, and weights a channel for each output.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from sut.progress import Watcher
+
 if TYPE_CHECKING:
     import torch
 
-    from sut.engine.architecture import Architecture
-    from sut.engine.checkpoint import Matrix
+    from sut.engine.kernels.matrix import Matrix
 
 Weight = Any  # a matrix in the device's own layout
-Rows = Any  # activations in the device's own layout, a row per token
+Rows = Any  # activations in the device's own layout
+
+
+def plain_dtype(dtype: str) -> str:
+    """int4 and FP8 are for the layers' matmuls. This is the precision of the rest, the KV cache included."""
+    return {"int4": "int8", "fp8": "bfloat16"}.get(dtype, dtype)
 
 
 class Chunk(NamedTuple):
@@ -32,7 +41,9 @@ class Norm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CacheShape:
+class CacheSpec:
+    """What all the attention layers of a forward pass share."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -41,11 +52,31 @@ class CacheShape:
     causal: bool = True  # if not, every token of a chunk sees the whole chunk
 
 
+@dataclass(frozen=True)
+class AttentionSpec:
+    """One layer's attention."""
+
+    layer: int  # whose KV cache it uses
+    window: int | None = None  # the keys that a query sees, its own included; None for all
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+class StepSizes(NamedTuple):
+    """The steps that a forward pass should get ready for."""
+
+    rows: int
+    sequences: int
+    block_size: int = 1  # the most rows of a decoding sequence: its last token, and drafts
+    only_blocks: bool = False  # a draft model's steps hold whole blocks and nothing else
+    busy_pages: int = 0  # those that the run is expected to fill at once
+
+
 class Operations(Protocol):
     """Each acts on the rows of the current step. A `norm` is RMSNorm, applied to the input."""
 
     def embed(self, table: Weight, offset: torch.Tensor) -> Rows:
-        """The table's row for each token, plus `offset`."""
+        """The table's vector for each token, plus `offset`."""
 
     def linear(self, rows: Rows, weight: Weight, norm: Norm | None) -> Rows: ...
 
@@ -53,15 +84,13 @@ class Operations(Protocol):
         """silu(gate) * up"""
 
     def add_linear(self, residual: Rows, rows: Rows, weight: Weight) -> None:
-        """Adds the product to `residual`, in place."""
+        """Adds the matmul to `residual`, in place."""
 
-    def attention(
-        self, qkv: Rows, window: int | None, query_norm: Norm | None, key_norm: Norm | None
-    ) -> Rows:
-        """RoPE, the KV write and attention. The n-th call of a pass uses the n-th layer's cache."""
+    def attention(self, qkv: Rows, spec: AttentionSpec) -> Rows:
+        """RoPE, the KV write and attention."""
 
-    def share_kv(self, kv: Rows, step: Step, layer: int, key_norm: Norm | None) -> None:
-        """RoPE and the KV write, at this step's positions and pages, into a layer of another step's cache."""
+    def write_kv(self, kv: Rows, owner: ForwardPass, spec: AttentionSpec) -> None:
+        """RoPE and the KV write, at this step's positions and pages, into another forward pass's cache."""
 
     def sampled_rows(self, rows: Rows) -> Rows:
         """The rows whose logits are wanted."""
@@ -73,8 +102,19 @@ class Operations(Protocol):
         """Gives the step these rows as its result, in place of tokens, each plus its one value of `shift`."""
 
 
-# A step that runs ahead returns at once, and it is reading its tokens that waits for the device.
-Step = Callable[[Sequence[Chunk]], Iterable[Any]]
+class ForwardPass(Protocol):
+    """A model's operations on one device, together with their KV cache."""
+
+    def __call__(self, chunks: Sequence[Chunk]) -> Iterable[Any]:
+        """A token, or logits, for each sampled row. On a GPU it is reading these that waits for the step."""
+
+    def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
+        """Does now whatever would otherwise slow the first steps."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for the result."""
+        return {}
 
 
 class Kernels(Protocol):
@@ -82,11 +122,6 @@ class Kernels(Protocol):
     kv_dtype: str
     page_tokens: int
     steps_ahead: int  # 1 if a step may be launched before the last one's tokens are read, else 0
-
-    def weight_bytes(self, shape: Architecture) -> int: ...
-
-    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
-        """The size of one page in one layer."""
 
     def pack(self, *matrices: Matrix) -> Weight:
         """One weight with the channels of all these matrices."""
@@ -96,5 +131,9 @@ class Kernels(Protocol):
     def pack_vocabulary(self, matrix: Matrix, is_head: bool) -> Weight:
         """The embedding or lm_head, which a device may keep more exactly than other weights."""
 
-    def build(self, forward: Callable[[Operations], None], cache: CacheShape, max_rows: int) -> Step:
-        """Allocates the KV cache and returns `forward` as a function from chunks to sampled tokens."""
+    def build(self, forward: Callable[[Operations], None], cache: CacheSpec, max_rows: int) -> ForwardPass:
+        """`forward`, ready to run on chunks."""
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for the result."""
+        return {}

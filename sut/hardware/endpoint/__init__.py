@@ -11,11 +11,12 @@ from typing import Any
 import aiohttp
 
 from qsl import InputError
-from sut.hardware.base import SUT
+from sut.hardware.base import SUT, Setup
 from sut.hardware.endpoint.access import Credentials, base_url
 from sut.hardware.endpoint.answer import Answer
 from sut.hardware.endpoint.link import Link, open_session
 from sut.hardware.endpoint.preflight import Preflight
+from sut.hardware.endpoint.protocols import ServerFailure
 from sut.hardware.endpoint.server import Server
 from sut.options import RunOptions
 from sut.request import Inbox, Request
@@ -31,6 +32,13 @@ _LOCAL_FLAGS = ("engine", "threads", "kv_dtype", "kv_memory")
 class EndpointSUT(SUT):
     sorts_by_length = False  # there is no padding to save
     decodings = ("greedy", "sampling")
+
+    @classmethod
+    def probe_setup(cls, setup: Setup) -> None:
+        try:
+            cls(setup).load()
+        except ServerFailure as failure:  # it may yet be started before the run
+            setup.watcher.notice(f"The servers were not checked. {failure}")
 
     def load(self) -> None:
         options, watcher = self.setup.options, self.setup.watcher

@@ -5,21 +5,24 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from qsl import InputError
 from sut import host
-from sut.hardware.base import SUT
+from sut.hardware.base import SUT, Setup
 from sut.hardware.gaudi.batching import Batch, Batcher, OnStep
 from sut.hardware.gaudi.loading import Loading
 from sut.hardware.gaudi.quant_config import QuantConfig
 from sut.hardware.gaudi.ranks import Ranks
 from sut.hardware.gaudi.shapes import SLICED_MODELS, Shapes
+from sut.progress import Watcher
 from sut.request import Inbox
 
 TRACE_FOLDER = "hpu_trace"
 TRACE_STEPS = 6  # a prefill and five decode steps
+_CARD = "sut.hardware.gaudi.card:Card"
 
 
 class GaudiSUT(SUT):
@@ -27,14 +30,31 @@ class GaudiSUT(SUT):
     engine, accelerator = "optimum-habana", "hpu"
     flags = ("quant_config", "tensor_parallel", "profile")
 
-    def load(self) -> None:
+    @classmethod
+    def check_setup(cls, setup: Setup) -> None:
+        super().check_setup(setup)
+        cls(setup)._plan()
+
+    @classmethod
+    def probe_setup(cls, setup: Setup) -> None:
+        """Only a process that has imported Intel's software can tell the cards and the models it runs."""
+        sut = cls(replace(setup, watcher=Watcher()))
+        sut._plan()
+        ranks = Ranks(_CARD, sut._rank_environments[:1])
+        try:
+            ranks.call("check", sut._loading(Path()))
+        finally:
+            ranks.close()
+
+    def _plan(self) -> None:
+        """Decides the precision and the shapes, and refuses what a Gaudi cannot run."""
         setup, options, model = self.setup, self.setup.options, self.setup.model
         self._quant_config = QuantConfig.of(options)
         self._measures = bool(self._quant_config and self._quant_config.measures)
         self._cards = options.tensor_parallel or 1
         self._check_flags()
-        loaded_dtype = self._loaded_dtype()
-        self.dtype = "fp8" if self._quant_config and not self._measures else loaded_dtype
+        self._unquantised_dtype = self._loaded_dtype()
+        self.dtype = "fp8" if self._quant_config and not self._measures else self._unquantised_dtype
         if options.scenario == "SingleStream":
             self.batch_size = 1
         self._shapes = Shapes.plan(
@@ -46,21 +66,34 @@ class GaudiSUT(SUT):
             context=model.context,
         )
         self._check_model()
-        self._ranks = Ranks("sut.hardware.gaudi.card:Card", self._environments())
-        self._scratch = tempfile.TemporaryDirectory(prefix="sut-gaudi-")
+        self._rank_environments = self._environments()
+
+    def _loading(self, scratch: Path) -> Loading:
+        model, random_weights = self.setup.model, self.setup.options.random_weights
         source = model.name if model.is_local else str(model.folder)
-        rendezvous = Path(self._scratch.name, "ranks")
-        what = Loading(
-            source, loaded_dtype, options.random_weights, self._quant_config, self._cards, rendezvous
+        return Loading(
+            source,
+            self._unquantised_dtype,
+            random_weights,
+            self._quant_config,
+            self._cards,
+            scratch / "ranks",
         )
-        self._ranks.call("load", what, setup.rules.eos, self._shapes.slice_tokens)
+
+    def load(self) -> None:
+        setup = self.setup
+        self._plan()
+        self._ranks = Ranks(_CARD, self._rank_environments)
+        self._scratch = tempfile.TemporaryDirectory(prefix="sut-gaudi-")
+        loading = self._loading(Path(self._scratch.name))
+        self._ranks.call("load", loading, setup.rules.eos, self._shapes.slice_tokens)
         self._batcher = Batcher(self._shapes, self._generate, setup.ttft, setup.tpot)
         if self._measures:  # warm-up's made-up prompts would be measured too
             setup.watcher.notice(
                 "This run measures for FP8 and compiles as it goes. Its speed means nothing."
             )
         else:
-            self._batcher.warm_up(model.vocab_size, setup.watcher)
+            self._batcher.warm_up(setup.model.vocab_size, setup.watcher)
 
     def _check_flags(self) -> None:
         options = self.setup.options

@@ -50,6 +50,9 @@ class Card:
     def __init__(self, on_step: OnStep) -> None:
         self._on_step = on_step
 
+    def check(self, what: loading.Loading) -> None:
+        loading.check(what)
+
     def load(self, what: loading.Loading, eos: frozenset[int], slice_tokens: int | None) -> None:
         self._model = loading.load(what)
         from optimum.habana.transformers.generation import GaudiGenerationConfig

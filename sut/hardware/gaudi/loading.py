@@ -43,8 +43,9 @@ def require(module: str) -> Any:
         ) from error
 
 
-def load(loading: Loading) -> Any:
-    core = require("habana_frameworks.torch.core")
+def check(loading: Loading) -> ModelFiles:
+    """Refuses missing software, too few cards and a model without static shapes. Reads no weights."""
+    require("habana_frameworks.torch.core")
     from habana_frameworks.torch import hpu
 
     if (found := hpu.device_count()) < loading.cards:
@@ -61,6 +62,18 @@ def load(loading: Loading) -> Any:
             "would be compiled again for every token."
         )
     if loading.quant_config:
+        require("neural_compressor.torch.quantization")
+    if loading.cards > 1:
+        require("deepspeed")
+    return files
+
+
+def load(loading: Loading) -> Any:
+    files = check(loading)
+    core = require("habana_frameworks.torch.core")
+    from habana_frameworks.torch import hpu
+
+    if loading.quant_config:
         core.hpu_set_env()
     if loading.cards > 1:
         model = _quantise(_split(files, loading), loading)
@@ -72,7 +85,7 @@ def load(loading: Loading) -> Any:
 
 
 def _whole(files: ModelFiles, loading: Loading) -> Any:
-    from sut.engine.padded import load_model
+    from sut.engine.hf.loading import load_model
 
     return load_model(files, loading.dtype, loading.random_weights, attn_implementation="eager")
 
@@ -90,7 +103,7 @@ def _split(files: ModelFiles, loading: Loading) -> Any:
     import transformers
     from optimum.habana.checkpoint_utils import get_ds_injection_policy, model_on_meta
 
-    from sut.engine.checkpoint import Safetensors
+    from sut.engine.weights.checkpoint import Safetensors
 
     deepspeed, config, dtype = require("deepspeed"), files.config, getattr(torch, loading.dtype)
     deepspeed.init_distributed(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from qsl import InputError
 from qsl.wording import counted
-from sut.hardware import choose_sut
+from sut.hardware import SUT, Setup, choose_sut
 from sut.hardware.replicas.layout import Demand, lay_out
 from sut.hardware.replicas.machine import Machine
 from sut.hardware.replicas.sites import check_cluster
@@ -18,7 +20,7 @@ from sut.harness.workloads.windows import load_windows
 from sut.harness.workloads.workload import Workload, load_workload
 from sut.options import BenchOptions, GenerateOptions, RunOptions
 from sut.progress import Watcher
-from sut.records.result import check_folder
+from sut.records.result import RUN_FILES, check_folder
 
 
 def _workload(benchmark: Benchmark, options: RunOptions) -> Workload:
@@ -48,6 +50,29 @@ class Inputs:
         if workload.size_fault:
             watcher.notice(workload.size_fault)
         return cls(benchmark, settings, workload)
+
+    def setup(self, options: RunOptions, watcher: Watcher, out: Path | None) -> Setup:
+        settings, workload = self.settings, self.workload
+        return Setup(
+            options,
+            workload.model,
+            workload.rules,
+            workload.prompt_lengths,
+            tpot=settings.limits.get("tpot"),
+            watcher=watcher,
+            ttft=settings.limits.get("ttft"),
+            out=out,
+            logs_answers=settings.logs_answers,
+        )
+
+    def check_against(self, sut_class: type[SUT], setup: Setup) -> None:
+        """Refuses all that this hardware and this folder would, before any weights are fetched."""
+        dataset = self.workload.dataset.path
+        if setup.out and dataset.resolve() in [(setup.out / name).resolve() for name in RUN_FILES]:
+            raise InputError(f"The run would write over its own dataset, {dataset}. Choose another --out.")
+        sut_class.check_setup(setup)
+        if sut_class.needs_weights and not setup.options.random_weights:
+            setup.model.check_weights()
 
     @property
     def schedule(self) -> Schedule:
@@ -100,8 +125,8 @@ def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> 
         _check_replicas(demand, options.ray_address, watcher)
     inputs = Inputs.load(options, watcher)
     model, schedule = inputs.workload.model, inputs.schedule
-    if sut_class.needs_weights and model.is_local and not options.random_weights:
-        model.weight_files  # noqa: B018  Refuses a folder that lacks some.
+    inputs.check_against(sut_class, setup := inputs.setup(options, watcher, options.out))
+    sut_class.probe_setup(setup)
     return Check(
         benchmark=inputs.benchmark.name,
         scenario=options.scenario,

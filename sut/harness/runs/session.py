@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import gc
 import json
+import logging
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from qsl import InputError
 from sut import host
-from sut.hardware import SUT, Setup, choose_sut
+from sut.hardware import SUT, choose_sut
 from sut.hardware.replicas.layout import Demand
 from sut.hardware.replicas.replicated import ReplicatedSUT
 from sut.harness.logs.detail import DetailLog
@@ -22,9 +23,12 @@ from sut.harness.runs.scoring import score_run
 from sut.harness.supervision.counters import Counter
 from sut.harness.supervision.messages import Fail, Phase, Reporter
 from sut.options import RunOptions
-from sut.records.result import RUN_FILES, RunResult, claim_folder
+from sut.progress import Watcher
+from sut.records.result import RunResult, claim_folder
 
 RETRIES = 3
+
+logger = logging.getLogger(__name__)
 
 
 class Session:
@@ -44,35 +48,27 @@ class Session:
         self._replicas = demand.replicas if demand else 1
         reporter.enter(Phase.PREPARING, "Reading the model's settings and the dataset")
         self.inputs = Inputs.load(options, reporter)
-        self.settings, self.workload = settings, workload = self.inputs.settings, self.inputs.workload
-        model, dataset = workload.model, workload.dataset
-        if dataset.path.resolve() in [Path(result.out, name).resolve() for name in RUN_FILES]:
-            raise InputError(
-                f"The run would write over its own dataset, {dataset.path}. Choose another --out."
-            )
+        self.settings, self.workload = self.inputs.settings, self.inputs.workload
+        setup = self.inputs.setup(options, reporter, Path(result.out))
+        reporter.enter(Phase.LOADING, "Checking the hardware")  # which can hang on its driver too
+        silent = replace(setup, watcher=Watcher())  # `load` gives the same notices
+        self.inputs.check_against(sut_class, silent)
+        fetches = sut_class.needs_weights and not (options.random_weights or setup.model.is_local)
+        if fetches:
+            sut_class.probe_setup(silent)
         obstacles = self.inputs.schedule.obstacles
         for obstacle in (
             () if options.samples or options.audit_conf or not options.uses_loadgen else obstacles
         ):
             reporter.notice(f"This run cannot be VALID. {obstacle}")
-        if sut_class.needs_weights and not options.random_weights:
-            reporter.progress("Fetching the weights")
-            model.weight_files  # noqa: B018  A download may take longer than loading is allowed to.
+        if fetches:
+            reporter.enter(Phase.PREPARING, "Fetching the weights")
+            setup.model.weight_files  # noqa: B018  A download may take longer than loading is allowed to.
         self._describe_inputs()
+        logger.debug("Options: %s", options)
+        logger.debug("Model: %s. Dataset: %s. Rules: %s", setup.model.folder, result.dataset, setup.rules)
 
         reporter.enter(Phase.LOADING, "Loading the model")
-        tpot, ttft = settings.limits.get("tpot"), settings.limits.get("ttft")
-        setup = Setup(
-            options,
-            model,
-            workload.rules,
-            workload.prompt_lengths,
-            tpot,
-            reporter,
-            ttft,
-            Path(result.out),
-            settings.logs_answers,
-        )
         self._sut: SUT = (
             ReplicatedSUT(setup, result.device, demand, self._waiting) if demand else sut_class(setup)
         )
@@ -80,12 +76,13 @@ class Session:
         self._sut.load()
         result.load_seconds = round(time.perf_counter() - start, 3)
         result.engine, result.dtype = str(self._sut.engine), str(self._sut.dtype)
+        logger.debug("Loaded %s in %s, in %g s.", result.engine, result.dtype, result.load_seconds)
         # Latency counts from LoadGen's schedule, so its thread must not wait on a collection or for the GIL.
         gc.freeze()
         sys.setswitchinterval(0.0005)
-        self.dispatcher = Dispatcher(self._sut, workload, reporter.board, fail)
+        self.dispatcher = Dispatcher(self._sut, self.workload, reporter.board, fail)
         reporter.enter(Phase.RUNNING, "Warming up")
-        sizing.warm_up(self.dispatcher, workload, self._replicas)
+        sizing.warm_up(self.dispatcher, self.workload, self._replicas)
 
     def _waiting(self) -> int:
         board = self.reporter.board
@@ -134,6 +131,7 @@ class Session:
     def test(self) -> DetailLog:
         result, settings, schedule = self.result, self.settings, self.inputs.schedule
         result.settings = settings.describe()
+        logger.debug("LoadGen's settings: %s", result.settings)
         if settings.rate is None:
             settings.rate = 1  # LoadGen needs a number even where it has no effect
         title = f"{result.scenario} {settings.mode}"

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import sut
 from tests import tiny
 from tests.hardware.endpoint.mocks import Sglang, Vllm, expected
 
@@ -83,3 +84,15 @@ def test_a_url_with_a_password_leaves_no_trace(start, run, tmp_path):
     done = run("run", "--endpoint", start(Vllm()).url.replace("//", f"//me:{KEY}@"))
     assert (done.returncode, (tmp_path / "out").exists()) == (2, False)
     assert KEY not in done.stdout + done.stderr
+
+
+def test_check_asks_a_server_that_is_up_and_notes_one_that_is_down(tiny_llama, tiny_dataset):
+    def check(server, **options):
+        given = sut.RunOptions(model=tiny_llama, dataset=tiny_dataset, endpoint=server.url, **options)
+        return sut.check(given, notices := tiny.Notices()).device, notices.messages
+
+    with Vllm() as server:
+        assert check(server) == ("endpoint", [])
+        with pytest.raises(sut.InputError, match="has no model other"):
+            check(server, api_model_name="other")
+    assert "The servers were not checked" in check(server)[1][0]

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from sut import InputError, RunOptions, Setup, StopRules
+from sut import InputError, RunOptions, Setup, StopRules, check
 from sut.hardware import find_sut
 from sut.hardware.gaudi.quant_config import QuantConfig
 from sut.model_files import ModelFiles
@@ -48,9 +48,11 @@ def test_models_that_optimum_habana_gets_wrong_are_refused(tmp_path, family, mes
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("habana_frameworks")), reason="Intel's software is here")
-def test_missing_software_is_named(tiny_llama):
+def test_missing_software_is_named(tiny_llama, tiny_dataset):
     with pytest.raises(InputError, match=r"needs habana_frameworks.*Intel's Gaudi software"):
         load(tiny_llama)
+    with pytest.raises(InputError, match="needs habana_frameworks"):
+        check(RunOptions(device="hpu", model=tiny_llama, dataset=tiny_dataset))
 
 
 @pytest.mark.parametrize(

@@ -6,30 +6,50 @@ import importlib
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-import torch
 
 from qsl import InputError
-from sut.engine.architecture import Architecture
-from sut.engine.checkpoint import Matrix
-from sut.engine.kernels import CacheShape, Chunk, Norm, Operations, Rows, Step, Weight
-from sut.engine.kernels.storage import Storage, choose_storage, stored_levels
+from sut.engine.kernels import (
+    AttentionSpec,
+    CacheSpec,
+    Chunk,
+    ForwardPass,
+    Kernels,
+    Norm,
+    Operations,
+    Rows,
+    StepSizes,
+    Weight,
+    plain_dtype,
+)
+from sut.engine.kernels.formats import (
+    SPARSE_FORMATS,
+    SPARSE_ZEROS,
+    WeightFormat,
+    choose_format,
+    stored_scales,
+)
+from sut.engine.kernels.matrix import Matrix
+from sut.engine.pruning import is_pruned
+from sut.progress import Watcher
+
+if TYPE_CHECKING:
+    import torch
 
 VALUE_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 4.25 / 8}
 INTEGERS = ("int8", "int4")
-NO_WINDOW = 1 << 30
 
 
-def _extension() -> Any:
+def extension() -> Any:
     return importlib.import_module(f"{__name__}._native")
 
 
 def missing() -> str | None:
     """Why the kernels cannot be used, if they cannot."""
     try:
-        _extension()
+        extension()
     except ModuleNotFoundError:
         return "its C++ kernels were not built at installation (install a C++17 compiler, then reinstall)"
     except ImportError as error:
@@ -39,7 +59,7 @@ def missing() -> str | None:
 
 def supported_isas() -> list[str]:
     """The instruction sets that this processor runs, best first."""
-    return _extension().supported_isas()
+    return extension().supported_isas()
 
 
 def chosen_isa() -> str:
@@ -50,7 +70,7 @@ def chosen_isa() -> str:
     return isa
 
 
-class CpuKernels:
+class CpuKernels(Kernels):
     steps_ahead = 0
 
     def __init__(
@@ -62,9 +82,9 @@ class CpuKernels:
         stored_int4: bool = False,
         greedy: bool = True,
     ) -> None:
-        self._native = _extension()
+        self._native = extension()
         self.dtype, self._stored_int4, self._greedy = dtype, stored_int4, greedy
-        self._plain_dtype = "int8" if dtype == "int4" else dtype  # of all but the large products
+        self._plain_dtype = plain_dtype(dtype)
         self.kv_dtype = kv_dtype or self._plain_dtype
         self.isa = isa or chosen_isa()
         self.page_tokens: int = self._native.PAGE_TOKENS
@@ -74,58 +94,58 @@ class CpuKernels:
         self.gathers_sparse: bool = self._machine.gathers_sparse()
         self.packed_bytes: Counter[str] = Counter()  # by format
 
-    def weight_bytes(self, shape: Architecture) -> int:
-        table = shape.vocab * shape.hidden
-        products = (shape.layer_parameters + table) * VALUE_BYTES[self.dtype]
-        embedding = 0 if shape.tied else table * VALUE_BYTES[self._plain_dtype]
-        return int(products + embedding + (2 * table if self.dtype in INTEGERS else 0))
-
-    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
-        return kv_heads * self._native.head_page_bytes(self._kv_format, head_dim)
-
     def pack(self, *matrices: Matrix) -> Weight:
         ends = np.cumsum([matrix.channels for matrix in matrices])
-        return self._pack(matrices, np.split(np.arange(ends[-1]), ends[:-1]), self._storage(matrices))
+        return self._pack(matrices, np.split(np.arange(ends[-1]), ends[:-1]), self._format(matrices))
 
     def pack_gated(self, gate: Matrix, up: Matrix) -> Weight:
         # A vector of gate channels, then the same channels of up: one tile then holds both factors.
         lanes, channels = self._machine.lanes, np.arange(gate.channels)
         places = channels + channels // lanes * lanes
-        return self._pack([gate, up], [places, places + lanes], self._storage([gate, up]))
+        return self._pack([gate, up], [places, places + lanes], self._format([gate, up]))
 
     def pack_vocabulary(self, matrix: Matrix, is_head: bool) -> Weight:
         # Argmax computes its best logits again. Sampling takes them all as they are, and 4 bits are too few.
-        storage = self._storage([matrix]) if is_head and self._greedy else Storage(self._plain_dtype)
-        return self._pack([matrix], [np.arange(matrix.channels)], storage, is_head and self.dtype in INTEGERS)
+        form = self._format([matrix]) if is_head and self._greedy else WeightFormat(self._plain_dtype)
+        return self._pack([matrix], [np.arange(matrix.channels)], form, is_head and self.dtype in INTEGERS)
 
-    def _storage(self, matrices: Sequence[Matrix]) -> Storage:
-        return choose_storage(
+    def _format(self, matrices: Sequence[Matrix]) -> WeightFormat:
+        return choose_format(
             self.dtype, matrices, self._stored_int4, self.expands_sparse, self.gathers_sparse
         )
 
     def _pack(
-        self, matrices: Sequence[Matrix], places: Sequence[np.ndarray], storage: Storage, exact: bool = False
+        self,
+        matrices: Sequence[Matrix],
+        places: Sequence[np.ndarray],
+        form: WeightFormat,
+        exact: bool = False,
     ) -> Weight:
         machine, size = self._machine, (places[-1][-1] + 1, matrices[0].width)
         weight = machine.new_weight(
-            getattr(self._native.Format, storage.format), *size, storage.group, storage.rotated, exact
+            getattr(self._native.Format, form.name), *size, form.group, form.rotated, exact
         )
         for matrix, channels in zip(matrices, places, strict=True):
-            bias = torch.zeros(matrix.channels) if matrix.bias is None else matrix.bias
+            bias = np.zeros(matrix.channels) if matrix.bias is None else matrix.bias.numpy()
             for first, values in matrix.pieces():
-                rows = slice(first, first + len(values))
-                levels = stored_levels(matrix, storage, rows)
-                machine.pack(weight, values.numpy(), bias[rows].numpy(), channels[rows].tolist(), levels)
-        if storage.format == "sparse_int8":
+                piece = slice(first, first + len(values))
+                scales = stored_scales(matrix, form, piece)
+                machine.pack(weight, values.numpy(), bias[piece], channels[piece].tolist(), scales)
+        if form.name == "sparse_int8":
             machine.squeeze(weight)
-        self.packed_bytes[storage.format] += weight.bytes
+        self.packed_bytes[form.name] += weight.bytes
         return weight
 
-    def build(self, forward: Callable[[Operations], None], cache: CacheShape, max_rows: int) -> CpuStep:
-        shape = (cache.heads, cache.kv_heads, cache.head_dim, cache.pages, cache.rotary.numpy(), cache.causal)
-        step = CpuStep(self._native.Program(self._machine, max_rows, self._kv_format, *shape))
-        forward(step)
-        return step
+    def build(self, forward: Callable[[Operations], None], cache: CacheSpec, max_rows: int) -> CpuPass:
+        spec = (cache.heads, cache.kv_heads, cache.head_dim, cache.pages, cache.rotary.numpy(), cache.causal)
+        forward_pass = CpuPass(self._native.Program(self._machine, max_rows, self._kv_format, *spec))
+        forward(forward_pass)
+        return forward_pass
+
+    def describe(self) -> dict[str, Any]:
+        sizes = self.packed_bytes
+        pruned = is_pruned((size, SPARSE_ZEROS * (name in SPARSE_FORMATS)) for name, size in sizes.items())
+        return {"isa": self.isa, "weight_bytes": sizes.total(), "pruned": pruned}
 
     def peak_operations(self) -> float:
         """Operations per second when this dtype's multiply instruction runs on registers alone."""
@@ -136,15 +156,11 @@ class CpuKernels:
         return self._machine.peak_bandwidth(2 << 30)
 
 
-def _norm(norm: Norm | None) -> Any:
-    return _extension().Norm() if norm is None else _extension().Norm(norm.gain.numpy(), norm.epsilon)
-
-
-class CpuStep:
+class CpuPass(ForwardPass):
     """Records the operations of one forward pass. Calling it replays them, without the GIL."""
 
     def __init__(self, program: Any) -> None:
-        self._program = program
+        self._native, self._program = extension(), program
         self._outputs: list[Rows] = []
 
     def __call__(self, chunks: Sequence[Chunk]) -> Sequence[Any]:
@@ -158,39 +174,39 @@ class CpuStep:
         return self._program.embed(table, offset.tolist())
 
     def linear(self, rows: Rows, weight: Weight, norm: Norm | None) -> Rows:
-        return self._program.linear(rows, weight, _norm(norm))
+        return self._program.linear(rows, weight, self._native.Norm(norm))
 
     def gated_linear(self, rows: Rows, weight: Weight, norm: Norm) -> Rows:
-        return self._program.gated_linear(rows, weight, _norm(norm))
+        return self._program.gated_linear(rows, weight, self._native.Norm(norm))
 
     def add_linear(self, residual: Rows, rows: Rows, weight: Weight) -> None:
         self._program.add_linear(residual, rows, weight)
 
-    def attention(
-        self, qkv: Rows, window: int | None, query_norm: Norm | None, key_norm: Norm | None
-    ) -> Rows:
-        return self._program.attention(
-            qkv, min(window or NO_WINDOW, NO_WINDOW), _norm(query_norm), _norm(key_norm)
-        )
+    def attention(self, qkv: Rows, spec: AttentionSpec) -> Rows:
+        return self._program.attention(qkv, self._native.AttentionSpec(spec))
 
-    def share_kv(self, kv: Rows, step: Step, layer: int, key_norm: Norm | None) -> None:
-        self._program.share_kv(kv, cast(CpuStep, step)._program, layer, _norm(key_norm))
+    def write_kv(self, kv: Rows, owner: ForwardPass, spec: AttentionSpec) -> None:
+        self._program.write_kv(kv, cast(CpuPass, owner)._program, self._native.AttentionSpec(spec))
 
     def sampled_rows(self, rows: Rows) -> Rows:
         return self._program.sampled_rows(rows)
 
     def argmax_linear(self, rows: Rows, weight: Weight, norm: Norm, eos: Sequence[int]) -> None:
-        self._program.argmax_linear(rows, weight, _norm(norm), list(eos))
+        self._program.argmax_linear(rows, weight, self._native.Norm(norm), list(eos))
 
     def output(self, rows: Rows, shift: Rows | None) -> None:
         self._outputs = [rows, shift] if shift else [rows]
 
-    def commit_pages(self, pages: int) -> None:
-        self._program.commit_pages(pages)
+    def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
+        """Takes the KV memory that the run will soon fill, so that its page faults are not timed."""
+        self._program.commit_pages(sizes.busy_pages)
 
-    def read(self, rows: Rows) -> torch.Tensor:
+    def describe(self) -> dict[str, Any]:
+        return {"operation_seconds": {name: round(seconds, 3) for name, (seconds, _) in self.costs().items()}}
+
+    def read(self, rows: Rows) -> np.ndarray:
         """A copy of `rows` as the last step left them."""
-        return torch.from_numpy(self._program.read(rows))
+        return self._program.read(rows)
 
     def timeline(self) -> list[tuple[str, float]]:
         """The last step's operations, each with its seconds."""

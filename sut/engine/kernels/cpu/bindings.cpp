@@ -12,6 +12,19 @@ namespace {
 
 std::vector<float> to_vector(const FloatArray& array) { return {array.data(), array.data() + array.size()}; }
 
+// From Python's Norm, or None.
+Norm to_norm(const py::object& norm) {
+  if (norm.is_none()) return {};
+  return {to_vector(norm.attr("gain").cast<FloatArray>()), norm.attr("epsilon").cast<float>()};
+}
+
+AttentionSpec to_attention_spec(const py::object& spec) {
+  constexpr int64_t kNoWindow = 1 << 30;
+  const int64_t window = spec.attr("window").cast<std::optional<int64_t>>().value_or(kNoWindow);
+  return {spec.attr("layer").cast<int>(), static_cast<int>(std::min(window, kNoWindow)),
+          to_norm(spec.attr("query_norm")), to_norm(spec.attr("key_norm"))};
+}
+
 std::shared_ptr<Machine> new_machine(const std::string& name, int threads) {
   require(threads > 0, "threads must be positive");
   for (const Isa* isa : supported_isas())
@@ -20,7 +33,7 @@ std::shared_ptr<Machine> new_machine(const std::string& name, int threads) {
 }
 
 void pack(Machine& machine, const Weight& weight, const FloatArray& values, const FloatArray& bias,
-          const std::vector<int>& channels, const std::optional<FloatArray>& levels) {
+          const std::vector<int>& channels, const std::optional<FloatArray>& scales_and_zeros) {
   const auto rows = static_cast<py::ssize_t>(channels.size());
   require(
       values.ndim() == 2 && values.shape(0) == rows && values.shape(1) == weight.width && bias.size() == rows,
@@ -28,12 +41,14 @@ void pack(Machine& machine, const Weight& weight, const FloatArray& values, cons
   require(weight.lanes == machine.isa.lanes && weight.starts.empty(),
           "the weight belongs to another instruction set, or is squeezed already");
   const int count = weight.format == Format::int4 ? weight.groups() : 1;
-  require(!levels || levels->size() == 2 * rows * count, "pack takes a scale and a zero for each group");
+  require(!scales_and_zeros || scales_and_zeros->size() == 2 * rows * count,
+          "pack takes a scale and a zero for each group");
   for (py::ssize_t row = 0; row < rows; ++row) {
     require(channels[row] >= 0 && channels[row] < weight.channels, "a channel lies outside the weight");
     weight.bias[channels[row]] = bias.data()[row];
   }
-  const auto* stored = levels ? reinterpret_cast<const Level*>(levels->data()) : nullptr;
+  const auto* stored =
+      scales_and_zeros ? reinterpret_cast<const ScaleAndZero*>(scales_and_zeros->data()) : nullptr;
   py::gil_scoped_release without_gil;
   std::lock_guard<std::mutex> lock(machine.busy);
   machine.pack(weight, values.data(), channels, stored, count);
@@ -61,10 +76,8 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Weight, Program::WeightHandle>(module, "Weight").def_property_readonly("bytes", &Weight::bytes);
 
-  py::class_<Norm>(module, "Norm").def(py::init<>()).def(py::init([](const FloatArray& gain, float epsilon) {
-    return Norm{to_vector(gain), epsilon};
-  }));
-
+  py::class_<Norm>(module, "Norm").def(py::init(&to_norm));
+  py::class_<AttentionSpec>(module, "AttentionSpec").def(py::init(&to_attention_spec));
   py::class_<Activations, Program::Handle>(module, "Activations");
 
   py::class_<Machine, std::shared_ptr<Machine>>(module, "Machine")
@@ -83,7 +96,7 @@ PYBIND11_MODULE(_native, module) {
                        int head_dim, int pages, const FloatArray& rotary, bool causal) {
              return std::make_unique<Program>(
                  machine, max_rows,
-                 AttentionShape{format, heads, kv_heads, head_dim, pages, to_vector(rotary), causal});
+                 CacheSpec{format, heads, kv_heads, head_dim, pages, to_vector(rotary), causal});
            }),
            py::arg("machine").none(false), py::arg("max_rows"), py::arg("kv_format"), py::arg("heads"),
            py::arg("kv_heads"), py::arg("head_dim"), py::arg("pages"), py::arg("rotary"), py::arg("causal"))
@@ -96,10 +109,9 @@ PYBIND11_MODULE(_native, module) {
            py::arg("weight").none(false))
       .def("argmax_linear", &Program::argmax_linear, py::arg("input").none(false),
            py::arg("weight").none(false), py::arg("norm"), py::arg("banned"))
-      .def("attention", &Program::attention, py::arg("qkv").none(false), py::arg("window"),
-           py::arg("query_norm"), py::arg("key_norm"))
-      .def("share_kv", &Program::share_kv, py::arg("kv").none(false), py::arg("other"), py::arg("layer"),
-           py::arg("key_norm"), py::keep_alive<1, 3>())
+      .def("attention", &Program::attention, py::arg("qkv").none(false), py::arg("spec"))
+      .def("write_kv", &Program::write_kv, py::arg("kv").none(false), py::arg("other"), py::arg("spec"),
+           py::keep_alive<1, 3>())
       .def("sampled_rows", &Program::sampled_rows, py::arg("input").none(false))
       .def("commit_pages", &Program::commit_pages, WithoutGil())
       .def("run", &Program::run, WithoutGil())

@@ -18,7 +18,7 @@ constexpr bool is_grouped(Format format) {
   return format == Format::int4 || format == Format::sparse_int8 || format == Format::two_of_four;
 }
 
-// Of a value as the products read it.
+// Of a value as the matmuls read it.
 constexpr int format_bytes(Format format) {
   return format == Format::float32 ? 4 : format == Format::bfloat16 ? 2 : 1;
 }
@@ -32,7 +32,7 @@ constexpr int kSparseZero = 128;  // sparse weights are unsigned, with this offs
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 // A matrix [channels, width] cut into panels of two vectors of channels: [panel][word][channel], where a
-// 32-bit word holds 1, 2 or 4 neighbouring values of one channel. Products then need no horizontal sums.
+// 32-bit word holds 1, 2 or 4 neighbouring values of one channel. Matmuls then need no horizontal sums.
 struct Weight {
   Format format;
   int channels, width, padded_width, panels, lanes;
@@ -66,11 +66,11 @@ struct Rows {
 };
 
 // A stored weight stands for (weight - zero) * scale.
-struct Level {
+struct ScaleAndZero {
   float scale, zero;
 };
 
-// Of one row's activations in one group of columns. Their sum takes the weights' zero out of a product.
+// Of one row's activations in one group of columns. Their sum takes the weights' zero out of a dot product.
 struct GroupScale {
   float scale, minus_sum;
 };
@@ -138,21 +138,26 @@ constexpr int padded_head(Format format, int head_dim) {
 }
 
 // One KV head's part of a page: its keys as panels of tokens, its values as panels of dimensions, and for
-// int8 their scales. Both of attention's products then run on the linear layers' tile.
+// int8 their scales. Both of attention's matmuls then run on the linear layers' tile.
 constexpr size_t head_page_bytes(Format format, int head_dim) {
   return size_t{2} * kPageTokens * padded_head(format, head_dim) * format_bytes(format) +
          (format == Format::int8 ? sizeof(PageScales) : 0);
 }
 
-// One layer's attention.
-struct Attention {
+// What the model asks of one layer's attention: the fields of Python's AttentionSpec.
+struct AttentionSpec {
+  int layer, window;
+  Norm query_norm, key_norm;
+};
+
+// One layer's attention, with the memory that it works on.
+struct Attention : AttentionSpec {
   Format format;
-  int heads, kv_heads, head_dim, padded_dim, window;
+  int heads, kv_heads, head_dim, padded_dim;
   bool causal;
   char* cache;
   size_t page_bytes;    // of one head
   const float* rotary;  // [position][cosines, sines]
-  Norm query_norm, key_norm;
   Rows qkv, output;
 
   int group() const { return heads / kv_heads; }
@@ -191,7 +196,7 @@ struct Isa {
   bool (*supported)();
   int lanes;
   int (*tile_rows)(Format);
-  void (*pack)(const Weight&, int channel, const float* values, const Level* stored, float* scratch);
+  void (*pack)(const Weight&, int channel, const float* values, const ScaleAndZero* stored, float* scratch);
   void (*unpack)(const Weight&, int channel, float* values);
   void (*prepare)(const Weight&, const Rows&, const Norm&, const Operand&, int first_row, int end_row,
                   float* scratch);

@@ -78,16 +78,17 @@ struct Machine {
     require(weight.format != Format::sparse_int8 || !weight.starts.empty(), "the weight is not yet squeezed");
   }
 
-  // Packs row i of `values` as channel channels[i]. `stored` is null, or has `levels` for each row.
-  void pack(const Weight& weight, const float* values, const std::vector<int>& channels, const Level* stored,
-            size_t levels) {
+  // Packs row i of `values` as channel channels[i]. `stored` is null, or has an entry for each of a row's
+  // `groups`.
+  void pack(const Weight& weight, const float* values, const std::vector<int>& channels,
+            const ScaleAndZero* stored, size_t groups) {
     constexpr int kTaskRows = 32;
     const int rows = static_cast<int>(channels.size());
     std::vector<float> scratch(static_cast<size_t>(pool.threads()) * weight.padded_width);
     pool.run(divide_up(rows, kTaskRows), [&](int task, int thread) {
       for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row)
         isa.pack(weight, channels[row], values + static_cast<size_t>(row) * weight.width,
-                 stored ? stored + row * levels : nullptr,
+                 stored ? stored + row * groups : nullptr,
                  &scratch[static_cast<size_t>(thread) * weight.padded_width]);
     });
   }

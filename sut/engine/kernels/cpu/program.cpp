@@ -44,18 +44,18 @@ int exact_winner(const Best& best, const Weight& weight, const float* row, const
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Machine> machine, int max_rows, AttentionShape shape)
+Program::Program(std::shared_ptr<Machine> machine, int max_rows, CacheSpec cache_spec)
     : machine_(std::move(machine)),
       isa_(machine_->isa),
       max_rows_(max_rows),
-      shape_(std::move(shape)),
+      cache_spec_(std::move(cache_spec)),
       finished_(kTilesPerThread * machine_->pool.threads()) {
-  require(max_rows > 0 && shape_.pages > 0, "a program needs room for a row and a page");
-  require(shape_.kv_heads > 0 && shape_.heads > 0 && shape_.heads % shape_.kv_heads == 0,
+  require(max_rows > 0 && cache_spec_.pages > 0, "a program needs room for a row and a page");
+  require(cache_spec_.kv_heads > 0 && cache_spec_.heads > 0 && cache_spec_.heads % cache_spec_.kv_heads == 0,
           "query heads must be a multiple of KV heads");
-  require(shape_.head_dim > 0 && shape_.head_dim % 2 == 0 && shape_.head_dim <= kMaxHeadDim,
+  require(cache_spec_.head_dim > 0 && cache_spec_.head_dim % 2 == 0 && cache_spec_.head_dim <= kMaxHeadDim,
           "the head size must be even and at most 256");
-  require(!is_grouped(shape_.format), "the KV cache has no such format");
+  require(!is_grouped(cache_spec_.format), "the KV cache has no such format");
   operand_scales_ = machine_->allocate<float>(max_rows);
 }
 
@@ -149,7 +149,7 @@ Program::Handle Program::gated_linear(const Handle& input, WeightHandle weight, 
 void Program::add_linear(const Handle& residual, const Handle& input, WeightHandle weight) {
   require_own(residual);
   require(residual->rows.width == weight->channels && residual->sampled == input->sampled,
-          "the residual's shape differs from the product's");
+          "the residual's shape differs from the matmul's");
   record_linear("residual linear", input, weight, {}, Epilogue::add, residual->rows);
 }
 
@@ -180,37 +180,40 @@ void Program::record_kv_write(std::shared_ptr<const Attention> layer) {
   });
 }
 
-void Program::share_kv(const Handle& kv, const Program& other, int layer, Norm key_norm) {
+void Program::write_kv(const Handle& kv, const Program& other, const AttentionSpec& spec) {
   require_own(kv);
-  const AttentionShape& theirs = other.shape_;
-  require(other.machine_ == machine_ && layer >= 0 && layer < static_cast<int>(other.layers_.size()),
+  const CacheSpec& theirs = other.cache_spec_;
+  require(other.machine_ == machine_ && other.layers_.count(spec.layer),
           "the other program has no such layer on this machine");
-  require(theirs.pages >= shape_.pages &&
-              theirs.rotary.size() / theirs.head_dim >= shape_.rotary.size() / shape_.head_dim,
+  require(theirs.pages >= cache_spec_.pages &&
+              theirs.rotary.size() / theirs.head_dim >= cache_spec_.rotary.size() / cache_spec_.head_dim,
           "the other program has fewer pages or positions");
   require(!kv->sampled && kv->rows.width == 2 * theirs.kv_heads * theirs.head_dim,
-          "sharing takes every token's keys and values");
-  const auto writer = std::make_shared<Attention>(*other.layers_[layer]);
+          "the write takes every token's keys and values");
+  const auto writer = std::make_shared<Attention>(*other.layers_.at(spec.layer));
   writer->heads = 0;
-  writer->key_norm = padded(std::move(key_norm), theirs.head_dim);
+  writer->key_norm = padded(spec.key_norm, theirs.head_dim);
   writer->qkv = kv->rows;
   record_kv_write(writer);
 }
 
-Program::Handle Program::attention(const Handle& qkv, int window, Norm query_norm, Norm key_norm) {
+Program::Handle Program::attention(const Handle& qkv, AttentionSpec spec) {
   require_own(qkv);
-  const int dim = shape_.head_dim;
-  require(!qkv->sampled && qkv->rows.width == (shape_.heads + 2 * shape_.kv_heads) * dim,
+  const int dim = cache_spec_.head_dim;
+  require(!qkv->sampled && qkv->rows.width == (cache_spec_.heads + 2 * cache_spec_.kv_heads) * dim,
           "attention takes every token's queries, keys and values");
-  require(window > 0, "the window must be positive");
-  const Handle output = new_rows(shape_.heads * dim, false);
+  require(spec.window > 0, "the window must be positive");
+  require(!layers_.count(spec.layer), "this layer has its attention already");
+  spec.query_norm = padded(std::move(spec.query_norm), dim);
+  spec.key_norm = padded(std::move(spec.key_norm), dim);
+  const Handle output = new_rows(cache_spec_.heads * dim, false);
   const auto layer = std::make_shared<Attention>(Attention{
-      shape_.format, shape_.heads, shape_.kv_heads, dim, padded_head(shape_.format, dim), window,
-      shape_.causal, nullptr, head_page_bytes(shape_.format, dim), shape_.rotary.data(),
-      padded(std::move(query_norm), dim), padded(std::move(key_norm), dim), qkv->rows, output->rows});
-  caches_.push_back(machine_->arena.allocate(layer->page_bytes * shape_.kv_heads * shape_.pages));
+      std::move(spec), cache_spec_.format, cache_spec_.heads, cache_spec_.kv_heads, dim,
+      padded_head(cache_spec_.format, dim), cache_spec_.causal, nullptr,
+      head_page_bytes(cache_spec_.format, dim), cache_spec_.rotary.data(), qkv->rows, output->rows});
+  caches_.push_back(machine_->arena.allocate(layer->page_bytes * cache_spec_.kv_heads * cache_spec_.pages));
   layer->cache = caches_.back().get();
-  layers_.push_back(layer);
+  layers_[layer->layer] = layer;
   record_kv_write(layer);
   record("attention", [this, layer] {
     const int tiles = static_cast<int>(tiles_.size());
@@ -234,8 +237,9 @@ Program::Handle Program::sampled_rows(const Handle& input) {
 }
 
 void Program::commit_pages(int pages) {
-  require(pages >= 0 && pages <= shape_.pages, "a page lies outside the KV cache");
-  const size_t bytes = head_page_bytes(shape_.format, shape_.head_dim) * shape_.kv_heads * pages;
+  require(pages >= 0 && pages <= cache_spec_.pages, "a page lies outside the KV cache");
+  const size_t bytes =
+      head_page_bytes(cache_spec_.format, cache_spec_.head_dim) * cache_spec_.kv_heads * pages;
   std::lock_guard<std::mutex> lock(machine_->busy);
   spread(static_cast<int>(caches_.size()),
          [&](int layer, int) { std::memset(caches_[layer].get(), 0, bytes); });
@@ -247,13 +251,13 @@ void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
   for (const auto& [tokens, start, pages, samples, bans] : requests) {
     require(!tokens.empty() && tokens_.size() + tokens.size() <= static_cast<size_t>(max_rows_),
             "a chunk is empty, or the step has more rows than the program");
-    require(start >= 0 && (start + tokens.size()) * shape_.head_dim <= shape_.rotary.size(),
+    require(start >= 0 && (start + tokens.size()) * cache_spec_.head_dim <= cache_spec_.rotary.size(),
             "a position lies outside the RoPE table");
     require(start + tokens.size() <= pages.size() * kPageTokens, "a block table is too short for its tokens");
     require(samples >= 0 && samples <= static_cast<int>(tokens.size()), "a chunk samples rows that it lacks");
     for (int token : tokens)
       require(token >= 0 && token < vocabulary_, "a token lies outside the vocabulary");
-    for (int page : pages) require(page >= 0 && page < shape_.pages, "a page lies outside the KV cache");
+    for (int page : pages) require(page >= 0 && page < cache_spec_.pages, "a page lies outside the KV cache");
     chunks_.push_back({row_count(false), static_cast<int>(tokens.size()), start, pages.data()});
     tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
     for (int row = row_count(false) - samples; row < row_count(false); ++row)
@@ -276,14 +280,14 @@ void Program::plan_pieces() {
 // Returns the segments of all the tiles together.
 int Program::cut_tiles(int tile_queries) {
   tiles_.clear();
-  const int group = shape_.heads / shape_.kv_heads;
+  const int group = cache_spec_.heads / cache_spec_.kv_heads;
   int all_segments = 0;
   for (const Chunk& chunk : chunks_) {
-    for (int kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+    for (int kv_head = 0; kv_head < cache_spec_.kv_heads; ++kv_head) {
       for (int first = 0; first < chunk.tokens * group; first += tile_queries) {
         const int queries = std::min(tile_queries, chunk.tokens * group - first);
         const int last_position = chunk.start + (first + queries - 1) / group;
-        const int last_key = shape_.causal ? last_position : chunk.start + chunk.tokens - 1;
+        const int last_key = cache_spec_.causal ? last_position : chunk.start + chunk.tokens - 1;
         const int segments = last_key / kSegmentTokens + 1;
         tiles_.push_back({&chunk, kv_head, queries, chunk.start + first / group, first % group, last_position,
                           last_key, 0, segments, nullptr, nullptr, segments});
@@ -298,7 +302,7 @@ int Program::cut_tiles(int tile_queries) {
 // then by query.
 void Program::plan_attention() {
   const int threads = machine_->pool.threads();
-  int tile_queries = isa_.tile_rows(shape_.format);
+  int tile_queries = isa_.tile_rows(cache_spec_.format);
   while (cut_tiles(tile_queries) < threads && tile_queries > 1) tile_queries /= 2;
   if (threads == 1 || tiles_.size() > finished_.size()) return;
 

@@ -15,7 +15,7 @@ struct Activations {
   std::shared_ptr<float> memory;
 };
 
-struct AttentionShape {
+struct CacheSpec {
   Format format;
   int heads, kv_heads, head_dim, pages;
   std::vector<float> rotary;  // [position][cosines, sines]
@@ -36,15 +36,15 @@ class Program {
     int tasks = 0;
   };
 
-  Program(std::shared_ptr<Machine> machine, int max_rows, AttentionShape shape);
+  Program(std::shared_ptr<Machine> machine, int max_rows, CacheSpec cache_spec);
 
   Handle embed(WeightHandle table, std::vector<float> offset);
   Handle linear(const Handle& input, WeightHandle weight, Norm norm);
   Handle gated_linear(const Handle& input, WeightHandle weight, Norm norm);
   void add_linear(const Handle& residual, const Handle& input, WeightHandle weight);
   void argmax_linear(const Handle& input, WeightHandle weight, Norm norm, std::vector<int> banned);
-  Handle attention(const Handle& qkv, int window, Norm query_norm, Norm key_norm);
-  void share_kv(const Handle& kv, const Program& other, int layer, Norm key_norm);
+  Handle attention(const Handle& qkv, AttentionSpec spec);
+  void write_kv(const Handle& kv, const Program& other, const AttentionSpec& spec);
   Handle sampled_rows(const Handle& input);
 
   // Has the system supply the first pages of every layer now, not at their first use. Clears them.
@@ -89,12 +89,12 @@ class Program {
   const std::shared_ptr<Machine> machine_;
   const Isa& isa_;
   const int max_rows_;
-  const AttentionShape shape_;
+  const CacheSpec cache_spec_;
   std::vector<Operation> operations_;
   std::map<std::string, Cost> costs_;
   std::vector<Handle> buffers_;
   std::vector<Memory> caches_;
-  std::vector<std::shared_ptr<const Attention>> layers_;
+  std::map<int, std::shared_ptr<const Attention>> layers_;
   std::vector<int> banned_;
   int vocabulary_ = std::numeric_limits<int>::max();
 

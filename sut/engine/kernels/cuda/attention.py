@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sut.engine.kernels import CacheShape, Norm
-from sut.engine.kernels.cuda.plan import PAGE_TOKENS, TILE_FIELDS, Bucket, Plan
+from sut.engine.kernels import AttentionSpec, CacheSpec, Norm
+from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, TILE_FIELDS, AttentionMetadata, Bucket
 from sut.engine.kernels.cuda.rows import FP8, FP8_MAX, TILE_VALUES, largest
 
 PAGE = tl.constexpr(PAGE_TOKENS)
@@ -215,14 +215,14 @@ def _merge(
 class Attention:
     """The KV cache of every layer, and the sizes at which the kernels run on it."""
 
-    def __init__(self, shape: CacheShape, dtype: torch.dtype, device: torch.device, processors: int) -> None:
-        self._shape, self._dtype, self._processors = shape, dtype, processors
-        self._rotary = shape.rotary.to(device)
-        self._caches: list[LayerCache] = []
+    def __init__(self, cache: CacheSpec, dtype: torch.dtype, device: torch.device, processors: int) -> None:
+        self._cache, self._dtype, self._processors = cache, dtype, processors
+        self._rotary = cache.rotary.to(device)
+        self._layers: dict[int, LayerCache] = {}
         # FP8 widens to float16 with one instruction for two values, and to bfloat16 only by way of that.
         self._query_dtype = torch.float16 if dtype == FP8 else dtype
-        self._group = shape.heads // shape.kv_heads
-        self._columns = max(LEAST_DOT, triton.next_power_of_2(shape.head_dim))
+        self._group = cache.heads // cache.kv_heads
+        self._columns = max(LEAST_DOT, triton.next_power_of_2(cache.head_dim))
         # 128 queries by 64 keys for the usual head, and fewer of larger ones, to stay within shared memory.
         head_bytes = self._columns * self._query_dtype.itemsize
         self._keys = min(PAGE_TOKENS, 16384 // head_bytes)
@@ -233,32 +233,25 @@ class Attention:
 
     def splits(self, sequences: int) -> int:
         """The parts into which each decoding sequence's context is cut."""
-        wanted = PROGRAMS_PER_PROCESSOR * self._processors // (sequences * self._shape.kv_heads)
+        wanted = PROGRAMS_PER_PROCESSOR * self._processors // (sequences * self._cache.kv_heads)
         return min(max(wanted, 1), MOST_SPLITS.value)
 
     def __call__(
-        self,
-        layer: int,
-        qkv: Tensor,
-        plan: Plan,
-        bucket: Bucket,
-        window: int | None,
-        query_norm: Norm | None,
-        key_norm: Norm | None,
+        self, qkv: Tensor, metadata: AttentionMetadata, bucket: Bucket, spec: AttentionSpec
     ) -> Tensor:
-        shape, cache = self._shape, self._cache(layer)
-        output = qkv.new_empty((len(qkv), shape.heads * shape.head_dim))
-        queries = self.write(layer, qkv, plan, query_norm, key_norm)
+        cache, stored, window = self._cache, self._layer(spec.layer), spec.window
+        output = qkv.new_empty((len(qkv), cache.heads * cache.head_dim))
+        queries = self.write(spec.layer, qkv, metadata, spec.query_norm, spec.key_norm)
 
         def attend(grid: tuple[int, int], size: int, *arguments: Tensor | None) -> None:
-            _attend[(shape.kv_heads, *grid)](
-                *(queries, *cache, plan.block_tables, *arguments),
-                SCALE=math.log2(math.e) / math.sqrt(shape.head_dim),
+            _attend[(cache.kv_heads, *grid)](
+                *(queries, *stored, metadata.block_tables, *arguments),
+                SCALE=math.log2(math.e) / math.sqrt(cache.head_dim),
                 WINDOW=window if window and window < len(self._rotary) else None,
-                CAUSAL=shape.causal,
+                CAUSAL=cache.causal,
                 GROUP=self._group,
-                KV_HEADS=shape.kv_heads,
-                HEAD_DIM=shape.head_dim,
+                KV_HEADS=cache.kv_heads,
+                HEAD_DIM=cache.head_dim,
                 QUERIES=size,
                 KEYS=self._keys,
                 PAGE_BLOCKS=PAGE_TOKENS // self._keys,
@@ -274,46 +267,57 @@ class Attention:
         if bucket.prefills:
             tiles = triton.cdiv(bucket.rows, self.tile_tokens) + 8  # each chunk may end in a short one
             attend(
-                (tiles, 1), self._prefill_queries, plan.prefill_tiles, plan.prefill_count, output, None, None
+                (tiles, 1),
+                self._prefill_queries,
+                metadata.prefill_tiles,
+                metadata.prefill_count,
+                output,
+                None,
+                None,
             )
-        decoding, splits = (plan.decode_tiles, plan.decode_count), self.splits(bucket.sequences)
+        decoding, splits = (metadata.decode_tiles, metadata.decode_count), self.splits(bucket.sequences)
         if splits == 1:
             attend((bucket.sequences, 1), self._decode_queries, *decoding, output, None, None)
             return output
-        parts = qkv.new_empty((bucket.sequences, shape.heads, splits, shape.head_dim), dtype=torch.float32)
+        parts = qkv.new_empty((bucket.sequences, cache.heads, splits, cache.head_dim), dtype=torch.float32)
         scores = parts.new_empty(parts.shape[:-1])
         attend((bucket.sequences, splits), self._decode_queries, *decoding, None, parts, scores)
-        _merge[(shape.heads, bucket.sequences)](
+        _merge[(cache.heads, bucket.sequences)](
             *(parts, scores, *decoding, output, splits),
-            HEADS=shape.heads,
-            HEAD_DIM=shape.head_dim,
+            HEADS=cache.heads,
+            HEAD_DIM=cache.head_dim,
             COLUMNS=self._columns,
         )
         return output
 
-    def _cache(self, layer: int) -> LayerCache:
-        if layer == len(self._caches):
-            vectors = (self._shape.pages, self._shape.kv_heads, 2, PAGE_TOKENS)
-            cache = self._rotary.new_empty((*vectors, self._shape.head_dim), dtype=self._dtype)
+    def _layer(self, layer: int) -> LayerCache:
+        if layer not in self._layers:
+            vectors = (self._cache.pages, self._cache.kv_heads, 2, PAGE_TOKENS)
+            stored = self._rotary.new_empty((*vectors, self._cache.head_dim), dtype=self._dtype)
             sizes = self._rotary.new_empty(vectors) if self._dtype == FP8 else None
-            self._caches.append(LayerCache(cache, sizes))
-        return self._caches[layer]
+            self._layers[layer] = LayerCache(stored, sizes)
+        return self._layers[layer]
 
     def write(
-        self, layer: int, qkv: Tensor, plan: Plan, query_norm: Norm | None, key_norm: Norm | None
+        self,
+        layer: int,
+        qkv: Tensor,
+        metadata: AttentionMetadata,
+        query_norm: Norm | None,
+        key_norm: Norm | None,
     ) -> Tensor:
         """Stores the keys and values, and returns the queries. `qkv` may have none."""
-        shape, cache = self._shape, self._cache(layer)
-        queries = qkv.new_empty((len(qkv), shape.heads, shape.head_dim), dtype=self._query_dtype)
+        cache, stored = self._cache, self._layer(layer)
+        queries = qkv.new_empty((len(qkv), cache.heads, cache.head_dim), dtype=self._query_dtype)
         norms: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
         if query_norm and key_norm:
             norms = (query_norm.gain, key_norm.gain, float(key_norm.epsilon))
         vectors = TILE_VALUES // self._columns
-        _rope_and_write[(triton.cdiv(qkv.numel() // shape.head_dim, vectors),)](
-            *(qkv, queries, *cache, self._rotary, plan.positions, plan.slots, *norms, len(qkv)),
-            HEADS=qkv.shape[1] // shape.head_dim - 2 * shape.kv_heads,
-            KV_HEADS=shape.kv_heads,
-            HALF=shape.head_dim // 2,
+        _rope_and_write[(triton.cdiv(qkv.numel() // cache.head_dim, vectors),)](
+            *(qkv, queries, *stored, self._rotary, metadata.positions, metadata.slots, *norms, len(qkv)),
+            HEADS=qkv.shape[1] // cache.head_dim - 2 * cache.kv_heads,
+            KV_HEADS=cache.kv_heads,
+            HALF=cache.head_dim // 2,
             VECTORS=vectors,
             COLUMNS=self._columns // 2,
             num_warps=8,

@@ -1,18 +1,18 @@
-"""The model's operations on a GPU: torch's matrix products, with our kernels between them."""
+"""The model's operations on a GPU: torch's matmuls, with our kernels between them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sut.engine.kernels import Norm
+from sut.engine.kernels import AttentionSpec, Norm
 from sut.engine.kernels.cuda.attention import Attention
-from sut.engine.kernels.cuda.plan import Bucket, Plan, padded
+from sut.engine.kernels.cuda.metadata import AttentionMetadata, Bucket, padded
 from sut.engine.kernels.cuda.rows import Operand, argmax, prepare
 
 
@@ -37,18 +37,18 @@ class CudaRows:
 class CudaOperations:
     """A pass depends on nothing but its bucket and buffers that never move, so a graph can replay it."""
 
-    def __init__(self, plan: Plan, attention: Attention) -> None:
-        self._plan, self._attention = plan, attention
+    def __init__(self, metadata: AttentionMetadata, attention: Attention) -> None:
+        self._metadata, self._attention = metadata, attention
         self.logits: Tensor | None = None  # the result, where the host samples
-        self.sampled = torch.zeros_like(plan.tokens)  # stays on the GPU, for the next step to read
+        self.sampled = torch.zeros_like(metadata.tokens)  # stays on the GPU, for the next step to read
         self._constants: dict[Tensor | tuple[int, ...], Tensor] = {}
 
     def begin(self, bucket: Bucket) -> CudaOperations:
-        self._bucket, self._layer = bucket, 0
+        self._bucket = bucket
         return self
 
     def embed(self, table: CudaWeight, offset: Tensor) -> CudaRows:
-        tokens = self._plan.tokens[: self._bucket.rows]
+        tokens = self._metadata.tokens[: self._bucket.rows]
         # A NaN's -1 ends the run once the host has read it, and must index nothing until then.
         earlier = self.sampled.index_select(0, (~tokens).clamp(min=0)).clamp(min=0)
         rows = table.values.index_select(0, torch.where(tokens < 0, earlier, tokens))
@@ -56,36 +56,31 @@ class CudaOperations:
 
     def linear(self, rows: CudaRows, weight: CudaWeight, norm: Norm | None) -> CudaRows:
         if not norm and rows.addend is None and rows.values.dtype == weight.values.dtype:
-            return CudaRows(_multiply(Operand(rows.values, rows.scales), weight))
+            return CudaRows(_matmul(Operand(rows.values, rows.scales), weight))
         gain, epsilon = self._on_gpu(norm) or (None, 0.0)
         operand, rows.values = prepare(
             rows.values, weight.values.dtype, addend=rows.addend, gain=gain, epsilon=epsilon
         )
         rows.addend = None
-        return CudaRows(_multiply(operand, weight))
+        return CudaRows(_matmul(operand, weight))
 
     def gated_linear(self, rows: CudaRows, weight: CudaWeight, norm: Norm) -> CudaRows:
         return CudaRows(*prepare(self.linear(rows, weight, norm).values, weight.values.dtype, gated=True)[0])
 
     def add_linear(self, residual: CudaRows, rows: CudaRows, weight: CudaWeight) -> None:
-        product = self.linear(rows, weight, None).values
-        residual.addend = product if residual.addend is None else residual.addend + product
+        addend = self.linear(rows, weight, None).values
+        residual.addend = addend if residual.addend is None else residual.addend + addend
 
-    def attention(
-        self, qkv: CudaRows, window: int | None, query_norm: Norm | None, key_norm: Norm | None
-    ) -> CudaRows:
-        norms = self._on_gpu(query_norm), self._on_gpu(key_norm)
-        self._layer += 1
-        return CudaRows(
-            self._attention(self._layer - 1, qkv.values, self._plan, self._bucket, window, *norms)
-        )
+    def attention(self, qkv: CudaRows, spec: AttentionSpec) -> CudaRows:
+        spec = replace(spec, query_norm=self._on_gpu(spec.query_norm), key_norm=self._on_gpu(spec.key_norm))
+        return CudaRows(self._attention(qkv.values, self._metadata, self._bucket, spec))
 
-    def share_kv(self, kv: CudaRows, step: Any, layer: int, key_norm: Norm | None) -> None:
-        norm = self._on_gpu(key_norm)
-        step.attention.write(layer, kv.values, self._plan, norm, norm)
+    def write_kv(self, kv: CudaRows, owner: Any, spec: AttentionSpec) -> None:
+        norm = self._on_gpu(spec.key_norm)
+        owner.attention.write(spec.layer, kv.values, self._metadata, norm, norm)
 
     def sampled_rows(self, rows: CudaRows) -> CudaRows:
-        chosen = self._plan.sampled_rows[: padded(self._bucket.sequences)]
+        chosen = self._metadata.sampled_rows[: padded(self._bucket.sequences)]
         addend = None if rows.addend is None else rows.addend.index_select(0, chosen)
         return CudaRows(rows.values.index_select(0, chosen), addend=addend)
 
@@ -96,7 +91,9 @@ class CudaOperations:
             is_eos[list(eos)] = 1
             self._constants[key] = is_eos.to(self.sampled.device)
         logits = self.linear(rows, weight, norm).values
-        argmax(logits, self._constants[key], self._plan.bans_eos, self._plan.sample_count, self.sampled)
+        argmax(
+            logits, self._constants[key], self._metadata.bans_eos, self._metadata.sample_count, self.sampled
+        )
 
     def output(self, rows: CudaRows, shift: CudaRows | None) -> None:
         if self.logits is None or len(self.logits) < len(rows.values):  # only before the first, largest graph
@@ -113,7 +110,7 @@ class CudaOperations:
         return self._constants[tensor]
 
 
-def _multiply(rows: Operand, weight: CudaWeight) -> Tensor:
+def _matmul(rows: Operand, weight: CudaWeight) -> Tensor:
     if rows.scales is None or weight.scales is None:
         return functional.linear(rows.values, weight.values, weight.bias)
     return torch._scaled_mm(

@@ -1,4 +1,4 @@
-"""The Triton kernels between the matrix products. Each reads its rows once, and computes in float32."""
+"""The Triton kernels between the matmuls. Each reads its rows once, and computes in float32."""
 
 from typing import NamedTuple
 

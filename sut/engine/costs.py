@@ -1,0 +1,107 @@
+"""What a step will cost, and how much prefill it can take on without any sequence missing the TPOT limit."""
+
+from collections.abc import Iterable
+from operator import mul
+
+import numpy as np
+
+from sut.engine.kernels import Chunk
+from sut.engine.scheduler import Sequence
+from sut.engine.speculative.drafter import DraftCost
+
+# The share of the limit that is planned with. The rest absorbs errors of prediction and a noisy machine.
+MARGIN = 0.8
+# Under overload no choice meets the limit, and prefill must still advance.
+LEAST_PREFILL = 16
+MEMORY = 0.995  # per step
+
+
+class StepCosts:
+    """Predicts a step's duration from the steps so far.
+
+    It is a least-squares fit over: a constant (reading the weights), the step's tokens, the keys that decode
+    reads, and the query-key pairs of prefill.
+    """
+
+    # With caches cold from the weights, a fit takes 4% of a small model's step.
+    MOST_STEPS_PER_FIT = 32
+
+    def __init__(self) -> None:
+        self._gram = np.zeros((4, 4))
+        self._moments = np.zeros(4)
+        self._costs = [0.0] * 4
+        self._unfitted: list[list[float]] = []  # each step's work, then its seconds
+        self._steps = 0
+
+    def observe(self, chunks: Iterable[Chunk], seconds: float) -> None:
+        self._unfitted.append([*_work_of(chunks), seconds])
+        self._steps += 1
+        # The first steps teach the most, so they are fitted soonest.
+        if len(self._unfitted) >= min(self._steps / 8, self.MOST_STEPS_PER_FIT):
+            self._fit()
+
+    def seconds(self, chunks: Iterable[Chunk]) -> float:
+        return self._seconds_for(_work_of(chunks))
+
+    def draft_cost(self, chunks: list[Chunk]) -> DraftCost:
+        """For these decodes. A drafted row pays if it is expected to save as much of a step as it costs."""
+        costs, work = self._costs, _work_of(chunks)
+        rows, step = costs[1] * work[1] + costs[3] * work[2], self._seconds_for(work)
+        return DraftCost(rows / step if step else 1, step)
+
+    def _seconds_for(self, work: list[float]) -> float:
+        return sum(map(mul, self._costs, work))
+
+    def _fit(self) -> None:
+        steps, self._unfitted = np.array(self._unfitted), []
+        work, seconds, kept = steps[:, :-1], steps[:, -1], MEMORY ** len(steps)
+        self._gram = kept * self._gram + work.T @ work
+        self._moments = kept * self._moments + seconds @ work
+        # A slight ridge keeps the fit sane while steps look alike. No kind of work can save time.
+        ridge = np.diag(np.diag(self._gram) * 1e-3 + 1e-9)
+        self._costs = np.linalg.solve(self._gram + ridge, self._moments).clip(min=0).tolist()
+
+
+class PrefillBudget(StepCosts):
+    """LoadGen's TPOT is a sample's mean, so a sequence that has been served quickly can afford a long step.
+
+    Any token may be its last, which makes token n due at n times the limit after the first.
+    """
+
+    MOST_STEPS_PER_FIT = 1  # a limit is at stake
+
+    def __init__(self, tpot: float) -> None:
+        super().__init__()
+        self._per_token = tpot * MARGIN
+
+    def tokens(self, running: list[Sequence], limit: int, now: float) -> int:
+        """The prefill that the next step may hold.
+
+        `now` is when the step will begin, which is also when a first token on its way will come.
+        """
+        due = [
+            (each.request.first_token_at if each.request.output else now) + answered * self._per_token
+            for each in running
+            if (answered := each.answered)
+        ]
+        if not due:
+            return limit
+        allowed = min(due) - now
+        costs = self._costs
+        decode = self._seconds_for(_work((each.cached, 1) for each in running if each.pending == 1))
+        start = max((sequence.cached for sequence in running if sequence.pending > 1), default=0)
+        tokens = np.arange(1, limit + 1)
+        seconds = decode + tokens * (costs[1] + costs[3] * (start + tokens / 2))
+        return max(LEAST_PREFILL, int(np.searchsorted(seconds, allowed)))
+
+
+def _work_of(chunks: Iterable[Chunk]) -> list[float]:
+    return _work((chunk.start, len(chunk.tokens)) for chunk in chunks)
+
+
+def _work(chunks: Iterable[tuple[int, int]]) -> list[float]:
+    work = [1.0, 0.0, 0.0, 0.0]
+    for start, tokens in chunks:
+        work[1] += tokens
+        work[2 if tokens == 1 else 3] += tokens * (start + tokens / 2)
+    return work

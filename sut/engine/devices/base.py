@@ -1,0 +1,93 @@
+"""What the engines need to know of a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from sut import host
+from sut.engine.kernels import Kernels
+from sut.engine.models.config import ModelConfig
+from sut.progress import Watcher
+
+
+class Device(ABC):
+    name: str  # as messages call it
+    quantised_dtypes: tuple[str, ...]  # the precisions that only the native engine has
+    kv_dtypes: tuple[str, ...]
+    has_float16: bool  # in the native engine
+    kv_share: float  # of the memory that the weights and the steps leave
+    reading_threads = 1  # torch's, which only read the native engine's weights, and spin when idle
+    advice_for_large_models = ""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or host.default_threads()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(threads={self.threads})"
+
+    # Capabilities. These load nothing.
+
+    def check_dtypes(self, dtype: str, kv_dtype: str) -> None:
+        """Refuses a precision that such devices have in general, and this one lacks."""
+        return None
+
+    def check_model(self, model: ModelConfig, dtype: str) -> None:
+        """Refuses what the kernels cannot run."""
+        return None
+
+    def multiplies(self, quantised: str) -> bool:
+        return quantised in self.quantised_dtypes
+
+    @abstractmethod
+    def kernel_obstacle(self) -> str | None:
+        """Why this installation cannot use its kernels, if it cannot."""
+
+    @abstractmethod
+    def step_limits(self, batch_size: int | None) -> tuple[int, int]:
+        """The most sequences and the most tokens in a step."""
+
+    # Memory, in bytes.
+
+    @property
+    @abstractmethod
+    def page_tokens(self) -> int: ...
+
+    @abstractmethod
+    def page_bytes(self, model: ModelConfig, kv_dtype: str) -> int:
+        """One page of one layer's KV cache."""
+
+    @abstractmethod
+    def weight_bytes(self, model: ModelConfig, dtype: str) -> int: ...
+
+    def working_bytes(self, model: ModelConfig, dtype: str, rows: int, sampled_rows: int) -> int:
+        """What steps need besides the weights and the KV cache, beyond what `kv_share` leaves them."""
+        return 0
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def replica_bytes(self, replicas: int) -> int:
+        """The most that each of so many replicas will find free."""
+
+    # Loading and running.
+
+    def select(self) -> None:
+        """Makes this the calling thread's device."""
+        return None
+
+    @abstractmethod
+    def kernels(
+        self, model: ModelConfig, dtype: str, kv_dtype: str, stored_int4: bool, greedy: bool, watcher: Watcher
+    ) -> Kernels: ...
+
+    @abstractmethod
+    def trace(self, runner: Any, path: Path) -> AbstractContextManager[None]:
+        """Of the native engine's model runner."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Facts for the result."""

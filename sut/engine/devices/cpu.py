@@ -1,0 +1,66 @@
+"""The host's processors."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from sut import host
+from sut.engine.devices.base import Device
+from sut.engine.kernels import Kernels, cpu, plain_dtype
+from sut.engine.models.config import ModelConfig
+from sut.engine.tracing import cpu_trace
+from sut.progress import Watcher
+
+
+class Cpu(Device):
+    name = "the CPU"
+    quantised_dtypes = ("int8", "int4")
+    kv_dtypes = ("float32", "bfloat16", "int8")
+    has_float16 = False
+    kv_share = 0.8
+
+    def check_model(self, model: ModelConfig, dtype: str) -> None:
+        cpu.chosen_isa()  # refuses a SUT_ISA that this processor lacks
+
+    def kernel_obstacle(self) -> str | None:
+        return cpu.missing()
+
+    def step_limits(self, batch_size: int | None) -> tuple[int, int]:
+        # Enough rows for every thread to amortise the weights, and few enough to stay in cache.
+        rows = min(max(512, 32 * self.threads), 2048)
+        sequences = batch_size or rows // 2
+        return sequences, max(rows, min(sequences, 4096))
+
+    @property
+    def page_tokens(self) -> int:
+        return cpu.extension().PAGE_TOKENS
+
+    def page_bytes(self, model: ModelConfig, kv_dtype: str) -> int:
+        native = cpu.extension()
+        return model.kv_heads * native.head_page_bytes(getattr(native.Format, kv_dtype), model.head_dim)
+
+    def weight_bytes(self, model: ModelConfig, dtype: str) -> int:
+        table = model.vocab * model.hidden
+        matmuls = (model.layer_parameters + table) * cpu.VALUE_BYTES[dtype]
+        embedding = 0 if model.tied else table * cpu.VALUE_BYTES[plain_dtype(dtype)]
+        exact_head = 2 * table if dtype in cpu.INTEGERS else 0  # a bfloat16 copy, to settle close logits
+        return int(matmuls + embedding + exact_head)
+
+    def free_bytes(self) -> int:
+        return host.available_memory()
+
+    def replica_bytes(self, replicas: int) -> int:
+        return self.free_bytes() // replicas
+
+    def kernels(
+        self, model: ModelConfig, dtype: str, kv_dtype: str, stored_int4: bool, greedy: bool, watcher: Watcher
+    ) -> Kernels:
+        return cpu.CpuKernels(dtype, self.threads, None, kv_dtype, stored_int4, greedy)
+
+    def trace(self, runner: Any, path: Path) -> AbstractContextManager[None]:
+        return cpu_trace(runner, path)
+
+    def describe(self) -> dict[str, Any]:
+        return {"threads": self.threads}

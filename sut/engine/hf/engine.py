@@ -1,0 +1,128 @@
+"""Left-padded batches of any causal model, through transformers' `generate`."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from sut.engine.config import EngineConfig
+from sut.engine.devices.cuda import Cuda
+from sut.engine.hf.loading import load_model
+from sut.engine.hf.placement import load_on_gpus
+from sut.engine.sampling import choose_token
+from sut.engine.tracing import torch_trace
+from sut.model_files import ModelFiles
+from sut.request import Inbox, Request, serve_in_batches
+
+
+class _Report(transformers.StoppingCriteria):
+    """`generate` asks this after every token, which is when requests hear of it."""
+
+    def __init__(self, batch: list[Request]) -> None:
+        self._batch = batch
+
+    def __call__(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        for request, token in zip(self._batch, input_ids[:, -1].tolist(), strict=True):
+            request.add(token)
+        return torch.tensor([request.done for request in self._batch], device=input_ids.device)
+
+
+class _RefuseNan(transformers.LogitsProcessor):
+    """argmax would turn NaN into token 0, and the run into a number."""
+
+    def __init__(self, batch: list[Request]) -> None:
+        self._batch = batch
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        highest = scores.amax(dim=1).view(len(self._batch), -1)  # [request, beam]
+        for request, broken in zip(self._batch, highest.isnan().any(dim=1).tolist(), strict=True):
+            if broken and not request.done:
+                raise FloatingPointError(f"the logits of sample {request.index} are not numbers")
+        return scores
+
+
+class _Alive(transformers.LogitsProcessor):
+    """Keeps the watchdog quiet through a beam search, which gives no token before its end."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._request.alive()
+        return scores
+
+
+class _Sample(transformers.LogitsProcessor):
+    """Leaves argmax one token. `generate`'s draws would depend on the batch, and its penalty on padding."""
+
+    def __init__(self, batch: list[Request]) -> None:
+        self._batch = batch
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        rows = zip(scores.float().cpu().numpy(), self._batch, strict=True)
+        tokens = [[0 if request.done else choose_token(logits, request)] for logits, request in rows]
+        return torch.full_like(scores, -torch.inf).scatter(1, input_ids.new_tensor(tokens), 0.0)
+
+
+class TransformersEngine:
+    def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
+        self._batch_size, self._device = config.batch_size, config.device
+        self._facts: dict[str, Any] = {}
+        if isinstance(config.device, Cuda):
+            model = load_on_gpus(files, config.dtype, config.random_weights, config.device)
+            self._facts = {
+                "attention": model.config._attn_implementation,
+                "gpus_used": len({parameter.device for parameter in model.parameters()}),
+            }
+        else:
+            model = load_model(files, config.dtype, config.random_weights)
+        self.model = model
+        # A checkpoint's own defaults may sample or penalise repetition. Only the benchmark decides that.
+        model.generation_config = transformers.GenerationConfig()
+
+    def serve(self, inbox: Inbox) -> None:
+        self._device.select()
+        serve_in_batches(inbox, self._batch_size, self.generate)
+
+    def describe(self) -> dict[str, Any]:
+        return self._device.describe() | self._facts
+
+    def trace(self, path: Path) -> AbstractContextManager[None]:
+        return torch_trace(self.model, "forward", path)
+
+    def generate(self, batch: list[Request]) -> None:
+        """Answer requests whose rules differ in their stop sequences at most."""
+        rules, width = batch[0].rules, max(len(request.prompt) for request in batch)
+        tokens, mask = torch.zeros(2, len(batch), width, dtype=torch.long)
+        for row, request in enumerate(batch):
+            tokens[row, -len(request.prompt) :] = torch.tensor(request.prompt)
+            mask[row, -len(request.prompt) :] = 1
+        method = rules.decoding.method
+        processors: list[Any] = [_RefuseNan(batch)]
+        if rules.decoding.needs not in (["greedy"], ["beams"]):
+            processors.append(_Sample(batch))
+        if method == "beams":
+            processors.append(_Alive(batch[0]))
+            search = {"num_beams": rules.decoding.beams, "early_stopping": True}
+        else:
+            search = {"stopping_criteria": transformers.StoppingCriteriaList([_Report(batch)])}
+        with torch.inference_mode():
+            sequences = self.model.generate(
+                input_ids=tokens.to(self.model.device),
+                attention_mask=mask.to(self.model.device),
+                do_sample=False,
+                use_cache=True,
+                max_new_tokens=rules.max_new_tokens,
+                min_new_tokens=min(rules.min_new_tokens, rules.max_new_tokens) if rules.eos else None,
+                eos_token_id=sorted(rules.eos) or None,
+                pad_token_id=0,
+                logits_processor=transformers.LogitsProcessorList(processors),
+                **search,
+            )
+        if method == "beams":  # which beam wins, and so even the first token, is known only now
+            for request, output in zip(batch, sequences[:, width:].tolist(), strict=True):
+                request.extend(output)

@@ -1,0 +1,30 @@
+// AVX-512 with VNNI and BF16: Zen 4, Cooper Lake, Sapphire Rapids and later.
+#include "../kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+namespace {
+bool supported() { return kAvx512Vnni.supported() && __builtin_cpu_supports("avx512bf16"); }
+
+BEGIN_TARGET("popcnt,avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
+#include "avx512_shared.inl"
+
+struct BFloat16 {
+  static constexpr int kPerWord = 2, kRows = kTileRows;
+  using Value = uint16_t;
+  using Sum = Floats;
+  static INLINE void put(Value* to, Floats values) { store(to, _mm512_cvtneps_pbh(values)); }
+  static INLINE Floats total(Sum sum, Ints) { return sum; }
+  static INLINE Words widen(Words words, int) { return words; }
+  static INLINE Sum accumulate(Sum sum, Words inputs, Words weights) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)inputs, (__m512bh)weights);
+  }
+};
+
+#include "kernels.inl"
+END_TARGET
+}  // namespace
+
+const Isa kAvx512 = ISA_TABLE("avx512", supported);
+#endif

@@ -1,0 +1,272 @@
+// Weights that stay compressed in memory, as int4 or as sparse int8, until they are in registers.
+// Neither can rely on the rotation: it would fill in the zeros, and lose a checkpoint's own 4-bit values. So
+// activations get a scale for each group of columns, which confines an outlier to its group.
+
+// What a vector of channels' unsigned weights stand for within one group: (weight - zero) * scale.
+struct ScalesAndZeros {
+  Floats scales, zeros;
+};
+
+// A panel of int4 is, for each group, a header word for each channel, and then words of eight weights.
+// A header word is the scale, with twice the zero in place of its last eight bits.
+struct Nibbles {
+  const char* at;
+  INLINE ScalesAndZeros scales_and_zeros(int half) const {
+    const Words words = load<Words>(at + half * sizeof(Words));
+    return {(Floats)(words & ~0xffu), __builtin_convertvector((Ints)(words & 0xff), Floats) * 0.5f};
+  }
+  INLINE void begin_group() { advance(); }
+  INLINE void begin_block() {}
+  INLINE Words next(int half, bool odd_step) {
+    const Words words = load<Words>(at + half * sizeof(Words));
+    if (half && odd_step) advance();
+    return (odd_step ? words >> 4 : words) & 0x0f0f0f0f;
+  }
+  INLINE void advance() {
+    UNROLL for (int line = 0; line < kStepBytes; line += 64)
+      prefetch_to_l2(at + kCompressedAhead + line);
+    at += kStepBytes;
+  }
+};
+
+// A panel of sparse int8 is, for each block, a bit for each weight, and then those that are not zero.
+struct Bitmasks {
+  const char *at, *masks = nullptr;
+  INLINE ScalesAndZeros scales_and_zeros(int) const { return {splat(1), splat(kSparseZero)}; }
+  INLINE void begin_group() {}
+  INLINE void begin_block() {
+    prefetch_to_l2(at + kCompressedAhead);
+    prefetch_to_l2(at + kCompressedAhead + 64);
+    masks = std::exchange(at, at + kBlock * kPanel / 8);
+  }
+  template <class F = Unsigned>  // only some instruction sets can expand
+  INLINE Words next(int, bool) {
+    const uint64_t mask = load<uint64_t>(std::exchange(masks, masks + 8));
+    prefetch_to_l2(at + kCompressedAhead);
+    return F::expand(mask, load<Words>(std::exchange(at, at + __builtin_popcountll(mask))));
+  }
+};
+
+// A panel of 2:4 int8 is, for each block, a word of places for each channel, and then four words of weights.
+// Those are the two that are kept of every four columns. Byte b of word w has its place in bits 2w of byte b.
+struct Pairs {
+  const char* at;
+  INLINE ScalesAndZeros scales_and_zeros(int) const { return {splat(1), splat(0)}; }
+  INLINE void begin_group() {}
+};
+constexpr int kPairWords = kBlock / 8, kPairBlockBytes = (1 + kPairWords) * kStepBytes;
+
+// As a linear layer sees any of them: the tile's sums come out as floats, with the groups' scales applied.
+template <class PanelReader>
+struct Grouped {
+  static constexpr int kPerWord = 4, kRows = Unsigned::kRows;
+  using Reader = PanelReader;
+  using Value = Unsigned::Value;
+  using Sum = Floats;
+  static INLINE Floats total(Sum sum, Ints) { return sum; }
+};
+
+using Int4 = Grouped<Nibbles>;
+// Machine::new_weight refuses a format that its instruction set has no reader for.
+using Sparse = Grouped<std::conditional_t<kLanes == 16, Bitmasks, Nibbles>>;
+using TwoOfFour = Grouped<std::conditional_t<kLanes == 8, Pairs, Nibbles>>;
+
+template <class F>
+constexpr bool kGrouped =
+    std::is_same_v<F, Int4> || std::is_same_v<F, Sparse> || std::is_same_v<F, TwoOfFour>;
+
+// [tile][group][row in tile]
+INLINE GroupScale* tile_groups(const Weight& weight, const Operand& operand, int row) {
+  return operand.groups + static_cast<size_t>(row - row % Unsigned::kRows) * weight.groups();
+}
+
+template <class Reader, int TileRows>
+INLINE void multiply_block(Reader& reader, const char* block, Unsigned::Sum (&sums)[TileRows][2]) {
+  using F = Unsigned;
+  constexpr int kParts = sizeof(F::Value), kRowBytes = kBlock * kParts, kWordBytes = 4 * kParts;
+  reader.begin_block();
+  PRAGMA(GCC unroll 1)
+  for (const char* input = block; input < block + kRowBytes; input += 2 * kWordBytes) {
+    UNROLL for (int step = 0; step < 2; ++step) {
+      const Words left_words = reader.next(0, step), right_words = reader.next(1, step);
+      UNROLL for (int part = 0; part < kParts; ++part) {
+        const auto left = F::widen(left_words, part), right = F::widen(right_words, part);
+        UNROLL for (int row = 0; row < TileRows; ++row) {
+          const Words word = load<uint32_t>(input + row * kRowBytes + step * kWordBytes + part * 4) - Words{};
+          sums[row][0] = F::accumulate(sums[row][0], word, left);
+          sums[row][1] = F::accumulate(sums[row][1], word, right);
+        }
+      }
+    }
+  }
+}
+
+// Nothing is expanded: a shuffle brings each weight its input, so the zeros are not multiplied either.
+template <int TileRows, class F = Unsigned>
+INLINE void multiply_block(Pairs& reader, const char* block, Unsigned::Sum (&sums)[TileRows][2]) {
+  const char* at = std::exchange(reader.at, reader.at + kPairBlockBytes);
+  UNROLL for (int line = 0; line < kPairBlockBytes; line += 64)
+    prefetch_to_l2(at + kCompressedAhead + line);
+  UNROLL for (int half = 0; half < 2; ++half, at += sizeof(Words)) {
+    UNROLL for (int word = 0; word < kPairWords; ++word) {
+      const Words places = (load<Words>(at) >> 2 * word & 0x03030303) | 0x04040000;
+      const Words weights = load<Words>(at + (1 + word) * kStepBytes);
+      UNROLL for (int row = 0; row < TileRows; ++row)
+        sums[row][half] =
+            F::accumulate_picked(sums[row][half], block + row * kBlock + 8 * word, places, weights);
+    }
+  }
+}
+
+template <class Reader, int TileRows>
+void multiply_group_tile(const Weight& weight, const char* panel, const Unsigned::Value* inputs,
+                         const GroupScale* groups, Floats (*out)[2]) {
+  using F = Unsigned;
+  const char* block = reinterpret_cast<const char*>(inputs);
+  const int group_blocks = weight.group / kBlock;
+  Floats totals[TileRows][2] = {};
+  Reader reader = {panel};
+  for (int left = weight.groups(); left > 0; --left, groups += F::kRows) {
+    const Reader header = reader;
+    reader.begin_group();
+    F::Sum sums[TileRows][2] = {};
+    for (int blocks = group_blocks; blocks > 0; --blocks, block += F::kRows * kBlock * sizeof(F::Value))
+      multiply_block(reader, block, sums);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto [scales, zeros] = header.scales_and_zeros(half);
+      UNROLL for (int row = 0; row < TileRows; ++row) {
+        const Floats product =
+            multiply_add(zeros, splat(groups[row].minus_sum), F::total(sums[row][half], Ints{}));
+        totals[row][half] = multiply_add(product, scales * groups[row].scale, totals[row][half]);
+      }
+    }
+  }
+  std::memcpy(out, totals, sizeof totals);
+}
+
+template <class F, size_t... Index>
+INLINE void multiply_groups(int rows, const Weight& weight, const char* panel, const Operand& operand,
+                            int first_row, Floats (*out)[2], std::index_sequence<Index...>) {
+  static constexpr decltype(&multiply_group_tile<Nibbles, 1>) kTiles[] = {
+      multiply_group_tile<typename F::Reader, Index + 1>...};
+  kTiles[rows - 1](weight, panel, operand_tile<F>(operand, first_row, weight.padded_width),
+                   tile_groups(weight, operand, first_row), out);
+}
+
+// Like `rotate`, for weights that are rotated and for those that are not.
+INLINE float align_with(const Weight& weight, const float* values, const float* gain, int count, float* out) {
+  if (weight.rotated) return rotate(values, gain, count, out);
+  Floats largest = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load<Floats>(values + i) * (gain ? load<Floats>(gain + i) : splat(1));
+    store(out + i, x);
+    largest = maximum(largest, (Floats)((Words)x & 0x7fffffff));
+  }
+  return max_lanes(largest);
+}
+
+void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, const Operand& operand,
+                    int first_row, int end_row, float* scratch) {
+  using F = Unsigned;
+  const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
+  for (int row = first_row; row < end_row; ++row) {
+    const float* values = rows.row(row);
+    const float factor = gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
+    operand.scales[row] = weight.rotated ? factor / (kRotationGain * kRotationGain) : factor;
+    F::Value* tile = operand_tile<F>(operand, row, weight.padded_width);
+    GroupScale* group = tile_groups(weight, operand, row) + row % F::kRows;
+    for (int first = 0; first < weight.padded_width; first += weight.group, group += F::kRows) {
+      const float largest = std::max(
+          align_with(weight, values + first, gain ? gain + first : nullptr, weight.group, scratch), 1e-20f);
+      Floats sum = {};
+      for (int i = 0; i < weight.group; i += kLanes) {
+        const Floats whole = nearest_whole(load<Floats>(scratch + i) * (127 / largest));
+        F::put(tile + tile_offset<F>(row % F::kRows, first + i), whole);
+        sum += whole;
+      }
+      *group = {largest / 127, -sum_lanes(sum)};
+    }
+  }
+}
+
+INLINE Floats quantise(Floats values, const ScaleAndZero& quant, float top) {
+  const Floats steps = maximum(values * (1 / quant.scale) + quant.zero, splat(0));
+  return nearest_whole(steps < top ? steps : splat(top));
+}
+
+// Sixteen steps around zero. Clipping the largest values a little usually serves all the others better.
+INLINE ScaleAndZero best_scale(const float* values, int count, float largest) {
+  ScaleAndZero best = {};
+  float least_error = INFINITY;
+  for (int twentieths = 20; twentieths >= 12; --twentieths) {
+    const ScaleAndZero quant = {std::max(largest, 1e-20f) * twentieths / 150, 7.5f};
+    Floats squares = {};
+    for (int i = 0; i < count; i += kLanes) {
+      const Floats x = load<Floats>(values + i);
+      const Floats error = x - (quantise(x, quant, 15) - quant.zero) * quant.scale;
+      squares = multiply_add(error, error, squares);
+    }
+    if (const float error = sum_lanes(squares); error < least_error) least_error = error, best = quant;
+  }
+  return best;
+}
+
+// `row` is padded. `stored` is null, or the quant that a checkpoint has for each group.
+void pack_int4(const Weight& weight, int channel, float* row, const ScaleAndZero* stored) {
+  char* to = first_word(weight, channel);
+  weight.scales[channel] = 1;
+  for (int group = 0; group < weight.groups(); ++group, row += weight.group) {
+    const float largest = align_with(weight, row, nullptr, weight.group, row);
+    const ScaleAndZero quant = stored ? stored[group] : best_scale(row, weight.group, largest);
+    store(to, (load<uint32_t>(&quant.scale) & ~0xffu) | static_cast<uint32_t>(2 * quant.zero));
+    to += kStepBytes;
+    for (int i = 0; i < weight.group; i += kLanes)
+      store(row + i, __builtin_convertvector(quantise(load<Floats>(row + i), quant, 15), Ints));
+    for (int first = 0; first < weight.group; first += 8, to += kStepBytes) {
+      uint32_t word = 0;
+      UNROLL for (int i = 0; i < 8; ++i)
+        word |= load<uint32_t>(row + first + i) << (i % 4 * 8 + i / 4 * 4);
+      store(to, word);
+    }
+  }
+}
+
+// Overwrites the start of a padded row with signed bytes, in which a zero stays one.
+INLINE const int8_t* narrow_unrotated(const Weight& weight, int channel, float* row,
+                                      const ScaleAndZero* stored) {
+  const float largest = std::max(align_with(weight, row, nullptr, weight.padded_width, row), 1e-20f);
+  const ScaleAndZero quant = {stored ? stored->scale : largest / 127, kSparseZero};
+  weight.scales[channel] = quant.scale;
+  int8_t* bytes = reinterpret_cast<int8_t*>(row);
+  for (int i = 0; i < weight.padded_width; i += kLanes) {
+    using Bytes = int8_t __attribute__((vector_size(kLanes)));
+    const Floats whole = quantise(load<Floats>(row + i), quant, 255) - quant.zero;
+    store(bytes + i, __builtin_convertvector(__builtin_convertvector(whole, Ints), Bytes));
+  }
+  return bytes;
+}
+
+// As dense bytes, which Machine::squeeze compresses once every channel is there.
+void pack_sparse(const Weight& weight, int channel, float* row, const ScaleAndZero* stored) {
+  const int8_t* bytes = narrow_unrotated(weight, channel, row, stored);
+  char* to = first_word(weight, channel);
+  for (int i = 0; i < weight.padded_width; i += 4, to += kStepBytes) std::memcpy(to, bytes + i, 4);
+}
+
+// The caller has seen that no four columns hold more than two weights.
+void pack_pairs(const Weight& weight, int channel, float* row, const ScaleAndZero* stored) {
+  const int8_t* bytes = narrow_unrotated(weight, channel, row, stored);
+  char* to = first_word(weight, channel);
+  for (int block = 0; block < weight.padded_width / kBlock; ++block, to += kPairBlockBytes) {
+    uint32_t places = 0;
+    UNROLL for (int four = 0; four < kBlock / 4; ++four, bytes += 4) {
+      const int word = four / 2, byte = four % 2 * 2;
+      const int first = !bytes[0] * (1 + !bytes[1]), last = 3 - !bytes[3] * (1 + !bytes[2]);
+      char* pair = to + (1 + word) * kStepBytes + byte;
+      pair[0] = bytes[first];
+      pair[1] = last == first ? 0 : bytes[last];
+      places |= static_cast<uint32_t>(first | last << 8) << (8 * byte + 2 * word);
+    }
+    store(to, places);
+  }
+}

@@ -1,0 +1,174 @@
+// Linear layers: packing weights, preparing inputs, and the matmul with what follows it fused in.
+
+template <class F>
+void pack_as(const Weight& weight, int channel, float* scratch) {
+  const Narrowed narrowed = narrow<F::kPerWord>(scratch, weight.padded_width);
+  weight.scales[channel] = narrowed.scale;
+  weight.sums[channel] = narrowed.sum;
+  char* to = first_word(weight, channel);
+  for (int word = 0; word < weight.padded_width / F::kPerWord; ++word)
+    std::memcpy(to + word * kStepBytes, scratch + word, 4);
+}
+
+void pack(const Weight& weight, int channel, const float* values, const ScaleAndZero* stored,
+          float* scratch) {
+  const auto pad = [&] {
+    std::fill(std::copy_n(values, weight.width, scratch), scratch + weight.padded_width, 0.f);
+  };
+  if (weight.exact) {
+    pad();
+    narrow<2>(scratch, weight.padded_width);
+    std::memcpy(weight.exact.get() + size_t{2} * weight.width * channel, scratch, 2 * weight.width);
+  }
+  pad();
+  if (weight.format == Format::int4) return pack_int4(weight, channel, scratch, stored);
+  if (weight.format == Format::sparse_int8) return pack_sparse(weight, channel, scratch, stored);
+  if (weight.format == Format::two_of_four) return pack_pairs(weight, channel, scratch, stored);
+  FOR_FORMAT(weight.format, pack_as, weight, channel, scratch);
+}
+
+// One channel as float32 again: an embedding is a row of a packed matrix, which lm_head may share.
+void unpack(const Weight& weight, int channel, float* values) {
+  if (weight.exact) {
+    for (int i = 0; i < weight.width; ++i) values[i] = weight.exact_value(channel, i);
+    return;
+  }
+  const char* from = first_word(weight, channel);
+  for (size_t word = 0; word < weight.panel_bytes / kStepBytes; ++word, from += kStepBytes) {
+    if (weight.format == Format::float32) {
+      values[word] = load<float>(from);
+    } else if (weight.format == Format::bfloat16) {
+      store(values + 2 * word, load<uint32_t>(from) << 16);
+      store(values + 2 * word + 1, load<uint32_t>(from) & 0xffff0000);
+    } else {
+      UNROLL for (int i = 0; i < 4; ++i)
+        values[4 * word + i] = load<int8_t>(from + i);
+    }
+  }
+  if (weight.format != Format::int8) return;
+  rotate(values, nullptr, weight.padded_width, values);
+  for (int i = 0; i < weight.width; ++i) values[i] *= weight.scales[channel] / kRotationGain;
+  std::fill(values + weight.width, values + weight.padded_width, 0.f);
+}
+
+// RMSNorm, rotation and quantising in one visit to each row.
+template <class F>
+void prepare_as(const Rows& rows, const Norm& norm, const Operand& operand, int first_row, int end_row,
+                float* scratch) {
+  const int width = round_up(rows.width, kRotation);
+  const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
+  for (int row = first_row; row < end_row; ++row) {
+    const float* values = rows.row(row);
+    const float factor = gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
+    typename F::Value* to = operand_tile<F>(operand, row, width) + tile_offset<F>(row % F::kRows, 0);
+    if constexpr (F::kPerWord == 4) {
+      const Quantiser quantiser(rotate(values, gain, width, scratch), input_steps<F>(width));
+      operand.scales[row] = factor * quantiser.scale;
+      for (int i = 0; i < width; i += kBlock, to += F::kRows * kBlock) {
+        UNROLL for (int j = 0; j < kBlock; j += kLanes) {
+          if (j % 16 == 0)
+            __builtin_prefetch(values + rows.stride + i + j);  // another core may have written it
+          F::put(to + j, load<Floats>(scratch + i + j) * quantiser.steps);
+        }
+      }
+    } else {
+      for (int i = 0; i < width; i += kLanes) {
+        const Floats x = load<Floats>(values + i);
+        F::put(to + tile_offset<F>(0, i), gain ? x * factor * load<Floats>(gain + i) : x);
+      }
+    }
+  }
+}
+
+void prepare(const Weight& weight, const Rows& rows, const Norm& norm, const Operand& operand, int first_row,
+             int end_row, float* scratch) {
+  if (is_grouped(weight.format))
+    return prepare_groups(weight, rows, norm, operand, first_row, end_row, scratch);
+  FOR_FORMAT(weight.format, prepare_as, rows, norm, operand, first_row, end_row, scratch);
+}
+
+void keep_best(const Linear& linear, int row, int first_token, Floats logits, Best& best) {
+  for (int lane = 0, token = first_token; lane < kLanes && token < linear.weight->channels; ++lane, ++token) {
+    const Candidate candidate = {logits[lane], token};
+    if (!candidate.beats(best.last())) continue;
+    if (linear.bans[row] && std::count(linear.banned->begin(), linear.banned->end(), token)) continue;
+    best.offer(candidate);
+  }
+}
+
+template <class F, Epilogue E>
+void multiply_panel(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
+  const Weight& weight = *linear.weight;
+  const Rows output = linear.output;
+  const int channel = panel * kPanel, column = E == Epilogue::gate ? channel / 2 : channel;
+  const int steps = weight.panel_bytes / kStepBytes, tiles = divide_up(end_row - first_row, F::kRows);
+  const char* weights = weight.memory.get() + weight.start(panel);
+  typename F::Sum sums[F::kRows][2];
+  // The tiles share out the prefetching of the next panel, which keeps memory busy at an even pace. A lone
+  // tile is bound by memory, and does best looking only as far ahead as its rows need to hide the latency.
+  Span span = {weights, weights + (tiles == 1 ? kStreamAhead * (end_row - first_row) : weight.panel_bytes)};
+  const Matmul matmul = {&span, 1, weight.padded_width / kBlock, divide_up(kStepBytes, tiles), sums, 2};
+  for (int first = first_row; first < end_row; first += F::kRows, span.ahead += matmul.ahead_bytes * steps) {
+    const int rows = std::min(F::kRows, end_row - first);
+    if constexpr (E != Epilogue::argmax) {
+      for (int row = first; row < first + rows; ++row) {
+        __builtin_prefetch(output.row(row) + column, 1);
+        if (kStepBytes > 64 && E != Epilogue::gate) __builtin_prefetch(output.row(row) + column + kLanes, 1);
+      }
+    }
+    if constexpr (kGrouped<F>)
+      multiply_groups<F>(rows, weight, weights, linear.input, first, sums,
+                         std::make_index_sequence<F::kRows>());
+    else
+      multiply_rows<F>(rows, operand_tile<F>(linear.input, first, weight.padded_width), matmul);
+    const Ints weight_sums[2] = {load<Ints>(weight.sums + channel),
+                                 load<Ints>(weight.sums + channel + kLanes)};
+    const Floats scales[2] = {load<Floats>(weight.scales + channel),
+                              load<Floats>(weight.scales + channel + kLanes)};
+    const Floats bias[2] = {load<Floats>(weight.bias + channel),
+                            load<Floats>(weight.bias + channel + kLanes)};
+    const float* row_scales = linear.input.scales;
+    for (int row = first; row < first + rows; ++row) {
+      Floats y[2];
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const Floats total = F::total(sums[row - first][half], weight_sums[half]);
+        y[half] = F::kPerWord == 4 ? multiply_add(total, scales[half] * row_scales[row], bias[half])
+                                   : total + bias[half];
+      }
+      if constexpr (E == Epilogue::gate) {
+        store(output.row(row) + column, silu<F::kPerWord == 1>(y[0]) * y[1]);
+      } else if constexpr (E == Epilogue::argmax) {
+        UNROLL for (int half = 0; half < 2; ++half)
+          if (any_at_least(y[half], best[row].last().logit))
+            keep_best(linear, row, channel + half * kLanes, y[half], best[row]);
+      } else {
+        UNROLL for (int half = 0; half < 2; ++half) {
+          float* to = output.row(row) + column + half * kLanes;
+          store(to, E == Epilogue::add ? y[half] + load<Floats>(to) : y[half]);
+        }
+      }
+    }
+  }
+}
+
+template <class F>
+void multiply_as(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
+  switch (linear.epilogue) {
+    case Epilogue::store:
+      return multiply_panel<F, Epilogue::store>(linear, panel, first_row, end_row, best);
+    case Epilogue::add:
+      return multiply_panel<F, Epilogue::add>(linear, panel, first_row, end_row, best);
+    case Epilogue::gate:
+      return multiply_panel<F, Epilogue::gate>(linear, panel, first_row, end_row, best);
+    case Epilogue::argmax:
+      return multiply_panel<F, Epilogue::argmax>(linear, panel, first_row, end_row, best);
+  }
+}
+
+void multiply(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
+  const Format format = linear.weight->format;
+  if (format == Format::int4) return multiply_as<Int4>(linear, panel, first_row, end_row, best);
+  if (format == Format::sparse_int8) return multiply_as<Sparse>(linear, panel, first_row, end_row, best);
+  if (format == Format::two_of_four) return multiply_as<TwoOfFour>(linear, panel, first_row, end_row, best);
+  FOR_FORMAT(format, multiply_as, linear, panel, first_row, end_row, best);
+}

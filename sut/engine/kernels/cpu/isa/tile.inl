@@ -1,0 +1,93 @@
+// The register tile: a few rows of activations times a panel. All but grouped weights run on it.
+// An output is summed in one fixed order, so it does not depend on the rows beside it.
+
+constexpr int kBlock = kPageTokens;  // values of one row that lie together
+
+// Where a row's value lies in a tile. Rows are interleaved by block, so the inner loop needs one pointer.
+template <class F>
+INLINE size_t tile_offset(int row, unsigned column) {
+  return (static_cast<size_t>(column / kBlock) * F::kRows + row) * kBlock + column % kBlock;
+}
+
+template <class F>
+INLINE typename F::Value* operand_tile(const Operand& operand, int row, int padded_width) {
+  return reinterpret_cast<typename F::Value*>(operand.data) +
+         static_cast<size_t>(row - row % F::kRows) * padded_width;
+}
+
+INLINE char* first_word(const Weight& weight, int channel) {
+  return weight.memory.get() + channel / kPanel * weight.panel_bytes + channel % kPanel * 4;
+}
+
+// Part of a panel, and memory to prefetch while it is multiplied.
+struct Span {
+  const char* weights;
+  const char* ahead;
+};
+
+struct Matmul {
+  const Span* spans;
+  int span_count, span_blocks;
+  int ahead_bytes;  // how far the prefetch moves with each step
+  void* sums;       // two vectors per row
+  int sums_stride;  // in vectors
+};
+
+template <class F, int TileRows>
+void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
+  constexpr int kParts = sizeof(typename F::Value) * F::kPerWord / 4;
+  constexpr int kRowBytes = kBlock * sizeof(typename F::Value);
+  typename F::Sum sums[TileRows][2] = {};
+  const char* block = reinterpret_cast<const char*>(inputs);
+  const size_t ahead_bytes = matmul.ahead_bytes;
+  for (const Span* span = matmul.spans; span < matmul.spans + matmul.span_count; ++span) {
+    const char *weights = span->weights, *ahead = span->ahead;
+    for (int blocks = matmul.span_blocks; blocks > 0; --blocks, block += F::kRows * kRowBytes) {
+      PRAGMA(GCC unroll 2)
+      for (const char* input = block; input < block + kRowBytes; input += kParts * 4) {
+        prefetch_to_l2(ahead);
+        if (kStepBytes > 64) prefetch_to_l2(ahead + 64);
+        ahead += ahead_bytes;
+        UNROLL for (int part = 0; part < kParts; ++part) {
+          const auto left = F::widen(load<Words>(weights), part);
+          const auto right = F::widen(load<Words>(weights + sizeof(Words)), part);
+          UNROLL for (int row = 0; row < TileRows; ++row) {
+            const Words word = load<uint32_t>(input + row * kRowBytes + part * 4) - Words{};
+            sums[row][0] = F::accumulate(sums[row][0], word, left);
+            sums[row][1] = F::accumulate(sums[row][1], word, right);
+          }
+        }
+        weights += kStepBytes;
+      }
+    }
+  }
+  auto* out = static_cast<typename F::Sum*>(matmul.sums);
+  const size_t stride = matmul.sums_stride;
+  UNROLL for (int row = 0; row < TileRows; ++row) {
+    out[row * stride] = sums[row][0];
+    out[row * stride + 1] = sums[row][1];
+  }
+}
+
+template <class F, size_t... Index>
+INLINE void multiply_rows(int rows, const typename F::Value* inputs, const Matmul& matmul,
+                          std::index_sequence<Index...>) {
+  static constexpr void (*kTiles[])(const typename F::Value*,
+                                    const Matmul&) = {multiply_tile<F, Index + 1>...};
+  kTiles[rows - 1](inputs, matmul);
+}
+
+template <class F>
+INLINE void multiply_rows(int rows, const typename F::Value* inputs, const Matmul& matmul) {
+  multiply_rows<F>(rows, inputs, matmul, std::make_index_sequence<F::kRows>());
+}
+
+#define FOR_FORMAT(format, function, ...)                         \
+  (format == Format::int8       ? function<Int8>(__VA_ARGS__)     \
+   : format == Format::bfloat16 ? function<BFloat16>(__VA_ARGS__) \
+                                : function<Float32>(__VA_ARGS__))
+
+int tile_rows(Format format) {
+  if (is_grouped(format)) return Unsigned::kRows;
+  return format == Format::int8 ? Int8::kRows : format == Format::bfloat16 ? BFloat16::kRows : Float32::kRows;
+}

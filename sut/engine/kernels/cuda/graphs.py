@@ -1,0 +1,83 @@
+"""Runs steps as CUDA graphs, without the host ever waiting for the step that it has just launched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import torch
+
+from sut.engine.kernels import Chunk, ForwardPass, Operations, StepSizes
+from sut.engine.kernels.cuda.attention import Attention
+from sut.engine.kernels.cuda.gpu import Gpu, Work
+from sut.engine.kernels.cuda.metadata import AttentionMetadata, Bucket, buckets
+from sut.engine.kernels.cuda.operations import CudaOperations
+from sut.progress import Watcher
+
+
+class CudaPass(ForwardPass):
+    def __init__(
+        self, gpu: Gpu, forward: Callable[[Operations], None], attention: Attention, max_rows: int, pages: int
+    ) -> None:
+        self._gpu, self._forward, self.attention = gpu, forward, attention
+        length = AttentionMetadata.length(max_rows, pages)
+        self._metadata = AttentionMetadata(
+            torch.zeros(length, dtype=torch.int32, device=gpu.device), max_rows
+        )
+        self._operations = CudaOperations(self._metadata, attention)
+        # Two of each, since the host writes a step's metadata before the GPU has read the last step's.
+        self._host_buffers = cycle(
+            [
+                (AttentionMetadata(gpu.pinned(length), max_rows), gpu.pinned(len(self._metadata.tokens)))
+                for _ in range(2)
+            ]
+        )
+        self.graphs: dict[Bucket, Work] = {}  # smallest first
+
+    def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
+        needed, stage = buckets(sizes.rows, sizes.sequences, sizes.block_size), "Capturing CUDA graphs"
+        if sizes.only_blocks:  # all of a block's rows but one are sampled
+            samples = min(sizes.sequences * sizes.block_size, sizes.rows)
+            blocks = {size._replace(sequences=size.rows) for size in needed if size.prefills}
+            needed, stage = {size for size in blocks if size.rows < 2 * samples + 32}, "Capturing the draft"
+        self.capture(needed, partial(watcher.progress, stage))
+
+    def describe(self) -> dict[str, Any]:
+        return {"cuda_graphs": len(self.graphs)}
+
+    def capture(
+        self, sizes: Collection[Bucket], progress: Callable[[int, int], None] = lambda done, total: None
+    ) -> None:
+        """Compiles, allocates and records all that steps of these sizes need. None may be under way."""
+        list(self._launch([], lambda: None))  # the passes below then have only padding to work on
+        for done, bucket in enumerate(sorted(sizes, reverse=True), 1):
+            self.graphs[bucket] = self._gpu.capture(partial(self._pass, bucket))
+            progress(done, len(sizes))
+        self.graphs = dict(sorted(self.graphs.items()))
+
+    def __call__(self, chunks: Sequence[Chunk]) -> Iterator[Any]:
+        size = Bucket.of(chunks)
+        return self._launch(
+            chunks, next(graph for bucket, graph in self.graphs.items() if bucket.holds(size))
+        )
+
+    def _pass(self, bucket: Bucket) -> None:
+        self._forward(self._operations.begin(bucket))
+
+    def _launch(self, chunks: Sequence[Chunk], graph: Work) -> Iterator[Any]:
+        metadata, sampled = next(self._host_buffers)
+        metadata.write(chunks, self.attention.tile_tokens)
+
+        def work() -> None:
+            self._metadata.buffer.copy_(metadata.buffer, non_blocking=True)
+            graph()
+            sampled.copy_(self._operations.sampled, non_blocking=True)
+
+        def tokens(wait: Work, count: int) -> Iterator[Any]:
+            wait()
+            logits = self._operations.logits
+            yield from sampled[:count].tolist() if logits is None else logits[:count].cpu().float().numpy()
+
+        return tokens(self._gpu.submit(work), sum(chunk.samples for chunk in chunks))

@@ -1,0 +1,75 @@
+"""The Triton kernels as the model sees them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from sut.engine.kernels import CacheSpec, Kernels, Operations, plain_dtype
+from sut.engine.kernels.cuda.attention import Attention
+from sut.engine.kernels.cuda.gpu import Gpu
+from sut.engine.kernels.cuda.graphs import CudaPass
+from sut.engine.kernels.cuda.metadata import PAGE_TOKENS
+from sut.engine.kernels.cuda.operations import CudaWeight
+from sut.engine.kernels.cuda.rows import FP8, FP8_MAX
+from sut.engine.kernels.matrix import Matrix
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "fp8": FP8}
+
+
+class CudaKernels(Kernels):
+    page_tokens = PAGE_TOKENS
+    steps_ahead = 1
+
+    def __init__(self, gpu: Gpu, dtype: str, kv_dtype: str | None = None) -> None:
+        self.gpu, self.dtype = gpu, dtype
+        self.kv_dtype = kv_dtype or plain_dtype(dtype)
+        self._activations = DTYPES[plain_dtype(dtype)]
+        self.errors: dict[str, float] = {}  # of each operation against the reference, once checked
+
+    def pack(self, *matrices: Matrix) -> CudaWeight:
+        return self._pack(matrices, DTYPES[self.dtype])
+
+    def pack_gated(self, gate: Matrix, up: Matrix) -> CudaWeight:
+        return self.pack(gate, up)
+
+    def pack_vocabulary(self, matrix: Matrix, is_head: bool) -> CudaWeight:
+        return self._pack([matrix], self._activations)
+
+    def _pack(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> CudaWeight:
+        device, channels, width = self.gpu.device, sum(each.channels for each in matrices), matrices[0].width
+        values = torch.empty((channels, width), dtype=dtype, device=device)
+        scales = torch.empty((1, channels), dtype=torch.float32, device=device) if dtype == FP8 else None
+        end = 0
+        for matrix in matrices:
+            # With the checkpoint's own scales, rounding gives its own values again.
+            quant = (
+                matrix.quant
+                if matrix.quant and matrix.quant.dtype == "fp8" and matrix.quant.by_channel
+                else None
+            )
+            for channel, piece in matrix.pieces():
+                first, end, piece = end, end + len(piece), piece.to(device)
+                if scales is not None:
+                    own = piece.abs().amax(1).clamp(min=1e-30) / FP8_MAX.value
+                    scales[0, first:end] = (
+                        quant.scales[channel : channel + len(piece), 0].to(device) if quant else own
+                    )
+                    piece = piece / scales[0, first:end, None]
+                values[first:end] = piece
+        if all(matrix.bias is None for matrix in matrices):
+            return CudaWeight(values, scales, None)
+        biases = [torch.zeros(matrix.channels) if matrix.bias is None else matrix.bias for matrix in matrices]
+        return CudaWeight(values, scales, torch.cat(biases).to(device, self._activations))
+
+    def build(self, forward: Callable[[Operations], None], cache: CacheSpec, max_rows: int) -> CudaPass:
+        """The pass runs once it has been prepared, which is also when the cache is allocated."""
+        attention = Attention(cache, DTYPES[self.kv_dtype], self.gpu.device, self.gpu.processors)
+        return CudaPass(self.gpu, forward, attention, max_rows, cache.pages)
+
+    def describe(self) -> dict[str, Any]:
+        errors = {name: float(f"{error:.2g}") for name, error in self.errors.items()}
+        return {"triton": triton.__version__, "kernel_errors": errors}

@@ -1,0 +1,40 @@
+"""The model families of the native engine, and the one decoder that runs them all."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from qsl import InputError
+from sut.engine.models.config import ModelConfig, Unsupported
+from sut.engine.models.family import Family
+from sut.engine.models.llama import Llama
+from sut.engine.models.mistral import Mistral
+from sut.engine.models.qwen import Qwen2, Qwen3
+from sut.engine.weights.compression import COMPRESSED_TENSORS, quant_method
+
+# By config.json's model_type.
+FAMILIES: dict[str, type[Family]] = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}
+
+
+def read_config(settings: Mapping[str, Any]) -> ModelConfig:
+    """From config.json's keys. Raises Unsupported for a sound model that the native engine cannot run."""
+    if (model_type := str(settings.get("model_type"))) not in FAMILIES:
+        raise Unsupported(f"it runs {', '.join(FAMILIES)} models, and this is {model_type}")
+    if (method := quant_method(settings)) != COMPRESSED_TENSORS:
+        raise Unsupported(f"of quantised checkpoints it reads {COMPRESSED_TENSORS}, and this is {method}")
+    try:
+        return FAMILIES[model_type].model_validate(settings).to_config()
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"])) or "its RoPE"
+        raise InputError(f"The model's config.json cannot be used: {where}: {fault['msg']}.") from error
+
+
+class Architecture(ModelConfig):
+    """The name that release 0.1.0 gave the model config."""
+
+    @staticmethod
+    def of(config: Any) -> ModelConfig:
+        """From a transformers config."""
+        return read_config(config.to_dict())

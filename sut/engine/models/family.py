@@ -1,0 +1,89 @@
+"""The keys of config.json that all families share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, NonNegativeFloat, PositiveInt
+
+from qsl import InputError
+from sut.engine.models.config import ModelConfig, Unsupported, WeightNames
+from sut.engine.models.rope import ROPE_TYPES, Rope
+
+MAX_HEAD_DIM = 256
+
+
+class Family(BaseModel):
+    """A subclass adds its own keys. A file may omit any key, so each default must be that of transformers."""
+
+    vocab_size: PositiveInt = 32000
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: NonNegativeFloat = 1e-6
+    tie_word_embeddings: bool = False
+    max_position_embeddings: PositiveInt
+    # transformers 5 saves the first of these, and version 4 the others.
+    rope_parameters: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | None = None
+    rope_theta: float | None = 10000
+    partial_rotary_factor: float | None = None
+    original_max_position_embeddings: int | None = None
+
+    def to_config(self) -> ModelConfig:
+        raise NotImplementedError
+
+    def _config(
+        self, names: WeightNames, windows: tuple[int | None, ...] | None = None, **own: Any
+    ) -> ModelConfig:
+        """`own` are the fields of ModelConfig in which the family departs from their defaults."""
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
+        head_dim = self.head_dim or self.hidden_size // heads
+        if self.hidden_act != "silu":
+            raise Unsupported(f"it lacks the activation {self.hidden_act}")
+        rope = self._rope()
+        if head_dim > MAX_HEAD_DIM:
+            raise Unsupported(f"its heads hold at most {MAX_HEAD_DIM} values")
+        if heads % kv_heads or head_dim % 2 or not head_dim:
+            raise InputError(
+                "In the model's config, num_key_value_heads must divide num_attention_heads, "
+                "and a head's size must be even."
+            )
+        return ModelConfig(
+            vocab=self.vocab_size,
+            hidden=self.hidden_size,
+            intermediate=self.intermediate_size,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            windows=windows or (None,) * self.num_hidden_layers,
+            epsilon=self.rms_norm_eps,
+            tied=self.tie_word_embeddings,
+            rope=rope,
+            names=names,
+            **own,
+        )
+
+    def _rope(self) -> Rope:
+        stated = self.rope_scaling or self.rope_parameters or {}
+        kind = str(stated.get("rope_type", stated.get("type", "default")))
+        rotated_share = stated.get("partial_rotary_factor", self.partial_rotary_factor)
+        by_layer_type = any(isinstance(value, dict) for value in stated.values())
+        if kind not in ROPE_TYPES or rotated_share not in (None, 1) or by_layer_type:
+            found = stated | ({"partial_rotary_factor": rotated_share} if rotated_share else {})
+            raise Unsupported(f"it lacks this model's kind of RoPE ({found})")
+        context = self.max_position_embeddings
+        original = self.original_max_position_embeddings or stated.get("original_max_position_embeddings")
+        return Rope.model_validate(
+            {"rope_theta": self.rope_theta}
+            | stated
+            | {
+                "rope_type": kind,
+                "max_position_embeddings": context,
+                "original_max_position_embeddings": original or context,
+            }
+        )

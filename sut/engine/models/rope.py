@@ -1,0 +1,98 @@
+"""Rotary position embeddings. Each kind's float32 table equals transformers', bit for bit."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Each kind, with the keys that it needs. `dynamic` differs from `default` only beyond the model's context.
+ROPE_TYPES = {
+    "default": (),
+    "dynamic": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+}
+
+
+class Rope(BaseModel):
+    """The keys of config.json's rope_parameters, or of the older rope_scaling."""
+
+    model_config = ConfigDict(frozen=True)
+
+    rope_type: str
+    rope_theta: PositiveFloat
+    max_position_embeddings: PositiveInt
+    original_max_position_embeddings: PositiveInt  # the context before it was stretched
+    factor: PositiveFloat | None = None
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 4
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Rope:
+        for key in ROPE_TYPES[self.rope_type]:
+            if key not in self.model_fields_set or getattr(self, key) is None:
+                raise ValueError(f"{self.rope_type} RoPE needs {key}")
+        return self
+
+    def table(self, head_dim: int, positions: int) -> Tensor:
+        """[position, cosines then sines]"""
+        import torch
+
+        pairs = torch.arange(head_dim // 2).float()
+        periods = self.rope_theta ** (2 * pairs / head_dim)  # positions per radian
+        frequencies, gain = 1 / periods, 1.0
+        if self.rope_type == "linear":
+            frequencies = frequencies / self._stretch
+        elif self.rope_type == "llama3":
+            frequencies = self._llama3(frequencies)
+        elif self.rope_type == "yarn":
+            kept = 1 - self._yarn_ramp(pairs, head_dim)
+            frequencies = 1 / (self._stretch * periods) * (1 - kept) + frequencies * kept
+            gain = self._yarn_gain()
+        angles = torch.arange(positions).float()[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+
+    @property
+    def _stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+
+    def _llama3(self, frequencies: Tensor) -> Tensor:
+        """Pairs that turn often in the original context stay, slow ones are stretched, and the rest blend."""
+        turns = self.original_max_position_embeddings / (2 * math.pi / frequencies)
+        kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
+        return (1 - kept) * frequencies / self._stretch + kept * frequencies
+
+    def _yarn_ramp(self, pairs: Tensor, head_dim: int) -> Tensor:
+        """0 for the pairs that keep their frequency, rising to 1 for those that are fully stretched."""
+
+        def pair_that_turns(times: float) -> float:
+            period = self.original_max_position_embeddings / (times * 2 * math.pi)
+            return head_dim * math.log(period) / (2 * math.log(self.rope_theta))
+
+        first, last = pair_that_turns(self.beta_fast or 32), pair_that_turns(self.beta_slow or 1)
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_dim - 1)
+        return ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
+
+    def _yarn_gain(self) -> float:
+        def gain(weight: float) -> float:
+            return 0.1 * weight * math.log(max(self._stretch, 1)) + 1
+
+        if self.attention_factor is not None:
+            return self.attention_factor
+        return (
+            gain(self.mscale) / gain(self.mscale_all_dim) if self.mscale and self.mscale_all_dim else gain(1)
+        )

@@ -1,0 +1,188 @@
+"""Decides what will run, and refuses what cannot. It reads config files, and never weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qsl import InputError
+from sut.engine import memory
+from sut.engine.config import DraftChoice, EngineConfig, NativeConfig
+from sut.engine.devices.base import Device
+from sut.engine.kernels import plain_dtype
+from sut.engine.models import read_config
+from sut.engine.models.config import ModelConfig, Unsupported
+from sut.engine.speculative import ngram
+from sut.engine.speculative.dflash_config import DFlashConfig
+from sut.engine.weights.compression import Compression
+from sut.model_files import ModelFiles
+from sut.options import RunOptions
+from sut.progress import Watcher
+from sut.request import StopRules
+
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")  # all that the transformers engine has
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What the engine will be asked."""
+
+    rules: StopRules
+    prompt_lengths: np.ndarray = field(repr=False)
+    tpot: float | None = None  # the Server limit, in seconds
+
+
+def resolve_config(
+    options: RunOptions,
+    files: ModelFiles,
+    device: Device,
+    traffic: Traffic,
+    watcher: Watcher | None = None,
+    padded_batch: int = 16,
+) -> EngineConfig:
+    """The native engine where it can be used, and otherwise transformers, in batches of `padded_batch`."""
+    watcher, stored = watcher or Watcher(), files.stored_dtype
+    dtype = stored if options.dtype == "auto" else options.dtype
+    device.check_dtypes(options.dtype, options.kv_dtype)
+    if dtype not in (choices := (*FLOAT_DTYPES, *device.quantised_dtypes)):
+        raise InputError(
+            f"On {device.name} --dtype is one of {', '.join(choices)}, not {dtype}. Set --dtype or --device."
+        )
+    if not options.random_weights:
+        files.check_weights()
+    if options.engine != "transformers":
+        try:
+            model = _native_model(options, files, device, traffic.rules)
+        except Unsupported as obstacle:
+            _fall_back(str(obstacle), options.engine == "native" or dtype not in FLOAT_DTYPES, watcher)
+        else:
+            if not (missing := device.kernel_obstacle()):
+                return _native(options, files, device, traffic, model, dtype, watcher)
+            _fall_back(missing, options.engine == "native", watcher)
+        if dtype not in FLOAT_DTYPES:
+            dtype = stored if stored in FLOAT_DTYPES else "float32"
+            watcher.notice(f"Running in {dtype}, not {options.dtype}, which only the native engine has.")
+    _check_transformers(options, files, dtype, watcher)
+    # Each beam has a KV cache of its own.
+    batch_size = options.batch_size or max(1, padded_batch // traffic.rules.decoding.beams)
+    return EngineConfig(
+        device=device, dtype=dtype, batch_size=batch_size, random_weights=options.random_weights
+    )
+
+
+def check_memory(config: EngineConfig, files: ModelFiles, replicas: int | None = None) -> None:
+    """Refuses now what loading would find too large."""
+    device = config.device
+    if isinstance(config, NativeConfig):
+        free = device.replica_bytes(replicas) if replicas else device.free_bytes()
+        memory.kv_pages(config, memory.require_weights(config, config.model, free))
+    elif not replicas:
+        from sut.engine.hf.placement import check_room
+
+        check_room(config, files)
+
+
+def _native_model(options: RunOptions, files: ModelFiles, device: Device, rules: StopRules) -> ModelConfig:
+    if options.dtype == "float16" and not device.has_float16:
+        raise Unsupported("it has no float16 kernels")
+    if rules.decoding.method == "beams":
+        raise Unsupported("this run asks for beams, which it lacks")
+    if not options.random_weights and not files.has_safetensors:
+        raise Unsupported("it reads only safetensors checkpoints")
+    return read_config(files.settings)
+
+
+def _fall_back(obstacle: str, needs_native: bool, watcher: Watcher) -> None:
+    if needs_native:
+        raise InputError(f"This run needs the native engine, which cannot be used: {obstacle}.")
+    watcher.notice(f"Using the slower transformers engine. The native engine cannot be used: {obstacle}.")
+
+
+def _check_transformers(options: RunOptions, files: ModelFiles, dtype: str, watcher: Watcher) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise InputError(
+            f"Only the native engine runs {dtype}. Drop --engine transformers, or change --dtype."
+        )
+    if options.draft:
+        raise InputError("--draft needs the native engine, and this run would use transformers.")
+    if options.kv_dtype != "auto" or options.kv_memory:
+        watcher.notice("--kv-dtype and --kv-memory have no effect on the transformers engine.")
+
+    from sut.engine.hf.loading import require_causal_model
+
+    require_causal_model(files)
+
+
+def _native(
+    options: RunOptions,
+    files: ModelFiles,
+    device: Device,
+    traffic: Traffic,
+    model: ModelConfig,
+    dtype: str,
+    watcher: Watcher,
+) -> NativeConfig:
+    compression = Compression.of(files.settings)
+    if options.dtype == "auto":
+        dtype = _stored_precision(dtype, compression, device, watcher)
+    if options.kv_dtype not in ("auto", *device.kv_dtypes):
+        raise InputError(
+            f"On {device.name} --kv-dtype is one of {', '.join(device.kv_dtypes)}, not {options.kv_dtype}."
+        )
+    batch_size, step_tokens = device.step_limits(options.batch_size)
+    config = NativeConfig(
+        device=device,
+        dtype=dtype,
+        batch_size=batch_size,
+        random_weights=options.random_weights,
+        model=model,
+        compression=compression,
+        draft=_draft(options.draft, options.block_size, model) if options.draft else None,
+        rules=traffic.rules,
+        kv_dtype=plain_dtype(dtype) if options.kv_dtype == "auto" else options.kv_dtype,
+        kv_limit=(options.kv_memory or math.inf) * memory.GIB,
+        longest=int(traffic.prompt_lengths.max()) + traffic.rules.max_new_tokens,
+        step_tokens=step_tokens,
+        busy_tokens=_busy_tokens(traffic, batch_size, step_tokens) if options.scenario == "Offline" else 0,
+        tpot=traffic.tpot,
+        prefill_first=options.mode == "bench",
+    )
+    for each in config.models:
+        device.check_model(each, dtype)
+    return config
+
+
+def _stored_precision(dtype: str, compression: Compression | None, device: Device, watcher: Watcher) -> str:
+    """What `--dtype auto` means. `dtype` is that of the checkpoint's unquantised weights."""
+    if compression and compression.dtype:
+        name, quantised = compression.name, compression.dtype
+        if device.multiplies(quantised):
+            watcher.notice(f"The model is {name}, so it runs in {quantised}, with 8-bit activations.")
+            return quantised
+        watcher.notice(f"The model is {name}, which this hardware cannot multiply, so it is expanded.")
+    if dtype == "float16" and not device.has_float16:
+        watcher.notice("The checkpoint is float16, which the native engine holds exactly as float32.")
+        return "float32"
+    return dtype
+
+
+def _draft(name: str, block_size: int | None, target: ModelConfig) -> DraftChoice:
+    if name == "ngram":
+        return DraftChoice(name, block_size or ngram.BLOCK_SIZE)
+    files = ModelFiles(name)
+    dflash = DFlashConfig.of(files.settings, target, name)
+    if block_size == 1:
+        return DraftChoice(name, block_size)
+    files.check_weights()
+    if not files.has_safetensors:
+        raise InputError(f"The draft {name} cannot be used: its weights are not safetensors.")
+    return DraftChoice(name, block_size or dflash.block_size, dflash, files)
+
+
+def _busy_tokens(traffic: Traffic, batch_size: int, step_tokens: int) -> int:
+    """What Offline keeps in the KV cache once it flows. Answers may end early, so this assumes short ones."""
+    prompt, answer = traffic.prompt_lengths.mean(), min(0.75 * traffic.rules.max_new_tokens, 128)
+    in_flight = min(len(traffic.prompt_lengths), batch_size, step_tokens * answer / (prompt + answer))
+    return int(in_flight * (prompt + answer / 2))

@@ -1,0 +1,56 @@
+"""A DFlash draft's config.json, checked against the model that it is to draft for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qsl import InputError
+from sut.engine.models import read_config
+from sut.engine.models.config import ModelConfig, Unsupported
+
+
+@dataclass(frozen=True)
+class DFlashConfig:
+    model: ModelConfig
+    target_layers: tuple[int, ...]  # whose outputs it reads
+    mask_token: int
+    block_size: int
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], target: ModelConfig, name: str) -> DFlashConfig:
+        def field(key: str, default: Any = None) -> Any:
+            return (settings.get("dflash_config") or {}).get(key, settings.get(key, default))
+
+        def refuse(fault: str) -> InputError:
+            return InputError(f"The draft {name} cannot be used: {fault}.")
+
+        if (kinds := settings.get("architectures")) != ["DFlashDraftModel"]:
+            raise refuse(f"it is a {', '.join(kinds or ['plain model'])}, not a DFlashDraftModel")
+        try:
+            model = read_config(settings)
+        except Unsupported as obstacle:
+            raise refuse(f"the native engine cannot run it, since {obstacle}") from None
+        if any(model.windows) or field("is_causal") or field("input_embedding_scale", 1) != 1:
+            raise refuse("sliding_attention, is_causal and input_embedding_scale are not implemented")
+        made_for = field("num_target_layers", target.layers), model.hidden, model.vocab
+        if made_for != (sizes := (target.layers, target.hidden, target.vocab)):
+            raise refuse(f"its target's layers, width and vocabulary are {made_for}, and the model's {sizes}")
+        layers = field("target_layer_ids") or _spread(model.layers, target.layers)
+        block_size = field("block_size", 16)
+        if not (isinstance(layers, list) and all(layer in range(target.layers - 1) for layer in layers)):
+            raise refuse(f"its target_layer_ids {layers} must list layers before the model's last")
+        if block_size not in range(2, 65):
+            raise refuse(f"its block_size is {block_size}, and must be from 2 to 64")
+        if field("mask_token_id") not in range(target.vocab):
+            raise refuse("it has no mask_token_id within the vocabulary")
+        names = replace(model.names, layer="layers.{}.", final_norm="norm")
+        return cls(replace(model, names=names), tuple(layers), field("mask_token_id"), int(block_size))
+
+
+def _spread(count: int, target_layers: int) -> list[int]:
+    """The layers that a draft reads when its config lists none."""
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]

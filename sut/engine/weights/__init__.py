@@ -1,0 +1,1 @@
+"""Reading checkpoints, plain or compressed, into the kernels' layouts."""

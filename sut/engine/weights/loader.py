@@ -1,0 +1,42 @@
+"""Takes named weights from a checkpoint, checked against the sizes that the config implies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from sut.engine.kernels import Kernels, Norm, Weight
+from sut.engine.kernels.matrix import Matrix
+from sut.engine.weights.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Loader:
+    checkpoint: Checkpoint
+    kernels: Kernels
+
+    def matrix(self, name: str, channels: int, width: int, bias: bool = False) -> Matrix:
+        weight = f"{name}.weight", (channels, width)
+        offsets = self._vector(f"{name}.bias", channels) if bias else None
+        read, quant = self.checkpoint.reader(*weight), self.checkpoint.quant_params(*weight)
+        return Matrix(channels, width, read, offsets, quant)
+
+    def norm(self, name: str, width: int, epsilon: float) -> Norm:
+        return Norm(self._vector(f"{name}.weight", width), epsilon)
+
+    def vocabulary(self, matrix: Matrix, is_head: bool) -> tuple[Weight, torch.Tensor]:
+        """The embedding or lm_head, packed, and what to add to a token's vector to restore it.
+
+        The vectors share a large mean, which shifts all logits alike. Integers are more exact without it.
+        """
+        mean = torch.zeros(matrix.width)
+        if self.kernels.dtype in ("int8", "int4"):
+            # numpy adds in order, so the sum does not depend on the number of threads.
+            total = sum(piece.numpy().sum(0) for _, piece in matrix.pieces())
+            mean += torch.from_numpy(total) / matrix.channels
+        centred = replace(matrix, read=lambda *channels: matrix.read(*channels) - mean, quant=None)
+        return self.kernels.pack_vocabulary(centred, is_head), mean
+
+    def _vector(self, name: str, width: int) -> torch.Tensor:
+        return self.checkpoint.reader(name, (width,))(0, width)

@@ -1,0 +1,126 @@
+"""Our reading of config.json, with transformers' as the oracle."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from qsl import InputError
+from sut.engine.models import FAMILIES, read_config
+from sut.engine.models.config import Unsupported
+from sut.model_files import ModelFiles
+from tests import tiny
+
+ORIGINAL = {"original_max_position_embeddings": 256}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+def written(folder, **settings):
+    (folder / "config.json").write_text(json.dumps(settings))
+    return ModelFiles(str(folder))
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {},
+        {"num_attention_heads": 64},
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "head_dim": 32},
+        {"use_sliding_window": True},
+        {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 30},
+        {"sliding_window": None},
+    ],
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_omitted_keys_have_the_defaults_of_transformers(tmp_path, family, stated):
+    files = written(tmp_path, model_type=family, **stated)
+    ours, theirs = read_config(files.settings), files.config
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(theirs)
+    attention, mlp = model.model.layers[0].self_attn, model.model.layers[0].mlp
+    assert ours.parameters == sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
+    assert (ours.heads, ours.kv_heads) == (theirs.num_attention_heads, theirs.num_key_value_heads)
+    assert (ours.head_dim, ours.epsilon) == (attention.head_dim, theirs.rms_norm_eps)
+    assert [ours.qkv_bias, ours.out_bias, ours.mlp_bias] == [
+        linear.bias is not None for linear in (attention.q_proj, attention.o_proj, mlp.up_proj)
+    ]
+    assert ours.head_norms == hasattr(attention, "q_norm")
+    everywhere = theirs.sliding_window if family == "mistral" else None
+    windows = [getattr(layer.self_attn, "sliding_window", everywhere) for layer in model.model.layers]
+    assert list(ours.windows) == windows
+    assert (ours.rope.max_position_embeddings, ours.vocab) == (files.context, files.vocab_size)
+    assert files.eos == {theirs.eos_token_id} - {None}
+
+
+@pytest.mark.parametrize("head_dim", [24, 64, 128])
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {},
+        {"rope_theta": 500_000},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        {"rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        {"rope_scaling": LLAMA3 | ORIGINAL, "rope_theta": 5e5},
+        {"rope_scaling": LLAMA3 | {"factor": 32.0, "original_max_position_embeddings": 1000}},
+        {"rope_parameters": LLAMA3 | ORIGINAL | {"factor": 6.0, "rope_theta": 2e5}},
+        {"rope_scaling": YARN},
+        {"rope_scaling": YARN | ORIGINAL, "rope_theta": 1e6},
+        {"rope_scaling": YARN | ORIGINAL, "original_max_position_embeddings": 512},
+        {"rope_scaling": YARN | ORIGINAL | {"factor": None}},
+        {"rope_scaling": YARN | ORIGINAL | {"truncate": False, "beta_fast": 16.0, "beta_slow": 2.0}},
+        {"rope_scaling": YARN | ORIGINAL | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+        {"rope_scaling": YARN | ORIGINAL | {"attention_factor": 1.25}},
+    ],
+)
+def test_the_rope_table_equals_transformers_bit_for_bit(tmp_path, stated, head_dim):
+    files = written(tmp_path, model_type="llama", head_dim=head_dim, **stated)
+    rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(files.config)
+    cos, sin = (part[0, :, : head_dim // 2] for part in rotary(torch.zeros(1), torch.arange(900)[None]))
+    assert torch.equal(read_config(files.settings).rope.table(head_dim, 900), torch.cat([cos, sin], dim=1))
+
+
+@pytest.mark.parametrize(
+    ("stated", "reason"),
+    [
+        ({"model_type": "gpt2"}, "this is gpt2"),
+        ({"hidden_act": "gelu"}, "activation gelu"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "full_attention"),
+        ({"head_dim": 512}, "at most 256"),
+        ({"quantization_config": {"quant_method": "awq"}}, "this is awq"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 32}, "Ministral"),
+    ],
+)
+def test_what_the_native_engine_lacks_is_left_to_transformers(stated, reason):
+    with pytest.raises(Unsupported, match=reason):
+        read_config({"model_type": "llama"} | stated)
+
+
+@pytest.mark.parametrize(
+    ("stated", "named"),
+    [
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"rope_scaling": {"type": "linear"}}, "needs factor"),
+        ({"rope_theta": None}, "rope_theta"),
+        ({"quantization_config": "fp8"}, "quantization_config"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
+    ],
+)
+def test_a_faulty_key_is_named(stated, named):
+    with pytest.raises(InputError, match=named):
+        read_config({"model_type": "llama"} | stated)
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS | tiny.OFFICIAL_CONFIGS)
+def test_sizes_are_read_without_transformers_as_it_reads_them(tmp_path, family):
+    config = (tiny.CONFIGS | tiny.OFFICIAL_CONFIGS)[family]()
+    config.save_pretrained(tmp_path)
+    files = ModelFiles(str(tmp_path))
+    found = files.vocab_size, files.context, files.eos
+    assert found == (config.vocab_size, config.max_position_embeddings, {config.eos_token_id})
+    assert "config" not in vars(files)

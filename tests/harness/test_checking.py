@@ -1,0 +1,144 @@
+"""`sut check` refuses what a run would, a run does so before it downloads, and both start without torch."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import sut
+from sut import host
+from sut.model_files import ModelFiles
+from tests import tiny
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def options(tiny_llama, tiny_dataset, tmp_path):
+    def options(config=None, **given):
+        model = tiny_llama
+        if config:
+            model = shutil.copytree(tiny_llama, tmp_path / "model")
+            settings = json.loads((tiny_llama / "config.json").read_text()) | config
+            (model / "config.json").write_text(json.dumps(settings))
+        usual = {"model": model, "dataset": tiny_dataset, "device": "cpu", "max_new_tokens": 8}
+        return sut.RunOptions(**usual | {"out": tmp_path / "out"} | given)
+
+    return options
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"dtype": "fp8"}, "On the CPU --dtype is one of"),
+        ({"kv_dtype": "fp8"}, "On the CPU --kv-dtype is one of"),
+        ({"engine": "transformers", "draft": "ngram"}, "--draft needs the native engine"),
+        ({"dtype": "float16", "draft": "ngram"}, "--draft needs the native engine"),
+        ({"engine": "transformers", "dtype": "int8"}, "Only the native engine runs int8"),
+        ({"engine": "native", "dtype": "float16"}, "no float16 kernels"),
+        ({"dtype": "int8", "config": {"hidden_act": "gelu"}}, "lacks the activation gelu"),
+        ({"config": {"num_key_value_heads": 4}}, "must divide"),
+        ({"config": {"model_type": "vit"}}, "not a causal language model"),
+        ({"config": {"quantization_config": {"transform_config": {"u": 1}}}}, "transform_config"),
+        ({"kv_memory": 1e-4}, "The longest sample"),
+        (
+            {"random_weights": True, "config": {"num_hidden_layers": 10**7, "hidden_size": 6144}},
+            "weights need",
+        ),
+        ({"device": "hpu", "dtype": "int8"}, "A Gaudi runs float32, bfloat16 and fp8"),
+        ({"device": "endpoint"}, "add --endpoint"),
+    ],
+)
+def test_check_refuses_what_loading_would(options, given, message):
+    with pytest.raises(sut.InputError, match=message):
+        sut.check(options(**given))
+
+
+def test_check_refuses_a_draft_a_decoding_an_instruction_set_and_a_folder(
+    options, tiny_llama, tiny_dataset, tmp_path, monkeypatch
+):
+    with pytest.raises(sut.InputError, match="not a DFlashDraftModel"):
+        sut.check(options(draft=tiny_llama))
+    (beams := tmp_path / "beams.yaml").write_text(
+        "name: beams\ntoken_latencies: false\ngeneration: {max_new_tokens: 8, beams: 2}\n"
+    )
+    with pytest.raises(sut.InputError, match="listing 'beams'"):
+        sut.check(options(benchmark=beams, device="tests.backends:Echo"))
+    with pytest.raises(sut.InputError, match="write over its own dataset"):
+        sut.check(
+            options(dataset=shutil.copy(tiny_dataset, tmp_path / "trace.json"), out=tmp_path, overwrite=True)
+        )
+    monkeypatch.setenv("SUT_ISA", "sse9")
+    with pytest.raises(sut.InputError, match="SUT_ISA is sse9"):
+        sut.check(options())
+
+
+def test_check_gives_each_replica_its_share_of_memory(options, monkeypatch):
+    monkeypatch.setattr(host, "available_memory", lambda *_: 40 * 2**30)
+    alone = options({"num_hidden_layers": 2000, "hidden_size": 6144}, random_weights=True, threads=1)
+    assert sut.check(alone).device == "cpu"
+    with pytest.raises(sut.InputError, match=r"weights need 22\.5 GiB, and 20\.0 GiB are free"):
+        sut.check(replace(alone, replicas=2))
+
+
+def test_check_says_when_the_slower_engine_would_run(options):
+    sut.check(options({"hidden_act": "gelu"}), notices := tiny.Notices())
+    assert any("slower transformers engine" in message for message in notices.messages)
+
+
+def test_a_run_refuses_before_it_fetches_weights(smol, tiny_dataset, tmp_path, monkeypatch):
+    """The cache holds the model's small files alone, and the hub is switched off."""
+    snapshot = tmp_path / smol.folder.relative_to(smol.folder.parents[2])
+    shutil.copytree(smol.folder, snapshot, ignore=shutil.ignore_patterns("*.safetensors"))
+    (refs := snapshot.parents[1] / "refs").mkdir()
+    (refs / "main").write_text(snapshot.name)
+    (snapshot / "model.safetensors.index.json").write_text('{"weight_map": {"w": "model-1.safetensors"}}')
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    usual = {"model": smol.name, "dataset": tiny_dataset, "device": "cpu", "out": tmp_path / "out"}
+    with pytest.raises(sut.InputError, match=r"lacks the weight files|could not be downloaded"):
+        sut.run(sut.RunOptions(**usual))
+    with pytest.raises(sut.InputError, match="The longest sample"):
+        sut.run(sut.RunOptions(**usual, kv_memory=1e-4))
+
+
+def test_the_hub_tells_the_weights_format_with_no_download(smol, monkeypatch):
+    files = ModelFiles(smol.name)
+    monkeypatch.setattr(files, "_is_here", lambda name: False)
+    monkeypatch.setattr(files, "_download", None)
+    files.check_weights()
+    assert files.has_safetensors
+
+
+@pytest.mark.parametrize(
+    ("command", "unneeded"),
+    [
+        (["check", "--device", "cpu", "--dtype", "int8"], ["torch", "transformers"]),
+        (["run", "--device", "tests.backends:Echo", "--samples", "4"], ["torch", "transformers"]),
+        (["run", "--device", "cpu", "--samples", "4"], ["transformers"]),
+    ],
+)
+def test_commands_import_only_the_large_libraries_that_they_need(
+    tiny_llama, tiny_dataset, tmp_path, monkeypatch, command, unneeded
+):
+    for name in unneeded:
+        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    given = [
+        "--model",
+        tiny_llama,
+        "--dataset",
+        tiny_dataset,
+        "--max-new-tokens",
+        "4",
+        "--out",
+        tmp_path / "out",
+    ]
+    ended = subprocess.run(
+        [sys.executable, "-m", "sut", *command, *given], cwd=ROOT, capture_output=True, text=True
+    )
+    assert ended.returncode == 0, ended.stderr
