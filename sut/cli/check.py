@@ -5,12 +5,12 @@ from typer import Exit
 
 import sut.report
 from sut.cli import flags
-from sut.cli.run import with_run_flags
 
 
-@with_run_flags()
-def check(options: sut.RunOptions, json: flags.Json = False) -> None:
+@flags.with_flags(flags.offered(sut.RunOptions))
+def check(given: flags.Given, json: flags.Json = False) -> None:
     """Say what `sut run` would do with these flags, and what is wrong, without loading weights."""
+    options = sut.RunOptions(**given)
     with sut.report.ProgressDisplay() as display:
         found = sut.check(options, display)
     print(dumps(asdict(found), indent=2) if json else sut.report.check_summary(found))

@@ -7,17 +7,17 @@ from typer import Argument, Exit, Option
 
 import sut.report
 from sut.cli import flags
-from sut.cli.run import with_run_flags
 
 
-@with_run_flags("accuracy", "samples", "audit_conf")
+@flags.with_flags(flags.offered(sut.RunOptions, without=("accuracy", "samples", "audit_conf")))
 def compliance(
-    options: sut.RunOptions,
+    given: flags.Given,
     test: Annotated[str, Argument(help="TEST06, TEST07 or TEST09.")],
     logs: Annotated[Path | None, Option(help="Verify this run, from any SUT, and make none.")] = None,
     json: flags.Json = False,
 ) -> None:
     """Run a compliance test, verify it, and write the files that the checker reads."""
+    options = sut.RunOptions(**given)
     with sut.report.ProgressDisplay() as display:
         result = None if logs else sut.run_compliance(test, options, display)
         if result and result.status == "failed":

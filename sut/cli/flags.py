@@ -1,18 +1,77 @@
-"""Flags that mean the same in several commands."""
+"""Makes the declared flags into the parameters of a command's function, which is what typer reads."""
 
+import inspect
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-Model = Annotated[
-    str | None, Option("--model", "--model-path", help="Hub id or folder. Overrides the benchmark's.")
-]
-Dataset = Annotated[
-    Path | None, Option("--dataset", "--dataset-path", help="Dataset file. Overrides the benchmark's.")
-]
-TrustPickle = Annotated[
-    bool, Option("--trust-pickle", help="Let a pickle load any class, and so run any code.")
-]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier result at --out.")]
+from qsl import InputError
+from sut.options import Flag, RunOptions, flags_of
+from sut.options.run import LOADGEN
+
+Command = Callable[..., None]
+Given = dict[str, Any]  # the flags' values, by the names of their fields
+
+
+def _option(flag: Flag) -> Any:
+    # A switch that is off by default needs no --no-name.
+    negatable = flag.type in (bool, bool | None) and flag.default is not False
+    name = f"{flag.spelling}/--no-{flag.spelling.removeprefix('--')}" if negatable else flag.spelling
+    help = f"{flag.help} Choices: {', '.join(flag.choices)}." if flag.choices else flag.help
+    names = [name, flag.alias] if flag.alias else [name]
+    return Option(*names, help=help, metavar=flag.metavar, rich_help_panel=flag.panel)
+
+
+# For the commands that have no options class.
+_RUN = {flag.name: _option(flag) for flag in flags_of(RunOptions)}
+Model = Annotated[str | None, _RUN["model"]]
+Dataset = Annotated[Path | None, _RUN["dataset"]]
+TrustPickle = Annotated[bool, _RUN["trust_pickle"]]
+TrustRemoteCode = Annotated[bool, _RUN["trust_remote_code"]]
+Overwrite = Annotated[bool, _RUN["overwrite"]]
 Json = Annotated[bool, Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
+
+
+def offered(options_class: type[RunOptions], without: Collection[str] = ()) -> list[Flag]:
+    flags = [flag for flag in flags_of(options_class) if flag.name not in without]
+    return flags if options_class.uses_loadgen else [flag for flag in flags if flag.panel != LOADGEN]
+
+
+def with_flags(flags: Sequence[Flag]) -> Callable[[Command], Command]:
+    """Gives a command these flags besides its own, and hands it their values as its first parameter."""
+
+    def decorate(command: Command) -> Command:
+        def invoke(vllm: bool, **own: Any) -> None:
+            given = {flag.name: own.pop(flag.name) for flag in flags}
+            # The reference needs this flag to use a server. Here a server's kind is found by asking it.
+            if vllm and not given["endpoint"]:
+                raise InputError("--vllm needs the server's URL: add --endpoint.")
+            command(given, **own)
+
+        vllm = keyword("vllm", Annotated[bool, Option("--vllm", hidden=True)], False)
+        return standing_for(command, invoke, [*parameters(command)[1:], *map(_parameter, flags), vllm])
+
+    return decorate
+
+
+def _parameter(flag: Flag) -> inspect.Parameter:
+    kind, default = (list[str] | None, None) if flag.type == Sequence[str] else (flag.type, flag.default)
+    return keyword(flag.name, Annotated[kind, _option(flag)], default)
+
+
+def keyword(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def parameters(command: Command) -> list[inspect.Parameter]:
+    return list(inspect.signature(command, eval_str=True).parameters.values())
+
+
+def standing_for(command: Command, wrapper: Command, signature: Sequence[inspect.Parameter]) -> Command:
+    """The wrapper, which typer will see with the command's name and help, and with this signature."""
+    wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
+    wrapper.__annotations__ = {each.name: each.annotation for each in signature}
+    wrapper.__signature__ = inspect.Signature(signature)  # type: ignore[attr-defined]
+    return wrapper

@@ -30,9 +30,7 @@ def prepare(
     samples: Annotated[int | None, Option(help="Keep only the first N rows.", metavar="N")] = None,
     overwrite: flags.Overwrite = False,
     trust_pickle: flags.TrustPickle = False,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run the Python code that comes with the tokenizer.")
-    ] = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
     json: flags.Json = False,
 ) -> None:
     """Turn rows of text into a tokenised pickle."""

@@ -21,9 +21,7 @@ def score(
     dtype: Annotated[str, Option(help="The log's tokens: auto, int32 or int64.")] = "auto",
     samples: Annotated[int | None, Option(help="The log should cover only N rows.", metavar="N")] = None,
     trust_pickle: flags.TrustPickle = False,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run the Python code that comes with the tokenizer.")
-    ] = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
     json: flags.Json = False,
 ) -> None:
     """Score an accuracy log from any SUT. What it prints on stdout is an accuracy.txt."""

@@ -5,12 +5,12 @@ from typer import Exit
 
 import sut.report
 from sut.cli import flags
-from sut.cli.run import with_run_flags
 
 
-@with_run_flags("accuracy", "samples", "audit_conf")
-def tune(options: sut.RunOptions, json: flags.Json = False) -> None:
+@flags.with_flags(flags.offered(sut.RunOptions, without=("accuracy", "samples", "audit_conf")))
+def tune(given: flags.Given, json: flags.Json = False) -> None:
     """Find the highest VALID target QPS, confirm it with a real run, and write the user.conf."""
+    options = sut.RunOptions(**given)
     with sut.report.ProgressDisplay() as display:
         tuning, result = sut.tune(options, display)
     facts = asdict(tuning) | {"status": result.status, "reasons": result.reasons}

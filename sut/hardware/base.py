@@ -10,12 +10,12 @@ import numpy as np
 
 from qsl import InputError
 from sut.model_files import ModelFiles
-from sut.options import RunOptions
+from sut.options import RunOptions, flags_of
 from sut.progress import Watcher
 from sut.request import Inbox, Request, StopRules, serve_in_batches
 
 WARM_UP_SAMPLES = 2  # for each replica, and every replica gets them before any gets more
-SPECIAL_FLAGS = ("quant_config", "tensor_parallel", "profile", "draft")
+SPECIAL_FLAGS = tuple(flag.name for flag in flags_of(RunOptions) if flag.special)
 
 
 @dataclass(frozen=True)

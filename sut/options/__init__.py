@@ -1,7 +1,8 @@
 """What a user asks of a command."""
 
+from sut.options.flag import Flag, choose, flags_of
 from sut.options.generation import BenchOptions, GenerateOptions
-from sut.options.run import DTYPES, ENGINES, KV_DTYPES, ROUNDS, SCENARIOS, RunOptions, choose
+from sut.options.run import DTYPES, ENGINES, KV_DTYPES, ROUNDS, SCENARIOS, RunOptions
 
 __all__ = [
     "DTYPES",
@@ -10,7 +11,9 @@ __all__ = [
     "ROUNDS",
     "SCENARIOS",
     "BenchOptions",
+    "Flag",
     "GenerateOptions",
     "RunOptions",
     "choose",
+    "flags_of",
 ]

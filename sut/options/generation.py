@@ -1,22 +1,25 @@
-"""What a user asks of `sut generate` and `sut bench`. Each field is the flag of the same name."""
-
-from __future__ import annotations
+"""What a user asks of `sut generate` and `sut bench`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from qsl import InputError
-from sut.options.run import RunOptions, choose
+from sut.options.flag import Flag
+from sut.options.run import MAX_TOKENS, RunOptions
 
 LOG_DTYPES = ("int32", "int64")
+# Panels of --help. Each flag under SAMPLING sets the field of `Decoding` with its name.
+PROMPTS, SAMPLING = "Prompts", "Sampling"
+_prompts = partial(Flag, panel=PROMPTS)
+_sampling = partial(Flag, panel=SAMPLING)
 
 
 @dataclass
 class _WithoutLoadGen(RunOptions):
     uses_loadgen: ClassVar = False
-    _ranges: ClassVar = RunOptions._ranges | {"max_new_tokens": (1, 10**7)}
 
     def _check_combination(self) -> None:
         if self.accuracy or self.audit_conf or self.scenario != "Offline":
@@ -25,30 +28,29 @@ class _WithoutLoadGen(RunOptions):
 
 @dataclass
 class GenerateOptions(_WithoutLoadGen):
+    max_new_tokens: Annotated[int | None, Flag("Overrides the benchmark's.", within=(1, MAX_TOKENS))] = None
     prompts: Sequence[str | Sequence[str]] = ()  # each a text, or the user's turns of a chat
-    prompts_file: Path | None = None
-    raw: bool = False
-    thinking: bool | None = None  # None: as the template has it
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    max_input_tokens: int | None = None
+    prompts_file: Annotated[
+        Path | None, _prompts("A prompt on each line, or a table with prompts or `turns`.")
+    ] = None
+    raw: Annotated[bool, _prompts("Continue the text: no chat template.")] = False
+    thinking: Annotated[bool | None, _prompts("The chat template's `enable_thinking` switch.")] = None
+    temperature: Annotated[float | None, _sampling("0 is greedy.", within=(0, 100))] = None
+    top_k: Annotated[int | None, _sampling("Keep this many of the likeliest tokens.", within=(0, 10**8))] = (
+        None
+    )
+    top_p: Annotated[
+        float | None, _sampling("Keep the likeliest tokens, up to this probability.", within=(1e-9, 1))
+    ] = None
+    repetition_penalty: Annotated[float | None, _sampling("1 is no penalty.", within=(1e-3, 1e3))] = None
+    seed: Annotated[int | None, _sampling("Default: 0.", within=(0, 2**31 - 1))] = None
+    max_input_tokens: Annotated[
+        int | None, _prompts("Keep only a prompt's first tokens.", within=(1, MAX_TOKENS))
+    ] = None
     ignore_eos: bool = False
     in_batches: bool = False
-    log_dtype: str = "int32"
-    speed_up: bool = False
-
-    _paths: ClassVar = (*RunOptions._paths, "prompts_file")
-    _ranges: ClassVar = _WithoutLoadGen._ranges | {
-        "temperature": (0, 100),
-        "top_k": (0, 10**8),
-        "top_p": (1e-9, 1),
-        "repetition_penalty": (1e-3, 1e3),
-        "seed": (0, 2**31 - 1),
-        "max_input_tokens": (1, 10**7),
-    }
+    log_dtype: Annotated[str, Flag("The accuracy log's tokens.", choices=LOG_DTYPES)] = "int32"
+    speed_up: Annotated[bool, Flag("With --draft: answer again at block size 1, and compare.")] = False
 
     @property
     def mode(self) -> str:
@@ -60,7 +62,6 @@ class GenerateOptions(_WithoutLoadGen):
 
     def _check_combination(self) -> None:
         super()._check_combination()
-        self.log_dtype = choose("log-dtype", self.log_dtype, LOG_DTYPES)
         self.prompts = [self.prompts] if isinstance(self.prompts, str) else list(self.prompts)
         if sum(map(bool, (self.prompts, self.prompts_file, self.dataset))) > 1:
             raise InputError("Give prompts as arguments, or --prompts-file, or --dataset, but only one.")
@@ -76,15 +77,16 @@ class GenerateOptions(_WithoutLoadGen):
 
 @dataclass
 class BenchOptions(_WithoutLoadGen):
-    input_tokens: int = 128
-    max_new_tokens: int = 128
+    input_tokens: Annotated[int, Flag("The length of every prompt.", within=(1, MAX_TOKENS))] = 128
+    max_new_tokens: Annotated[
+        int, Flag("The length of every answer. 1 times prefill alone.", within=(1, MAX_TOKENS))
+    ] = 128
     batch_size: int = 1
-    iterations: int = 10
-    warmup: int = 2
-    text: Path | None = None
-
-    _paths: ClassVar = (*RunOptions._paths, "text")
-    _ranges: ClassVar = _WithoutLoadGen._ranges | {"iterations": (1, 10**6), "warmup": (0, 10**6)}
+    iterations: Annotated[int, Flag("Timed batches.", within=(1, 10**6))] = 10
+    warmup: Annotated[int, Flag("Untimed batches before them.", within=(0, 10**6))] = 2
+    text: Annotated[Path | None, Flag("Prompts are windows of this text file. Default: random tokens.")] = (
+        None
+    )
 
     @property
     def mode(self) -> str:

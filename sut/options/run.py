@@ -1,15 +1,15 @@
-"""What a user asks of a run. Each field is the flag of the same name."""
-
-from __future__ import annotations
+"""What a user asks of a run. Each field declares the flag of the same name."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from qsl import InputError
 from qsl.files import user_path
+from sut.options.flag import Flag, flags_of
 
 SCENARIOS = ("Offline", "Server", "Interactive", "SingleStream")
 ENGINES = ("auto", "native", "transformers")
@@ -17,109 +17,150 @@ DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int4", "fp8")
 ROUNDS = ("v6.0", "v6.1")
 KV_DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "fp8")
 _SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_SHORT_ROUNDS = {name.removeprefix("v"): name for name in ROUNDS}
 
-_YEAR = 365 * 24 * 3600
-# The upper ends are far beyond any real use, and keep values inside LoadGen's and the kernels' integers.
-_RANGES = {
-    "target_qps": (1e-6, 1e7),
-    "min_duration": (0, _YEAR),
-    "ttft": (1e-3, 1000 * _YEAR),
-    "tpot": (1e-3, 1000 * _YEAR),
-    "samples": (1, 10**8),
-    "total_sample_count": (1, 10**8),
-    "input_tokens": (1, 10**7),
-    "batch_size": (1, 2**16),
-    "max_new_tokens": (2, 10**7),  # LoadGen logs an error for an output of one token
-    "threads": (1, 4096),
-    "replicas": (1, 4096),
-    "block_size": (1, 64),
-    "tensor_parallel": (1, 8),
-    "kv_memory": (1e-6, 10**6),
-    "timeout": (0.1, math.inf),
-    "load_timeout": (0.1, math.inf),
-}
+# Panels of --help. The commands that do without LoadGen leave out the flags in its panel.
+LOADGEN, HARDWARE, SERVER, GAUDI = "LoadGen", "Hardware", "A running server", "Gaudi"
+_loadgen = partial(Flag, panel=LOADGEN)
+_hardware = partial(Flag, panel=HARDWARE, submission="hardware")
+_timeout = partial(_hardware, metavar="SECONDS", within=(0.1, math.inf), changes_result=False)
 
-
-def choose(flag: str, value: str, choices: Sequence[str], aliases: Mapping[str, str] | None = None) -> str:
-    """The choice that `value` spells, in any letter case and with any dashes or underscores."""
-    spellings = {choice.lower(): choice for choice in choices} | dict(aliases or {})
-    choice = spellings.get(value.lower().replace("-", "").replace("_", ""), "")
-    if choice not in choices:
-        raise InputError(f"--{flag} must be one of {', '.join(choices)}, not {value!r}.")
-    return choice
+# Upper limits are far beyond any real use, and keep values inside LoadGen's and the kernels' integers.
+MAX_TOKENS, _MAX_ROWS, _YEAR = 10**7, 10**8, 365 * 24 * 3600
+_latency = partial(_loadgen, metavar="MS", within=(1e-3, 1000 * _YEAR))
 
 
 @dataclass
 class RunOptions:
-    benchmark: str = "demo"
-    model: str | None = None
-    dataset: Path | None = None
-    scenario: str = "Offline"
-    accuracy: bool = False
-    device: str = "auto"
-    engine: str = "auto"
-    dtype: str = "auto"
-    user_conf: Path | None = None
-    audit_conf: Path | None = None
-    round: str | None = None  # whose seeds to use; None: those built into LoadGen
-    target_qps: float | None = None
-    min_duration: float | None = None  # seconds
-    ttft: float | None = None  # milliseconds
-    tpot: float | None = None  # milliseconds
-    samples: int | None = None
-    total_sample_count: int | None = None
-    batch_size: int | None = None
-    max_new_tokens: int | None = None
-    threads: int | None = None
-    kv_dtype: str = "auto"
-    kv_memory: float | None = None  # GiB
-    random_weights: bool = False
-    input_tokens: int | None = None
-    trust_pickle: bool = False
-    timeout: float = 120  # seconds
-    load_timeout: float = 1800  # seconds
-    out: Path | None = None
-    overwrite: bool = False
-    endpoint: Sequence[str] = ()
-    api_model_name: str | None = None
-    replicas: int | None = None
-    ray_address: str | None = None
-    tensor_parallel: int | None = None
-    quant_config: Path | None = None
-    profile: bool = False
-    draft: str | None = None
-    block_size: int | None = None
-    trust_remote_code: bool = False
+    benchmark: Annotated[
+        str, Flag("A bundled benchmark's name, or a YAML file.", alias="--lg-model-name")
+    ] = "demo"
+    model: Annotated[
+        str | None,
+        Flag("Hub id or folder. Overrides the benchmark's.", alias="--model-path", submission="top"),
+    ] = None
+    dataset: Annotated[
+        Path | None,
+        Flag("Dataset file. Overrides the benchmark's.", alias="--dataset-path", submission="top"),
+    ] = None
+    scenario: Annotated[str, _loadgen("How queries arrive.", choices=SCENARIOS)] = "Offline"
+    accuracy: Annotated[bool, _loadgen("Answer every row once, and score the answers.")] = False
+    device: Annotated[str, _hardware("auto, cpu, cuda, cuda:N, hpu or module:Class.")] = "auto"
+    engine: Annotated[str, _hardware("Runs the model.", choices=ENGINES, local=True, sweeps=True)] = "auto"
+    dtype: Annotated[
+        str,
+        _hardware(
+            "auto is the checkpoint's. int8 and int4 are for a CPU, fp8 for a GPU or Gaudi.",
+            choices=DTYPES,
+            short_forms=_SHORT_DTYPES,
+            sweeps=True,
+        ),
+    ] = "auto"
+    user_conf: Annotated[Path | None, _loadgen("Read after the benchmark's.", submission="top")] = None
+    audit_conf: Annotated[Path | None, _loadgen("A compliance test's audit.config.")] = None
+    round: Annotated[
+        str | None,
+        _loadgen("Whose seeds to use. Default: LoadGen's.", choices=ROUNDS, short_forms=_SHORT_ROUNDS),
+    ] = None
+    target_qps: Annotated[
+        float | None, _loadgen("Default: user.conf's, or measured in warm-up.", within=(1e-6, 1e7))
+    ] = None
+    min_duration: Annotated[
+        float | None,
+        _loadgen("The shortest VALID test.", metavar="SECONDS", within=(0, _YEAR), submission="top"),
+    ] = None
+    ttft: Annotated[float | None, _latency("Limit on time to first token.")] = None
+    tpot: Annotated[float | None, _latency("Limit on time per output token.")] = None
+    samples: Annotated[
+        int | None, Flag("A trial: the first N rows, once each.", metavar="N", within=(1, _MAX_ROWS))
+    ] = None
+    total_sample_count: Annotated[
+        int | None, _loadgen("Use only this many of the dataset's rows.", within=(1, _MAX_ROWS))
+    ] = None
+    batch_size: Annotated[
+        int | None, _hardware("The most sequences in flight.", within=(1, 2**16), sweeps=True)
+    ] = None
+    # LoadGen logs an error for an output of one token.
+    max_new_tokens: Annotated[int | None, Flag("Overrides the benchmark's.", within=(2, MAX_TOKENS))] = None
+    threads: Annotated[
+        int | None, _hardware("Default: one per usable core.", within=(1, 4096), local=True)
+    ] = None
+    kv_dtype: Annotated[
+        str,
+        _hardware(
+            "The native engine's KV cache. auto follows --dtype.",
+            choices=KV_DTYPES,
+            short_forms=_SHORT_DTYPES,
+            local=True,
+        ),
+    ] = "auto"
+    kv_memory: Annotated[
+        float | None,
+        _hardware("A cap on the native engine's KV cache.", metavar="GIB", within=(1e-6, 10**6), local=True),
+    ] = None
+    random_weights: Annotated[bool, Flag("Build the model from its config alone, and ignore EOS.")] = False
+    input_tokens: Annotated[
+        int | None, Flag("With --random-weights: random prompts of this length.", within=(1, MAX_TOKENS))
+    ] = None
+    trust_pickle: Annotated[
+        bool,
+        Flag("Let a pickle load any class, and so run any code.", submission="top", changes_result=False),
+    ] = False
+    timeout: Annotated[float, _timeout("Fail if the backend is silent this long.")] = 120
+    load_timeout: Annotated[float, _timeout("Fail if loading takes this long.")] = 1800
+    out: Annotated[
+        Path | None,
+        Flag("Default: a new folder in results/.", alias="--output-log-dir", changes_result=False),
+    ] = None
+    overwrite: Annotated[bool, Flag("Replace an earlier result at --out.", changes_result=False)] = False
+    endpoint: Annotated[
+        Sequence[str], _hardware("May repeat.", panel=SERVER, metavar="URL", alias="--api-server")
+    ] = ()
+    api_model_name: Annotated[str | None, _hardware("Default: the server's only model.", panel=SERVER)] = None
+    replicas: Annotated[
+        int | None, _hardware("Copies of the SUT: one per card or NUMA node.", within=(1, 4096))
+    ] = None
+    ray_address: Annotated[str | None, _hardware("Spread the replicas over this Ray cluster.")] = None
+    tensor_parallel: Annotated[
+        int | None,
+        _hardware("Split the model over this many cards.", panel=GAUDI, within=(1, 8), special=True),
+    ] = None
+    quant_config: Annotated[
+        Path | None, _hardware("A JSON file that measures for FP8, or quantises.", panel=GAUDI, special=True)
+    ] = None
+    profile: Annotated[bool, Flag("Afterwards, trace a short batch.", panel=HARDWARE, special=True)] = False
+    draft: Annotated[
+        str | None,
+        Flag(
+            "Speculate from the sample's own text, or a DFlash draft.",
+            panel=HARDWARE,
+            metavar="ngram|PATH",
+            special=True,
+        ),
+    ] = None
+    block_size: Annotated[
+        int | None,
+        Flag("With --draft: the most tokens that a step gives.", panel=HARDWARE, within=(1, 64), sweeps=True),
+    ] = None
+    trust_remote_code: Annotated[
+        bool, Flag("Run the Python code that comes with the model or its tokenizer.", submission="top")
+    ] = False
+    _: KW_ONLY  # New fields go below, where they move no positional argument of this class or a subclass.
 
-    # The commands that do without LoadGen have subclasses, with their own values for these.
     uses_loadgen: ClassVar[bool] = True
-    _paths: ClassVar[tuple[str, ...]] = ("dataset", "user_conf", "audit_conf", "quant_config", "out")
-    _ranges: ClassVar[dict[str, tuple[float, float]]] = dict(_RANGES)
 
     @property
     def mode(self) -> str:
         return "accuracy" if self.accuracy else "performance"
 
     def __post_init__(self) -> None:
-        self.scenario = choose("scenario", self.scenario, SCENARIOS)
-        self.engine = choose("engine", self.engine, ENGINES)
-        self.dtype = choose("dtype", self.dtype, DTYPES, _SHORT_DTYPES)
-        self.kv_dtype = choose("kv-dtype", self.kv_dtype, KV_DTYPES, _SHORT_DTYPES)
-        if self.round is not None:
-            self.round = choose("round", str(self.round), ROUNDS, {name[1:]: name for name in ROUNDS})
+        for flag in flags_of(type(self)):
+            setattr(self, flag.name, flag.checked(getattr(self, flag.name)))
         definition = user_path(self.benchmark)
         self.benchmark = str(
             definition.absolute() if definition.suffix and definition.is_file() else self.benchmark
         )
         self.model = None if self.model is None else str(self.model)
-        for name in self._paths:
-            if (path := getattr(self, name)) is not None:
-                setattr(self, name, user_path(path).absolute())
-        for name, (least, most) in self._ranges.items():
-            if (value := getattr(self, name)) is not None and not least <= value <= most:
-                limit = f"at most {most:g}" if value > most else f"at least {least:g}"
-                raise InputError(f"--{name.replace('_', '-')} must be {limit}, not {value:g}.")
-        self.endpoint = [self.endpoint] if isinstance(self.endpoint, str) else list(self.endpoint or ())
         if any(set(url) & set("@?#") for url in self.endpoint):
             raise InputError(
                 "--endpoint takes no user, password or query, because results record the URL. "

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, create_model
 
 from qsl import InputError
 from qsl.files import user_path
-from sut.options import ROUNDS, SCENARIOS, RunOptions
+from sut.options import ROUNDS, SCENARIOS, RunOptions, flags_of
 from sut.yaml_files import Section, read_yaml
 
 FOLDER_NAME = r"^[A-Za-z0-9][\w.-]*$"
@@ -29,24 +30,22 @@ def _any_case(*choices: str) -> BeforeValidator:
 Scenario = Annotated[str, _any_case(*SCENARIOS)]
 
 
-class Hardware(Section):
-    """The flags of `sut run` with the same names."""
+def _keys(section: str) -> Any:
+    """A model with a key for each flag that is declared for this section of the file."""
+    keys: dict[str, Any] = {
+        flag.name: (str | list[str], []) if flag.type == Sequence[str] else (flag.type, flag.default)
+        for flag in flags_of(RunOptions)
+        if flag.submission == section
+    }
+    return create_model(section, __base__=Section, **keys)
 
-    device: str = RunOptions.device
-    engine: str = RunOptions.engine
-    dtype: str = RunOptions.dtype
-    kv_dtype: str = RunOptions.kv_dtype
-    kv_memory: float | None = None
-    batch_size: int | None = None
-    threads: int | None = None
-    timeout: float = RunOptions.timeout
-    load_timeout: float = RunOptions.load_timeout
-    endpoint: str | list[str] = []
-    api_model_name: str | None = None
-    replicas: int | None = None
-    ray_address: str | None = None
-    tensor_parallel: int | None = None
-    quant_config: Path | None = None
+
+_TopKeys: Any = _keys("top")
+_HardwareKeys: Any = _keys("hardware")
+
+
+class Hardware(_HardwareKeys):
+    """The flags of `sut run` with the same names."""
 
 
 def _unless_denied(text: str | None) -> str | None:
@@ -65,22 +64,16 @@ class Techniques(Section):
     quantisation: Declared = None  # how the weights were made, if not at load
 
 
-class Definition(Section):
+class Definition(_TopKeys):
     submitter: str = Field(pattern=FOLDER_NAME)
     division: Annotated[Literal["open", "closed"], _any_case("open", "closed")]
     round: Annotated[str, _any_case(*ROUNDS)] = ROUNDS[-1]
     benchmark: str
     scenarios: list[Scenario] = []
     hardware: Hardware = Hardware()
-    model: str | None = None
     model_name: str | None = Field(default=None, pattern=FOLDER_NAME)
-    dataset: Path | None = None
     accuracy_dataset: Path | None = None
     test07_dataset: Path | None = None
-    trust_pickle: bool = False
-    trust_remote_code: bool = False
-    user_conf: Path | None = None
-    min_duration: float | None = None
     target_qps: dict[Scenario, PositiveFloat] = {}
     techniques: Techniques = Techniques()
     system_id: str | None = Field(default=None, pattern=FOLDER_NAME)
@@ -103,17 +96,14 @@ class Definition(Section):
         return definition
 
     def options(self, scenario: str, accuracy: bool = False) -> RunOptions:
+        flags = self.model_dump(include=set(_TopKeys.model_fields)) | self.hardware.model_dump()
+        if accuracy and self.accuracy_dataset:
+            flags["dataset"] = self.accuracy_dataset
         return RunOptions(
             benchmark=self.benchmark,
-            model=self.model,
-            dataset=self.accuracy_dataset or self.dataset if accuracy else self.dataset,
             scenario=scenario,
             accuracy=accuracy,
             round=self.round,
-            user_conf=self.user_conf,
-            min_duration=self.min_duration,
             target_qps=None if accuracy else self.target_qps.get(scenario),
-            trust_pickle=self.trust_pickle,
-            trust_remote_code=self.trust_remote_code,
-            **self.hardware.model_dump(),
+            **flags,
         )

@@ -6,8 +6,9 @@ import json
 import shlex
 from typing import Any
 
+from sut.options import RunOptions, flags_of
 from sut.records.result import RunResult
-from sut.submission.definition import Definition, Hardware
+from sut.submission.definition import Definition
 from sut.submission.runs import Measured
 
 REHEARSAL = "This is a rehearsal, and no MLPerf submission."
@@ -47,20 +48,25 @@ def measurements(definition: Definition, result: RunResult) -> dict[str, str]:
     }
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _command(result: RunResult) -> str:
-    options: dict[str, Any] = result.options | {"model": result.model, "dataset": result.dataset["path"]}
-    hardware = [name for name in Hardware.model_fields if "timeout" not in name]
-    words = []
-    for name in ["benchmark", "round", "scenario", "model", "dataset", *hardware]:
-        for value in options[name] if name == "endpoint" else [options[name]]:
-            if value not in (None, "auto"):
-                words += [_flag(name), str(value)]
-    switches = [_flag(name) for name in ("trust_pickle", "trust_remote_code", "accuracy") if options[name]]
-    return shlex.join(["sut", "run", *words, "--user-conf", "user.conf", *switches])
+    options: dict[str, Any] = result.options | {
+        "model": result.model,
+        "dataset": result.dataset["path"],
+        "user_conf": "user.conf",
+        "min_duration": None,  # the user.conf holds it
+    }
+    words = ["sut", "run"]
+    for flag in flags_of(RunOptions):
+        stated = flag.submission or flag.name in ("benchmark", "round", "scenario", "accuracy")
+        if not stated or "timeout" in flag.name:
+            continue
+        given = options.get(flag.name)  # a run that finished under an earlier version lacks the newer flags
+        for value in given if isinstance(given, list) else [given]:
+            if value is True:
+                words.append(flag.spelling)
+            elif value is not False and value not in (None, "auto"):
+                words += [flag.spelling, str(value)]
+    return shlex.join(words)
 
 
 def result_readme(definition: Definition, measured: Measured, rehearsal: bool) -> str:

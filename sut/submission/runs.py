@@ -14,15 +14,15 @@ from sut import host
 from sut.harness.runs.checking import Inputs
 from sut.harness.runs.running import run
 from sut.harness.tuning import tune
-from sut.options import RunOptions
+from sut.options import RunOptions, flags_of
 from sut.pages.page import write_report
 from sut.progress import Watcher
 from sut.records.result import REPORT_FILE, RunResult, write_whole
 from sut.records.tuning import CONF_FILE
 from sut.submission.compliance import Compliance, run_compliance
 
-# These change no result, or count by their content and not their path.
-_LEFT_OUT = ("out", "overwrite", "timeout", "load_timeout", "trust_pickle", "dataset", "user_conf")
+# The dataset and the user.conf count by their content and not their path.
+_LEFT_OUT = ("dataset", "user_conf", *(flag.name for flag in flags_of(RunOptions) if not flag.changes_result))
 
 
 @dataclass

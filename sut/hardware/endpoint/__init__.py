@@ -18,7 +18,7 @@ from sut.hardware.endpoint.link import Link, open_session
 from sut.hardware.endpoint.preflight import Preflight
 from sut.hardware.endpoint.protocols import ServerFailure
 from sut.hardware.endpoint.server import Server
-from sut.options import RunOptions
+from sut.options import RunOptions, flags_of
 from sut.request import Inbox, Request
 
 __all__ = ["EndpointSUT"]
@@ -26,7 +26,6 @@ __all__ = ["EndpointSUT"]
 ROOM = 1024  # requests in flight to a server that names no limit: vLLM's largest default batch
 SPARE_FILES = 256
 LONGEST_WHOLE_ANSWER = 1024  # tokens; the wait for a longer one could pass for silence
-_LOCAL_FLAGS = ("engine", "threads", "kv_dtype", "kv_memory")
 
 
 class EndpointSUT(SUT):
@@ -60,9 +59,9 @@ class EndpointSUT(SUT):
         if options.dtype != "auto":
             self.dtype = options.dtype
             watcher.notice(f"--dtype {options.dtype} is only recorded. The server sets its own precision.")
-        for name in _LOCAL_FLAGS:
-            if getattr(options, name) != getattr(RunOptions, name):
-                watcher.notice(f"--{name.replace('_', '-')} has no effect on a server.")
+        for flag in flags_of(RunOptions):
+            if flag.local and getattr(options, flag.name) != flag.default:
+                watcher.notice(f"{flag.spelling} has no effect on a server.")
 
     async def _preflight(self, urls: list[str]) -> list[Server]:
         servers: list[Server] = []

@@ -15,7 +15,8 @@ from qsl.tokenising import refuse_blank, tokenise_chat
 from sut.harness.workloads.benchmark import Benchmark
 from sut.harness.workloads.workload import Workload, find_model, load_workload
 from sut.model_files import ModelFiles
-from sut.options.generation import GenerateOptions
+from sut.options import flags_of
+from sut.options.generation import SAMPLING, GenerateOptions
 from sut.request import Decoding, StopRules
 
 # An answer goes back into its chat as text, which can take more tokens than the model gave.
@@ -90,7 +91,7 @@ def _first_turns(turns: list[list[str]], model: ModelFiles, options: GenerateOpt
 
 
 def _decoding(benchmarks: Decoding, options: GenerateOptions) -> Decoding:
-    names = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    names = (flag.name for flag in flags_of(GenerateOptions) if flag.panel == SAMPLING)
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     if given.keys() & {"top_k", "top_p"}:
         given.setdefault("temperature", benchmarks.temperature or 1)

@@ -1,0 +1,75 @@
+"""A flag's one declaration. The command line, the checks and the submission file are made from it."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from qsl import InputError
+from qsl.files import user_path
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Annotates a field of an options class: `threads: Annotated[int | None, Flag("Help.")] = None`."""
+
+    help: str
+    _: KW_ONLY
+    panel: str | None = None  # its heading in --help
+    metavar: str | None = None
+    alias: str | None = None  # the MLCommons reference's name for it
+    within: tuple[float, float] | None = None  # both ends are allowed
+    choices: Sequence[str] = ()
+    short_forms: Mapping[str, str] = field(default_factory=dict)  # of the choices
+    submission: Literal["top", "hardware"] | None = None  # where a submission file has it as a key
+    changes_result: bool = True  # if so, a submission repeats its runs when the value changes
+    special: bool = False  # refused unless the SUT lists it in its `flags`
+    local: bool = False  # it has no effect on a server
+    sweeps: bool = False  # `sut bench` takes a comma list of its words or whole numbers
+    # `flags_of` copies these from the field.
+    name: str = ""
+    type: Any = None
+    default: Any = None
+
+    @property
+    def spelling(self) -> str:
+        return f"--{self.name.replace('_', '-')}"
+
+    def checked(self, value: Any) -> Any:
+        """The value in its one form: a choice as it is listed, a path absolute, repeated values a list."""
+        if self.type == Sequence[str]:
+            return [value] if isinstance(value, str) else list(value or ())
+        if self.choices and (value is not None or self.default is not None):
+            return choose(self.spelling.removeprefix("--"), str(value), self.choices, self.short_forms)
+        if value is None:
+            return None
+        if self.type in (Path, Path | None):
+            return user_path(value).absolute()
+        if self.within:
+            least, most = self.within
+            if not least <= value <= most:
+                limit = f"at most {most:g}" if value > most else f"at least {least:g}"
+                raise InputError(f"{self.spelling} must be {limit}, not {value:g}.")
+        return value
+
+
+def flags_of(options_class: type) -> list[Flag]:
+    """In the order of the fields. A subclass may declare a flag anew, or give it only another default."""
+    flags = {}
+    for base in reversed(options_class.__mro__):
+        for name, annotation in inspect.get_annotations(base).items():
+            match get_args(annotation):
+                case (field_type, Flag() as flag):
+                    default = getattr(options_class, name, None)
+                    flags[name] = replace(flag, name=name, type=field_type, default=default)
+    return list(flags.values())
+
+
+def choose(flag: str, value: str, choices: Sequence[str], aliases: Mapping[str, str] | None = None) -> str:
+    """The choice that `value` spells, in any letter case and with any dashes or underscores."""
+    spellings = {choice.lower(): choice for choice in choices} | dict(aliases or {})
+    choice = spellings.get(value.lower().replace("-", "").replace("_", ""), "")
+    if choice not in choices:
+        raise InputError(f"--{flag} must be one of {', '.join(choices)}, not {value!r}.")
+    return choice
