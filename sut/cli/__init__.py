@@ -3,6 +3,7 @@
 import importlib
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
@@ -19,6 +20,7 @@ from sut.cli.run import run
 from sut.cli.score import score
 from sut.cli.submit import submit
 from sut.cli.tune import tune
+from sut.cli.verbose import Verbose, debug_logging, with_verbose
 
 app = typer.Typer(
     help="Run a language model under MLPerf Inference's LoadGen, and score it.",
@@ -32,11 +34,28 @@ app = typer.Typer(
 )
 _WITH_LOADGEN = (run, check, tune, submit, compliance)
 for command in (*_WITH_LOADGEN, generate, bench, explain, report, score, prepare, benchmarks):
-    app.command()(command)
+    app.command()(with_verbose(command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from sut import host  # here, since --help needs no psutil
+
+        print("llm-sut", host.versions().get("llm-sut", "(not installed)"))
+        raise typer.Exit
 
 
 @app.callback()
-def _before_any_command() -> None:
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True),
+    ] = False,
+    verbose: Verbose = False,
+) -> None:
+    if verbose:
+        context.with_resource(debug_logging())
     # Ctrl-C waits for this import, since numpy's extension module may turn it into an ImportError.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

@@ -1,7 +1,9 @@
 """The commands and scripts as a user types them."""
 
 import ast
+import importlib.metadata
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -9,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from sut.cli import main
+from sut.cli import app, main
+from sut.harness.workloads import benchmark
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -168,6 +171,49 @@ def test_a_mistake_exits_2_with_its_cause(sut, arguments, message):
     assert (code, stdout) == (2, "")
     assert message in stderr
     assert "Traceback" not in stderr
+
+
+def test_version(sut):
+    assert sut("--version") == (0, f"llm-sut {importlib.metadata.version('llm-sut')}\n", "")
+
+
+@pytest.fixture
+def logging_command(monkeypatch):
+    """Makes `sut benchmarks` write a DEBUG record in each package, and in a library."""
+
+    def log():
+        for name in ("sut.engine", "qsl.loading", "accuracy", "library"):
+            logging.getLogger(name).debug("a step")
+        return []
+
+    monkeypatch.setattr(benchmark, "bundled_benchmarks", log)
+
+
+@pytest.mark.parametrize(
+    "line", ["--verbose benchmarks", "benchmarks --verbose", "--verbose benchmarks --verbose"]
+)
+def test_verbose_logs_our_records_once_on_stderr(sut, logging_command, line):
+    code, stdout, stderr = sut(*line.split(), "--json")
+    assert (code, json.loads(stdout)) == (0, {})
+    assert [each.partition(" ")[2] for each in stderr.splitlines()] == [
+        "DEBUG sut.engine: a step",
+        "DEBUG qsl.loading: a step",
+        "DEBUG accuracy: a step",
+    ]
+    assert sut("benchmarks", "--json") == (0, "{}\n", "")
+
+
+def test_every_command_takes_verbose(sut):
+    for command in app.registered_commands:
+        assert sut(command.callback.__name__, "--verbose", "--help")[0] == 0
+
+
+def test_importing_sets_up_no_logging():
+    probe = (
+        "import logging, sut.cli; loggers = map(logging.getLogger, ['sut', 'qsl', 'accuracy']);"
+        "print(logging.root.handlers or any(each.handlers or each.level for each in loggers))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True).strip() == "False"
 
 
 INTERRUPTED_IMPORT = """
