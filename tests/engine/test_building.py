@@ -1,5 +1,7 @@
 """An engine from a config and files, with no SUT."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -39,3 +41,10 @@ def test_the_model_runner_gives_token_ids_whether_it_samples_or_not(tiny_llama, 
     runner = built(tiny_llama, rules)[1].runner
     chunks = [Chunk(prompt[:5], 0, [1], 0, False), Chunk(prompt + expected[:2], 0, [0], 3, False)]
     assert list(runner.run(chunks, [Request(0, np.array(prompt), rules)] * 2)) == expected
+
+
+@pytest.mark.slow
+def test_the_example_on_the_architecture_page_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    exec(page.partition("```python\n")[2].partition("```")[0], {})
+    assert "Paris" in capsys.readouterr().out
