@@ -6,23 +6,26 @@ transformers for the whole process, and lazy mode's host work would keep the GIL
 
 from __future__ import annotations
 
-import contextlib
-import faulthandler
-import multiprocessing
-import os
+import logging
 import pkgutil
 import signal
+import sys
 import threading
-import traceback
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from functools import partial
+from multiprocessing.connection import wait
 from typing import Any, NoReturn
 
 from qsl import InputError
+from sut.processes.child import Parent
+from sut.processes.messages import Failed
+from sut.processes.parent import receive, send, start
 
 EXIT_SECONDS = 30  # for a rank to give its card back
-DEATH_SECONDS = 0.5  # for a death to show, once a peer's collective has failed of it
+DEATH_SECONDS = 0.5  # a rank's death can make another's collective fail before the death itself shows
+POLL_SECONDS = 0.1
 
 
 class RankFailed(RuntimeError):
@@ -34,27 +37,17 @@ class _Question:
     value: Any
 
 
-@dataclass(frozen=True)
-class _Failure:
-    message: str
-    refusal: bool
-
-
 class Ranks:
     def __init__(self, target: str, environments: Sequence[dict[str, str]]) -> None:
-        """Each rank sets its environment, imports the class `target`, and makes one, giving it `ask`."""
-        context = multiprocessing.get_context("spawn")
-        self._connections, self._processes = list[Connection](), list[Any]()
-        for environment in environments:
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, target, environment), daemon=True)
-            process.start()
-            theirs.close()
-            self._connections.append(ours)
-            self._processes.append(process)
+        """Starts a rank for each environment. `target` names a class as module:Class, and each makes one.
+
+        The class is given one argument: a function `ask`, by which its methods put questions to this process.
+        """
+        started = [start(partial(_serve, target), environment=each) for each in environments]
+        self._children, self._connections = zip(*started, strict=True)
 
     def call(self, method: str, *arguments: Any, answer: Callable[[Any], Any] | None = None) -> list[Any]:
-        """What the method returns on each rank. What they `ask` meanwhile, `answer` answers for all."""
+        """What the method returns on each rank. They must all `ask` the same, which `answer` answers."""
         try:
             replies = self._exchange((method, arguments))
             while answer and any(isinstance(reply, _Question) for reply in replies):
@@ -69,81 +62,64 @@ class Ranks:
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
-        for process in self._processes:
-            process.join(EXIT_SECONDS)
+        for child in self._children:
+            child.exit_code(EXIT_SECONDS)
         self._kill()
 
     def _kill(self) -> None:
-        for process in self._processes:
-            process.kill()
+        for child in self._children:
+            child.kill()
 
     def _name(self, rank: int) -> str:
-        return f"tensor-parallel rank {rank}" if len(self._processes) > 1 else "the card's process"
+        return f"tensor-parallel rank {rank}" if len(self._children) > 1 else "the card's process"
 
     def _exchange(self, message: Any) -> list[Any]:
         for connection in self._connections:
-            with contextlib.suppress(OSError):  # a dead rank is named below
-                connection.send(message)
+            send(connection, message)
         replies: dict[int, Any] = {}
-        pending = dict(enumerate(self._connections))
-        while pending:
-            ready = wait([*pending.values(), *(process.sentinel for process in self._processes)])
-            speakers = [rank for rank, connection in pending.items() if connection in ready]
-            if not speakers:
-                self._fail("a rank has gone")
-            for rank in speakers:
+        while len(replies) < len(self._children):
+            self._raise_if_any_died()
+            for rank in map(self._connections.index, wait(self._connections, POLL_SECONDS)):
                 try:
-                    reply = replies[rank] = pending.pop(rank).recv()
-                except (EOFError, OSError):
-                    self._processes[rank].join(EXIT_SECONDS)
+                    reply = receive(self._connections[rank])
+                except EOFError:
+                    self._children[rank].exit_code(EXIT_SECONDS)
                     self._fail(f"{self._name(rank)} hung up")
-                if isinstance(reply, _Failure):
+                if isinstance(reply, Failed):
                     if reply.refusal:
-                        raise InputError(reply.message)
-                    self._fail(f"{self._name(rank)} raised {reply.message}")
+                        raise InputError(reply.cause)
+                    print(reply.trace, end="", file=sys.stderr)
+                    self._fail(f"{self._name(rank)} raised {reply.cause}")
+                if not isinstance(reply, logging.LogRecord):
+                    replies[rank] = reply
         return [replies[rank] for rank in sorted(replies)]
 
     def _fail(self, symptom: str) -> NoReturn:
-        """If a rank has died, that is the cause."""
-        ended = wait([process.sentinel for process in self._processes], DEATH_SECONDS)
-        for rank, process in enumerate(self._processes):
-            if process.sentinel in ended:
-                process.join(EXIT_SECONDS)
-                code = process.exitcode or 0
-                cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-                raise RankFailed(f"{self._name(rank)} died with {cause}")
+        """If a rank has died, that is the cause, and is reported in place of the symptom."""
+        time.sleep(DEATH_SECONDS)
+        self._raise_if_any_died()
         raise RankFailed(symptom)
 
+    def _raise_if_any_died(self) -> None:
+        for rank, child in enumerate(self._children):
+            if (code := child.exit_code()) is not None:
+                cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
+                raise RankFailed(f"{self._name(rank)} died with {cause}")
 
-def _die_with_parent() -> None:
-    """The run's process group is killed at its end, but a replica's ranks may be outside that group."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
 
-
-def _serve(connection: Connection, target: str, environment: dict[str, str]) -> None:
-    faulthandler.enable()
-    os.environ.update(environment)
-    multiprocessing.current_process().daemon = False  # or vendors' libraries could start no processes
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+def _serve(target: str, parent: Parent) -> None:
+    """A rank's job. It returns when the connection closes, so that Intel's libraries release the card."""
+    # Every other thread here is a library's own, and the library decides whether its error matters.
+    threading.excepthook = threading.__excepthook__
 
     def ask(value: Any) -> Any:
-        connection.send(_Question(value))
-        return connection.recv()
+        parent.send(_Question(value))
+        return parent.receive()
 
-    served = None
+    served = pkgutil.resolve_name(target)(ask)
     while True:
         try:
-            method, arguments = connection.recv()
+            method, arguments = parent.receive()
         except (EOFError, OSError):
             return
-        try:
-            served = served or pkgutil.resolve_name(target)(ask)
-            reply = getattr(served, method)(*arguments)
-        except InputError as error:
-            reply = _Failure(str(error), refusal=True)
-        except Exception as error:
-            traceback.print_exc()
-            reply = _Failure(f"{type(error).__name__}: {error}", refusal=False)
-        connection.send(reply)
+        parent.send(getattr(served, method)(*arguments))

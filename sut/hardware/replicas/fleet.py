@@ -23,8 +23,10 @@ from sut.hardware.replicas.keeper import Home
 from sut.hardware.replicas.layout import Demand, lay_out
 from sut.hardware.replicas.link import Link
 from sut.hardware.replicas.machine import Machine
+from sut.hardware.replicas.replica import run_replica
 from sut.hardware.replicas.sites import Cluster, Node, ThisMachine
 from sut.model_files import first_line
+from sut.processes.parent import send_job
 from sut.progress import Watcher
 
 LOOK_SECONDS = 0.05
@@ -66,13 +68,13 @@ class Fleet:
     def start(self) -> None:
         family = socket.AF_INET6 if ":" in self._site.address else socket.AF_INET
         server = socket.create_server((self._site.address, 0), family=family, backlog=socket.SOMAXCONN)
-        home = Home(server.getsockname()[:2], secrets.token_hex(32), sys.path, str(Path.cwd()))
+        driver = Home(self._site.address, server.getsockname()[1], secrets.token_bytes(32))
         self._server = server
-        threading.Thread(target=self._accept, args=[home.key.encode()], daemon=True).start()
-        starts = [
-            node.call("start", [seat for seat in self.seats if seat.node == number], home)
-            for number, node in enumerate(self._nodes)
-        ]
+        threading.Thread(target=self._accept, args=[driver.key], daemon=True).start()
+        starts = []
+        for number, node in enumerate(self._nodes):
+            own = [seat for seat in self.seats if seat.node == number]
+            starts.append(node.call("start", own, driver, sys.path, str(Path.cwd())))
         for start in starts:
             start.result()
         self._deaths = [node.call("first_death") for node in self._nodes]
@@ -99,6 +101,7 @@ class Fleet:
         while not self._arrivals.empty():
             link = self._arrivals.get()
             assert link.connection
+            send_job(link.connection, run_replica)
             self._selector.register(link.connection, selectors.EVENT_READ, link)
             yield link
 

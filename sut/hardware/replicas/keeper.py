@@ -2,77 +2,69 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import os
-import signal
-import subprocess
-import sys
+import socket
 import time
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
 
 from sut.hardware.replicas.layout import Seat
 from sut.hardware.replicas.machine import Accelerator, Machine
+from sut.processes.parent import Child
 
 POLL_SECONDS = 0.05
-KEY_VARIABLE = "SUT_REPLICA_KEY"  # arguments, unlike the environment, are there for any user to read
-# A shell beside each replica reads a pipe from the keeper. However the keeper ends, the pipe closes, and the
-# shell kills the replica with all that it started, even if it is stuck in a driver or holds the GIL.
-_LIFELINE = 'exec 3<&0; (read _ <&3; kill -s KILL 0) & exec "$@" </dev/null 3<&-'
-# Pinned before any import, so that every thread inherits the cores and memory is taken from their node.
-_REPLICA = """
-import sys
-sys.path[:] = sys.argv[2:]
-import json, os
-cpus, host, port, number = json.loads(sys.argv[1])
-if cpus:
-    os.sched_setaffinity(0, cpus)
-from sut.hardware.replicas.replica import main
-main((host, port), number)
-"""
+CONNECT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Home:
-    """The process where LoadGen runs: how to reach it, and where it finds modules and files."""
+    """How to reach the driver, which is the process where LoadGen runs."""
 
-    address: tuple[str, int]
-    key: str
-    path: list[str]
-    folder: str
+    host: str
+    port: int
+    key: bytes
+
+    def connect(self, replica: int) -> Connection:
+        """Runs in the replica's process. Each end proves that it has the key before anything is unpickled."""
+        peer = socket.create_connection((self.host, self.port), CONNECT_SECONDS)
+        peer.settimeout(None)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = Connection(peer.detach())
+        answer_challenge(connection, self.key)
+        deliver_challenge(connection, self.key)
+        connection.send(replica)
+        return connection
 
 
 class Keeper:
     def __init__(self) -> None:
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._replicas: dict[int, Child] = {}
 
     def survey(self, accelerator: Accelerator | None) -> Machine:
         return Machine.survey(accelerator)
 
-    def start(self, seats: list[Seat], home: Home) -> None:
-        path = list(dict.fromkeys(sys.path + home.path))
+    def start(self, seats: list[Seat], driver: Home, import_path: list[str], folder: str) -> None:
+        """The import path and the working folder are the driver's, so that replicas find the same files."""
         for seat in seats:
-            arguments = json.dumps([seat.cpus, *home.address, seat.number])
-            self._processes[seat.number] = subprocess.Popen(
-                ["/bin/sh", "-c", _LIFELINE, "sh", sys.executable, "-c", _REPLICA, arguments, *path],
-                stdin=subprocess.PIPE,
-                env=os.environ | seat.environment | {KEY_VARIABLE: home.key},
-                cwd=home.folder if Path(home.folder).is_dir() else None,
-                start_new_session=True,
+            self._replicas[seat.number] = Child(
+                partial(driver.connect, seat.number),
+                environment=seat.environment,
+                cpus=seat.cpus,
+                import_path=import_path,
+                folder=folder if Path(folder).is_dir() else None,
             )
 
     def first_death(self) -> tuple[int, int]:
-        """Waits for it, and gives the replica's number and exit code. None ends by its own choice."""
+        """Waits until a replica exits, and gives its number and exit code. A healthy one never exits."""
         while True:
-            for number, process in self._processes.items():
-                if (code := process.poll()) is not None:
+            for number, replica in self._replicas.items():
+                if (code := replica.exit_code()) is not None:
                     return number, code
             time.sleep(POLL_SECONDS)
 
     def stop(self) -> None:
-        for process in self._processes.values():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-        for process in self._processes.values():
-            process.communicate()
+        for replica in self._replicas.values():
+            replica.kill()
+        for replica in self._replicas.values():
+            replica.exit_code(wait_seconds=None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import sys
 import time
 from dataclasses import dataclass, field
@@ -12,7 +12,9 @@ from typing import Any
 from qsl import InputError
 from sut.failure import RunFailure
 from sut.hardware.replicas.layout import Seat
-from sut.hardware.replicas.messages import Closed, Failed, Loaded
+from sut.hardware.replicas.messages import Closed, Loaded
+from sut.processes.messages import Failed
+from sut.processes.parent import receive, send
 from sut.request import Request
 
 
@@ -36,22 +38,22 @@ class Link:
 
     def send(self, message: object) -> None:
         assert self.connection
-        with contextlib.suppress(OSError):  # its reader will find it closed, and say why
-            self.connection.send(message)
+        send(self.connection, message)
 
     def receive(self) -> Any:
         """The next message, or None if the connection has closed. The replica's own error is raised."""
         assert self.connection
         try:
-            message = self.connection.recv()
-        except (EOFError, OSError):
+            message = receive(self.connection)
+        except EOFError:
             return None
         if isinstance(message, Failed):
             if message.refusal and not self.open:
                 raise InputError(f"{self.seat}: {message.cause}")
             print(message.trace, end="", file=sys.stderr)
             raise self.failure("failed", message.cause)
-        self.heard_at = time.monotonic()
+        if not isinstance(message, logging.LogRecord):  # a stuck replica may go on logging
+            self.heard_at = time.monotonic()
         return message
 
     def failure(self, event: str, cause: str) -> ReplicaFailure:

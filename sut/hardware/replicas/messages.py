@@ -36,17 +36,6 @@ class Tokens(NamedTuple):
     answers: list[tuple[int, list[int], bool]]  # a ticket, its new tokens, and whether they are its last
 
 
-class Stage(NamedTuple):
-    name: str
-    done: int
-    total: int | None
-
-
-class Notice(NamedTuple):
-    message: str
-    warns: bool
-
-
 class Loaded(NamedTuple):
     engine: str
     dtype: str
@@ -56,9 +45,3 @@ class Loaded(NamedTuple):
 class Closed(NamedTuple):
     facts: dict[str, Any]
     peak_memory: int
-
-
-class Failed(NamedTuple):
-    cause: str
-    trace: str
-    refusal: bool  # it was an InputError

@@ -13,8 +13,9 @@ from sut.hardware.base import SUT, Setup
 from sut.hardware.replicas.fleet import LOOK_SECONDS, Fleet
 from sut.hardware.replicas.layout import Demand, ranges
 from sut.hardware.replicas.link import Link
-from sut.hardware.replicas.messages import Ask, Closed, Loaded, Notice, Stage, Tokens
+from sut.hardware.replicas.messages import Ask, Closed, Loaded, Tokens
 from sut.hardware.replicas.router import Router
+from sut.processes.messages import Notice, ProgressUpdate
 from sut.progress import Watcher
 from sut.request import DECODINGS, Inbox
 
@@ -33,17 +34,17 @@ class ReplicatedSUT(SUT):
         self._fleet = fleet = Fleet(self._demand, self.setup.options.ray_address, watcher)
         self._links = fleet.links
         fleet.start()
-        stages: dict[Link, Stage] = {}
+        stages: dict[Link, ProgressUpdate] = {}
         shown = None
         while slowest := next((link for link in self._links if not link.loaded), None):
-            stage = stages.get(slowest, Stage("Loading" if slowest.connection else "Starting", 0, None))
+            stage = stages.get(slowest, ProgressUpdate("Loading" if slowest.connection else "Starting"))
             if shown != (slowest, stage):
                 shown = slowest, stage
                 watcher.progress(f"{slowest.seat}: {stage.name}", stage.done, stage.total)
             for link in fleet.arrivals():
                 link.send(self._setup_of(link))
             for link, message in fleet.messages():
-                if isinstance(message, Stage):
+                if isinstance(message, ProgressUpdate):
                     stages[link] = message
                 self._note(link, message)
         fleet.stop_listening()
@@ -61,7 +62,7 @@ class ReplicatedSUT(SUT):
             link.closed = message
         elif isinstance(message, Notice) and message not in self._notices:
             self._notices.add(message)
-            (self.setup.watcher.notice if message.warns else self.setup.watcher.inform)(message.message)
+            message.tell(self.setup.watcher)
 
     def _agree(self) -> None:
         """A result names one engine and one precision."""
@@ -86,7 +87,7 @@ class ReplicatedSUT(SUT):
                     router.record(link, message)
                 elif isinstance(message, Ask):
                     router.grant(link, message)
-                elif isinstance(message, Stage):  # of its closing, such as a trace
+                elif isinstance(message, ProgressUpdate):  # of its closing, such as a trace
                     self.setup.watcher.progress(message.name, message.done, message.total)
                 else:
                     self._note(link, message)

@@ -55,10 +55,10 @@ class Totals:
 
 class Dispatcher(Listener):
     def __init__(
-        self, sut: SUT, workload: Workload, board: memoryview, fail: Callable[[BaseException], None]
+        self, sut: SUT, workload: Workload, counters: memoryview, fail: Callable[[BaseException], None]
     ):
         """`fail` must end the process: LoadGen cannot be stopped, and crashes if a callback raises."""
-        self._sut, self._workload, self._board, self._fail = sut, workload, board, fail
+        self._sut, self._workload, self._counters, self._fail = sut, workload, counters, fail
         self._vocab_size = workload.model.vocab_size
         self._inbox = Inbox(self)
         self._changed = threading.Condition()
@@ -91,7 +91,7 @@ class Dispatcher(Listener):
 
     def drain(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._board[Counter.FINISHED] == self._board[Counter.ISSUED])
+            self._changed.wait_for(lambda: self._counters[Counter.FINISHED] == self._counters[Counter.ISSUED])
 
     def rehearse(self, rows: Sequence[int], rules: StopRules | None = None) -> float:
         """Answer these rows without LoadGen. Returns the seconds it took."""
@@ -152,7 +152,7 @@ class Dispatcher(Listener):
             if self._sut.sorts_by_length:
                 queries.sort(key=lambda query: -len(query.prompt))
             with self._changed:
-                self._board[Counter.ISSUED] += len(queries)
+                self._counters[Counter.ISSUED] += len(queries)
                 self._inbox.put(queries)
                 self._post()
         return queries
@@ -160,8 +160,8 @@ class Dispatcher(Listener):
     def _post(self) -> None:
         oldest = next(iter(self._in_flight), None) or self._inbox.peek()
         if oldest:
-            self._board[Counter.OLDEST_ROW] = oldest.index
-        self._board[Counter.IN_FLIGHT] = len(self._in_flight)
+            self._counters[Counter.OLDEST_ROW] = oldest.index
+        self._counters[Counter.IN_FLIGHT] = len(self._in_flight)
 
     def taken(self, request: Any) -> None:
         request.taken_at = time.perf_counter()
@@ -170,13 +170,13 @@ class Dispatcher(Listener):
             self._post()
 
     def alive(self) -> None:
-        self._board[Counter.ACTIVITY] += 1
+        self._counters[Counter.ACTIVITY] += 1
 
     def token(self) -> None:
-        self._board[Counter.TOKENS] += 1
+        self._counters[Counter.TOKENS] += 1
 
     def tokens(self, count: int) -> None:
-        self._board[Counter.TOKENS] += count
+        self._counters[Counter.TOKENS] += count
 
     def first_token(self, request: Any) -> None:
         if self._reports_first_tokens and request.response_id is not None:
@@ -191,8 +191,8 @@ class Dispatcher(Listener):
         with self._changed:
             del self._in_flight[request]
             self._post()
-            self._board[Counter.FINISHED] += 1
-            self._board[Counter.TOKENS] += 1
+            self._counters[Counter.FINISHED] += 1
+            self._counters[Counter.TOKENS] += 1
             if request.response_id is None:
                 self._changed.notify_all()
                 if self._answered:

@@ -80,13 +80,13 @@ class Session:
         # Latency counts from LoadGen's schedule, so its thread must not wait on a collection or for the GIL.
         gc.freeze()
         sys.setswitchinterval(0.0005)
-        self.dispatcher = Dispatcher(self._sut, self.workload, reporter.board, fail)
+        self.dispatcher = Dispatcher(self._sut, self.workload, reporter.counters, fail)
         reporter.enter(Phase.RUNNING, "Warming up")
         sizing.warm_up(self.dispatcher, self.workload, self._replicas)
 
     def _waiting(self) -> int:
-        board = self.reporter.board
-        return max(board[Counter.ISSUED] - board[Counter.FINISHED] - board[Counter.IN_FLIGHT], 0)
+        counters = self.reporter.counters
+        return max(counters[Counter.ISSUED] - counters[Counter.FINISHED] - counters[Counter.IN_FLIGHT], 0)
 
     def _describe_inputs(self) -> None:
         result, dataset = self.result, self.workload.dataset

@@ -1,15 +1,14 @@
-"""What the supervised process tells its supervisor."""
+"""What the worker tells its supervisor, beside the progress and notices that any child sends."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from multiprocessing.connection import Connection
 
-from sut.harness.supervision.counters import Counter
+from sut.harness.supervision.counters import Counter, outstanding_work
 from sut.options import RunOptions
+from sut.processes.child import Parent
 from sut.progress import Watcher
 from sut.records.result import RunResult
 
@@ -21,10 +20,14 @@ class Phase(Enum):
     CLOSING = "closing"
     SCORING = "scoring"
 
+    def place(self, counters: memoryview) -> str:
+        """Where a failure came, as the end of a sentence."""
+        return outstanding_work(counters) if self is Phase.RUNNING else f"while {self.value}"
+
 
 @dataclass(frozen=True)
 class Stage:
-    """Progress. While running, the board's counts less their values here are the stage's own."""
+    """A part of a phase. The shared counters cover the whole run, so it notes where they stood."""
 
     phase: Phase
     name: str
@@ -35,13 +38,9 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Notice:
-    message: str
-    warns: bool = True
+class PartialResult:
+    """The result so far, which the supervisor saves if the worker dies."""
 
-
-@dataclass(frozen=True)
-class Draft:
     result: RunResult
     claimed: bool  # whether the output folder is this run's yet
 
@@ -53,35 +52,30 @@ class Ending:
 
 
 class Reporter(Watcher):
-    def __init__(self, connection: Connection, board: memoryview, result: RunResult) -> None:
-        self.board = board
+    def __init__(self, supervisor: Parent, counters: memoryview, result: RunResult) -> None:
+        self.counters = counters
         self.phase = Phase.PREPARING
         self.claimed = False
-        self._connection, self._result = connection, result
-        self._sending = threading.Lock()
+        self._supervisor, self._result = supervisor, result
 
-    def _send(self, *messages: object) -> None:
-        with self._sending:
-            for message in messages:
-                self._connection.send(message)
+    def send_result(self) -> None:
+        self._supervisor.send(PartialResult(self._result, self.claimed))
 
     def enter(self, phase: Phase, name: str, total: int | None = None) -> None:
         self.phase = phase
-        stage = Stage(phase, name, 0, total, self.board[Counter.TOKENS], self.board[Counter.FINISHED])
-        self._send(Draft(self._result, self.claimed), stage)
+        self.send_result()
+        tokens, samples = self.counters[Counter.TOKENS], self.counters[Counter.FINISHED]
+        self._supervisor.send(Stage(phase, name, 0, total, tokens, samples))
 
     def progress(self, stage: str, done: int = 0, total: int | None = None, detail: str = "") -> None:
-        self._send(Stage(self.phase, stage, done, total))
+        self._supervisor.progress(stage, done, total)
 
     def inform(self, message: str) -> None:
-        self._send(Notice(message, warns=False))
+        self._supervisor.inform(message)
 
     def notice(self, message: str) -> None:
         self._result.notes.append(message)
-        self._send(Notice(message))
-
-    def end(self, ending: Ending) -> None:
-        self._send(Draft(self._result, self.claimed), ending)
+        self._supervisor.notice(message)
 
 
 Fail = Callable[[BaseException], None]  # ends the job from any of its threads, and never returns

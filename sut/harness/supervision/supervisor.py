@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
 import os
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import asdict
 from datetime import datetime
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from qsl import InputError
-from sut.harness.supervision.counters import SIZE, Counter, open_board, outstanding_work
-from sut.harness.supervision.messages import Draft, Ending, Job, Notice, Phase, Stage
+from sut.harness.supervision.counters import SIZE, Counter, open_counters
+from sut.harness.supervision.messages import Ending, Job, PartialResult, Phase, Stage
+from sut.harness.supervision.worker import work
 from sut.host import cause_of_death
 from sut.options import RunOptions
 from sut.pages.page import write_report
+from sut.processes.messages import Notice, ProgressUpdate
+from sut.processes.parent import Child, receive, start
 from sut.progress import Watcher
 from sut.records.result import REPORT_FILE, RunResult, check_folder, claim_folder
 
 POLL_SECONDS = 0.1
 TOKENLESS_TIMEOUTS = 10  # a backend that has lost a sample may go on saying that it is at work
-# The child gets our import path. `python -m` would put the working folder first, where results trees
-# keep folders named `accuracy`.
-_CHILD = """
-import sys
-sys.path[:] = sys.argv[3:]
-from sut.harness.supervision.worker import main
-main(int(sys.argv[1]), int(sys.argv[2]))
-"""
 
 
 def output_folder(options: RunOptions, kind: str) -> Path:
@@ -46,7 +37,7 @@ def supervise(job: Job, options: RunOptions, watcher: Watcher) -> RunResult:
     started, mode = datetime.now().astimezone(), options.mode
     out = output_folder(options, mode)
     check_folder(out, options.overwrite)
-    draft = RunResult(
+    result = RunResult(
         benchmark=options.benchmark,
         scenario=options.scenario,
         mode=mode,
@@ -58,7 +49,7 @@ def supervise(job: Job, options: RunOptions, watcher: Watcher) -> RunResult:
             key: str(value) if isinstance(value, Path) else value for key, value in asdict(options).items()
         },
     )
-    supervisor = _Supervisor(options, draft, watcher)
+    supervisor = _Supervisor(options, result, watcher)
     try:
         ending = supervisor.supervise(job)
     except KeyboardInterrupt:
@@ -78,44 +69,36 @@ def supervise(job: Job, options: RunOptions, watcher: Watcher) -> RunResult:
 
 
 class _Supervisor:
-    def __init__(self, options: RunOptions, draft: RunResult, watcher: Watcher) -> None:
-        self.options, self.result, self.watcher = options, draft, watcher
+    def __init__(self, options: RunOptions, result: RunResult, watcher: Watcher) -> None:
+        self.options, self.result, self.watcher = options, result, watcher
         self.claimed = False
         self._stage = Stage(Phase.PREPARING, "Starting")
         self._phase_start = time.monotonic()
         # Each counter's last value, and when it took that value.
-        self._ticks = dict.fromkeys((Counter.PULSE, Counter.ACTIVITY, Counter.TOKENS), (0, 0.0))
+        self._ticks = dict.fromkeys((Counter.HEARTBEAT, Counter.ACTIVITY, Counter.TOKENS), (0, 0.0))
 
     def supervise(self, job: Job) -> Ending:
-        connection, childs_end = multiprocessing.Pipe()
-        with connection, childs_end, tempfile.TemporaryFile(buffering=0) as shared:
-            shared.write(bytes(SIZE))  # on a full disk a mapped hole would end in SIGBUS
-            self._board = open_board(shared.fileno())
-            descriptors = (childs_end.fileno(), shared.fileno())
-            child = subprocess.Popen(
-                [sys.executable, "-c", _CHILD, *map(str, descriptors), *map(str, sys.path)],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # whatever a backend prints stays out of --json
-                start_new_session=True,  # its own process group: one signal ends all that it started
+        with tempfile.TemporaryFile(buffering=0) as shared:
+            shared.write(bytes(SIZE))  # real bytes: on a full disk, writing to a mapped hole raises SIGBUS
+            self._counters = open_counters(shared.fileno())
+            child, connection = start(
+                partial(work, job, self.options, self.result, shared.fileno()), descriptors=[shared.fileno()]
             )
             try:
-                childs_end.close()
-                connection.send((job, self.options, self.result))
                 return self._watch(child, connection)
             finally:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.wait(1)
+                child.kill()
+                child.exit_code(wait_seconds=1)
+                connection.close()
 
-    def _watch(self, child: subprocess.Popen[bytes], connection: Connection) -> Ending:
+    def _watch(self, child: Child, connection: Connection) -> Ending:
         while True:
-            # Asked first, so that all it sent before dying is read. Its own children may hold the pipe open.
-            code = child.poll()
+            # The pipe may stay open after the worker dies, since processes that it started can hold it. So we
+            # ask whether it is dead, and do so first: all that it sent before dying is then read below.
+            code = child.exit_code()
             try:
                 if connection.poll(POLL_SECONDS):
-                    if ending := self._receive(connection.recv()):
+                    if ending := self._handle(receive(connection)):
                         return ending
                     if silence := self._silence():  # reporting progress does not extend --load-timeout
                         return Ending(failure=silence)
@@ -128,13 +111,15 @@ class _Supervisor:
                 return Ending(failure=silence)
             self._show()
 
-    def _receive(self, message: object) -> Ending | None:
-        if isinstance(message, Draft):
+    def _handle(self, message: object) -> Ending | None:
+        self._show()
+        if isinstance(message, ProgressUpdate):
+            message = Stage(self._stage.phase, *message)
+        if isinstance(message, PartialResult):
             self.result, self.claimed = message.result, message.claimed
         elif isinstance(message, Notice):
-            (self.watcher.notice if message.warns else self.watcher.inform)(message.message)
+            message.tell(self.watcher)
         elif isinstance(message, Stage):
-            self._show()
             if message.phase is not self._stage.phase or message.phase is Phase.CLOSING:
                 self._phase_start = time.monotonic()
             self._stage = message
@@ -142,26 +127,29 @@ class _Supervisor:
         return message if isinstance(message, Ending) else None
 
     def _show(self) -> None:
-        stage, board = self._stage, self._board
+        stage, counters = self._stage, self._counters
         if stage.phase is not Phase.RUNNING:
             self.watcher.progress(stage.name, stage.done, stage.total)
             return
-        done = board[Counter.FINISHED] - stage.samples_before
-        tokens = board[Counter.TOKENS] - stage.tokens_before
+        done = counters[Counter.FINISHED] - stage.samples_before
+        tokens = counters[Counter.TOKENS] - stage.tokens_before
         self.watcher.progress(stage.name, done, stage.total and max(stage.total, done), f"{tokens:,} tokens")
 
     def _silence(self) -> str | None:
-        now, board, timeout, phase = time.monotonic(), self._board, self.options.timeout, self._stage.phase
-        idle = board[Counter.ISSUED] == board[Counter.FINISHED]
+        """Why the worker counts as hung, if it does. With no sample outstanding, only heartbeats count."""
+        now, counters = time.monotonic(), self._counters
+        timeout, phase = self.options.timeout, self._stage.phase
+        idle = counters[Counter.ISSUED] == counters[Counter.FINISHED]
         for counter, (value, _) in self._ticks.items():
-            if board[counter] != value or (idle and counter is not Counter.PULSE):
-                self._ticks[counter] = board[counter], now
+            if counters[counter] != value or (idle and counter is not Counter.HEARTBEAT):
+                self._ticks[counter] = counters[counter], now
         quiet = {counter: now - max(when, self._phase_start) for counter, (_, when) in self._ticks.items()}
         if phase is Phase.LOADING and now - self._phase_start > self.options.load_timeout:
             limit = f"{self.options.load_timeout:g} s (--load-timeout)"
             return f'The backend did not load within {limit}. It stopped at "{self._stage.name}".'
+        no_work = min(quiet[Counter.ACTIVITY], quiet[Counter.TOKENS])
         silent = {
-            Phase.RUNNING: max(quiet[Counter.PULSE], min(quiet[Counter.ACTIVITY], quiet[Counter.TOKENS])),
+            Phase.RUNNING: max(quiet[Counter.HEARTBEAT], no_work),
             Phase.CLOSING: now - self._phase_start,
         }
         if silent.get(phase, 0) > timeout:
@@ -171,8 +159,7 @@ class _Supervisor:
         return None
 
     def _place(self) -> str:
-        phase = self._stage.phase
-        return outstanding_work(self._board) if phase is Phase.RUNNING else f"while {phase.value}"
+        return self._stage.phase.place(self._counters)
 
     def conclude(self, failure: str | None) -> RunResult:
         result = self.result

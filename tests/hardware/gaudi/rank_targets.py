@@ -1,4 +1,8 @@
+import atexit
+import ctypes
+import logging
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -10,6 +14,14 @@ class Target:
     def pid(self):
         return os.getpid()
 
+    def log_and_ask(self):
+        logging.getLogger("sut.tested").warning("rank %d is here", self.rank)
+        return self.ask(20) + self.rank
+
+    def lose_a_thread(self):
+        (thread := threading.Thread(target=lambda: 1 / 0)).start()
+        thread.join()
+
     def disagree(self):
         self.ask([self.rank])
 
@@ -20,6 +32,9 @@ class Target:
             os._exit(7)
         raise MemoryError("no room")
 
+    def leave_a_note_at_exit(self, folder):
+        atexit.register(Path(folder, str(self.rank)).touch)
+
     def hang(self, path):
         Path(path).write_text(str(os.getpid()))
-        time.sleep(600)
+        ctypes.PyDLL(None).sleep(600)  # with the GIL

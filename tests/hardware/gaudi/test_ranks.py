@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sut.hardware.gaudi.ranks import RankFailed, Ranks
-from tests.hardware.gaudi.waiting import wait_until, wait_until_ended
+from tests.waiting import wait_until, wait_until_ended
 
 TARGET = "tests.hardware.gaudi.rank_targets:Target"
 
@@ -26,7 +26,17 @@ def test_a_failure_names_its_rank_and_ends_them_all(call, message):
     wait_until_ended(pids)
 
 
-def test_a_busy_rank_ends_when_its_parent_is_killed(tmp_path):
+def test_ranks_log_between_replies_outlast_a_librarys_thread_and_exit_in_order(caplog, tmp_path):
+    ranks = Ranks(TARGET, [{"RANK": "0"}, {"RANK": "1"}])
+    ranks.call("leave_a_note_at_exit", tmp_path)
+    ranks.call("lose_a_thread")
+    assert ranks.call("log_and_ask", answer=lambda value: 2 * value) == [40, 41]
+    assert sorted(caplog.messages) == ["rank 0 is here", "rank 1 is here"]
+    ranks.close()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
+
+
+def test_a_rank_that_holds_the_gil_ends_when_its_parent_is_killed(tmp_path):
     note = tmp_path / "pid"
     ranks = f"Ranks({TARGET!r}, [dict(RANK='0')])"
     code = f"from {Ranks.__module__} import Ranks; {ranks}.call('hang', {str(note)!r})"

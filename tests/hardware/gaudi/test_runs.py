@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from tests.hardware.gaudi.waiting import wait_until_ended
+from tests.waiting import wait_until_ended
 
 pytestmark = pytest.mark.slow
 

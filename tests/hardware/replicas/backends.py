@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -85,6 +86,19 @@ class Streams(Echo):
             while count and not Path(self.setup.options.out, str(count)).exists():
                 time.sleep(0.01)
             request.add(token)
+
+
+class Logs(Echo):
+    def load(self):
+        logging.getLogger("sut.tested").info("replica %d loads", number())
+
+
+class LogsWhileStuck(Echo):
+    def answer(self, request):
+        while request.index == FATAL_ROW:
+            logging.getLogger("sut.tested").warning("still here")
+            time.sleep(0.01)
+        super().answer(request)
 
 
 class OneRefuses(Echo):

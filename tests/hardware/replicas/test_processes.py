@@ -119,6 +119,7 @@ def test_strangers_on_the_port_stop_nothing(serve, monkeypatch):
         ("tests.backends:RaisesInItsOwnThread", "failed on sample .*: the card fell off the bus"),
         ("tests.backends:Segfaults", f"died on sample {FATAL_ROW}: signal 11"),
         ("tests.backends:HoldsTheGil", rf"hung on sample {FATAL_ROW}: it was silent for 2 s \(--timeout\)"),
+        (OURS + "LogsWhileStuck", f"hung on sample {FATAL_ROW}: it was silent"),
         ("tests.backends:StopsServing", r"failed with no sample in flight: RuntimeError: serve\(\) returned"),
         (OURS + "OneCrashesWhileLoading", "died while loading: it exited with code 7"),
     ],
@@ -147,5 +148,5 @@ def test_a_replica_opens_the_same_commit_of_a_hub_model(smol, monkeypatch):
 
 
 def test_nothing_imports_ray_without_a_cluster():
-    program = "import sys, sut.harness.supervision.worker; sys.exit('ray' in sys.modules)"
+    program = "import sys, sut.harness.runs.running; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

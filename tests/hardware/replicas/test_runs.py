@@ -1,6 +1,7 @@
 """Whole runs through LoadGen, on this machine and on a real Ray cluster of two nodes."""
 
 import json
+import logging
 import re
 import signal
 import socket
@@ -46,6 +47,13 @@ def test_tokens_equal_a_single_suts(run, tiny_llama, ray_address, scenario):
     assert (result.status, result.device, result.engine) == ("valid", "cpu", "native")
     assert [replica["node"] for replica in result.backend["replicas"]] == [0, 1 if ray_address else 0]
     assert result.peak_memory_bytes > sum(each["peak_memory_bytes"] for each in result.backend["replicas"])
+
+
+def test_a_replicas_logs_reach_the_caller_through_the_worker(run, ray_address, caplog):
+    caplog.set_level(logging.INFO, "sut")
+    assert run(device=OURS + "Logs", replicas=2, ray_address=ray_address, samples=4).status == "trial"
+    logged = [record.message for record in caplog.records if record.name == "sut.tested"]
+    assert sorted(logged) == ["replica 0 loads", "replica 1 loads"]
 
 
 @slow
