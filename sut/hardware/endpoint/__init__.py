@@ -13,7 +13,7 @@ import aiohttp
 from qsl import InputError
 from sut.hardware.base import SUT, Setup
 from sut.hardware.endpoint.access import Credentials, base_url
-from sut.hardware.endpoint.answer import Answer
+from sut.hardware.endpoint.answer import AnswerBuilder
 from sut.hardware.endpoint.link import Link, open_session
 from sut.hardware.endpoint.preflight import Preflight
 from sut.hardware.endpoint.protocols import ServerFailure
@@ -115,7 +115,7 @@ class EndpointSUT(SUT):
 
     async def _send(self, session: aiohttp.ClientSession, request: Request, room: asyncio.Semaphore) -> None:
         server = min(self._servers, key=lambda server: (len(server.in_flight) / server.room, server.answered))
-        answer, stream = Answer(request, self._needs_ids), self._streams(server, request)
+        answer, stream = AnswerBuilder(request, self._needs_ids), self._streams(server, request)
         server.admit(answer, stream)
         with server.link.naming_failures(f"sample {request.index}"):
             await server.answer(session, answer, stream)

@@ -16,7 +16,10 @@ _API_PATH = re.compile(r"(/v1(/chat)?(/completions)?|/generate|/completions?)?/*
 
 
 def base_url(given: str) -> str:
-    """Takes `host:port` too, and the API paths that other clients want. No message repeats `given`."""
+    """Also accepts `host:port`, and drops a final API path such as /v1.
+
+    No error quotes `given`, which may hold a password.
+    """
     try:
         parts = urlsplit(given.strip() if "://" in given else f"http://{given.strip()}")
         sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

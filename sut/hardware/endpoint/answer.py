@@ -1,16 +1,17 @@
-"""One sample's answer, put together from a server's chunks and held to the server's own counts."""
+"""One sample's answer, put together from a server's chunks and checked against the server's own counts."""
 
 from __future__ import annotations
 
-from sut.hardware.endpoint.protocols import Ask, Chunk, ServerFailure
+from sut.hardware.endpoint.protocols import Completion, ReplyChunk, ServerFailure
 from sut.request import Request
 
 
-class Answer:
+class AnswerBuilder:
     """The request gets its first token at once, and its last only when the reply has proved whole.
 
-    An answer is one reply, unless a server without a minimum length ends it too early. That EOS is then
-    dropped, a second reply that bans EOS reaches the minimum, and a third goes on from there.
+    An answer is usually one reply. A server that knows no minimum length may give an EOS too early, and the
+    answer then takes three: that EOS is dropped, a second reply with EOS banned reaches the minimum, and a
+    third goes on from there.
     """
 
     def __init__(self, request: Request, needs_ids: bool) -> None:
@@ -22,11 +23,11 @@ class Answer:
         self.catches_up = False  # the next reply is only to reach the minimum
         self._held = max(map(len, self._rules.stop_sequences), default=1)
 
-    def ask(self) -> Ask:
-        """The next reply to fetch."""
+    def next_completion(self) -> Completion:
+        """What to ask the server for next."""
         rules, done = self._rules, len(self._ids) + self.unseen
         least = max(min(rules.min_new_tokens, rules.max_new_tokens) - done, 0)
-        self._ask = Ask(
+        self._completion = Completion(
             self.request.prompt.tolist() + self._ids,
             least if self.catches_up else rules.max_new_tokens - done,
             least,
@@ -34,11 +35,11 @@ class Answer:
             rules.decoding,
             rules.decoding.seed_for(self.request.index),
         )
-        self.received, self._told = 0, Chunk([], None)
-        return self._ask
+        self.received, self._told = 0, ReplyChunk([], None)
+        return self._completion
 
-    def take(self, chunk: Chunk) -> bool:
-        """False if the server goes on past the answer's end, as it does past a stop sequence."""
+    def take(self, chunk: ReplyChunk) -> bool:
+        """Adds the chunk. False means hang up: the answer has ended, as at a stop sequence, mid-reply."""
         told, ids, rules = self._told, self._ids, self._rules
         if self._ended and chunk.tokens:
             told.end = "stop"
@@ -53,7 +54,8 @@ class Answer:
             if rules.ends(ids):
                 self._ended = True
                 break
-        # What may turn out to be a stop sequence is held back too, so that unseen tokens can go before it.
+        # The request ends as soon as it is given an ending, so keep back the last tokens, which may become a
+        # stop sequence. `settle` must first check the reply, and insert any tokens that came without ids.
         ready = len(ids) - self._held if self._ended else max(len(ids) - self._held + 1, 1)
         self.request.extend(ids[len(self.request.output) : max(ready, 0)])
         if self._ended and not told.end and ids[-1] not in rules.eos and len(ids) < rules.max_new_tokens:
@@ -62,7 +64,7 @@ class Answer:
         return True
 
     def settle(self, has_minimum: bool) -> None:
-        """Judges the reply, and finishes the request unless it needs another."""
+        """Checks the reply that has ended, and finishes the request unless it needs another reply."""
         self._check()
         ids, rules, request = self._ids, self._rules, self.request
         count = len(ids) + self.unseen
@@ -70,33 +72,39 @@ class Answer:
             self.catches_up = False
             if not self._ended and count < rules.max_new_tokens:
                 return
-        elif not has_minimum and self._ended and ids[-1] in rules.eos and count <= self._ask.least:
+        elif (
+            not has_minimum and self._ended and ids[-1] in rules.eos and count <= self._completion.min_tokens
+        ):
             ids.pop()
             self._ended, self.catches_up = False, True
             return
         handed = len(request.output)
-        if self.unseen:
+        if self.unseen:  # fill in for them with an id that cannot end the answer, so that the count is right
             reserved = rules.eos.union(*rules.stop_sequences)
             request.extend([min(set(range(len(reserved) + 1)) - reserved)] * self.unseen)
         request.extend(ids[handed:])
         request.finish()
 
     def _check(self) -> None:
-        told, ask, received = self._told, self._ask, self.received
+        told, completion, received = self._told, self._completion, self.received
         generated = received if told.generated is None else told.generated
         if told.end is None:
             raise ServerFailure(f"cut its stream after {received} tokens")
         if told.end not in ("stop", "length"):
             raise ServerFailure(f"gave up after {generated} tokens, for the reason {told.end!r}")
-        if told.prompt_tokens not in (None, len(ask.prompt)):
-            raise ServerFailure(f"read {told.prompt_tokens} prompt tokens, and was sent {len(ask.prompt)}")
-        if told.end == "length" and generated < ask.most and not self._ended:
+        if told.prompt_tokens not in (None, len(completion.prompt)):
             raise ServerFailure(
-                f"stopped at a limit of its own, after {generated} of {ask.most} tokens. "
+                f"read {told.prompt_tokens} prompt tokens, and was sent {len(completion.prompt)}"
+            )
+        if told.end == "length" and generated < completion.max_tokens and not self._ended:
+            raise ServerFailure(
+                f"stopped at a limit of its own, after {generated} of {completion.max_tokens} tokens. "
                 "Is its context too small, or its output capped?"
             )
-        if generated < received or generated > max(received, ask.most):
-            raise ServerFailure(f"counted {generated} tokens, and sent {received} of at most {ask.most}")
+        if generated < received or generated > max(received, completion.max_tokens):
+            raise ServerFailure(
+                f"counted {generated} tokens, and sent {received} of at most {completion.max_tokens}"
+            )
         if generated > received and self._needs_ids:
             raise ServerFailure(
                 f"dropped token ids: it counted {generated} tokens and sent {received} ids, and an accuracy "

@@ -39,7 +39,7 @@ class Link:
     def __init__(self, url: str, credentials: Credentials) -> None:
         self.url, self.credentials = url, credentials
         self.keeps_connections = False
-        self.heard_at = 0.0  # pings do not count
+        self.heard_at = 0.0  # when it last sent an event. Keep-alive pings do not count
 
     async def fetch(self, session: aiohttp.ClientSession, path: str, body: Json | None = None) -> Any:
         """A whole reply. Without a body this is a GET."""
@@ -78,7 +78,10 @@ class Link:
 
     @contextlib.contextmanager
     def naming_failures(self, subject: str) -> Iterator[None]:
-        """Causes are not chained, since a traceback would print them without hiding the key."""
+        """Adds the URL and the subject to an error, and hides the key in it.
+
+        The original is not chained, since a traceback would print it with the key.
+        """
         try:
             yield
         except (ServerFailure, aiohttp.ClientError, OSError) as error:

@@ -12,7 +12,7 @@ import numpy as np
 from qsl import InputError
 from sut.hardware.base import Setup
 from sut.hardware.endpoint.access import KEY_VARIABLE
-from sut.hardware.endpoint.answer import Answer
+from sut.hardware.endpoint.answer import AnswerBuilder
 from sut.hardware.endpoint.link import BadStatus, Link
 from sut.hardware.endpoint.protocols import PROTOCOLS, Json, ServerFailure
 from sut.hardware.endpoint.server import Server
@@ -50,7 +50,7 @@ class Preflight:
         named = [protocol for protocol in PROTOCOLS if protocol.owner == card.get("owned_by")]
         for protocol in named or PROTOCOLS:  # a router in front of a server names no engine
             server = Server(self._link, protocol, card.get("id"))
-            if named:  # first, since another model may refuse the probe with a less telling error
+            if named:  # before the probe, which a server of the wrong model may refuse with a vaguer error
                 await self._inspect(server, card)
             if await self._answers(server):
                 if not named:
@@ -63,7 +63,7 @@ class Preflight:
         )
 
     async def _optional(self, path: str, body: Json | None = None) -> Json:
-        """A page that a server may lack or have switched off. Empty then."""
+        """Fetches a page. It is empty if the server lacks it or has switched it off."""
         try:
             page = await asyncio.wait_for(self._link.fetch(self._session, path, body), self._timeout)
         except ServerFailure as error:
@@ -88,13 +88,13 @@ class Preflight:
         """One prompt, whole and then streamed. The second time shows whether its KV was kept."""
         setup = self._setup
         length = min(PROBE_PROMPT, int(setup.prompt_lengths.max()))
-        # Early ids, which any vocabulary has, and new ones each run, which no cache has seen.
+        # The ids are low, so that any vocabulary has them, and random, so that no cache has seen them.
         prompt = np.random.default_rng().integers(min(setup.model.vocab_size, 128), size=length)
         count = min(PROBE_ANSWER, setup.rules.max_new_tokens)
         rules = replace(setup.rules, max_new_tokens=count, min_new_tokens=count)
         try:
             for stream in (False, True):
-                answer = Answer(Request(0, prompt, rules), needs_ids=not stream)
+                answer = AnswerBuilder(Request(0, prompt, rules), needs_ids=not stream)
                 await asyncio.wait_for(server.answer(self._session, answer, stream), self._timeout)
         except BadStatus as error:
             if error.status in _NOT_THERE:
@@ -114,7 +114,7 @@ class Preflight:
         await self._compare_tokenizers(server)
 
     async def _compare_tokenizers(self, server: Server) -> None:
-        """The server's ids for a text must read as that text here. How it splits the text is no matter."""
+        """The server's ids for a text must decode to that text here, however the server splits it."""
         model, url, notice = self._setup.model, self._link.url, self._setup.watcher.notice
         if not model.has_tokenizer:
             notice(f"The tokenizer of {url} was not checked, since {model.name} has none.")
@@ -134,7 +134,7 @@ class Preflight:
 
 
 def _words_across(tokenizer: Any) -> str:
-    """Words from all over the vocabulary, since related tokenizers share its start."""
+    """Words from all over the vocabulary, since related tokenizers differ only in their later ids."""
     ids = np.linspace(0, len(tokenizer) - 1, PROBE_WORDS, dtype=int).tolist()
     words = (tokenizer.decode([token], skip_special_tokens=True).strip() for token in ids)
     return " ".join(word for word in words if word.isalnum())

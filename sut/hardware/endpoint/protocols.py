@@ -18,20 +18,23 @@ class ServerFailure(RunFailure):
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
-    """One HTTP request, in no server's words."""
+class Completion:
+    """What one HTTP request asks for. Each protocol encodes it in its own way."""
 
     prompt: list[int]
-    most: int
-    least: int
+    max_tokens: int
+    min_tokens: int
     eos: list[int]  # empty: go on past any EOS
     decoding: Decoding
     seed: int
 
 
 @dataclass(slots=True)
-class Chunk:
-    """The counts are the server's own, since the start of its reply. None where it gives none."""
+class ReplyChunk:
+    """One event of a stream, or a whole reply.
+
+    The counts are the server's own totals since the reply began, or None where it gives none.
+    """
 
     tokens: list[int]  # the new ones
     end: str | None  # "stop", "length", or the server's word for giving up
@@ -61,10 +64,10 @@ class Protocol(ABC):
     keeps_connections = True
 
     @abstractmethod
-    def encode(self, ask: Ask, stream: bool, model: str | None) -> Json: ...
+    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json: ...
 
     @abstractmethod
-    def decode(self, reply: Json, received: int) -> Chunk:
+    def decode(self, reply: Json, received: int) -> ReplyChunk:
         """`received` is the number of ids that the reply has given so far."""
 
     def tokenise(self, text: str, model: str | None) -> Json:
@@ -72,7 +75,7 @@ class Protocol(ABC):
         return {"prompt": text, "add_special_tokens": False} | _naming(model)
 
     def facts(self, page: Json) -> Facts:
-        """Only these are kept: SGLang's page also holds its API key."""
+        """Only these fields are kept, since SGLang's page also holds its API key."""
         return Facts(version=page.get("version"))
 
 
@@ -80,18 +83,18 @@ def _naming(model: str | None) -> Json:
     return {"model": model} if model else {}
 
 
-def _sampling(ask: Ask) -> Json:
+def _sampling(completion: Completion) -> Json:
     """The settings that vLLM and SGLang spell alike."""
     return {
-        "temperature": ask.decoding.temperature,
-        "top_p": ask.decoding.top_p,
-        "top_k": ask.decoding.top_k or -1,
+        "temperature": completion.decoding.temperature,
+        "top_p": completion.decoding.top_p,
+        "top_k": completion.decoding.top_k or -1,
         "min_p": 0,
         "repetition_penalty": 1,
         "presence_penalty": 0,
         "frequency_penalty": 0,
-        "stop_token_ids": ask.eos,
-        "ignore_eos": not ask.eos,
+        "stop_token_ids": completion.eos,
+        "ignore_eos": not completion.eos,
     }
 
 
@@ -99,23 +102,23 @@ class Vllm(Protocol):
     name, owner, path, facts_path = "vllm", "vllm", "/v1/completions", "/version"
     reuse_switch = "--no-enable-prefix-caching"
 
-    def encode(self, ask: Ask, stream: bool, model: str | None) -> Json:
+    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
         return {
             **_naming(model),
-            "prompt": ask.prompt,
-            "max_tokens": ask.most,
-            "min_tokens": ask.least,
-            **_sampling(ask),
-            **({"seed": ask.seed % 2**63} if ask.decoding.temperature else {}),
+            "prompt": completion.prompt,
+            "max_tokens": completion.max_tokens,
+            "min_tokens": completion.min_tokens,
+            **_sampling(completion),
+            **({"seed": completion.seed % 2**63} if completion.decoding.temperature else {}),
             "return_token_ids": True,
             "cache_salt": secrets.token_hex(16),  # KV is shared only among requests of one salt
             "stream": stream,
             **({"stream_options": {"include_usage": True}} if stream else {}),
         }
 
-    def decode(self, reply: Json, received: int) -> Chunk:
-        chunk = Chunk([], None)
-        for choice in reply["choices"]:  # one, or none beside a stream's usage
+    def decode(self, reply: Json, received: int) -> ReplyChunk:
+        chunk = ReplyChunk([], None)
+        for choice in reply["choices"]:  # one, or none in the event that carries a stream's usage
             if (tokens := choice.get("token_ids")) is None and choice.get("text"):
                 raise ServerFailure("gave text without token ids. It must know vLLM's return_token_ids.")
             chunk.tokens, chunk.end = tokens or [], choice.get("finish_reason")
@@ -129,17 +132,17 @@ class Sglang(Protocol):
     name, owner, path, facts_path = "sglang", "sglang", "/generate", "/server_info"
     reuse_switch = "--disable-radix-cache"
 
-    def encode(self, ask: Ask, stream: bool, model: str | None) -> Json:
-        limits = {"max_new_tokens": ask.most, "min_new_tokens": ask.least}
-        seed = {"sampling_seed": ask.seed % (2**31 - 1)} if ask.decoding.temperature else {}
+    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
+        limits = {"max_new_tokens": completion.max_tokens, "min_new_tokens": completion.min_tokens}
+        seed = {"sampling_seed": completion.seed % (2**31 - 1)} if completion.decoding.temperature else {}
         return {
-            "input_ids": ask.prompt,
-            "sampling_params": limits | _sampling(ask) | seed,
+            "input_ids": completion.prompt,
+            "sampling_params": limits | _sampling(completion) | seed,
             "extra_key": secrets.token_hex(16),  # the radix cache shares KV only under one key
             "stream": stream,
         }
 
-    def decode(self, reply: Json, received: int) -> Chunk:
+    def decode(self, reply: Json, received: int) -> ReplyChunk:
         meta = reply["meta_info"]
         end = (reason := meta.get("finish_reason")) and reason["type"]
         if end == "abort":
@@ -147,7 +150,7 @@ class Sglang(Protocol):
         # output_ids holds all so far, or only the new ones under --incremental-streaming-output.
         new = (generated := meta["completion_tokens"]) - received
         tokens = reply["output_ids"][-new:] if new > 0 else []
-        return Chunk(tokens, end, generated, meta.get("prompt_tokens"), meta.get("cached_tokens"))
+        return ReplyChunk(tokens, end, generated, meta.get("prompt_tokens"), meta.get("cached_tokens"))
 
 
 class LlamaCpp(Protocol):
@@ -156,32 +159,35 @@ class LlamaCpp(Protocol):
     progress_path = "/slots"
     has_minimum = False
     streams_every_id = False  # a token that ends inside a UTF-8 character gets no event
-    keeps_connections = False  # each open one holds a thread, of which it has few more than slots
+    keeps_connections = False  # an open connection holds one of its threads, and it has few beyond its slots
 
-    def encode(self, ask: Ask, stream: bool, model: str | None) -> Json:
-        decoding, bans_eos = ask.decoding, ask.least == ask.most or not ask.eos
+    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
+        decoding, bans_eos = (
+            completion.decoding,
+            completion.min_tokens == completion.max_tokens or not completion.eos,
+        )
         return {
             **_naming(model),
-            "prompt": ask.prompt,
-            "n_predict": ask.most,
+            "prompt": completion.prompt,
+            "n_predict": completion.max_tokens,
             "samplers": ["temperature", "top_k", "top_p"],  # in transformers' order, and with no penalty
             "temperature": decoding.temperature,
             "top_k": (decoding.top_k or 0) if decoding.temperature else 1,
             "top_p": decoding.top_p,
             "mirostat": 0,
-            "seed": ask.seed % (2**32 - 1),  # that value itself asks for a random one
+            "seed": completion.seed % (2**32 - 1),  # 2**32 - 1 would ask for a random seed
             "ignore_eos": bans_eos,
-            "logit_bias": [[token, False] for token in ask.eos if bans_eos],
+            "logit_bias": [[token, False] for token in completion.eos if bans_eos],
             "return_tokens": True,
             "cache_prompt": False,
             "stream": stream,
         }
 
-    def decode(self, reply: Json, received: int) -> Chunk:
+    def decode(self, reply: Json, received: int) -> ReplyChunk:
         end = None
         if reply["stop"]:
             end = {"eos": "stop", "limit": "length"}.get(reply["stop_type"], reply["stop_type"])
-        return Chunk(
+        return ReplyChunk(
             reply["tokens"],
             end,
             reply.get("tokens_predicted"),
@@ -197,5 +203,5 @@ class LlamaCpp(Protocol):
         return Facts(page.get("build_info"), context, page.get("total_slots"))
 
 
-# vLLM comes last, because the others answer on its path too.
+# An unknown server is tried in this order. vLLM comes last, because the others answer on its path too.
 PROTOCOLS = (LlamaCpp(), Sglang(), Vllm())

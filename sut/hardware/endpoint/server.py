@@ -10,7 +10,7 @@ from typing import Any
 
 import aiohttp
 
-from sut.hardware.endpoint.answer import Answer
+from sut.hardware.endpoint.answer import AnswerBuilder
 from sut.hardware.endpoint.link import Link
 from sut.hardware.endpoint.protocols import Facts, Json, Protocol, ServerFailure
 
@@ -26,10 +26,10 @@ class Server:
     tokenizer_checked: bool = False
     room: int = 1  # the most requests that it is sent at once
     answered: int = 0
-    cached_tokens: int | None = None  # None while it has not said
-    in_flight: dict[Answer, bool] = field(default_factory=dict)  # oldest first: is it streamed?
+    cached_tokens: int | None = None  # None until the server reports a count
+    in_flight: dict[AnswerBuilder, bool] = field(default_factory=dict)  # oldest first: is it streamed?
 
-    async def answer(self, session: aiohttp.ClientSession, answer: Answer, stream: bool) -> None:
+    async def answer(self, session: aiohttp.ClientSession, answer: AnswerBuilder, stream: bool) -> None:
         protocol, link = self.protocol, self.link
 
         def take(reply: Json) -> bool:
@@ -40,8 +40,9 @@ class Server:
             return answer.take(chunk)
 
         while not answer.request.done:
-            streamed = stream and not answer.catches_up  # the reply after that one needs every id of it
-            body = protocol.encode(answer.ask(), streamed, self.model)
+            # A stream may omit ids, and every id of a catch-up reply goes into the next reply's prompt.
+            streamed = stream and not answer.catches_up
+            body = protocol.encode(answer.next_completion(), streamed, self.model)
             if streamed:
                 await link.stream(session, protocol.path, body, take)
             else:
@@ -51,19 +52,19 @@ class Server:
         if answer.cached_tokens is not None:
             self.cached_tokens = (self.cached_tokens or 0) + answer.cached_tokens
 
-    def admit(self, answer: Answer, stream: bool) -> None:
+    def admit(self, answer: AnswerBuilder, stream: bool) -> None:
         if not self.in_flight:
             self.link.heard_at = time.monotonic()
         self.in_flight[answer] = stream
 
-    def release(self, answer: Answer) -> None:
+    def release(self, answer: AnswerBuilder) -> None:
         del self.in_flight[answer]
         self.answered += 1
 
     async def watch(self, session: aiohttp.ClientSession, timeout: float) -> None:
-        """Raises once the server is silent. The run's watchdog would miss that while others answer.
+        """Raises once this server is silent. The supervisor would miss that while other servers answer.
 
-        One request's silence proves nothing, since it may wait in the server's queue.
+        Silence is judged for the server as a whole, since any one request may be waiting in its queue.
         """
         link, pause, progress = self.link, min(timeout / 8, LOOK_SECONDS), None
         while True:

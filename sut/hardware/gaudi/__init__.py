@@ -168,7 +168,8 @@ class GaudiSUT(SUT):
             "cards": self._ranks.call("describe"),
             "versions": self._ranks.call("versions")[0],
             "shapes": [
-                shape._asdict() | {f"{name}_ms": round(1000 * s, 3) for name, s in cost._asdict().items()}
+                {"rows": shape.batch_size, "width": shape.width}
+                | {f"{name}_ms": round(1000 * s, 3) for name, s in cost._asdict().items()}
                 for shape, cost in batcher.costs.items()
             ],
             "ttft_budget_ms": batcher.ttft_budget and round(1000 * batcher.ttft_budget, 3),

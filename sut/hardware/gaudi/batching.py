@@ -15,7 +15,7 @@ from sut.progress import Watcher
 from sut.request import Inbox, Request
 
 TTFT_SHARE = 0.8  # of the limit; the rest is for whatever warm-up's timings do not foresee
-NOT_A_NUMBER = -1  # the token of a row whose logits are broken
+NOT_A_NUMBER = -1  # the token of a sequence whose logits are broken
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Batch:
     prompts: list[np.ndarray]
     shape: Shape
     room: int  # the most steps
-    steps_without_eos: list[int]
+    steps_without_eos: list[int]  # for each prompt, to reach the minimum length
 
 
 OnStep = Callable[[list[int]], bool]  # hears a token for each prompt, and says whether to go on
@@ -55,23 +55,23 @@ class Batcher:
         self.costs: dict[Shape, Cost] = {}
         self.ttft_budget = ttft and TTFT_SHARE * ttft
         self.batches = self.resumed = 0
-        self.sample: Batch | None = None  # the latest of the fullest batches
+        self.sample: Batch | None = None  # for --profile: the latest of the fullest batches
         self._shapes, self._generate, self._clock = shapes, generate, clock
         self._tpot = tpot
-        self._empty_at = clock()  # nothing in the inbox came before this
+        self._empty_at = clock()  # when the inbox was last seen empty: no waiting request is older
 
     def warm_up(self, vocab_size: int, watcher: Watcher) -> None:
         """Compile every shape, and then time it."""
         for done, shape in enumerate(shapes := self._shapes.all):
             watcher.progress("Compiling shapes", done, len(shapes))
-            prompts = [np.arange(shape.width) % vocab_size] * shape.rows
-            batch = Batch(prompts, shape, self._shapes.room(shape.width), [0] * shape.rows)
+            prompts = [np.arange(shape.width) % vocab_size] * shape.batch_size
+            batch = Batch(prompts, shape, self._shapes.room(shape.width), [0] * shape.batch_size)
             try:
                 self.rehearse(batch, self._shapes.warm_up_steps(shape.width))
                 seconds = self.rehearse(batch, FEWEST_STEPS)
             except RuntimeError as error:
                 raise RuntimeError(
-                    f"{error} (at {shape.rows} prompts of {shape.width} tokens; if memory ran out, lower "
+                    f"{error} (at {shape.batch_size} prompts of {shape.width} tokens; if memory ran out, lower "
                     "--batch-size)"
                 ) from error
             self.costs[shape] = Cost(seconds[0], min(seconds[1:], default=0))
@@ -114,9 +114,11 @@ class Batcher:
         return admitted
 
     def _within_limits(self, requests: list[Request]) -> bool:
-        """At worst a query waits for one prefill, as long again of decoding, and its own prefill.
+        """Whether a batch of these requests can keep to the TTFT and TPOT limits.
 
-        Decoding for as long as the prefill took also keeps the time per token within two steps.
+        At worst a query waits for another batch's prefill, then for decoding that lasts as long, and then for
+        its own prefill: three prefills in all. As at least half of the time goes to decoding, the mean time
+        per token is at most two steps.
         """
         if len(requests) == 1:
             return True
@@ -146,7 +148,7 @@ class Batcher:
             joining.extend(self._admit(inbox, unfinished + joining))
             if not joining or now - prefilled < prefilled - started:
                 return True
-            # Each new batch computes the open rows' prompts again, so it starts as late as it may.
+            # Each new batch computes the unfinished sequences again, so it starts as late as it may.
             delay = self.costs[batch.shape].step + self.costs[self._shape(unfinished + joining)].prefill
             return now + delay < arrived + (self.ttft_budget or 0)
 

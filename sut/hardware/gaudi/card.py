@@ -18,16 +18,18 @@ class _Steps:
     """The logits processor, streamer and stopping criterion of one call of `generate`."""
 
     def __init__(
-        self, rows: int, eos: torch.Tensor, steps_without_eos: torch.Tensor, on_step: OnStep
+        self, prompts: int, eos: torch.Tensor, steps_without_eos: torch.Tensor, on_step: OnStep
     ) -> None:
-        self._rows, self._eos, self._steps_without_eos, self._on_step = rows, eos, steps_without_eos, on_step
+        self._prompts, self._on_step = prompts, on_step
+        self._eos, self._steps_without_eos = eos, steps_without_eos
         self._broken: torch.Tensor | None = None
         self._stop = False
 
     def process(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """transformers' `min_new_tokens` counts by the buffer's width, which here never changes.
+        """Bars EOS until each answer has its minimum length.
 
-        The count is kept on the card, so that every step is the same graph.
+        transformers' `min_new_tokens` cannot, since it counts by the buffer's width, which never changes
+        here. Our count is kept on the card, so that every step is the same graph.
         """
         self._broken = scores.isnan().any(dim=1)
         barred = self._eos & (self._steps_without_eos > 0)
@@ -35,9 +37,9 @@ class _Steps:
         return scores.masked_fill(barred, -torch.inf)
 
     def put(self, tokens: torch.Tensor) -> None:
-        if self._broken is not None:  # before the first step, these are the prompts
+        if self._broken is not None:  # transformers first calls this with the prompts, before any step
             checked = tokens.masked_fill(self._broken.cpu(), NOT_A_NUMBER)
-            self._stop = not self._on_step(checked[: self._rows].tolist())
+            self._stop = not self._on_step(checked[: self._prompts].tolist())
 
     def end(self) -> None:
         pass
@@ -63,7 +65,7 @@ class Card:
             do_sample=False,
             use_cache=True,
             pad_token_id=0,
-            ignore_eos=True,  # our stop rules end a batch; optimum-habana's own can blank unfinished rows
+            ignore_eos=True,  # our stop rules end a batch; the library's own can blank unfinished answers
             static_shapes=True,
             bucket_size=slice_tokens or -1,
             bucket_internal=bool(slice_tokens),
@@ -80,12 +82,13 @@ class Card:
         from transformers import LogitsProcessorList, StoppingCriteriaList
 
         device, count = self._model.device, len(batch.prompts)
-        # Spare rows repeat real ones, which keeps made-up values out of FP8's measurements.
-        sources = [row % count for row in range(batch.shape.rows)]
+        # A short batch is filled with copies of its prompts, which keeps made-up values out of FP8's
+        # measurements.
+        sources = [slot % count for slot in range(batch.shape.batch_size)]
         tokens, mask = (torch.zeros(batch.shape, dtype=torch.long) for _ in range(2))
-        for row, source in enumerate(sources):
+        for slot, source in enumerate(sources):
             prompt = batch.prompts[source]
-            tokens[row, -len(prompt) :], mask[row, -len(prompt) :] = torch.from_numpy(prompt), 1
+            tokens[slot, -len(prompt) :], mask[slot, -len(prompt) :] = torch.from_numpy(prompt), 1
         waits = torch.tensor([[batch.steps_without_eos[source]] for source in sources])
         steps = _Steps(count, self._eos, waits.to(device), self._on_step)
         self._config.max_new_tokens = batch.room

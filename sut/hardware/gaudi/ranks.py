@@ -1,7 +1,8 @@
 """A process for each card, all making the same calls in step.
 
-Even one card gets its own: the bridge reads its mode when torch is imported, optimum-habana patches
-transformers for the whole process, and lazy mode's host work would keep the GIL from LoadGen.
+Even a single card gets its own process, for three reasons. Intel's PyTorch bridge reads its mode when torch
+is imported. optimum-habana patches transformers for the whole process. And lazy mode's work on the host would
+keep the GIL from LoadGen.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ SLICED_MODELS = ("llama", "qwen2", "qwen3")
 
 
 class Shape(NamedTuple):
-    rows: int
+    batch_size: int
     width: int  # of the left-padded prompts
 
 
@@ -44,11 +44,11 @@ class Shapes:
         sliced: bool,
         context: int | None,
     ) -> Shapes:
-        """A server has batches of any size, and prefills unfinished answers again as longer prompts."""
+        """Server needs more shapes: its batches vary in size, and unfinished answers return as prompts."""
         longest = int(prompt_lengths.max())
         lengths = np.arange(prompt_lengths.min(), longest + max_new_tokens) if server else prompt_lengths
         step = _round_up(lengths.max() / MOST_WIDTHS, TILE)
-        limit = context or 2**62  # some models have tables of this size, which padding must not overrun
+        limit = context or 2**62  # padding must not run past the end of a model's table of positions
         widest = limit - (1 if server else max_new_tokens)
         widths = np.unique(np.minimum(-(-lengths // step) * step, widest)).tolist()
         length = min(widths[-1] + (min(TILE, max_new_tokens) if server else max_new_tokens), limit)
@@ -59,22 +59,25 @@ class Shapes:
     @property
     def all(self) -> list[Shape]:
         """The largest first, so that too little memory shows at once."""
-        return [Shape(rows, width) for rows in self.batch_sizes[::-1] for width in self.widths[::-1]]
+        return [Shape(size, width) for size in self.batch_sizes[::-1] for width in self.widths[::-1]]
 
-    def holding(self, rows: int, longest: int) -> Shape:
-        if rows > self.batch_sizes[-1] or longest > self.widths[-1]:
-            raise ValueError(f"no shape was compiled for {rows} prompts of up to {longest} tokens")
+    def holding(self, prompts: int, longest: int) -> Shape:
+        if prompts > self.batch_sizes[-1] or longest > self.widths[-1]:
+            raise ValueError(f"no shape was compiled for {prompts} prompts of up to {longest} tokens")
         return Shape(
-            next(size for size in self.batch_sizes if size >= rows),
+            next(size for size in self.batch_sizes if size >= prompts),
             next(width for width in self.widths if width >= longest),
         )
 
     def room(self, width: int) -> int:
-        """Columns after the prompts. Sliced buffers have one length, so all widths share decode graphs."""
+        """Space for new tokens. Sliced buffers all have one length, so that widths share decode graphs."""
         return self.length - width if self.slice_tokens else min(self.length - width, self.max_new_tokens)
 
     def warm_up_steps(self, width: int) -> int:
-        """Enough to meet each slice that this width can reach and no wider one starts in or before."""
+        """Decode steps that compile every slice of the KV cache from this width up to the next one.
+
+        The next width's own warm-up compiles the slices beyond that.
+        """
         wider = next((each for each in self.widths if each > width), self.length)
         steps = min(wider - width + 1, self.max_new_tokens) if self.slice_tokens else 0
         return max(steps, FEWEST_STEPS)

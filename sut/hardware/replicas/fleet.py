@@ -1,4 +1,4 @@
-"""A run's replicas as processes: placing, starting, hearing and ending them."""
+"""A run's replicas as processes: placing them, starting them, reading their messages and ending them."""
 
 from __future__ import annotations
 
@@ -19,39 +19,39 @@ from typing import Any
 
 from qsl import InputError
 from sut import host
-from sut.hardware.replicas.keeper import Home
-from sut.hardware.replicas.layout import Demand, lay_out
-from sut.hardware.replicas.link import Link
+from sut.hardware.replicas.clusters import LocalCluster, Node, RayCluster
+from sut.hardware.replicas.handle import ReplicaHandle
 from sut.hardware.replicas.machine import Machine
+from sut.hardware.replicas.node_agent import DriverAddress
+from sut.hardware.replicas.placement import ResourceRequest, place_replicas
 from sut.hardware.replicas.replica import run_replica
-from sut.hardware.replicas.sites import Cluster, Node, ThisMachine
 from sut.model_files import first_line
 from sut.processes.parent import send_job
 from sut.progress import Watcher
 
 LOOK_SECONDS = 0.05
-VERDICT_SECONDS = 10  # for a keeper to say why a connection closed
+VERDICT_SECONDS = 10  # for a node agent to say why a connection closed
 
 
 class Fleet:
-    def __init__(self, demand: Demand, ray_address: str | None, watcher: Watcher) -> None:
+    def __init__(self, resources: ResourceRequest, ray_address: str | None, watcher: Watcher) -> None:
         if ray_address:
             watcher.progress("Joining the Ray cluster")
-        self._site = Cluster(demand, ray_address) if ray_address else ThisMachine(demand)
-        self._nodes = self._site.nodes
-        self.machines = [self._survey(node, demand, watcher) for node in self._nodes]
+        self._cluster = RayCluster(resources, ray_address) if ray_address else LocalCluster(resources)
+        self._nodes = self._cluster.nodes
+        self.machines = [self._survey(node, resources, watcher) for node in self._nodes]
         counts = [node.replicas for node in self._nodes]
-        self.seats = lay_out(demand, list(zip(self.machines, counts, strict=True)), watcher)
-        self.links = [Link(seat) for seat in self.seats]
-        self._arrivals: queue.SimpleQueue[Link] = queue.SimpleQueue()
+        self.placements = place_replicas(resources, list(zip(self.machines, counts, strict=True)), watcher)
+        self.replicas = [ReplicaHandle(placement) for placement in self.placements]
+        self._arrivals: queue.SimpleQueue[ReplicaHandle] = queue.SimpleQueue()
         self._selector = selectors.DefaultSelector()
         self._next_look = 0.0
 
     @staticmethod
-    def _survey(node: Node, demand: Demand, watcher: Watcher) -> Machine:
+    def _survey(node: Node, resources: ResourceRequest, watcher: Watcher) -> Machine:
         watcher.progress(f"Waiting for the cores and cards of {node.name}")
         try:
-            machine: Machine = node.call("survey", demand.accelerator).result()
+            machine: Machine = node.call("survey", resources.accelerator).result()
         except Exception as error:
             cause = str(error).strip().rpartition("\n")[2]  # Ray's message ends with the actor's traceback
             raise InputError(
@@ -66,14 +66,14 @@ class Fleet:
         return machine
 
     def start(self) -> None:
-        family = socket.AF_INET6 if ":" in self._site.address else socket.AF_INET
-        server = socket.create_server((self._site.address, 0), family=family, backlog=socket.SOMAXCONN)
-        driver = Home(self._site.address, server.getsockname()[1], secrets.token_bytes(32))
+        family = socket.AF_INET6 if ":" in self._cluster.address else socket.AF_INET
+        server = socket.create_server((self._cluster.address, 0), family=family, backlog=socket.SOMAXCONN)
+        driver = DriverAddress(self._cluster.address, server.getsockname()[1], secrets.token_bytes(32))
         self._server = server
         threading.Thread(target=self._accept, args=[driver.key], daemon=True).start()
         starts = []
         for number, node in enumerate(self._nodes):
-            own = [seat for seat in self.seats if seat.node == number]
+            own = [placement for placement in self.placements if placement.node == number]
             starts.append(node.call("start", own, driver, sys.path, str(Path.cwd())))
         for start in starts:
             start.result()
@@ -83,7 +83,7 @@ class Fleet:
         with contextlib.suppress(OSError), self._server:  # until stop_listening
             while True:
                 peer, _ = self._server.accept()
-                # A thread each, since a stranger, such as a port scanner, may never speak.
+                # A thread each, so that a silent peer, such as a port scanner, holds up no replica.
                 threading.Thread(target=self._greet, args=[peer, key], daemon=True).start()
 
     def _greet(self, peer: socket.socket, key: bytes) -> None:
@@ -92,25 +92,25 @@ class Fleet:
             connection = Connection(peer.detach())
             deliver_challenge(connection, key)
             answer_challenge(connection, key)
-            link = self.links[connection.recv()]
-            link.connection = connection
-            self._arrivals.put(link)
+            replica = self.replicas[connection.recv()]
+            replica.connection = connection
+            self._arrivals.put(replica)
 
-    def arrivals(self) -> Iterator[Link]:
-        """The replicas that have connected since the last call."""
+    def arrivals(self) -> Iterator[ReplicaHandle]:
+        """The replicas that have connected since the last call. Each now waits for its Setup."""
         while not self._arrivals.empty():
-            link = self._arrivals.get()
-            assert link.connection
-            send_job(link.connection, run_replica)
-            self._selector.register(link.connection, selectors.EVENT_READ, link)
-            yield link
+            replica = self._arrivals.get()
+            assert replica.connection
+            send_job(replica.connection, run_replica)
+            self._selector.register(replica.connection, selectors.EVENT_READ, replica)
+            yield replica
 
     def stop_listening(self) -> None:
         with contextlib.suppress(OSError):
             self._server.shutdown(socket.SHUT_RDWR)
 
-    def messages(self) -> Iterator[tuple[Link, Any]]:
-        """Those that come within a moment, one from each replica at most. Raises if any replica has died."""
+    def messages(self) -> Iterator[tuple[ReplicaHandle, Any]]:
+        """Waits briefly, and gives at most one message from each replica. Raises if any has died."""
         for key, _ in self._selector.select(LOOK_SECONDS):
             if (message := key.data.receive()) is None:
                 self._look_for_deaths(VERDICT_SECONDS, key.data)
@@ -120,18 +120,19 @@ class Fleet:
             self._look_for_deaths()
             self._next_look = time.monotonic() + LOOK_SECONDS
 
-    def _look_for_deaths(self, seconds: float = 0, suspect: Link | None = None) -> None:
-        watches = [self._deaths[suspect.seat.node]] if suspect else self._deaths
+    def _look_for_deaths(self, seconds: float = 0, suspect: ReplicaHandle | None = None) -> None:
+        watches = [self._deaths[suspect.placement.node]] if suspect else self._deaths
         for watch in futures.wait(watches, seconds).done:
             if error := watch.exception():
                 node = self._deaths.index(watch)
-                link = suspect or next(link for link in self.links if link.seat.node == node)
-                raise link.failure(f"was lost with the Ray node {self._nodes[node].name}", first_line(error))
+                replica = suspect or next(each for each in self.replicas if each.placement.node == node)
+                event = f"was lost with the Ray node {self._nodes[node].name}"
+                raise replica.failure(event, first_line(error))
             number, code = watch.result()
-            raise self.links[number].failure("died", f"{host.cause_of_death(code)}.")
+            raise self.replicas[number].failure("died", f"{host.cause_of_death(code)}.")
 
     def stop(self) -> None:
         for stop in [node.call("stop") for node in self._nodes]:
             stop.result()
         futures.wait(self._deaths)
-        self._site.leave()
+        self._cluster.leave()

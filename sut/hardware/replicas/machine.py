@@ -14,7 +14,7 @@ from sut import host
 @dataclass(frozen=True)
 class Accelerator:
     plural: str
-    variable: str  # shows a process its cards
+    variable: str  # the environment variable that limits which cards a process sees
     resource: str  # Ray's name for it
     query: str  # prints a line per card: its number, any other name that `variable` takes, its PCI address
 
@@ -35,9 +35,9 @@ ACCELERATORS = {
 @dataclass(frozen=True)
 class Machine:
     name: str
-    boot: str  # tells that two nodes of a cluster are one machine
-    numa: dict[int, list[tuple[int, ...]]]  # each node's usable cores, as their logical CPUs
-    quota: float
+    boot: str  # the kernel's boot id, which is the same for two cluster nodes on one machine
+    numa: dict[int, list[tuple[int, ...]]]  # each NUMA node's usable cores, as their logical CPUs
+    quota: float  # the cores' worth of time that its container allows
     memory: int
     cards: dict[str, int | None]  # each one's NUMA node, where known
     hardware: dict[str, object]
@@ -47,8 +47,8 @@ class Machine:
     def survey(cls, accelerator: Accelerator | None, root: Path = host.ROOT) -> Machine:
         numa: dict[int, list[tuple[int, ...]]] = {}
         for core in host.cores(root):
-            link = next((root / f"sys/devices/system/cpu/cpu{core[0]}").glob("node[0-9]*"), None)
-            numa.setdefault(int(link.name.removeprefix("node")) if link else 0, []).append(core)
+            folder = next((root / f"sys/devices/system/cpu/cpu{core[0]}").glob("node[0-9]*"), None)
+            numa.setdefault(int(folder.name.removeprefix("node")) if folder else 0, []).append(core)
         return cls(
             name=socket.gethostname(),
             boot=host.read(root / "proc/sys/kernel/random/boot_id"),
@@ -66,12 +66,12 @@ def _cards(accelerator: Accelerator, root: Path) -> dict[str, int | None]:
         listing = subprocess.check_output(accelerator.query.split(), text=True, timeout=60)
     except (OSError, subprocess.SubprocessError):
         listing = ""
-    rows = [line.replace(",", " ").split() for line in listing.splitlines()]
-    rows = [row for row in rows if len(row) > 1 and row[0].isdigit()]
-    nodes = {name: _numa_node(address, root) for *names, address in rows for name in names}
+    cards = [line.replace(",", " ").split() for line in listing.splitlines()]
+    cards = [card for card in cards if len(card) > 1 and card[0].isdigit()]
+    nodes = {name: _numa_node(address, root) for *names, address in cards for name in names}
     visible = os.environ.get(accelerator.variable)
     names = (
-        sorted((row[0] for row in rows), key=int) if visible is None else visible.replace(",", " ").split()
+        sorted((card[0] for card in cards), key=int) if visible is None else visible.replace(",", " ").split()
     )
     return {name: nodes.get(name) for name in names if not name.startswith("-")}  # -1 hides every card
 

@@ -1,4 +1,4 @@
-"""What passes between a replica and the process where LoadGen runs."""
+"""What passes between a replica and the driver, beside the progress and errors that any child sends."""
 
 from __future__ import annotations
 
@@ -10,30 +10,32 @@ import numpy as np
 from sut.request import StopRules
 
 
-class Call(Enum):
+class Command(Enum):
     """To a replica."""
 
-    KNOCK = auto()  # work waits: ask for it when there is room
+    NOTIFY = auto()  # requests are waiting: send an Ask when there is room for some
     CLOSE = auto()
+
+
+class Ask(NamedTuple):
+    """From a replica, for requests."""
+
+    room: int  # how many it can take. With 0 it only wants to see the first in the queue
 
 
 class Grant(NamedTuple):
     """The reply to an Ask."""
 
-    requests: list[tuple[int, int, np.ndarray, StopRules]]  # a ticket, the row, its prompt and rules
-    more: bool  # whether to ask again without a knock
+    requests: list[tuple[int, int, np.ndarray, StopRules]]  # each one's id, dataset row, prompt and rules
+    more: bool  # whether to ask again without waiting to be notified
     unhurried: bool  # Offline's end is far off, so nothing depends on when an answer arrives
-    first: tuple[int, np.ndarray, StopRules] | None  # in the queue, where it stays
-
-
-class Ask(NamedTuple):
-    room: int  # 0 only looks at the first in the queue
+    first: tuple[int, np.ndarray, StopRules] | None  # for a room of 0: the first request, which stays queued
 
 
 class Tokens(NamedTuple):
-    """With no answers it is a sign of life."""
+    """From a replica. With no answers in it, it only shows that the replica is at work."""
 
-    answers: list[tuple[int, list[int], bool]]  # a ticket, its new tokens, and whether they are its last
+    answers: list[tuple[int, list[int], bool]]  # a request's id, its new tokens, and whether it has ended
 
 
 class Loaded(NamedTuple):

@@ -7,32 +7,32 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from sut.hardware.replicas.messages import Ask, Call, Grant, Tokens
+from sut.hardware.replicas.messages import Ask, Command, Grant, Tokens
 from sut.request import Inbox, Listener, Request
 
 FLUSH_SECONDS = 0.1
 
 
 class Relay(Listener):
-    """LoadGen times an answer's first token and its end, so those leave at once and the rest in bulk."""
+    """Sends tokens to the driver: at once if LoadGen times them (the first and the last), or else in bulk."""
 
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
-        self._open: dict[Request, tuple[int, int]] = {}  # each one's ticket, and its tokens sent
+        self._open: dict[Request, tuple[int, int]] = {}  # each one's id, and how many tokens were sent
         self._lock = threading.Lock()
-        self._ended: list[tuple[int, list[int], bool]] = []  # and not yet sent
+        self._ended: list[tuple[int, list[int], bool]] = []  # finished answers that wait for a flush
         self._active = False
-        self.unhurried = False  # then all leave in bulk
+        self.unhurried = False  # if true, first and last tokens are sent in bulk too
 
-    def expect(self, request: Request, ticket: int) -> None:
+    def expect(self, request: Request, request_id: int) -> None:
         with self._lock:
-            self._open[request] = ticket, 0
+            self._open[request] = request_id, 0
 
     def _unsent(self, request: Request) -> tuple[int, list[int]]:
-        ticket, sent = self._open[request]
+        request_id, sent = self._open[request]
         tokens = request.output[sent:]
-        self._open[request] = ticket, sent + len(tokens)
-        return ticket, tokens
+        self._open[request] = request_id, sent + len(tokens)
+        return request_id, tokens
 
     def first_token(self, request: Request) -> None:
         if not self.unhurried:
@@ -56,12 +56,14 @@ class Relay(Listener):
 
     def flush(self) -> None:
         with self._lock:
-            unsent = [(ticket, tokens, False) for ticket, tokens in map(self._unsent, self._open) if tokens]
+            unsent = [
+                (request_id, tokens, False) for request_id, tokens in map(self._unsent, self._open) if tokens
+            ]
             self._send(Tokens(self._ended + unsent))
             self._ended = []
 
     def keep_flushing(self) -> NoReturn:
-        """Progress, and the signs of life that the watchdog needs. Runs on a thread of its own."""
+        """Runs on a thread of its own. It sends nothing for an idle or stuck SUT, so that a hang shows."""
         while True:
             time.sleep(FLUSH_SECONDS)
             if self._active:
@@ -70,34 +72,34 @@ class Relay(Listener):
 
 
 class RemoteInbox(Inbox):
-    """Fetches from the run's queue when its SUT takes more than it holds."""
+    """Holds the requests granted to this replica, and asks the driver for more when the SUT wants more."""
 
     def __init__(self, relay: Relay, send: Callable[[object], None]) -> None:
         super().__init__(relay)
         self._relay, self._send = relay, send
         self._asking = threading.Lock()
-        self._knocked = False
+        self._notified = False
         self._reply: Grant | None = None
 
     @property
     def closed(self) -> bool:
         return self._closed
 
-    def hear(self, message: Call | Grant) -> None:
+    def hear(self, message: Command | Grant) -> None:
         with self._changed:
             if isinstance(message, Grant):
-                for ticket, row, prompt, rules in message.requests:
+                for request_id, row, prompt, rules in message.requests:
                     self._waiting.append(Request(row, prompt, rules, self._relay))
-                    self._relay.expect(self._waiting[-1], ticket)
-                self._knocked, self._reply = message.more, message
+                    self._relay.expect(self._waiting[-1], request_id)
+                self._notified, self._reply = message.more, message
                 self._relay.unhurried = message.unhurried
             else:
-                self._knocked, self._closed = message is Call.KNOCK, message is Call.CLOSE
+                self._notified, self._closed = message is Command.NOTIFY, message is Command.CLOSE
             self._changed.notify_all()
 
     def _ask(self, room: int) -> Grant | None:
         with self._asking:
-            if not self._knocked:
+            if not self._notified:
                 return None
             self._reply = None
             self._send(Ask(room))
@@ -105,16 +107,18 @@ class RemoteInbox(Inbox):
                 return self._changed.wait_for(lambda: self._reply)
 
     def wait(self) -> bool:
-        # It fetches one, since another replica could else get it between this and `take`.
+        # A SUT expects `take` to give a request once this has returned True. So one is fetched now: left in
+        # the driver's queue, it could go to another replica first.
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._knocked or self._closed)
+                self._changed.wait_for(lambda: self._waiting or self._notified or self._closed)
                 if self._waiting or self._closed:
                     return bool(self._waiting)
             self._ask(1)
 
     def peek(self) -> Request | None:
-        # It fetches none: a SUT that looks and declines must not keep the request from the others.
+        # The request stays in the driver's queue. The SUT may look at it and decide not to take it, and
+        # another replica must then be able to.
         if held := super().peek():
             return held
         reply = self._ask(0)

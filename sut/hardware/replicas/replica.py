@@ -1,4 +1,4 @@
-"""A replica's process: it loads the SUT and serves until its keeper ends it."""
+"""A replica's process: it loads the SUT and serves until its node agent kills it."""
 
 from __future__ import annotations
 

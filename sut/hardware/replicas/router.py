@@ -1,7 +1,8 @@
 """Shares one queue among the replicas. A request stays in it until a replica has room.
 
-A replica asks only after a knock, so an empty queue costs its engine nothing. Knocks go to the least loaded
-first, and soon to the others, so no request waits for a busy replica while another has room.
+A replica asks for requests only after it is notified that some wait, so its engine loses no time on an empty
+queue. The least loaded replica is notified first and the others soon after, so no request waits for a busy
+replica while another has room.
 """
 
 from __future__ import annotations
@@ -12,92 +13,105 @@ import time
 from collections.abc import Callable, Sequence
 
 from sut.hardware.base import WARM_UP_SAMPLES
-from sut.hardware.replicas.link import Link
-from sut.hardware.replicas.messages import Ask, Call, Grant, Tokens
+from sut.hardware.replicas.handle import ReplicaHandle
+from sut.hardware.replicas.messages import Ask, Command, Grant, Tokens
 from sut.request import Inbox
 
-# An engine stands still while it asks. From Offline's long queue it therefore gets several at a time, but so
-# small a part of its share that even a slow replica is done with them before the end.
+# An engine stands still while it asks. So while Offline's queue is long, a replica gets more requests than it
+# has room for: up to MOST_AHEAD, and at most 1/AHEAD_PARTS of its share of the queue. That is so few that
+# even a slow replica has finished them before the queue is empty.
 MOST_AHEAD, AHEAD_PARTS = 32, 16
-HEAD_START_SECONDS = 0.002
-BACKLOG_SECONDS = 0.02  # between looks while every replica knows of the work
+HEAD_START_SECONDS = 0.002  # for the notified replicas to ask, before more are notified
+BACKLOG_SECONDS = 0.02  # between looks at the queue, once every replica has been notified
 
 
 class Router:
     def __init__(
-        self, links: Sequence[Link], inbox: Inbox, waiting: Callable[[], int], offline: bool
+        self, replicas: Sequence[ReplicaHandle], inbox: Inbox, waiting: Callable[[], int], offline: bool
     ) -> None:
         """`waiting` counts the requests in the inbox."""
-        self._links, self._inbox, self._waiting, self._offline = links, inbox, waiting, offline
+        self._replicas, self._inbox, self._waiting, self._offline = replicas, inbox, waiting, offline
         self._given = self._answers = self._answer_tokens = 0
-        self._sending = threading.Lock()  # keeps `knocked` in step with what the replica was last told
+        self._sending = threading.Lock()  # keeps `notified` in step with what the replica was last told
         self._emptied = threading.Event()
 
-    def knock(self) -> None:
+    def notify(self) -> None:
         """Tells replicas of waiting work until the inbox closes. Runs on a thread of its own."""
         while self._inbox.wait():
             self._emptied.clear()
             with self._sending:
                 waiting = self._waiting()
-                unaware = [link for link in self._links if not link.knocked and self._warm_up_room(link)]
-                for link in sorted(unaware, key=lambda link: (len(link.open), link.given))[:waiting]:
-                    link.knocked = True
-                    link.send(Call.KNOCK)
+                unaware = [
+                    replica
+                    for replica in self._replicas
+                    if not replica.notified and self._warm_up_room(replica)
+                ]
+                for replica in sorted(unaware, key=lambda replica: (len(replica.open), replica.given))[
+                    :waiting
+                ]:
+                    replica.notified = True
+                    replica.send(Command.NOTIFY)
             if waiting:
                 self._emptied.wait(HEAD_START_SECONDS if unaware else BACKLOG_SECONDS)
         with self._sending:
-            for link in self._links:
-                link.send(Call.CLOSE)
+            for replica in self._replicas:
+                replica.send(Command.CLOSE)
 
-    def grant(self, link: Link, ask: Ask) -> None:
+    def grant(self, replica: ReplicaHandle, ask: Ask) -> None:
         with self._sending:
             granted, ahead = [], self._ahead()
-            for request in self._inbox.take(self._share(link, ask.room and max(ask.room, ahead))):
-                link.open[self._given] = request
+            for request in self._inbox.take(self._share(replica, ask.room and max(ask.room, ahead))):
+                replica.open[self._given] = request
                 granted.append((self._given, request.index, request.prompt, request.rules))
                 self._given += 1
-            link.given += len(granted)
+            replica.given += len(granted)
             first = self._inbox.peek()
             shown = (first.index, first.prompt, first.rules) if first and not ask.room else None
-            link.knocked = bool(first and (granted or shown))
-            link.send(Grant(granted, link.knocked, ahead > 1, shown))
+            replica.notified = bool(first and (granted or shown))
+            replica.send(Grant(granted, replica.notified, ahead > 1, shown))
         if not first:
             self._emptied.set()
 
     def _ahead(self) -> int:
-        return min(MOST_AHEAD, self._waiting() // (AHEAD_PARTS * len(self._links))) if self._offline else 0
+        return min(MOST_AHEAD, self._waiting() // (AHEAD_PARTS * len(self._replicas))) if self._offline else 0
 
-    def _warm_up_room(self, link: Link) -> float:
-        return WARM_UP_SAMPLES - link.given if self._given < WARM_UP_SAMPLES * len(self._links) else math.inf
+    def _warm_up_room(self, replica: ReplicaHandle) -> float:
+        """No replica gets more than its warm-up samples until all have had theirs."""
+        return (
+            WARM_UP_SAMPLES - replica.given
+            if self._given < WARM_UP_SAMPLES * len(self._replicas)
+            else math.inf
+        )
 
-    def _share(self, link: Link, room: int) -> int:
-        """All that it has room for, until the queue runs low. Then what leaves the replicas level."""
-        room, waiting = int(min(room, self._warm_up_room(link))), self._waiting()
-        if waiting >= room * len(self._links):
+    def _share(self, replica: ReplicaHandle, room: int) -> int:
+        """How many requests to grant: all that fit, or from a short queue as many as even out the load."""
+        room, waiting = int(min(room, self._warm_up_room(replica))), self._waiting()
+        if waiting >= room * len(self._replicas):
             return room
-        idle = [other for other in self._links if not other.open and other is not link]
-        # Where latency counts, nothing is kept back for a replica that is busy now.
-        peers = self._links if self._offline else [link, *idle]
+        idle = [other for other in self._replicas if not other.open and other is not replica]
+        # Outside Offline latency counts, so no request is kept waiting for a replica that is busy now.
+        peers = self._replicas if self._offline else [replica, *idle]
         level = (waiting + sum(map(self._work_left, peers))) / len(peers)
-        # A busy replica may be full, so only an idle one is reason enough to give this one nothing.
-        least = 0 if link.open and idle else 1
-        return min(room, max(math.ceil(level - self._work_left(link)), least))
+        # Grant at least one, unless this replica is busy and another is idle. Others that are merely less
+        # loaded may have no room, and the request would then wait for nothing.
+        least = 0 if replica.open and idle else 1
+        return min(room, max(math.ceil(level - self._work_left(replica)), least))
 
-    def _work_left(self, link: Link) -> float:
-        """In whole answers, supposing them as long as those so far."""
-        done = link.open_tokens * self._answers / self._answer_tokens if self._answer_tokens else 0
-        return max(len(link.open) - done, 0)
+    def _work_left(self, replica: ReplicaHandle) -> float:
+        """How many answers' worth of tokens it still owes, if they are as long as the mean answer so far."""
+        done = replica.open_tokens * self._answers / self._answer_tokens if self._answer_tokens else 0
+        return max(len(replica.open) - done, 0)
 
-    def record(self, link: Link, message: Tokens) -> None:
-        for ticket, tokens, last in message.answers:
-            request = link.open[ticket]
-            link.tokens += len(tokens)
-            link.open_tokens += len(tokens)
-            if last:  # before LoadGen hears of it, and SingleStream issues the next
+    def record(self, replica: ReplicaHandle, message: Tokens) -> None:
+        for request_id, tokens, last in message.answers:
+            request = replica.open[request_id]
+            replica.tokens += len(tokens)
+            replica.open_tokens += len(tokens)
+            if last:  # first, since LoadGen may issue the next query as soon as it has the last token
                 length = len(request.output) + len(tokens)
-                del link.open[ticket]
-                link.open_tokens -= length
-                link.finished_at = time.monotonic()
+                del replica.open[request_id]
+                replica.open_tokens -= length
+                replica.finished_at = time.monotonic()
                 self._answers, self._answer_tokens = self._answers + 1, self._answer_tokens + length
             request.extend(tokens)
             if last:

@@ -9,9 +9,9 @@ from typing import Any
 from qsl import InputError
 from qsl.wording import counted
 from sut.hardware import SUT, Setup, choose_sut
-from sut.hardware.replicas.layout import Demand, lay_out
+from sut.hardware.replicas.clusters import check_cluster
 from sut.hardware.replicas.machine import Machine
-from sut.hardware.replicas.sites import check_cluster
+from sut.hardware.replicas.placement import ResourceRequest, place_replicas
 from sut.harness.settings.effective import Settings
 from sut.harness.settings.schedule import Schedule
 from sut.harness.workloads.benchmark import Benchmark, load_benchmark
@@ -105,13 +105,15 @@ class Check:
         return 1 if self.obstacles or self.ignored_lines else 0
 
 
-def _check_replicas(demand: Demand, ray_address: str | None, watcher: Watcher) -> None:
+def _check_replicas(resources: ResourceRequest, ray_address: str | None, watcher: Watcher) -> None:
     if ray_address:
         check_cluster(ray_address)
         watcher.inform("The cluster's nodes and cards are checked when the run joins it.")
         return
-    for seat in lay_out(demand, [(Machine.survey(demand.accelerator), demand.replicas)], watcher):
-        watcher.inform(f"{seat}: {counted(seat.threads, 'thread')}.")
+    for placement in place_replicas(
+        resources, [(Machine.survey(resources.accelerator), resources.replicas)], watcher
+    ):
+        watcher.inform(f"{placement}: {counted(placement.threads, 'thread')}.")
 
 
 def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> Check:
@@ -121,8 +123,8 @@ def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> 
         check_folder(options.out, options.overwrite)
     watcher.progress("Reading the model's settings and the dataset")
     device, sut_class = choose_sut(options)
-    if demand := Demand.of(options, device, sut_class):
-        _check_replicas(demand, options.ray_address, watcher)
+    if resources := ResourceRequest.of(options, device, sut_class):
+        _check_replicas(resources, options.ray_address, watcher)
     inputs = Inputs.load(options, watcher)
     model, schedule = inputs.workload.model, inputs.schedule
     inputs.check_against(sut_class, setup := inputs.setup(options, watcher, options.out))

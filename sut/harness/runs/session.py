@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sut import host
 from sut.hardware import SUT, choose_sut
-from sut.hardware.replicas.layout import Demand
+from sut.hardware.replicas.placement import ResourceRequest
 from sut.hardware.replicas.replicated import ReplicatedSUT
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons, invalid_reasons
@@ -44,8 +44,8 @@ class Session:
         self.options, self.result, self.reporter = options, result, reporter
         reporter.enter(Phase.LOADING, "Starting")  # importing a vendor's module can hang on its driver
         result.device, sut_class = choose_sut(options)
-        demand = Demand.of(options, result.device, sut_class)
-        self._replicas = demand.replicas if demand else 1
+        resources = ResourceRequest.of(options, result.device, sut_class)
+        self._replicas = resources.replicas if resources else 1
         reporter.enter(Phase.PREPARING, "Reading the model's settings and the dataset")
         self.inputs = Inputs.load(options, reporter)
         self.settings, self.workload = self.inputs.settings, self.inputs.workload
@@ -70,7 +70,7 @@ class Session:
 
         reporter.enter(Phase.LOADING, "Loading the model")
         self._sut: SUT = (
-            ReplicatedSUT(setup, result.device, demand, self._waiting) if demand else sut_class(setup)
+            ReplicatedSUT(setup, result.device, resources, self._waiting) if resources else sut_class(setup)
         )
         start = time.perf_counter()
         self._sut.load()

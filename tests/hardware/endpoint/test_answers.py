@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from sut import InputError, Request, StopRules
-from sut.hardware.endpoint.answer import Answer
-from sut.hardware.endpoint.protocols import Chunk, ServerFailure
+from sut.hardware.endpoint.answer import AnswerBuilder
+from sut.hardware.endpoint.protocols import ReplyChunk, ServerFailure
 from sut.request import Decoding, Listener
 from tests import tiny
 from tests.hardware.endpoint.conftest import RULES
@@ -105,12 +105,14 @@ class Events(Listener):
 
 def test_the_first_token_is_reported_at_once_and_the_last_once_the_reply_is_whole():
     events = Events()
-    answer = Answer(Request(0, np.array([20]), replace(RULES, stop_sequences=((1, 3, 4),)), events), True)
-    answer.ask()
-    answer.take(Chunk([], None))
+    answer = AnswerBuilder(
+        Request(0, np.array([20]), replace(RULES, stop_sequences=((1, 3, 4),)), events), True
+    )
+    answer.next_completion()
+    answer.take(ReplyChunk([], None))
     assert events.heard == []
-    answer.take(Chunk([30], None))
-    answer.take(Chunk([2], "stop"))
+    answer.take(ReplyChunk([30], None))
+    answer.take(ReplyChunk([2], "stop"))
     assert events.heard == ["first"]
     answer.settle(has_minimum=True)
     assert (events.heard, answer.request.output) == (["first", "finished"], [30, 2])
@@ -134,16 +136,19 @@ def test_any_chunking_gives_what_the_stop_rules_give(seed):
         oracle = Request(row, np.array([row]), rules)
         while not oracle.done:
             oracle.add(model([row, *oracle.output], () if oracle.may_stop else rules.eos))
-        answer = Answer(request := Request(row, oracle.prompt, rules), needs_ids=not drops)
+        answer = AnswerBuilder(request := Request(row, oracle.prompt, rules), needs_ids=not drops)
         while not request.done:
-            ask, tokens, waiting, end = answer.ask(), [], [], None
+            completion, tokens, waiting, end = answer.next_completion(), [], [], None
             while not end:
-                tokens.append(model(ask.prompt + tokens, ask.eos if ask.least == ask.most else ()))
-                end = "stop" if tokens[-1] == 2 else "length" if len(tokens) == ask.most else None
+                banned = completion.eos if completion.min_tokens == completion.max_tokens else ()
+                tokens.append(model(completion.prompt + tokens, banned))
+                end = (
+                    "stop" if tokens[-1] == 2 else "length" if len(tokens) == completion.max_tokens else None
+                )
                 if tokens[-1] != 9 or not drops or answer.catches_up or len(tokens) == 1:
                     waiting.append(tokens[-1])
                 if end or drops or generator.random() < 0.5:
-                    if not answer.take(Chunk(waiting, end, len(tokens))):
+                    if not answer.take(ReplyChunk(waiting, end, len(tokens))):
                         break
                     waiting = []
             answer.settle(has_minimum=False)

@@ -62,13 +62,13 @@ class Simulation(Inbox, Listener):
         self.tpots.append(decoding / (len(request.output) - 1))
 
     def generate(self, batch, on_step):
-        (rows, width), sliced = batch.shape, self.shapes.slice_tokens
-        assert batch.room > 0 and len(batch.prompts) <= rows and max(map(len, batch.prompts)) <= width
+        (batch_size, width), sliced = batch.shape, self.shapes.slice_tokens
+        assert batch.room > 0 and len(batch.prompts) <= batch_size and max(map(len, batch.prompts)) <= width
         sequences = [list(prompt) for prompt in batch.prompts]
         for step in range(batch.room):
             decode = (width + batch.room, sliced and -(-(width + step) // sliced))
-            self.graphs.add((rows, decode if step else width))
-            self.advance(0.02 if step else 1e-4 * rows * width)
+            self.graphs.add((batch_size, decode if step else width))
+            self.advance(0.02 if step else 1e-4 * batch_size * width)
             for sequence, wait in zip(sequences, batch.steps_without_eos, strict=True):
                 sequence.append(next_token(sequence, step >= wait))
             if not on_step([sequence[-1] for sequence in sequences]):

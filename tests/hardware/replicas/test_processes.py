@@ -14,8 +14,8 @@ import pytest
 from sut import Inbox, InputError, Request, RunOptions, Setup, StopRules, host
 from sut.hardware import find_sut
 from sut.hardware.replicas.fleet import Fleet
-from sut.hardware.replicas.layout import Demand, ranges
-from sut.hardware.replicas.link import ReplicaFailure
+from sut.hardware.replicas.handle import ReplicaFailure
+from sut.hardware.replicas.placement import ResourceRequest, ranges
 from sut.hardware.replicas.replicated import ReplicatedSUT
 from sut.model_files import ModelFiles
 from tests.backends import EOS, FATAL_ROW
@@ -42,7 +42,9 @@ def serve(tmp_path):
             [Request(row, np.array([30 + row, 99]), RULES) for row in range(rows)],
             CountingInbox(),
         )
-        replicated = ReplicatedSUT(setup, device, Demand.of(options, *find_sut(device)), inbox.waiting)
+        replicated = ReplicatedSUT(
+            setup, device, ResourceRequest.of(options, *find_sut(device)), inbox.waiting
+        )
         with ThreadPoolExecutor(1) as thread, contextlib.closing(replicated):
             replicated.load()
             serving = thread.submit(replicated.serve, inbox)
@@ -52,7 +54,7 @@ def serve(tmp_path):
                 meanwhile(requests)
                 serving.result(60)
             finally:
-                inbox.take(rows)  # or a thread would go on knocking
+                inbox.take(rows)  # or a thread would go on notifying
         return replicated, [request.output for request in requests]
 
     return serve

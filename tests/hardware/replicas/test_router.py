@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from sut import Inbox, Request, StopRules
-from sut.hardware.replicas.link import Link
-from sut.hardware.replicas.messages import Ask, Call, Tokens
+from sut.hardware.replicas.handle import ReplicaHandle
+from sut.hardware.replicas.messages import Ask, Command, Tokens
 from sut.hardware.replicas.router import MOST_AHEAD, WARM_UP_SAMPLES, Router
 
 LENGTH = 10
@@ -17,9 +17,12 @@ LENGTH = 10
 class Bench:
     def __init__(self, replicas, offline=True, warm=True):
         pipes = [multiprocessing.Pipe() for _ in range(replicas)]
-        self.links, self.ends = [Link(None, ours) for ours, _ in pipes], [theirs for _, theirs in pipes]
+        self.handles, self.ends = (
+            [ReplicaHandle(None, ours) for ours, _ in pipes],
+            [theirs for _, theirs in pipes],
+        )
         self.inbox, self.waiting = Inbox(), 0
-        self.router = Router(self.links, self.inbox, lambda: self.waiting, offline)
+        self.router = Router(self.handles, self.inbox, lambda: self.waiting, offline)
         for replica in range(replicas if warm else 0):
             self.issue(WARM_UP_SAMPLES)
             while self.waiting:
@@ -31,15 +34,15 @@ class Bench:
         self.inbox.put(Request(row, np.array([1]), StopRules(LENGTH)) for row in range(count))
 
     def ask(self, replica, room):
-        self.router.grant(self.links[replica], Ask(room))
+        self.router.grant(self.handles[replica], Ask(room))
         granted = len(self.ends[replica].recv().requests)
         self.waiting -= granted
         return granted
 
     def generate(self, replica, tokens):
-        link = self.links[replica]
-        answers = [(ticket, [5] * tokens, tokens == LENGTH) for ticket in link.open]
-        self.router.record(link, Tokens(answers))
+        handle = self.handles[replica]
+        answers = [(request_id, [5] * tokens, tokens == LENGTH) for request_id in handle.open]
+        self.router.record(handle, Tokens(answers))
 
 
 def test_warm_up_reaches_every_replica():
@@ -88,7 +91,7 @@ def test_server_keeps_nothing_back_for_a_busy_replica(offline, granted):
 def test_the_least_loaded_hears_first_and_the_others_if_it_takes_nothing():
     bench, heard = Bench(3, offline=False), []
     for replica, load in enumerate([3, 1, 2]):
-        bench.links[replica].open = dict.fromkeys(range(load))
+        bench.handles[replica].open = dict.fromkeys(range(load))
     everyone = threading.Barrier(2)
 
     def hear(replica, message):
@@ -96,13 +99,15 @@ def test_the_least_loaded_hears_first_and_the_others_if_it_takes_nothing():
         if len(heard) == 3:
             everyone.wait(60)
 
-    for replica, link in enumerate(bench.links):
-        link.send = lambda message, replica=replica: hear(replica, message)
+    for replica, handle in enumerate(bench.handles):
+        handle.send = lambda message, replica=replica: hear(replica, message)
     bench.issue(1)
-    knocker = threading.Thread(target=bench.router.knock, daemon=True)
-    knocker.start()
+    notifier = threading.Thread(target=bench.router.notify, daemon=True)
+    notifier.start()
     everyone.wait(60)
     bench.inbox.take(1)
     bench.inbox.close()
-    knocker.join(60)
-    assert heard == [(replica, Call.KNOCK) for replica in (1, 2, 0)] + [(n, Call.CLOSE) for n in range(3)]
+    notifier.join(60)
+    assert heard == [(replica, Command.NOTIFY) for replica in (1, 2, 0)] + [
+        (n, Command.CLOSE) for n in range(3)
+    ]

@@ -132,7 +132,7 @@ def test_an_address_where_no_cluster_answers_is_refused(cluster):
             sut.check(RunOptions(replicas=2, ray_address=f"127.0.0.1:{unheard.getsockname()[1]}"))
 
 
-def test_check_shows_the_layout_and_refuses_what_a_run_would(tiny_llama, tiny_dataset, monkeypatch):
+def test_check_shows_the_placement_and_refuses_what_a_run_would(tiny_llama, tiny_dataset, monkeypatch):
     told, options = tiny.Notices(), {"model": tiny_llama, "dataset": tiny_dataset, "device": OURS + "OnGpu"}
     told.inform = told.notice
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from qsl import InputError
-from sut.hardware.replicas.keeper import Keeper
-from sut.hardware.replicas.layout import Demand, apportion
+from sut.hardware.replicas.node_agent import NodeAgent
+from sut.hardware.replicas.placement import ResourceRequest, apportion
 from sut.model_files import first_line
 
 CONNECT_SECONDS = 10
@@ -26,27 +26,27 @@ CONNECT_SECONDS = 10
 class Node:
     name: str
     replicas: int
-    call: Callable[..., futures.Future[Any]]  # a method of its Keeper, by name
+    call: Callable[..., futures.Future[Any]]  # calls a method of its NodeAgent, given by name
 
 
-class ThisMachine:
-    """It needs no Ray. Starting one would also probe cloud metadata addresses, whatever its settings."""
+class LocalCluster:
+    """This machine alone, without Ray. Starting Ray probes cloud metadata addresses, whatever we set."""
 
     address = "127.0.0.1"
 
-    def __init__(self, demand: Demand) -> None:
-        self._keeper, self._threads = Keeper(), futures.ThreadPoolExecutor(2)
-        self.nodes = [Node(socket.gethostname(), demand.replicas, self._call)]
+    def __init__(self, resources: ResourceRequest) -> None:
+        self._agent, self._threads = NodeAgent(), futures.ThreadPoolExecutor(2)
+        self.nodes = [Node(socket.gethostname(), resources.replicas, self._call)]
 
     def _call(self, method: str, *arguments: object) -> futures.Future[Any]:
-        return self._threads.submit(getattr(self._keeper, method), *arguments)
+        return self._threads.submit(getattr(self._agent, method), *arguments)
 
     def leave(self) -> None:
         self._threads.shutdown()
 
 
 def check_cluster(address: str) -> None:
-    """Ray itself would try a wrong address for minutes."""
+    """Refuses a wrong address at once. Ray itself would go on trying it for minutes."""
     name, _, port = address.rpartition(":")
     if address != "auto" and ("/" in name or not name or not port.isdecimal() or int(port) >= 2**16):
         raise InputError(
@@ -61,40 +61,42 @@ def check_cluster(address: str) -> None:
         raise InputError(f"No Ray cluster answers at {address}: {error}.") from error
 
 
-class Cluster:
-    """Ray reserves each node's share and runs its Keeper, which it ends once this process has gone."""
+class RayCluster:
+    """Ray reserves each node's cores and cards, and runs a NodeAgent there while the driver lives."""
 
-    def __init__(self, demand: Demand, address: str) -> None:
+    def __init__(self, resources: ResourceRequest, address: str) -> None:
         self._ray = ray = _join(address)
         self.address: str = ray.util.get_node_ip_address()
-        resource = demand.accelerator.resource if demand.accelerator else "CPU"
+        resource = resources.accelerator.resource if resources.accelerator else "CPU"
         alive = [node for node in ray.nodes() if node["Alive"]]
         alive.sort(key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
         amounts = [int(node["Resources"].get(resource, 0)) for node in alive]
-        rooms = [amount // (demand.cards or 1) for amount in amounts]
-        if demand.accelerator and sum(rooms) < demand.replicas:
-            raise demand.shortage("the cluster's nodes can give them", sum(rooms) * demand.cards)
+        rooms = [amount // (resources.cards or 1) for amount in amounts]
+        if resources.accelerator and sum(rooms) < resources.replicas:
+            raise resources.shortage("the cluster's nodes can give them", sum(rooms) * resources.cards)
         if not any(rooms):
             raise InputError(f"No node of the Ray cluster at {address} offers a CPU.")
-        counts = iter(apportion(demand.replicas, [room for room in rooms if room]))
+        counts = iter(apportion(resources.replicas, [room for room in rooms if room]))
         self.nodes = []
         for node, room in zip(alive, rooms, strict=True):
             if count := room and next(counts):
                 # Replicas without cards are pinned over all of a node's cores.
-                cpus = node["Resources"].get("CPU", 0) * (count / room if demand.accelerator else 1)
-                self.nodes.append(self._keep(node, count, int(cpus), resource, count * demand.cards))
+                cpus = node["Resources"].get("CPU", 0) * (count / room if resources.accelerator else 1)
+                self.nodes.append(
+                    self._start_agent(node, count, int(cpus), resource, count * resources.cards)
+                )
 
-    def _keep(self, node: dict[str, Any], replicas: int, cpus: int, resource: str, cards: int) -> Node:
+    def _start_agent(self, node: dict[str, Any], replicas: int, cpus: int, resource: str, cards: int) -> Node:
         strategies = importlib.import_module("ray.util.scheduling_strategies")
-        keeper = self._ray.remote(
+        agent = self._ray.remote(
             num_cpus=cpus,
             num_gpus=cards if resource == "GPU" else 0,
             resources={resource: cards} if cards and resource != "GPU" else {},
             scheduling_strategy=strategies.NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-            max_concurrency=2,  # first_death is always waiting
-        )(Keeper).remote()
+            max_concurrency=2,  # one thread is always waiting in first_death
+        )(NodeAgent).remote()
         name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-        return Node(name, replicas, partial(_call_actor, keeper))
+        return Node(name, replicas, partial(_call_actor, agent))
 
     def leave(self) -> None:
         self._ray.shutdown()
@@ -106,11 +108,12 @@ def _call_actor(actor: Any, method: str, *arguments: object) -> futures.Future[A
 
 def _join(address: str) -> Any:
     check_cluster(address)
-    # Ray would find our address by aiming a socket at a public DNS server. With this, which despite its name
-    # holds on Linux too, it takes the address that this machine's node has in the cluster.
+    # By default Ray finds our address by aiming a socket at a public DNS server. This setting makes it use
+    # the address that this machine's node has in the cluster. Despite its name, it works on Linux too.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     ray, folder = importlib.import_module("ray"), Path.cwd()
-    # Ray puts the working folder first on its actors' path, and results trees keep folders named `accuracy`.
+    # Ray puts the working folder first on its actors' import path. In a results tree, a folder named
+    # `accuracy` would then hide our package of that name. So join from the folder that holds our packages.
     os.chdir(Path(__file__).parents[3])
     try:
         ray.init(address, logging_level=logging.WARNING)

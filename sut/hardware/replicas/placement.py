@@ -20,14 +20,16 @@ LEAST_MEMORY = 2**26  # about what a replica's process takes before it has a mod
 
 
 @dataclass(frozen=True)
-class Demand:
+class ResourceRequest:
+    """What the flags ask for."""
+
     replicas: int
     accelerator: Accelerator | None = None
     cards: int = 0  # for each replica
     threads: int | None = None
 
     @classmethod
-    def of(cls, options: RunOptions, device: str, sut_class: type[SUT]) -> Demand | None:
+    def of(cls, options: RunOptions, device: str, sut_class: type[SUT]) -> ResourceRequest | None:
         """None for a run without replicas."""
         if not options.replicas:
             if options.ray_address:
@@ -54,9 +56,11 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
+    """Where one replica runs, and with what."""
+
     number: int
-    node: int
+    node: int  # a position in the cluster's list of nodes
     host: str
     cpus: list[int]  # empty where the system cannot pin
     threads: int
@@ -76,7 +80,7 @@ def ranges(numbers: Sequence[int]) -> str:
 
 
 def apportion(count: int, sizes: Sequence[float]) -> list[int]:
-    """In proportion to the sizes. Each gets one, the largest first, before any gets two."""
+    """Divides `count` in proportion to the sizes. Each gets one, the largest first, before any gets two."""
     counts = [0] * len(sizes)
     for _ in range(count):
         counts[min(range(len(sizes)), key=lambda at: (counts[at] / sizes[at], -sizes[at]))] += 1
@@ -84,60 +88,74 @@ def apportion(count: int, sizes: Sequence[float]) -> list[int]:
 
 
 def _split(items: Sequence[Item], parts: int) -> list[Sequence[Item]]:
-    """Even runs of neighbours. With too few items, parts share them."""
+    """Consecutive slices of nearly equal length. With fewer items than parts, some parts share an item."""
     edges = [part * len(items) // parts for part in range(parts + 1)]
     return [items[start : max(end, start + 1)] for start, end in itertools.pairwise(edges)]
 
 
-def _share_cores(numa: dict[int, list[Core]], homes: list[int | None]) -> list[Sequence[Core]]:
-    """Cores for each replica, given its card's NUMA node. None lies across nodes unless it has them whole."""
-    if not all(home in numa for home in homes):
-        if len(homes) < len(numa) or not numa:
-            groups = _split(list(numa.values()), len(homes))
+def _share_cores(numa: dict[int, list[Core]], card_nodes: list[int | None]) -> list[Sequence[Core]]:
+    """Cores for each replica, given the NUMA node of its card where that is known.
+
+    A replica gets either a part of one NUMA node, or several whole ones.
+    """
+    if not all(card_node in numa for card_node in card_nodes):
+        if len(card_nodes) < len(numa) or not numa:
+            groups = _split(list(numa.values()), len(card_nodes))
             return [[core for cores in group for core in cores] for group in groups]
-        counts = apportion(len(homes), [len(cores) for cores in numa.values()])
-        homes = [node for node, count in zip(numa, counts, strict=True) for _ in range(count)]
-    shares = {node: _split(cores, homes.count(node)) for node, cores in numa.items() if node in homes}
-    return [shares[home].pop(0) for home in homes if home is not None]
+        counts = apportion(len(card_nodes), [len(cores) for cores in numa.values()])
+        card_nodes = [node for node, count in zip(numa, counts, strict=True) for _ in range(count)]
+    shares = {
+        node: _split(cores, card_nodes.count(node)) for node, cores in numa.items() if node in card_nodes
+    }
+    return [shares[card_node].pop(0) for card_node in card_nodes if card_node is not None]
 
 
-def lay_out(demand: Demand, nodes: Sequence[tuple[Machine, int]], watcher: Watcher) -> list[Seat]:
+def place_replicas(
+    resources: ResourceRequest, nodes: Sequence[tuple[Machine, int]], watcher: Watcher
+) -> list[Placement]:
     """`nodes` has each node's machine and its count of replicas."""
     # Nodes on one machine, such as containers, share its cores and memory.
+    # For each machine, this lists the node and the cards of every replica on it.
     sharing: dict[tuple[str, str], list[tuple[int, list[str]]]] = {}
     for node, (machine, count) in enumerate(nodes):
-        if count * demand.cards > len(machine.cards):
-            assert demand.accelerator
-            source = f"{demand.accelerator.variable} or else {demand.accelerator.query.split()[0]}"
-            raise demand.shortage(f"on {machine.name}, {source} shows", len(machine.cards))
+        if count * resources.cards > len(machine.cards):
+            assert resources.accelerator
+            source = f"{resources.accelerator.variable} or else {resources.accelerator.query.split()[0]}"
+            raise resources.shortage(f"on {machine.name}, {source} shows", len(machine.cards))
         free = iter(machine.cards)
-        places = [(node, list(itertools.islice(free, demand.cards))) for _ in range(count)]
+        places = [(node, list(itertools.islice(free, resources.cards))) for _ in range(count)]
         sharing.setdefault((machine.boot or machine.name, repr(machine.numa)), []).extend(places)
 
-    seats: list[Seat] = []
+    placements: list[Placement] = []
     for places in sharing.values():
-        machine, first = nodes[places[0][0]][0], len(seats)
+        machine, first = nodes[places[0][0]][0], len(placements)
         if len(places) * LEAST_MEMORY > machine.memory:
             raise InputError(
                 f"{len(places)} replicas cannot fit the {machine.memory / 2**30:.1f} GiB that are free on "
                 f"{machine.name}. Lower --replicas."
             )
-        homes = [nodes[node][0].cards[cards[0]] if cards else None for node, cards in places]
-        for (node, cards), cores in zip(places, _share_cores(machine.numa, homes), strict=True):
+        card_nodes = [nodes[node][0].cards[cards[0]] if cards else None for node, cards in places]
+        for (node, cards), cores in zip(places, _share_cores(machine.numa, card_nodes), strict=True):
             usable = len(cores) or host.default_threads() // len(places)
-            threads = demand.threads or max(1, int(min(usable, machine.quota / len(places))))
+            threads = resources.threads or max(1, int(min(usable, machine.quota / len(places))))
             environment = {
-                "SUT_REPLICA": str(len(seats)),
-                "SUT_LOCAL_REPLICA": str(len(seats) - first),
+                "SUT_REPLICA": str(len(placements)),
+                "SUT_LOCAL_REPLICA": str(len(placements) - first),
                 "OMP_NUM_THREADS": str(threads),
             }
-            if demand.accelerator:
-                environment[demand.accelerator.variable] = ",".join(cards)
+            if resources.accelerator:
+                environment[resources.accelerator.variable] = ",".join(cards)
             else:
                 environment[host.MEMORY_SHARE] = str(machine.memory // len(places))
             cpus = sorted(cpu for core in cores for cpu in core)
-            seats.append(Seat(len(seats), node, nodes[node][0].name, cpus, threads, cards, environment))
-        threads = sum(seat.threads for seat in seats[first:])
-        if 0 < (available := len({cpu for seat in seats[first:] for cpu in seat.cpus})) < threads:
+            placements.append(
+                Placement(len(placements), node, nodes[node][0].name, cpus, threads, cards, environment)
+            )
+        threads = sum(placement.threads for placement in placements[first:])
+        if (
+            0
+            < (available := len({cpu for placement in placements[first:] for cpu in placement.cpus}))
+            < threads
+        ):
             watcher.notice(f"On {machine.name}, the replicas' {threads} threads share {available} CPUs.")
-    return seats
+    return placements

@@ -9,8 +9,8 @@ from functools import partial
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
 
-from sut.hardware.replicas.layout import Seat
 from sut.hardware.replicas.machine import Accelerator, Machine
+from sut.hardware.replicas.placement import Placement
 from sut.processes.parent import Child
 
 POLL_SECONDS = 0.05
@@ -18,7 +18,7 @@ CONNECT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Home:
+class DriverAddress:
     """How to reach the driver, which is the process where LoadGen runs."""
 
     host: str
@@ -37,20 +37,22 @@ class Home:
         return connection
 
 
-class Keeper:
+class NodeAgent:
     def __init__(self) -> None:
         self._replicas: dict[int, Child] = {}
 
     def survey(self, accelerator: Accelerator | None) -> Machine:
         return Machine.survey(accelerator)
 
-    def start(self, seats: list[Seat], driver: Home, import_path: list[str], folder: str) -> None:
+    def start(
+        self, placements: list[Placement], driver: DriverAddress, import_path: list[str], folder: str
+    ) -> None:
         """The import path and the working folder are the driver's, so that replicas find the same files."""
-        for seat in seats:
-            self._replicas[seat.number] = Child(
-                partial(driver.connect, seat.number),
-                environment=seat.environment,
-                cpus=seat.cpus,
+        for placement in placements:
+            self._replicas[placement.number] = Child(
+                partial(driver.connect, placement.number),
+                environment=placement.environment,
+                cpus=placement.cpus,
                 import_path=import_path,
                 folder=folder if Path(folder).is_dir() else None,
             )

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from sut import SUT, InputError, RunOptions, host
-from sut.hardware.replicas.layout import Demand, apportion, lay_out, ranges
 from sut.hardware.replicas.machine import ACCELERATORS, Machine
+from sut.hardware.replicas.placement import ResourceRequest, apportion, place_replicas, ranges
 from tests.test_host import write
 from tests.tiny import Notices
 
@@ -39,9 +39,11 @@ def survey(tmp_path, monkeypatch):
     return lambda accelerator=None: Machine.survey(accelerator, tmp_path)
 
 
-def places(demand, machine):
-    seats = lay_out(demand, [(machine, demand.replicas)], Notices())
-    return [(",".join(seat.cards), ranges(seat.cpus), seat.threads) for seat in seats]
+def places(resources, machine):
+    placements = place_replicas(resources, [(machine, resources.replicas)], Notices())
+    return [
+        (",".join(placement.cards), ranges(placement.cpus), placement.threads) for placement in placements
+    ]
 
 
 @pytest.mark.parametrize(
@@ -53,37 +55,53 @@ def places(demand, machine):
     ],
 )
 def test_a_replica_has_whole_cores_of_one_numa_node_or_whole_nodes(survey, replicas, expected):
-    assert [place[1:] for place in places(Demand(replicas), survey())] == expected
+    assert [place[1:] for place in places(ResourceRequest(replicas), survey())] == expected
 
 
 def test_a_replica_gets_the_cores_next_to_its_card(survey, monkeypatch):
-    assert places(Demand(2, CUDA, 1), survey(CUDA)) == [("0", "0-1,8-9", 2), ("1", "2-3,10-11", 2)]
-    assert places(Demand(2, HPU, 2), survey(HPU)) == [("0,1", "4-7,12-15", 4), ("2,3", "0-3,8-11", 4)]
+    assert places(ResourceRequest(2, CUDA, 1), survey(CUDA)) == [("0", "0-1,8-9", 2), ("1", "2-3,10-11", 2)]
+    assert places(ResourceRequest(2, HPU, 2), survey(HPU)) == [
+        ("0,1", "4-7,12-15", 4),
+        ("2,3", "0-3,8-11", 4),
+    ]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-3f,1")
-    assert places(Demand(2, CUDA, 1), survey(CUDA)) == [("GPU-3f", "4-7,12-15", 4), ("1", "0-3,8-11", 4)]
+    assert places(ResourceRequest(2, CUDA, 1), survey(CUDA)) == [
+        ("GPU-3f", "4-7,12-15", 4),
+        ("1", "0-3,8-11", 4),
+    ]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b")
-    assert places(Demand(2, CUDA, 1), survey(CUDA)) == [("MIG-a", "0-3,8-11", 4), ("MIG-b", "4-7,12-15", 4)]
+    assert places(ResourceRequest(2, CUDA, 1), survey(CUDA)) == [
+        ("MIG-a", "0-3,8-11", 4),
+        ("MIG-b", "4-7,12-15", 4),
+    ]
 
 
 def test_too_few_cards_are_refused(survey, monkeypatch, tmp_path):
     with pytest.raises(InputError, match=r"3 of 2 cards each needs 6 Gaudi cards, .* hl-smi shows 4"):
-        places(Demand(3, HPU, 2), survey(HPU))
+        places(ResourceRequest(3, HPU, 2), survey(HPU))
     (tmp_path / "hl-smi").unlink()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     for accelerator in (HPU, CUDA):
         with pytest.raises(InputError, match="shows 0"):
-            places(Demand(1, accelerator, 1), survey(accelerator))
+            places(ResourceRequest(1, accelerator, 1), survey(accelerator))
 
 
 def test_nodes_on_one_machine_share_its_cores_quota_and_memory(survey):
     machine = replace(survey(), boot="a", quota=6, memory=2 * 10**9)
-    seats = lay_out(Demand(3), [(machine, 1), (replace(machine, boot="b"), 1), (machine, 1)], Notices())
+    placements = place_replicas(
+        ResourceRequest(3), [(machine, 1), (replace(machine, boot="b"), 1), (machine, 1)], Notices()
+    )
     found = [
-        (seat.node, ranges(seat.cpus), seat.threads, int(seat.environment[host.MEMORY_SHARE]))
-        for seat in seats
+        (
+            placement.node,
+            ranges(placement.cpus),
+            placement.threads,
+            int(placement.environment[host.MEMORY_SHARE]),
+        )
+        for placement in placements
     ]
     assert found == [(0, "0-3,8-11", 3, 10**9), (2, "4-7,12-15", 3, 10**9), (1, "0-15", 6, 2 * 10**9)]
-    assert [seat.environment["SUT_LOCAL_REPLICA"] for seat in seats] == ["0", "1", "0"]
+    assert [placement.environment["SUT_LOCAL_REPLICA"] for placement in placements] == ["0", "1", "0"]
 
 
 def test_cores_are_all_used_and_shared_only_with_a_note(survey):
@@ -91,19 +109,25 @@ def test_cores_are_all_used_and_shared_only_with_a_note(survey):
     for _ in range(200):
         numa = {node: [(10 * node + cpu,) for cpu in range(generator.randint(1, 6))] for node in range(4)}
         cpus, count = [cpu for cores in numa.values() for (cpu,) in cores], generator.randint(1, 30)
-        seats = lay_out(Demand(count), [(replace(machine, numa=numa), count)], notices := Notices())
-        pinned = sorted(cpu for seat in seats for cpu in seat.cpus)
-        assert len(seats) == count and all(seat.cpus for seat in seats) and set(pinned) == set(cpus)
+        placements = place_replicas(
+            ResourceRequest(count), [(replace(machine, numa=numa), count)], notices := Notices()
+        )
+        pinned = sorted(cpu for placement in placements for cpu in placement.cpus)
+        assert (
+            len(placements) == count
+            and all(placement.cpus for placement in placements)
+            and set(pinned) == set(cpus)
+        )
         assert (pinned != cpus) == bool(notices.messages) == (count > len(cpus))
 
 
 def test_more_replicas_than_memory_can_hold_are_refused(survey):
     with pytest.raises(InputError, match=r"4096 replicas cannot fit the 16\.0 GiB"):
-        places(Demand(4096), replace(survey(), memory=2**34))
+        places(ResourceRequest(4096), replace(survey(), memory=2**34))
 
 
 def test_a_system_without_affinity_masks_runs_replicas_unpinned(survey):
-    assert [cpus for _, cpus, _ in places(Demand(2), replace(survey(), numa={}))] == ["", ""]
+    assert [cpus for _, cpus, _ in places(ResourceRequest(2), replace(survey(), numa={}))] == ["", ""]
 
 
 def test_replicas_spread_over_nodes_by_size():
@@ -126,4 +150,4 @@ def test_replicas_spread_over_nodes_by_size():
 def test_flags_that_cannot_go_together(options, message):
     options = RunOptions(**options)
     with pytest.raises(InputError, match=message):
-        Demand.of(options, options.device, SUT)
+        ResourceRequest.of(options, options.device, SUT)

@@ -1,4 +1,4 @@
-"""One replica as the process where LoadGen runs sees it."""
+"""One replica as the driver sees it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 
 from qsl import InputError
 from sut.failure import RunFailure
-from sut.hardware.replicas.layout import Seat
 from sut.hardware.replicas.messages import Closed, Loaded
+from sut.hardware.replicas.placement import Placement
 from sut.processes.messages import Failed
 from sut.processes.parent import receive, send
 from sut.request import Request
@@ -23,15 +23,15 @@ class ReplicaFailure(RunFailure):
 
 
 @dataclass(eq=False)
-class Link:
-    seat: Seat
-    connection: Connection | None = None  # until it has started
+class ReplicaHandle:
+    placement: Placement
+    connection: Connection | None = None  # None until it has connected
     loaded: Loaded | None = None
     closed: Closed | None = None
-    open: dict[int, Request] = field(default_factory=dict)  # by ticket, oldest first
-    open_tokens: int = 0  # received so far for those
-    knocked: bool = False  # it believes that work waits, and will ask when it has room
-    given: int = 0
+    open: dict[int, Request] = field(default_factory=dict)  # in flight, by id, oldest first
+    open_tokens: int = 0  # received so far for the requests in flight
+    notified: bool = False  # it was told that requests wait, and will ask when it has room
+    given: int = 0  # requests, over the whole run
     tokens: int = 0
     heard_at: float = field(default_factory=time.monotonic)
     finished_at: float = 0
@@ -49,7 +49,7 @@ class Link:
             return None
         if isinstance(message, Failed):
             if message.refusal and not self.open:
-                raise InputError(f"{self.seat}: {message.cause}")
+                raise InputError(f"{self.placement}: {message.cause}")
             print(message.trace, end="", file=sys.stderr)
             raise self.failure("failed", message.cause)
         if not isinstance(message, logging.LogRecord):  # a stuck replica may go on logging
@@ -61,4 +61,4 @@ class Link:
         if oldest := next(iter(self.open.values()), None):
             others = len(self.open) - 1
             place = f"on sample {oldest.index}" + (f" (and {others} more in flight)" if others else "")
-        return ReplicaFailure(f"{self.seat} {event} {place}: {cause}")
+        return ReplicaFailure(f"{self.placement} {event} {place}: {cause}")
