@@ -71,8 +71,8 @@ class Batcher:
                 seconds = self.rehearse(batch, FEWEST_STEPS)
             except RuntimeError as error:
                 raise RuntimeError(
-                    f"{error} (at {shape.batch_size} prompts of {shape.width} tokens; if memory ran out, lower "
-                    "--batch-size)"
+                    f"{error} (at {shape.batch_size} prompts of {shape.width} tokens; if memory ran out, "
+                    "lower --batch-size)"
                 ) from error
             self.costs[shape] = Cost(seconds[0], min(seconds[1:], default=0))
 
