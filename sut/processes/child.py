@@ -14,7 +14,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from sut.processes.messages import LOGGER, Failed, Notice, ProgressUpdate
+from sut.processes.messages import Failed, Notice, ProgressUpdate
 from sut.progress import Watcher
 
 
@@ -70,11 +70,12 @@ def main() -> None:
     connect = pickle.load(sys.stdin.buffer)
     _start_lifeline()
     parent = Parent(connect())
-    job, log_level = parent.receive()
-    logger = logging.getLogger(LOGGER)
-    logger.setLevel(max(log_level, 1))  # 0 would mean the root logger's level
-    logger.addHandler(logging.handlers.QueueHandler(parent))  # type: ignore[arg-type]
-    logger.propagate = False  # a library may give the root logger a handler, which would print them too
+    job, log_levels = parent.receive()
+    for name, level in log_levels.items():
+        logger = logging.getLogger(name)
+        logger.setLevel(max(level, 1))  # 0 would mean the root logger's level
+        logger.addHandler(logging.handlers.QueueHandler(parent))  # type: ignore[arg-type]
+        logger.propagate = False  # a library may give the root logger a handler, which would print them too
     threading.excepthook = lambda failure: parent.fail(failure.exc_value or failure.exc_type())
     try:
         job(parent)

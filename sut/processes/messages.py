@@ -8,7 +8,7 @@ from typing import NamedTuple
 from qsl import InputError
 from sut.progress import Watcher
 
-LOGGER = "sut"  # its records are relayed, and those of the loggers under it
+LOGGERS = ("sut", "qsl", "accuracy")  # ours. A child relays their records, and those of the loggers below
 
 
 class ProgressUpdate(NamedTuple):

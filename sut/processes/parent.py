@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from sut.processes.child import Parent
-from sut.processes.messages import LOGGER
+from sut.processes.messages import LOGGERS
 
 # The child gets our import path. `python -m` would put the working folder first, where results trees keep
 # folders named `accuracy`, and multiprocessing would import the caller's own script again.
@@ -87,7 +87,7 @@ def start(job: Callable[[Parent], object], **settings: Any) -> tuple[Child, Conn
 
 def send_job(connection: Connection, job: Callable[[Parent], object]) -> None:
     """The child exits if the job returns. If any of its threads raises, the child sends Failed."""
-    send(connection, (job, logging.getLogger(LOGGER).getEffectiveLevel()))
+    send(connection, (job, {name: logging.getLogger(name).getEffectiveLevel() for name in LOGGERS}))
 
 
 def send(connection: Connection, message: object) -> None:

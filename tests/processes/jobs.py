@@ -24,9 +24,9 @@ def describe(parent):
     parent.send(facts | {"environment": dict(os.environ), "input": sys.stdin.read()})
 
 
-def log(parent):
+def log(name, parent):
     logging.basicConfig()  # as some libraries do when they are imported
-    logger = logging.getLogger("sut.tested")
+    logger = logging.getLogger(name)
     logger.debug("a detail of %s", threading.Lock())  # which cannot be pickled
     logger.info("a step")
     try:

@@ -70,6 +70,7 @@ def test_a_child_has_its_settings_and_imports_nothing_heavy(start, tmp_path):
     ("logger", "level", "count"),
     [
         ("sut", logging.DEBUG, 3),
+        ("qsl", logging.DEBUG, 3),
         ("sut", logging.WARNING, 1),
         (None, logging.INFO, 2),
         (None, logging.NOTSET, 3),
@@ -77,9 +78,10 @@ def test_a_child_has_its_settings_and_imports_nothing_heavy(start, tmp_path):
 )
 def test_logs_reach_the_parents_loggers_at_its_level(start, caplog, capfd, logger, level, count):
     caplog.set_level(level, logger)
-    sent = list(until_it_exits(start(jobs.log)[1]))
+    name = f"{logger or 'sut'}.tested"
+    sent = list(until_it_exits(start(partial(jobs.log, name))[1]))
     assert [record.levelname for record in sent] == ["DEBUG", "INFO", "WARNING"][-count:]
-    assert caplog.records == sent and sent[-1].name == "sut.tested"
+    assert caplog.records == sent and sent[-1].name == name
     assert "a fault" in caplog.text and "KeyError: 'lost'" in caplog.text
     assert capfd.readouterr().err == ""
 

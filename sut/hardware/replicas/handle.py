@@ -12,7 +12,7 @@ from typing import Any
 from qsl import InputError
 from sut.failure import RunFailure
 from sut.hardware.replicas.messages import Closed, Loaded
-from sut.hardware.replicas.placement import Placement
+from sut.hardware.replicas.placement import ReplicaPlacement
 from sut.processes.messages import Failed
 from sut.processes.parent import receive, send
 from sut.request import Request
@@ -24,7 +24,7 @@ class ReplicaFailure(RunFailure):
 
 @dataclass(eq=False)
 class ReplicaHandle:
-    placement: Placement
+    placement: ReplicaPlacement
     connection: Connection | None = None  # None until it has connected
     loaded: Loaded | None = None
     closed: Closed | None = None

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, answer_challenge, deliver_cha
 from pathlib import Path
 
 from sut.hardware.replicas.machine import Accelerator, Machine
-from sut.hardware.replicas.placement import Placement
+from sut.hardware.replicas.placement import ReplicaPlacement
 from sut.processes.parent import Child
 
 POLL_SECONDS = 0.05
@@ -45,7 +45,7 @@ class NodeAgent:
         return Machine.survey(accelerator)
 
     def start(
-        self, placements: list[Placement], driver: DriverAddress, import_path: list[str], folder: str
+        self, placements: list[ReplicaPlacement], driver: DriverAddress, import_path: list[str], folder: str
     ) -> None:
         """The import path and the working folder are the driver's, so that replicas find the same files."""
         for placement in placements:

@@ -56,7 +56,7 @@ class ResourceRequest:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ReplicaPlacement:
     """Where one replica runs, and with what."""
 
     number: int
@@ -112,7 +112,7 @@ def _share_cores(numa: dict[int, list[Core]], card_nodes: list[int | None]) -> l
 
 def place_replicas(
     resources: ResourceRequest, nodes: Sequence[tuple[Machine, int]], watcher: Watcher
-) -> list[Placement]:
+) -> list[ReplicaPlacement]:
     """`nodes` has each node's machine and its count of replicas."""
     # Nodes on one machine, such as containers, share its cores and memory.
     # For each machine, this lists the node and the cards of every replica on it.
@@ -126,7 +126,7 @@ def place_replicas(
         places = [(node, list(itertools.islice(free, resources.cards))) for _ in range(count)]
         sharing.setdefault((machine.boot or machine.name, repr(machine.numa)), []).extend(places)
 
-    placements: list[Placement] = []
+    placements: list[ReplicaPlacement] = []
     for places in sharing.values():
         machine, first = nodes[places[0][0]][0], len(placements)
         if len(places) * LEAST_MEMORY > machine.memory:
@@ -149,7 +149,9 @@ def place_replicas(
                 environment[host.MEMORY_SHARE] = str(machine.memory // len(places))
             cpus = sorted(cpu for core in cores for cpu in core)
             placements.append(
-                Placement(len(placements), node, nodes[node][0].name, cpus, threads, cards, environment)
+                ReplicaPlacement(
+                    len(placements), node, nodes[node][0].name, cpus, threads, cards, environment
+                )
             )
         threads = sum(placement.threads for placement in placements[first:])
         if (
