@@ -14,7 +14,7 @@ _CHUNK_TASKS = 256
 _CHARACTERS_PER_WORKER = 2_000_000  # about the work that repays starting a process and importing NLTK
 
 
-class Task(NamedTuple):
+class GradingTask(NamedTuple):
     grader: str
     reference: str
     answer: str
@@ -40,7 +40,7 @@ def sentence_splitter() -> tuple[Splitter, bool]:
 
 
 def grade_all(
-    tasks: list[Task], splitter: Splitter, progress: Callable[[int, int], None] | None
+    tasks: list[GradingTask], splitter: Splitter, progress: Callable[[int, int], None] | None
 ) -> list[Grade]:
     grades: list[Grade] = []
     for chunk in _graded_chunks(tasks, splitter):
@@ -50,7 +50,7 @@ def grade_all(
     return grades
 
 
-def _graded_chunks(tasks: list[Task], splitter: Splitter) -> Iterator[list[Grade]]:
+def _graded_chunks(tasks: list[GradingTask], splitter: Splitter) -> Iterator[list[Grade]]:
     # loky starts fresh interpreters: fork is unsafe beside threads, and spawn runs the caller's __main__.
     from joblib.externals import loky
 
@@ -72,7 +72,7 @@ def _graded_chunks(tasks: list[Task], splitter: Splitter) -> Iterator[list[Grade
         pool.shutdown(kill_workers=True)
 
 
-def _grade_chunk(splitter: Splitter, tasks: list[Task]) -> list[Grade]:
+def _grade_chunk(splitter: Splitter, tasks: list[GradingTask]) -> list[Grade]:
     grades = []
     for name, reference, answer in tasks:
         grader = GRADERS[name]

@@ -1,9 +1,10 @@
-"""Reading mlperf_log_accuracy.json."""
+"""Reading and writing mlperf_log_accuracy.json."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,15 @@ class EmptyLog(InputError):
 
 class TruncatedLog(InputError):
     """Cut on purpose, as a submission must be."""
+
+
+def log_text(answers: Mapping[int, bytes]) -> str:
+    """A log as LoadGen writes it, for answers that were made without LoadGen. The keys are `qsl_idx`."""
+    entries = (
+        json.dumps({"seq_id": qsl_idx, "qsl_idx": qsl_idx, "data": data.hex().upper()})
+        for qsl_idx, data in sorted(answers.items())
+    )
+    return "[\n" + ",\n".join(entries) + "\n]\n"
 
 
 def read_entries(path: Path) -> list[Entry]:

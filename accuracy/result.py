@@ -27,7 +27,7 @@ class Bound:
 
 
 @dataclass(frozen=True)
-class Answer:
+class ScoredAnswer:
     qsl_idx: int
     metric: str
     score: float | None  # from 0 to 100; None if it was not scored
@@ -45,7 +45,7 @@ class Score:
     warnings: list[str]
     bounds: dict[str, Bound] = field(default_factory=dict)
     unscored: dict[str, str] = field(default_factory=dict)  # metric -> why
-    answers: list[Answer] = field(default_factory=list, repr=False)
+    answers: list[ScoredAnswer] = field(default_factory=list, repr=False)
     form: Form = "dict"
 
     def accuracy_txt(self) -> str:

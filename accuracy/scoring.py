@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from accuracy.graders import GRADERS
-from accuracy.grading import Task, grade_all, sentence_splitter
+from accuracy.grading import GradingTask, grade_all, sentence_splitter
 from accuracy.log import LOG_NAME, Entry, read_entries
 from accuracy.payload import find_token_dtype, reporting_warnings, token_ids
 from accuracy.relevance import unrelated_warning
-from accuracy.result import Answer, Bound, Score, missed_bounds
+from accuracy.result import Bound, Score, ScoredAnswer, missed_bounds
 from accuracy.scheme import Scheme
 from accuracy.totals import Row, totals
 from qsl import InputError, Tokenizer
@@ -62,7 +62,7 @@ def score_log(
 
     indices = [entry.qsl_idx for entry in entries]
     tasks = [
-        Task(scheme.graders[keys[index]], references[index], text)
+        GradingTask(scheme.graders[keys[index]], references[index], text)
         for index, text in zip(indices, texts, strict=True)
     ]
     splitter, exact = sentence_splitter()
@@ -133,8 +133,8 @@ def _sentence_metrics(rows: list[Row], scores: Mapping[str, float]) -> list[str]
     return [metric for metric in scores if metric in affected]
 
 
-def _answer(index: int, task: Task, row: Row) -> Answer:
+def _answer(index: int, task: GradingTask, row: Row) -> ScoredAnswer:
     metric = row.grader.metrics[0]
     figure = row.grade.figures.get(metric)
     score = None if figure is None else round(figure * row.grader.scale, 4)
-    return Answer(index, metric, score, task.answer, task.reference)
+    return ScoredAnswer(index, metric, score, task.answer, task.reference)

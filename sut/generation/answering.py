@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
-from accuracy.log import LOG_NAME
+from accuracy.log import LOG_NAME, log_text
 from qsl import InputError
 from sut.harness.runs.dispatch import Query
 from sut.harness.runs.session import Session
@@ -19,7 +17,8 @@ from sut.harness.supervision.messages import Phase
 from sut.harness.workloads.prompts import Chats
 from sut.options.generation import GenerateOptions
 from sut.records.generation import Answer
-from sut.records.result import GENERATIONS_FILE, write_whole
+from sut.records.result import GENERATIONS_FILE
+from sut.records.storage import json_line, write_whole
 
 
 def answer_prompts(session: Session) -> None:
@@ -52,10 +51,11 @@ def answer_prompts(session: Session) -> None:
                     seconds=query.finished_at - query.taken_at,
                     tokens_per_second=len(output) / (query.finished_at - query.taken_at),
                 )
-                lines.write(json.dumps(asdict(answer)) + "\n")
+                lines.write(json_line(answer))
                 result.add_sample(len(query.prompt), len(output))
         seconds = time.perf_counter() - start
-    write_whole(Path(result.out, LOG_NAME), _accuracy_log(outputs, options.log_dtype))
+    payloads = {row: np.array(output, options.log_dtype).tobytes() for row, output in outputs.items()}
+    write_whole(Path(result.out, LOG_NAME), log_text(payloads))
     session.conclude_trial(seconds)
 
 
@@ -87,11 +87,3 @@ def _answer(session: Session, prompts: Mapping[int, np.ndarray]) -> Iterator[Que
         tokens, seconds = sum(len(query.output) for query in batch), time.perf_counter() - start
         session.reporter.inform(f"Batch {number}: {tokens:,} tokens, {tokens / seconds:,.1f} tokens/s")
         yield from batch
-
-
-def _accuracy_log(outputs: Mapping[int, list[int]], dtype: str) -> str:
-    entries = (
-        json.dumps({"seq_id": row, "qsl_idx": row, "data": np.array(output, dtype).tobytes().hex().upper()})
-        for row, output in sorted(outputs.items())
-    )
-    return "[\n" + ",\n".join(entries) + "\n]\n"

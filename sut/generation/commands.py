@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,15 +16,16 @@ from sut.harness.supervision.supervisor import output_folder
 from sut.options.generation import BenchOptions, GenerateOptions
 from sut.pages.bench import write_bench_page
 from sut.progress import Watcher
-from sut.records.generation import BENCH_FILE, BENCH_PAGE, Answer, Bench, Spread, Timing
-from sut.records.result import GENERATIONS_FILE, ITERATIONS_FILE, RunResult, check_folder, write_whole
+from sut.records.generation import BENCH_FILE, BENCH_PAGE, Answer, Bench, Iteration, Spread, Timing
+from sut.records.result import GENERATIONS_FILE, ITERATIONS_FILE, RunResult, check_folder
+from sut.records.storage import Record, read_json_lines
 
 
 def generate(options: GenerateOptions, watcher: Watcher | None = None) -> tuple[list[Answer], RunResult]:
     """The answers in the order of their prompts, and the result. After a failure there are none."""
     watcher = watcher or Watcher()
     result = run_in_session(answer_prompts, options, watcher)
-    answers = [Answer(**line) for line in _lines(result, GENERATIONS_FILE)]
+    answers = _records(result, GENERATIONS_FILE, Answer)
     if options.speed_up and result.tokens_per_second:
         watcher.inform("== block size 1")
         try:
@@ -55,7 +55,7 @@ def bench(
     if (out / BENCH_FILE).exists() and not options.overwrite:
         raise InputError(f"{out} already holds {BENCH_FILE}. Choose another --out, or add --overwrite.")
     points, outcome, refusals = _points(options, sweep), Bench(out=str(out)), []
-    plain_ms: dict[str, float] = {}  # at block size 1, by all the other options
+    plain_ms: dict[str, float] = {}  # the time per token at block size 1, keyed by all the other options
     for label, point in points.items():
         watcher.inform(f"== {label}")
         point.out = out / label.replace(",", "").replace(" ", "-")
@@ -67,9 +67,9 @@ def bench(
                 raise
             watcher.notice(f"Left out: {label}. {error}")
             continue
-        iterations = _lines(result, ITERATIONS_FILE)
-        prefill = Spread.of([each["prefill_ms"] for each in iterations])
-        per_token, speed_up = Spread.of([each["per_token_ms"] for each in iterations]), None
+        iterations = _records(result, ITERATIONS_FILE, Iteration)
+        prefill = Spread.of([each.prefill_ms for each in iterations])
+        per_token, speed_up = Spread.of([each.per_token_ms for each in iterations]), None
         if point.draft and per_token:
             others = repr(replace(point, block_size=None, out=None))
             if point.block_size == 1:
@@ -77,13 +77,13 @@ def bench(
             if others in plain_ms:
                 speed_up = plain_ms[others] / per_token.mean
         outcome.timings.append(Timing(label, prefill, per_token, result, speed_up))
-        write_whole(out / BENCH_FILE, outcome.to_json() + "\n")
+        outcome.save()
         write_bench_page(outcome, out / BENCH_PAGE)
     return outcome
 
 
 def _points(options: BenchOptions, sweep: Mapping[str, Sequence[Any]]) -> dict[str, BenchOptions]:
-    """By their labels. With a draft, plain decoding comes before the block sizes to compare with it."""
+    """Each point's options, by its label. With a draft, block size 1 comes first, as the baseline."""
     if options.draft:
         sizes = dict.fromkeys([1, *sweep.get("block_size", [options.block_size])])
         sweep = {**sweep, "block_size": list(sizes)}
@@ -95,7 +95,6 @@ def _points(options: BenchOptions, sweep: Mapping[str, Sequence[Any]]) -> dict[s
     return points
 
 
-def _lines(result: RunResult, name: str) -> list[dict[str, Any]]:
-    if result.status == "failed":
-        return []
-    return [json.loads(line) for line in Path(result.out, name).read_bytes().splitlines()]
+def _records(result: RunResult, name: str, schema: type[Record]) -> list[Record]:
+    """A failed run's file may break off anywhere, so it is not read."""
+    return [] if result.status == "failed" else list(read_json_lines(Path(result.out, name), schema))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import json
 from pathlib import Path
 from typing import cast
 
 from sut.harness.runs.session import Session
 from sut.harness.supervision.messages import Phase
 from sut.options.generation import BenchOptions
+from sut.records.generation import Iteration
 from sut.records.result import ITERATIONS_FILE
+from sut.records.storage import json_line
 
 SPLIT = "Some answers ended before others began. Such an iteration has no prefill or per-token time."
 
@@ -19,24 +20,24 @@ def time_batches(session: Session) -> None:
     options, dataset, result = cast(BenchOptions, session.options), session.workload.dataset, session.result
     rows = itertools.cycle(range(len(dataset)))
 
-    def iterate() -> dict[str, float | None]:
+    def iterate() -> Iteration:
         prompts = {index: dataset.prompt(next(rows)) for index in range(options.batch_size)}
         batch = list(session.dispatcher.answer(prompts))
         if short := [query for query in batch if len(query.output) < options.max_new_tokens]:
             raise RuntimeError(
                 f"an answer ended after {len(short[0].output)} tokens, so the shape is another"
             )
-        # A token is on the host by the time that it is reported, so these wait for the device.
+        # A token is reported only once it is on the host, so these times include the device's work.
         prefilled = max(query.first_token_at for query in batch)
         start, end, steps = batch[0].issued_at, max(q.finished_at for q in batch), options.max_new_tokens - 1
         together = not steps or min(query.finished_at for query in batch) >= prefilled
         if not together and SPLIT not in result.notes:
             session.reporter.notice(SPLIT)
-        return {
-            "prefill_ms": 1000 * (prefilled - start) if together else None,
-            "per_token_ms": 1000 * (end - prefilled) / steps if steps and together else None,
-            "total_ms": 1000 * (end - start),
-        }
+        return Iteration(
+            prefill_ms=1000 * (prefilled - start) if together else None,
+            per_token_ms=1000 * (end - prefilled) / steps if steps and together else None,
+            total_ms=1000 * (end - start),
+        )
 
     session.claim_folder()
     session.reporter.enter(Phase.RUNNING, "Warming up at this shape", options.warmup * options.batch_size)
@@ -44,7 +45,7 @@ def time_batches(session: Session) -> None:
         iterate()
     session.reporter.enter(Phase.RUNNING, "Timing", options.iterations * options.batch_size)
     iterations = [iterate() for _ in range(options.iterations)]
-    Path(result.out, ITERATIONS_FILE).write_text("".join(json.dumps(each) + "\n" for each in iterations))
+    Path(result.out, ITERATIONS_FILE).write_text("".join(map(json_line, iterations)))
     for _ in range(options.iterations * options.batch_size):
         result.add_sample(options.input_tokens, options.max_new_tokens)
-    session.conclude_trial(sum(each["total_ms"] or 0 for each in iterations) / 1000)
+    session.conclude_trial(sum(each.total_ms for each in iterations) / 1000)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sut.pages.page import template
 from sut.records.generation import Bench, Spread, Timing
-from sut.records.result import write_whole
+from sut.records.storage import write_whole
 from sut.wording import figure
 
 LEGEND = "Times are the mean / median / standard deviation / 99th percentile over the iterations."

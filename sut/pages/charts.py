@@ -8,6 +8,7 @@ import numpy as np
 
 from sut.pages.folder import Requests, Run
 from sut.pages.plot import Axis, Chart, Dot, Rule, Series
+from sut.records.tuning import outcome_of
 from sut.wording import figure
 
 LATENCY_BINS = 60
@@ -103,11 +104,11 @@ def _against_load(runs: Sequence[Run], name: str) -> Chart | None:
     for colour, run in enumerate(runs):
         if not (tuning := run.tuning):
             continue
-        dots = [
-            Dot(probe.target_qps, p99, probe.outcome, f"{figure(probe.target_qps)} QPS: {figure(p99)} ms")
-            for probe in sorted(tuning.probes, key=lambda probe: probe.target_qps)
-            if (p99 := getattr(probe, f"{name}_p99_ms")) is not None
-        ]
+        dots = []
+        for probe in sorted(tuning.probes, key=lambda probe: probe["target_qps"]):
+            rate, p99 = probe["target_qps"], probe["ttft_p99_ms"] if name == "ttft" else probe["tpot_p99_ms"]
+            if p99 is not None:
+                dots.append(Dot(rate, p99, outcome_of(probe), f"{figure(rate)} QPS: {figure(p99)} ms"))
         if dots:
             series.append(Series(colour, [(dot.x, dot.y) for dot in dots], filled=False, dots=dots))
             if limit := getattr(tuning, f"{name}_ms"):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from qsl import InputError
 from qsl.files import user_path
-from sut.records.result import write_whole
+from sut.records.storage import write_whole
 from sut.wording import figure
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
     """Each folder is the `--out` of a run. The page replaces any file at `out`."""
     from sut.pages import charts, tables
     from sut.pages.folder import read_run
+    from sut.records.tuning import outcome_of
 
     folders, out = [user_path(folder) for folder in folders], user_path(out)
     if not folders:
@@ -38,6 +39,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         latency_charts=charts.latency_charts(runs),
         time_charts=charts.time_charts(runs),
         load_charts=charts.load_charts(runs),
+        outcome_of=outcome_of,
     )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

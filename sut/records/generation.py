@@ -1,20 +1,24 @@
-"""generations.jsonl and bench.json. docs/generating.md describes each key."""
+"""generations.jsonl, iterations.jsonl and bench.json. docs/generating.md describes each key."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from sut.records.result import RunResult
+from sut.records.storage import json_text, read_json, write_whole
 
+FORMAT = 1
 BENCH_FILE, BENCH_PAGE = "bench.json", "bench.html"
 
 
 @dataclass(frozen=True)
 class Answer:
+    """A line of generations.jsonl."""
+
     qsl_idx: int
     turn: int
     prompt: str | None  # None for a dataset's row
@@ -23,6 +27,16 @@ class Answer:
     output_tokens: int
     seconds: float
     tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """A line of iterations.jsonl: the times of one batch."""
+
+    # Both are None if some answers ended before others began, since the phases then overlap.
+    prefill_ms: float | None
+    per_token_ms: float | None
+    total_ms: float
 
 
 @dataclass(frozen=True)
@@ -53,7 +67,9 @@ class Timing:
 
 @dataclass(kw_only=True)
 class Bench:
-    format: int = 1
+    """The content of bench.json."""
+
+    format: int = FORMAT
     out: str
     timings: list[Timing] = field(default_factory=list)
 
@@ -62,4 +78,11 @@ class Bench:
         return max(timing.result.exit_code for timing in self.timings)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2, default=str)
+        return json_text(self)
+
+    def save(self) -> None:
+        write_whole(Path(self.out, BENCH_FILE), self.to_json() + "\n")
+
+    @classmethod
+    def load(cls, folder: Path | str) -> Bench:
+        return read_json(Path(folder, BENCH_FILE), cls, FORMAT)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import fcntl
-import json
 import os
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from qsl import InputError
+from sut.records.storage import json_text, read_json, write_whole
 
 FORMAT = 1
 RESULT_FILE = "result.json"
@@ -21,23 +21,11 @@ _LOGS = ("summary.txt", "detail.txt", "accuracy.json", "trace.json")
 REPORT_FILE = "report.html"
 TUNING_FILE = "tune.json"
 GENERATIONS_FILE, ITERATIONS_FILE, TRACE_FILE = "generations.jsonl", "iterations.jsonl", "trace.json"
-_OURS = (RESULT_FILE, TUNING_FILE, "accuracy.txt", "answers.jsonl", "requests.jsonl", REPORT_FILE)
+SCORES_FILE, ANSWERS_FILE, REQUESTS_FILE = "accuracy.txt", "answers.jsonl", "requests.jsonl"
+_OURS = (RESULT_FILE, TUNING_FILE, SCORES_FILE, ANSWERS_FILE, REQUESTS_FILE, REPORT_FILE)
 RUN_FILES = (*_OURS, GENERATIONS_FILE, ITERATIONS_FILE, TRACE_FILE, *(f"mlperf_log_{log}" for log in _LOGS))
 _LOCK_WAIT_SECONDS = 2  # the children of a killed command hold its lock until they too have ended
 _EXIT_CODES = {"valid": 0, "trial": 0, "invalid": 1, "failed": 3}
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A full disk, or a process killed meanwhile, leaves the file as it was."""
-    unfinished = path.with_name(f"{path.name}.part")
-    try:
-        unfinished.write_text(
-            text, encoding="utf-8", errors="replace"
-        )  # a model may write half a surrogate pair
-        unfinished.replace(path)
-    except OSError as error:
-        unfinished.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from error  # a failed write names no file
 
 
 @dataclass(kw_only=True)
@@ -65,7 +53,7 @@ class RunResult:
     seconds: float | None = None
     load_seconds: float | None = None
     latency_ms: dict[str, float] = field(default_factory=dict)
-    scores: dict[str, float] | None = None
+    scores: dict[str, int | float] | None = None  # counts stay integers when they are read
     approximate_scores: list[str] = field(default_factory=list)
     bounds: dict[str, dict[str, float | None]] = field(default_factory=dict)
     unscored: dict[str, str] = field(default_factory=dict)
@@ -89,21 +77,14 @@ class RunResult:
         self.output_tokens += output_tokens
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2, default=str)
+        return json_text(self)
 
     def save(self) -> None:
         write_whole(Path(self.out, RESULT_FILE), self.to_json() + "\n")
 
     @classmethod
     def load(cls, folder: Path | str) -> RunResult:
-        path = Path(folder, RESULT_FILE)
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored["format"] == FORMAT:
-                return cls(**{key.name: stored[key.name] for key in fields(cls) if key.name in stored})
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is no result of llm-sut: {error}") from error
-        raise InputError(f"{path} has format {stored['format']}, and this release reads format {FORMAT}.")
+        return read_json(Path(folder, RESULT_FILE), cls, FORMAT)
 
 
 def _earlier_files(folder: Path) -> list[Path]:
@@ -145,7 +126,7 @@ def sole_use(folder: Path) -> Iterator[None]:
 
 
 def claim_folder(result: RunResult, overwrite: bool) -> ExitStack:
-    """Takes the folder until the stack is closed. For now, result.json says that the run did not finish."""
+    """Locks the folder until the stack is closed, and replaces an earlier run's files with `result`."""
     folder = Path(result.out)
     try:
         with ExitStack() as held:

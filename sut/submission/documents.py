@@ -7,6 +7,7 @@ import shlex
 from typing import Any
 
 from sut.options import RunOptions, flags_of
+from sut.records.measurements import Measurements
 from sut.records.result import RunResult
 from sut.submission.definition import Definition
 from sut.submission.runs import Measured
@@ -38,14 +39,14 @@ def weight_transformations(definition: Definition, result: RunResult) -> str:
     return described + (f" The KV cache is held as {cache}." if cache else "")
 
 
-def measurements(definition: Definition, result: RunResult) -> dict[str, str]:
-    return {
-        "input_data_types": "int32",
-        "retraining": definition.techniques.retraining or "No",
-        "starting_weights_filename": str(result.model),
-        "weight_data_types": str(result.dtype),
-        "weight_transformations": weight_transformations(definition, result),
-    }
+def measurements(definition: Definition, result: RunResult) -> Measurements:
+    return Measurements(
+        input_data_types="int32",
+        retraining=definition.techniques.retraining or "No",
+        starting_weights_filename=str(result.model),
+        weight_data_types=str(result.dtype),
+        weight_transformations=weight_transformations(definition, result),
+    )
 
 
 def _command(result: RunResult) -> str:

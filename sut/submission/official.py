@@ -11,7 +11,8 @@ from accuracy.log import LOG_NAME
 from qsl import InputError
 from qsl.files import sha256_of
 from sut.harness.workloads.benchmark import OfficialScorer
-from sut.records.result import RunResult, write_whole
+from sut.records.result import SCORES_FILE, RunResult
+from sut.records.storage import write_whole
 from sut.submission.definition import Definition
 
 CHECKER = Path("tools/submission/submission_checker/main.py")
@@ -48,7 +49,7 @@ def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result
     """What the user's scorer prints for an accuracy run. It is kept, since scoring code can take hours."""
     assert definition.scorer and result.model
     folder = Path(result.out, f"scorer-{sha256_of(definition.scorer)[:8]}")
-    printed = folder / "accuracy.txt"
+    printed = folder / SCORES_FILE
     if printed.exists():
         return printed
     folder.mkdir(exist_ok=True)

@@ -17,7 +17,8 @@ from sut.harness.tuning import tune
 from sut.options import RunOptions, flags_of
 from sut.pages.page import write_report
 from sut.progress import Watcher
-from sut.records.result import REPORT_FILE, RunResult, write_whole
+from sut.records.result import REPORT_FILE, RunResult
+from sut.records.storage import write_whole
 from sut.records.tuning import CONF_FILE
 from sut.submission.compliance import Compliance, run_compliance
 

@@ -21,7 +21,8 @@ from sut.harness.workloads.demo import demo_dataset
 from sut.harness.workloads.workload import find_model
 from sut.options import RunOptions
 from sut.progress import Watcher
-from sut.records.result import RunResult, sole_use, write_whole
+from sut.records.result import SCORES_FILE, RunResult, sole_use
+from sut.records.storage import write_whole
 from sut.records.tuning import CONF_FILE
 from sut.submission import official, rules, system
 from sut.submission.compliance import verify_compliance
@@ -194,7 +195,7 @@ class _Job:
         if self.definition.scorer and self.benchmark.official_scorer:
             self.watcher.progress("Running the official scorer")
             return official.official_accuracy_txt(self.definition, self.benchmark.official_scorer, result)
-        ours = Path(result.out, "accuracy.txt")
+        ours = Path(result.out, SCORES_FILE)
         if not result.approximate_scores or not sentence_splitter()[1]:
             self.outcome.note_approximate(result.approximate_scores)
             return ours

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from qsl import InputError
-from sut.records.result import write_whole
+from sut.records.storage import read_json, write_whole
 from sut.submission.definition import Definition
 
 Ask = Callable[[str], str]
@@ -62,7 +62,7 @@ def describe_system(
         if name not in (*REQUIRED, *OPTIONAL):
             guess = difflib.get_close_matches(name, (*REQUIRED, *OPTIONAL), n=1, cutoff=0)[0]
             raise InputError(f"The system description has no field {name}. Did you mean {guess}?")
-    answers = json.loads(answers_file.read_bytes()) if answers_file.exists() else {}
+    answers = read_json(answers_file, dict[str, str]) if answers_file.exists() else {}
     system = dict.fromkeys((*REQUIRED, *OPTIONAL), "") | known | answers | definition.system
     missing = []
     for name, hint in REQUIRED.items():

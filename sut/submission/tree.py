@@ -12,7 +12,8 @@ from pathlib import Path
 from accuracy.log import LOG_NAME
 from qsl import InputError
 from qsl.files import sha256_of
-from sut.records.result import write_whole
+from sut.records.measurements import MEASUREMENTS_FILE, Measurements
+from sut.records.storage import json_text, read_json, write_whole
 from sut.submission import documents
 from sut.submission.compliance import TEXT_LOGS
 from sut.submission.definition import Definition
@@ -62,9 +63,8 @@ class Tree:
 
     def add_mapping(self, model_name: str, checker_name: str) -> None:
         path = self.folder / "model_mapping.json"
-        _write_json(
-            path, (json.loads(path.read_bytes()) if path.exists() else {}) | {model_name: checker_name}
-        )
+        earlier = read_json(path, dict[str, str]) if path.exists() else {}
+        _write_json(path, earlier | {model_name: checker_name})
 
     def add_source(self, versions: dict[str, str]) -> None:
         def fill(folder: Path) -> None:
@@ -87,9 +87,8 @@ class Tree:
                 if test.test != "TEST06":  # whose hundred answers stay whole
                     _add_answers(Path(test.folder, "accuracy", LOG_NAME), b"", folder / test.test)
             shutil.copyfile(measured.user_conf, folder / "user.conf")
-            _write_json(
-                folder / "measurements.json", documents.measurements(definition, measured.performance)
-            )
+            measurements = documents.measurements(definition, measured.performance)
+            write_whole(folder / MEASUREMENTS_FILE, json_text(measurements) + "\n")
             readme = documents.result_readme(definition, measured, self._rehearsal)
             (folder / "README.md").write_text(readme, encoding="utf-8")
 
@@ -101,12 +100,10 @@ class Tree:
     def add_calibration(self) -> None:
         """Of every result in the tree, also those that other YAML files put there."""
         results = self.folder / "results"
-        sections = {
-            " / ".join(path.relative_to(results).parts[:2]): json.loads(path.read_bytes())[
-                "weight_transformations"
-            ]
-            for path in sorted(results.glob("*/*/*/measurements.json"))
-        }
+        sections = {}
+        for path in sorted(results.glob(f"*/*/*/{MEASUREMENTS_FILE}")):
+            system_and_model = " / ".join(path.relative_to(results).parts[:2])
+            sections[system_and_model] = read_json(path, Measurements).weight_transformations
         (self.folder / "documentation").mkdir(exist_ok=True)
         write_whole(self.folder / "documentation" / "calibration.md", documents.calibration(sections))
 

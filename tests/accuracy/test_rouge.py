@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from accuracy import Scheme
 from accuracy.graders import GRADERS, ROUGE_METRICS
-from accuracy.grading import Task, grade_all, sentence_splitter
+from accuracy.grading import GradingTask, grade_all, sentence_splitter
 from accuracy.rouge import rouge
 from accuracy.totals import Row, totals
 
@@ -56,7 +56,9 @@ def test_means_over_several_chunks_follow_the_reference_method():
         name: round(np.mean([score[name].fmeasure for score in scores]) * 100, 4) for name in ROUGE_METRICS
     }
     steps = []
-    grades = grade_all([Task("rouge", *pair) for pair in pairs], splitter, lambda *step: steps.append(step))
+    grades = grade_all(
+        [GradingTask("rouge", *pair) for pair in pairs], splitter, lambda *step: steps.append(step)
+    )
     rows = [Row("*", "", GRADERS["rouge"], grade, 1) for grade in grades]
     result, _ = totals(rows, len(rows), Scheme(counts=("gen_len",)))
     assert result == {**expected, "gen_len": sum(len(answer) for _, answer in split)}
@@ -69,7 +71,7 @@ from accuracy import grading as module
 
 print("started")
 pairs = [(f"Dr. Who counts {n}. Then stops.", f"Who counts {n % 7}? Dr. No.") for n in range(600)]
-tasks = [module.Task("rouge", *pair) for pair in pairs]
+tasks = [module.GradingTask("rouge", *pair) for pair in pairs]
 splitter, _ = module.sentence_splitter()
 serial = module.grade_all(tasks, splitter, None)
 before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime

@@ -20,6 +20,8 @@ from sut.harness.logs.completeness import require_whole_logs
 from sut.harness.settings.effective import Settings, conf_file
 from sut.harness.supervision.counters import Counter
 from sut.harness.workloads.workload import Workload
+from sut.records.result import REQUESTS_FILE
+from sut.records.samples import RequestRecord
 from sut.request import Inbox, Listener, Request, StopRules
 
 
@@ -117,7 +119,7 @@ class Dispatcher(Listener):
         logs.log_output.outdir = str(out)
         sut = loadgen.ConstructSUT(self._issue, lambda: None)
         qsl = loadgen.ConstructQSL(rows, rows, lambda _: None, lambda _: None)  # all rows are in memory
-        with (out / "requests.jsonl").open("w") as self._log, conf_file(settings.audit or []) as audit:
+        with (out / REQUESTS_FILE).open("w") as self._log, conf_file(settings.audit or []) as audit:
             loadgen.StartTestWithLogSettings(
                 sut, qsl, settings.test, logs, "" if settings.audit is None else audit
             )
@@ -225,13 +227,14 @@ class Dispatcher(Listener):
         self._totals.input_tokens += len(query.prompt)
         self._totals.output_tokens += count
         self._totals.cut_short += not query.rules.ends(query.output)
-        tpot = (
-            f"{1000 * (query.finished_at - query.first_token_at) / (count - 1):.3f}" if count > 1 else "null"
+        record = RequestRecord(
+            qsl_idx=query.index,
+            input_tokens=len(query.prompt),
+            output_tokens=count,
+            issued_s=query.issued_at - self._start,
+            queue_ms=1000 * (query.taken_at - query.issued_at),
+            ttft_ms=1000 * (query.first_token_at - query.issued_at),
+            tpot_ms=1000 * (query.finished_at - query.first_token_at) / (count - 1) if count > 1 else None,
         )
         assert self._log
-        self._log.write(
-            f'{{"qsl_idx": {query.index}, "input_tokens": {len(query.prompt)}, "output_tokens": {count}, '
-            f'"issued_s": {query.issued_at - self._start:.6f}, '
-            f'"queue_ms": {1000 * (query.taken_at - query.issued_at):.3f}, '
-            f'"ttft_ms": {1000 * (query.first_token_at - query.issued_at):.3f}, "tpot_ms": {tpot}}}\n'
-        )
+        self._log.write(record.to_line())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import shlex
 from dataclasses import asdict, replace
 from functools import partial
@@ -17,7 +16,9 @@ from sut.harness.workloads.benchmark import Benchmark, load_benchmark
 from sut.harness.workloads.workload import Workload, find_dataset, find_model
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
-from sut.records.result import RunResult
+from sut.records.result import ANSWERS_FILE, SCORES_FILE, RunResult
+from sut.records.samples import AnswerRecord
+from sut.records.storage import json_line
 
 PROMPT_CHARACTERS = 500  # of a prompt's end, in answers.jsonl
 
@@ -97,9 +98,9 @@ def score_run(
         remedy=_remedy(benchmark, folder, dataset.path, model),
         progress=partial(watcher.progress, "Scoring"),
     )
-    (folder / "accuracy.txt").write_text(scored.accuracy_txt(), encoding="utf-8")
+    (folder / SCORES_FILE).write_text(scored.accuracy_txt(), encoding="utf-8")
     try:
-        _write_answers(answers := folder / "answers.jsonl", scored, workload, watcher)
+        _write_answers(answers := folder / ANSWERS_FILE, scored, workload, watcher)
     except OSError as error:  # the largest file, and the result stands without it
         answers.unlink(missing_ok=True)
         watcher.notice(f"{answers} could not be written: {error.strerror}.")
@@ -128,4 +129,4 @@ def _write_answers(path: Path, scored: Score, workload: Workload, watcher: Watch
                 watcher.progress("Writing the answers", done, len(answers))
             tail = workload.dataset.prompt(answer.qsl_idx)[-4 * PROMPT_CHARACTERS :]  # a token may be a byte
             prompt = workload.model.tokenizer.decode(tail.tolist(), skip_special_tokens=True)
-            file.write(json.dumps(asdict(answer) | {"prompt": prompt[-PROMPT_CHARACTERS:]}) + "\n")
+            file.write(json_line(AnswerRecord(**asdict(answer), prompt=prompt[-PROMPT_CHARACTERS:])))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 
 from qsl import InputError
@@ -11,7 +10,7 @@ from sut.harness.supervision.supervisor import output_folder
 from sut.harness.tuning.tuner import find_rate
 from sut.options import RunOptions
 from sut.progress import Watcher
-from sut.records.result import TUNING_FILE, RunResult
+from sut.records.result import RunResult
 from sut.records.tuning import CONF_FILE, Tuning
 
 
@@ -29,4 +28,4 @@ def tune(options: RunOptions | None = None, watcher: Watcher | None = None) -> t
     result = run_in_session(find_rate, replace(options, out=out), watcher or Watcher())
     if result.status == "failed":
         return Tuning(benchmark=result.benchmark, scenario=result.scenario, out=result.out), result
-    return Tuning(**json.loads((out / TUNING_FILE).read_bytes())), result
+    return Tuning.load(out), result

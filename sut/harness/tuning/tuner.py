@@ -11,8 +11,8 @@ from sut.harness.runs.session import Session
 from sut.harness.settings.schedule import MOST_QUERIES
 from sut.harness.tuning.probe import alone, probe
 from sut.harness.tuning.search import highest_passing, rounded
-from sut.records.result import write_whole
-from sut.records.tuning import CONF_FILE, Probe, Tuning
+from sut.records.storage import write_whole
+from sut.records.tuning import CONF_FILE, Probe, Tuning, outcome_of
 
 # Of the rate with all the work at hand. A probe far below it is slow, and one above it cannot pass.
 FIRST_SHARE, LEAST_FIRST_SHARE = 0.8, 0.5
@@ -55,10 +55,10 @@ def _tune_server(session: Session, tuning: Tuning) -> DetailLog | None:
             return None
 
     def record(tried: Probe) -> bool:
-        verdict = "passed" if tried.passed else "abandoned" if tried.abandoned else "failed"
+        tuning.add(tried)
+        verdict = outcome_of(tuning.probes[-1])
         latencies = ", ".join(f"{name.upper()} {value:,.1f} ms" for name, value in tried.p99_ms.items())
         session.reporter.inform(f"{tried.target_qps:.4g} queries/s: {verdict}, with p99 {latencies}.")
-        tuning.add(tried)
         if tried.missed:  # failures close in on the answer, so the last is the nearest
             tuning.binding = named[tried.missed]
         return tried.passed

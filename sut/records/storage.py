@@ -1,0 +1,82 @@
+"""Writing a record as JSON, and reading it back against its schema, which is a dataclass or a type."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from qsl import InputError
+from qsl.files import open_bytes, read_text, reading
+
+Record = TypeVar("Record")
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A full disk, or a process killed meanwhile, leaves the file as it was."""
+    unfinished = path.with_name(f"{path.name}.part")
+    try:
+        # A model may write half a surrogate pair, which UTF-8 cannot hold.
+        unfinished.write_text(text, encoding="utf-8", errors="replace")
+        unfinished.replace(path)
+    except OSError as error:
+        unfinished.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error  # a failed write names no file
+
+
+def json_text(record: Any) -> str:
+    return json.dumps(asdict(record), indent=2, default=str)
+
+
+def json_line(record: Any) -> str:
+    return json.dumps(asdict(record)) + "\n"
+
+
+def read_json(path: Path, schema: type[Record], file_format: int | None = None) -> Record:
+    """With `file_format`, the file's `format` key must have that value. Unknown keys are passed over."""
+    with reading(path):
+        stored = _parse(read_text(path), path)
+        if file_format is not None:
+            if not isinstance(stored, dict) or "format" not in stored:
+                raise InputError(f"{path} is no result of llm-sut: it has no format key.")
+            if (found := stored["format"]) != file_format:
+                raise InputError(f"{path}: format {found!r} is unknown. This release reads {file_format}.")
+        return _validator(schema)(stored, path)
+
+
+def read_json_lines(path: Path, schema: type[Record]) -> Iterator[Record]:
+    """A missing file holds no records."""
+    if not path.exists():
+        return
+    validate = _validator(schema)
+    with open_bytes(path) as stream:
+        for number, line in enumerate(stream, start=1):
+            if text := line.removeprefix(codecs.BOM_UTF8).decode().strip():
+                where = f"{path}, line {number}"
+                yield validate(_parse(text, where), where)
+
+
+def _parse(text: str, where: object) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where} is not JSON: {error.msg}.") from None
+
+
+def _validator(schema: type[Record]) -> Callable[[Any, object], Record]:
+    from pydantic import TypeAdapter, ValidationError  # slow to import, and a writer does not need it
+
+    adapter = TypeAdapter(schema)
+
+    def validate(stored: Any, where: object) -> Record:
+        try:
+            return adapter.validate_python(stored)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            key = ".".join(map(str, fault["loc"]))
+            raise InputError(": ".join(filter(None, [str(where), key, fault["msg"]])) + ".") from None
+
+    return validate
