@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from qsl import InputError
+from sut.records.declarations import Declarations
 from sut.records.storage import json_text, read_json, write_whole
 
 FORMAT = 1
@@ -70,6 +71,10 @@ class RunResult:
     @property
     def exit_code(self) -> int:
         return _EXIT_CODES[self.status]
+
+    @property
+    def declarations(self) -> Declarations:
+        return Declarations.of(self.backend)
 
     def add_sample(self, input_tokens: int, output_tokens: int) -> None:
         self.samples += 1

@@ -30,7 +30,7 @@ def weight_transformations(definition: Definition, result: RunResult) -> str:
     at_load = {"int8": _NATIVE_INT8, "fp8": _NATIVE_FP8}.get(result.dtype or "")
     gaudi = result.backend.get("quant_config")
     steps = [
-        "The weights are pruned." if techniques.pruned or result.backend.get("pruned") else None,
+        "The weights are pruned." if techniques.pruned or result.declarations.pruned else None,
         techniques.quantisation,
         at_load if result.engine == "native" else None,
         f"Intel's Neural Compressor quantises to FP8, with {json.dumps(gaudi)}." if gaudi else None,
@@ -72,7 +72,7 @@ def _command(result: RunResult) -> str:
 
 def result_readme(definition: Definition, measured: Measured, rehearsal: bool) -> str:
     run = measured.performance
-    speculation = definition.techniques.speculation or run.backend.get("speculation")
+    speculation = definition.techniques.speculation or run.declarations.speculation
     facts = {
         "Tokens/s": f"{run.tokens_per_second or 0:,.1f}",
         **{f"{name} (ms)": f"{value:,.1f}" for name, value in run.latency_ms.items()},

@@ -14,6 +14,7 @@ from sut.harness.logs.findings import error_reasons, invalid_reasons
 from sut.harness.runs.checking import Inputs
 from sut.harness.workloads.benchmark import Benchmark
 from sut.model_files import ModelFiles
+from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 from sut.submission.definition import Definition
 
@@ -36,10 +37,11 @@ def faults_of_definition(definition: Definition, benchmark: Benchmark) -> Iterat
     for choices in benchmark.closed_scenarios:
         if not set(choices) & set(definition.scenarios):
             yield f"The closed division needs {' or '.join(choices)}. Add it to `scenarios:`."
+    declared = Declarations.of(definition.techniques.model_dump())
     for scenario in definition.scenarios:
         if not any(scenario in choices for choices in benchmark.closed_scenarios):
             yield f"{benchmark.name} has no {scenario} in the closed division. Remove it, {_TO_OPEN}."
-        yield from _forbidden_techniques(definition.techniques.model_dump(), benchmark, scenario)
+        yield from _forbidden_techniques(declared, benchmark, scenario)
 
 
 def compliance_tests(definition: Definition, benchmark: Benchmark) -> list[str]:
@@ -47,17 +49,17 @@ def compliance_tests(definition: Definition, benchmark: Benchmark) -> list[str]:
     return [test for test in benchmark.compliance if definition.division == "closed" or test == "TEST06"]
 
 
-def _forbidden_techniques(used: Mapping[str, object], benchmark: Benchmark, scenario: str) -> Iterator[str]:
-    if used.get("pruned"):
+def _forbidden_techniques(used: Declarations, benchmark: Benchmark, scenario: str) -> Iterator[str]:
+    if used.pruned:
         yield f"The closed division forbids pruning. Use the dense reference weights, {_TO_OPEN}."
-    if used.get("retraining"):
+    if used.retraining:
         yield f"The closed division forbids retraining. Use the reference weights, {_TO_OPEN}."
     listed = next((draft for name, draft in benchmark.closed_speculation.items() if name == scenario), None)
-    if used.get("speculation") and used["speculation"] != listed:
+    if used.speculation and used.speculation != listed:
         allowed = f"only {listed}" if listed else "no speculation"
         yield (
             f"The closed division allows {benchmark.name} {allowed} in {scenario}, and this uses "
-            f"{used['speculation']}. Turn it off, {_TO_OPEN}."
+            f"{used.speculation}. Turn it off, {_TO_OPEN}."
         )
 
 
@@ -103,7 +105,7 @@ def faults_of_weights(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:
                 if matrix.get_dtype() in ("F32", "F16", "BF16"):
                     shares_of_zeros.append(float((matrix[:64] == 0).float().mean()))
     pruned = states_pruning(model.settings) or is_pruned((1, share) for share in shares_of_zeros)
-    return _forbidden_techniques({"pruned": pruned}, benchmark, "")
+    return _forbidden_techniques(Declarations(pruned=pruned), benchmark, "")
 
 
 def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResult) -> Iterator[str]:
@@ -122,10 +124,10 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
                 "Change or remove its `target_qps:`. " if result.scenario in definition.target_qps else ""
             )
             yield f"{title} is INVALID. {' '.join(reasons)} {target}{again}"
-    if result.backend.get("kv_reuse"):
+    if result.declarations.kv_reuse:
         yield f"In {title.lower()} a server reused KV across samples, which the rules forbid. {again}"
     if definition.division == "closed":
-        yield from _forbidden_techniques(result.backend, benchmark, result.scenario)
+        yield from _forbidden_techniques(result.declarations, benchmark, result.scenario)
 
 
 def faults_of_pair(performance: RunResult, accuracy: RunResult) -> Iterator[str]:
@@ -140,7 +142,7 @@ def faults_of_pair(performance: RunResult, accuracy: RunResult) -> Iterator[str]
 
 def faults_of_system(system: Mapping[str, str], result: RunResult) -> Iterator[str]:
     """transformers decides only while loading over how many GPUs to spread a model."""
-    if (used := result.backend.get("gpus_used", 0)) > int(system["accelerators_per_node"]):
+    if (used := result.declarations.gpus_used) > int(system["accelerators_per_node"]):
         yield (
             f"The {result.scenario} run used {used} GPUs, more than the system's description has. State "
             "`accelerators_per_node`, `accelerator_interconnect` and `system_name` under `system:`."

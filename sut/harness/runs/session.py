@@ -189,5 +189,5 @@ class Session:
         result.reasons = reasons
         altered = options.random_weights or options.total_sample_count or options.max_new_tokens
         relaxed = self.workload.size_fault or settings.deviations or settings.audit is not None
-        altered = altered or result.backend.get("kv_reuse")
+        altered = altered or result.declarations.kv_reuse
         result.submittable = result.status == "valid" and benchmark.official and not (altered or relaxed)
