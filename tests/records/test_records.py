@@ -1,0 +1,80 @@
+"""What a record's writer stores, its reader gives back."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from sut import InputError, RunResult
+from sut.records.declarations import Declarations
+from sut.records.generation import Bench, Spread, Timing
+from sut.records.samples import RequestRecord
+from sut.records.storage import read_json_lines
+from sut.records.tuning import Probe, Tuning
+
+
+@pytest.fixture
+def result(tmp_path):
+    return RunResult(
+        benchmark="demo", scenario="Offline", mode="accuracy", device="cpu", out=str(tmp_path), started=""
+    )
+
+
+def test_a_result_is_saved_again_as_it_was_read(result, tmp_path):
+    replace(result, scores={"rouge1": 40.0, "gen_len": 1101}, backend={"own": [1, None]}).save()
+    stored = (tmp_path / "result.json").read_bytes()
+    RunResult.load(tmp_path).save()
+    assert (tmp_path / "result.json").read_bytes() == stored
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"), [({"format": 2}, "format 2 is unknown"), ({"samples": "few"}, "json: samples: ")]
+)
+def test_a_result_that_is_not_as_written_is_refused(result, tmp_path, changes, message):
+    replace(result, **changes).save()
+    with pytest.raises(InputError, match=message):
+        RunResult.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("p99_ms", "stored"),
+    [
+        ({"ttft": 3.5, "tpot": 1.5}, {"ttft_p99_ms": 3.5, "tpot_p99_ms": 1.5}),
+        ({"latency": 9.5}, {"ttft_p99_ms": None, "tpot_p99_ms": None, "latency_p99_ms": 9.5}),
+    ],
+)
+def test_a_probe_keeps_each_latency_that_has_a_limit(tmp_path, p99_ms, stored):
+    tuning = Tuning(benchmark="demo", scenario="Server", out=str(tmp_path))
+    tuning.add(Probe(target_qps=2.5, samples=9, seconds=4, p99_ms=p99_ms, tokens_per_second=7, missed=None))
+    tuning.save()
+    assert Tuning.load(tmp_path) == tuning
+    assert {key: value for key, value in tuning.probes[0].items() if key.endswith("_ms")} == stored
+
+
+def test_a_sweep_is_read_with_its_results(result, tmp_path):
+    bench = Bench(out=str(tmp_path), timings=[Timing("batch size 1", Spread.of([1, 2]), None, result)])
+    bench.save()
+    assert Bench.load(tmp_path) == bench
+
+
+@pytest.mark.parametrize(("tpot_ms", "written"), [(0.5, "0.500"), (None, "null")])
+def test_a_request_is_one_line_of_json_in_microseconds(tmp_path, tpot_ms, written):
+    record = RequestRecord(
+        qsl_idx=3, input_tokens=9, output_tokens=2, issued_s=1.5, queue_ms=0, ttft_ms=12.25, tpot_ms=tpot_ms
+    )
+    assert record.to_line() == (
+        '{"qsl_idx": 3, "input_tokens": 9, "output_tokens": 2, "issued_s": 1.500000, "queue_ms": 0.000, '
+        f'"ttft_ms": 12.250, "tpot_ms": {written}}}\n'
+    )
+    (path := tmp_path / "requests.jsonl").write_text(record.to_line())
+    assert list(read_json_lines(path, RequestRecord)) == [record]
+
+
+def test_a_sut_declares_its_techniques_with_any_true_value(result):
+    backend = {"pruned": 0.5, "retraining": "LoRA", "speculation": "ngram", "kv_reuse": 1, "gpus_used": 2}
+    declared = replace(result, backend=backend)
+    assert declared.declarations == Declarations(
+        pruned=True, retraining=True, speculation="ngram", kv_reuse=True, gpus_used=2
+    )
+    assert json.loads(declared.to_json())["backend"] == backend
+    assert replace(result, backend=dict.fromkeys(backend)).declarations == Declarations()
