@@ -13,7 +13,7 @@ from sut.cli import flags
 if TYPE_CHECKING:
     from sut.harness.workloads.benchmark import Benchmark, Generation
 
-_INDENT = " " * 21  # where the table's second column starts
+_INDENT = 21  # where the table's second column starts
 
 Rows = list[tuple[str, str]]
 
@@ -40,8 +40,8 @@ def benchmarks(
 
 
 def _wrapped(text: str) -> str:
-    width = max(shutil.get_terminal_size((110, 0)).columns - len(_INDENT), 30)
-    return f"\n{_INDENT}".join(textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False))
+    width = max(shutil.get_terminal_size((110, 0)).columns - _INDENT, 30)
+    return "\n".join(textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False))
 
 
 def _modes(benchmark: Benchmark) -> dict[str, Benchmark]:

@@ -2,10 +2,9 @@
 
 from sut.pages.bench import LEGEND, bench_failures, bench_table, bench_title
 from sut.records.generation import Bench
+from sut.report.layout import columns
 
 
 def bench_summary(bench: Bench) -> str:
-    table = bench_table(bench)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines = columns(bench_table(bench))
     return "\n".join([bench_title(bench), *lines, LEGEND, *bench_failures(bench), f"Files: {bench.out}"])

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from qsl.wording import counted
 from sut.records.result import RunResult
-from sut.report.layout import inert, table
+from sut.report.layout import columns, inert, table
 from sut.report.terminal import run_rows, run_summary
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def check_summary(check: Check) -> str:
     if check.condition and not check.obstacles:
         rows.append(("VALID if", check.condition))
     settings = check.settings | {"target_qps": check.settings["target_qps"] or "unset: warm-up measures it"}
-    lines = [f"  {name:<41}{value}" for name, value in settings.items()]
+    lines = columns([(name, str(value)) for name, value in settings.items()])
     title = f"{verdict}: {check.benchmark}, {check.scenario}, {check.mode}"
     return "\n".join([table(title, rows), "Effective settings", *lines])
 
