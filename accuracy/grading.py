@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import signal
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from accuracy.graders import GRADERS
+from qsl.cpus import affinity, within_quota
 
 _CHUNK_TASKS = 256
 _CHARACTERS_PER_WORKER = 2_000_000  # about the work that repays starting a process and importing NLTK
@@ -51,16 +53,17 @@ def grade_all(
 
 
 def _graded_chunks(tasks: list[GradingTask], splitter: Splitter) -> Iterator[list[Grade]]:
-    # loky starts fresh interpreters: fork is unsafe beside threads, and spawn runs the caller's __main__.
-    from joblib.externals import loky
-
     chunks = [tasks[start : start + _CHUNK_TASKS] for start in range(0, len(tasks), _CHUNK_TASKS)]
     score = partial(_grade_chunk, splitter)
     characters = sum(len(task.reference) + len(task.answer) for task in tasks)
-    workers = min(loky.cpu_count(), len(chunks), characters // _CHARACTERS_PER_WORKER)
+    cpus = within_quota(len(affinity()) or os.cpu_count() or 1)
+    workers = min(cpus, len(chunks), characters // _CHARACTERS_PER_WORKER)
     if workers < 2 or multiprocessing.current_process().daemon:  # a daemon may not have children
         yield from map(score, chunks)
         return
+    # loky starts fresh interpreters: fork is unsafe beside threads, and spawn runs the caller's __main__.
+    from joblib.externals import loky
+
     # Ctrl-C is the parent's to handle; it then kills the workers.
     pool = loky.ProcessPoolExecutor(
         workers, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)

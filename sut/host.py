@@ -1,71 +1,39 @@
 """The cores and memory that this process may use, container limits included."""
 
 import importlib.metadata
-import math
 import os
 import platform
 import resource
 import signal
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-ROOT = Path("/")
+from qsl.cpus import ROOT, affinity, control_groups, read, within_quota
+from qsl.cpus import cpu_quota as cpu_quota
+
 LIBRARIES = ("llm-sut", "mlcommons-loadgen", "torch", "transformers", "numpy")
-MEMORY_SHARE = "SUT_MEMORY_BYTES"  # set for a replica, which must leave the others theirs
-
-
-def read(path: Path) -> str:
-    """One of the kernel's files. Empty where this system lacks it."""
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
-
-
-def _control_groups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup folders, v1 or v2, with their ancestors: a limit on any of them binds."""
-    for line in read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-            path = Path(group.lstrip("/"))
-            yield from (mount / part for part in (path, *path.parents))
-
-
-def cpu_quota(root: Path = ROOT) -> float:
-    """The cores' worth of time that containers allow."""
-    quotas = [math.inf]
-    for group in _control_groups("cpu", root):
-        fields = read(group / "cpu.max") or read(group / "cpu.cfs_quota_us") + read(
-            group / "cpu.cfs_period_us"
-        )
-        if fields and fields.split()[0].isdigit():
-            quota, period = fields.split()
-            quotas.append(int(quota) / int(period))
-    return min(quotas)
+MEMORY_SHARE = "SUT_MEMORY_BYTES"  # set for a replica, so that it leaves memory for the other replicas
 
 
 def cores(root: Path = ROOT) -> list[tuple[int, ...]]:
     """The affinity mask's physical cores, each as its logical CPUs. Empty where the system has no masks."""
     siblings: dict[str | int, list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+    for cpu in affinity():
         core = read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         siblings.setdefault(core or cpu, []).append(cpu)
     return [tuple(cpus) for cpus in siblings.values()]
 
 
 def default_threads(root: Path = ROOT) -> int:
-    """A thread per physical core of the affinity mask, within the quota. Siblings share the multipliers."""
-    count = len(cores(root)) or psutil.cpu_count(logical=False) or 1
-    return max(1, int(min(count, cpu_quota(root))))
+    """A thread for each physical core, since the logical CPUs of one core share its arithmetic units."""
+    return within_quota(len(cores(root)) or psutil.cpu_count(logical=False) or 1, root)
 
 
 def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be allocated. File cache counts as free, since the system gives it up."""
     free = [psutil.virtual_memory().available]
-    for group in _control_groups("memory", root):
+    for group in control_groups("memory", root):
         limit = (read(group / "memory.max") or read(group / "memory.limit_in_bytes")).strip()
         if limit.isdigit():
             usage = dict(line.split() for line in read(group / "memory.stat").splitlines())

@@ -13,6 +13,7 @@ from accuracy.graders import GRADERS, ROUGE_METRICS
 from accuracy.grading import GradingTask, grade_all, sentence_splitter
 from accuracy.rouge import rouge
 from accuracy.totals import Row, totals
+from qsl.cpus import affinity, within_quota
 
 ORACLE = RougeScorer(ROUGE_METRICS, use_stemmer=True)
 
@@ -82,9 +83,7 @@ print("in workers" if resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime > be
 
 
 def test_workers_give_the_same_figures_and_do_not_rerun_the_script(tmp_path):
-    from joblib import cpu_count
-
-    if cpu_count() < 2:
+    if within_quota(len(affinity()) or os.cpu_count()) < 2:
         pytest.skip("needs two cores")
     script = tmp_path / "script.py"
     script.write_text(UNGUARDED_SCRIPT)
