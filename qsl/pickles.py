@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import pickle
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -75,47 +76,80 @@ _RENAMED = {
 
 
 def read_pickle(path: Path, *, trusted: bool) -> Table:
-    import pandas as pd
-
-    class DataUnpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            # Protocol 2 keeps Python 2's name for builtins.
-            written = ("builtins" if module == "__builtin__" else module, name)
-            home, name = _RENAMED.get(written, written)
-            if (home, name) not in _ALLOWED:
-                raise InputError(
-                    f"{path} refers to {module}.{name}, which a dataset does not need. Loading it could "
-                    "run code from the file; if you trust where it came from, pass --trust-pickle."
-                )
-            if np.__version__.startswith("1."):
-                home = home.replace("numpy._core", "numpy.core")
-            return super().find_class(home, name)
-
+    """pandas is slow to import, and neither a list of dicts nor a file from `write_pickle` needs it."""
     with open_bytes(path) as stream:
         try:
-            content = pd.read_pickle(path.absolute()) if trusted else DataUnpickler(stream).load()
+            content = _load_trusted(path) if trusted else _DataUnpickler(stream, path).load()
         except (pickle.UnpicklingError, EOFError) as error:
             raise InputError(f"{path} is cut short or is not a pickle: {error}") from error
         except (AttributeError, ImportError, NotImplementedError, TypeError) as error:
             raise InputError(
-                f"{path} cannot be rebuilt with pandas {pd.__version__} ({error}). "
+                f"{path} cannot be rebuilt with pandas {importlib.metadata.version('pandas')} ({error}). "
                 "Upgrade pandas, or save the data as Parquet where it was written."
             ) from error
+        if isinstance(content, _PlainFrame):
+            return Table(str(path), content.columns)
         if isinstance(content, list):
             return table_of_records(str(path), content)
-        if isinstance(content, dict):
-            content = pd.DataFrame(content)
-        if not isinstance(content, pd.DataFrame):
-            raise InputError(f"{path} holds a {type(content).__name__}, not a pandas DataFrame")
-        if content.columns.has_duplicates:
+        return _table_of_frame(path, content)
+
+
+class _PlainFrame:
+    """Takes the place of DataFrame while a pickle loads, and keeps the columns that `write_pickle` passes."""
+
+    columns: dict[str, list[Any]]
+
+    def __new__(cls, columns: dict[str, list[Any]] | None = None) -> Any:
+        if columns is None:  # a pickle that pandas wrote makes an empty frame, and then fills in its state
+            import pandas as pd
+
+            return object.__new__(pd.DataFrame)
+        frame = super().__new__(cls)
+        frame.columns = {str(name): list(cells) for name, cells in columns.items()}
+        return frame
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], path: Path) -> None:
+        super().__init__(stream)
+        self._path = path
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Protocol 2 keeps Python 2's name for builtins.
+        written = ("builtins" if module == "__builtin__" else module, name)
+        home, name = _RENAMED.get(written, written)
+        if (home, name) not in _ALLOWED:
             raise InputError(
-                f"{path} has two columns named {content.columns[content.columns.duplicated()][0]!r}"
+                f"{self._path} refers to {module}.{name}, which a dataset does not need. Loading it could "
+                "run code from the file; if you trust where it came from, pass --trust-pickle."
             )
-        columns = {
-            str(name): [None if gap else cell for cell, gap in zip(cells.tolist(), cells.isna(), strict=True)]
-            for name, cells in content.items()
-        }
-        return Table(str(path), columns)
+        if name == "DataFrame":
+            return _PlainFrame
+        if np.__version__.startswith("1."):
+            home = home.replace("numpy._core", "numpy.core")
+        return super().find_class(home, name)
+
+
+def _load_trusted(path: Path) -> Any:
+    import pandas as pd
+
+    return pd.read_pickle(path.absolute())
+
+
+def _table_of_frame(path: Path, content: Any) -> Table:
+    import pandas as pd
+
+    if isinstance(content, dict):
+        content = pd.DataFrame(content)
+    if not isinstance(content, pd.DataFrame):
+        raise InputError(f"{path} holds a {type(content).__name__}, not a pandas DataFrame")
+    if content.columns.has_duplicates:
+        raise InputError(f"{path} has two columns named {content.columns[content.columns.duplicated()][0]!r}")
+    columns = {
+        str(name): [None if gap else cell for cell, gap in zip(cells.tolist(), cells.isna(), strict=True)]
+        for name, cells in content.items()
+    }
+    return Table(str(path), columns)
 
 
 def write_pickle(path: Path, columns: dict[str, list[Any]]) -> None:
