@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from qsl.lazy import on_first_use
+import lazy_loader
 
+# Type checkers and import-linter read these. At run time each is imported on first use.
 if TYPE_CHECKING:
     from qsl.dataset import Dataset
     from qsl.errors import InputError
@@ -12,13 +13,13 @@ if TYPE_CHECKING:
     from qsl.tokenising import Tokenizer, tokenise
 
 _EXPORTS = {
-    "qsl.dataset": ("Dataset",),
-    "qsl.errors": ("InputError",),
-    "qsl.loading": ("Columns", "load_answer_key", "load_dataset", "load_references"),
-    "qsl.preparing": ("prepare", "write_dataset"),
-    "qsl.tokenising": ("Tokenizer", "tokenise"),
+    "dataset": ("Dataset",),
+    "errors": ("InputError",),
+    "loading": ("Columns", "load_answer_key", "load_dataset", "load_references"),
+    "preparing": ("prepare", "write_dataset"),
+    "tokenising": ("Tokenizer", "tokenise"),
 }
-__getattr__ = on_first_use(__name__, _EXPORTS)
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, submod_attrs=_EXPORTS)
 
 __all__ = [
     "Columns",

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+import reprlib
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -114,8 +116,14 @@ def _decompressed(path: Path) -> Iterator[IO[bytes]]:
     if not _is_compressed(path):
         with path.open("rb") as stream:
             yield stream
-        return
-    from pandas.io.common import get_handle
+    elif path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            if len(names := archive.namelist()) != 1:
+                raise InputError(f"{path} must hold one file, and it holds {reprlib.repr(names)}")
+            with archive.open(names[0]) as stream:
+                yield stream
+    else:
+        from xopen import xopen
 
-    with get_handle(path.absolute(), "rb", compression="infer", is_text=False) as handles:
-        yield io.BufferedReader(handles.handle)  # zstandard's reader lacks the readline that pickle needs
+        with xopen(path, "rb", threads=0) as stream:  # with threads it would start other programs
+            yield stream

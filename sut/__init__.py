@@ -3,11 +3,14 @@
 import sys
 from typing import TYPE_CHECKING
 
-from qsl.lazy import on_first_use
+import lazy_loader
+
+from qsl import InputError
 from sut.moved import MovedModules
 
+# Type checkers and import-linter read these. At run time each is imported on first use, so that
+# a command starts quickly and is ready for Ctrl-C at once.
 if TYPE_CHECKING:
-    from qsl import InputError
     from sut.generation.commands import Answer, Bench, bench, generate
     from sut.hardware import SUT, CpuSUT, CudaSUT, Setup
     from sut.harness.logs.explain import Explanation, explain
@@ -26,25 +29,24 @@ if TYPE_CHECKING:
     from sut.submission.submitting import submit
 
 _EXPORTS = {
-    "qsl": ("InputError",),
-    "sut.generation.commands": ("Answer", "Bench", "bench", "generate"),
-    "sut.options.generation": ("BenchOptions", "GenerateOptions"),
-    "sut.hardware": ("SUT", "CpuSUT", "CudaSUT", "Setup"),
-    "sut.harness.runs.checking": ("Check", "check"),
-    "sut.harness.logs.explain": ("Explanation", "explain"),
-    "sut.harness.runs.scoring": ("score",),
-    "sut.harness.runs.running": ("run",),
-    "sut.harness.tuning": ("Tuning", "tune"),
-    "sut.options": ("RunOptions",),
-    "sut.progress": ("Watcher",),
-    "sut.pages.page": ("write_report",),
-    "sut.request": ("Inbox", "Request", "StopRules"),
-    "sut.records.result": ("RunResult",),
-    "sut.submission.compliance": ("Compliance", "run_compliance", "verify_compliance"),
-    "sut.submission.outcome": ("Submission",),
-    "sut.submission.submitting": ("submit",),
+    "generation.commands": ("Answer", "Bench", "bench", "generate"),
+    "options.generation": ("BenchOptions", "GenerateOptions"),
+    "hardware": ("SUT", "CpuSUT", "CudaSUT", "Setup"),
+    "harness.runs.checking": ("Check", "check"),
+    "harness.logs.explain": ("Explanation", "explain"),
+    "harness.runs.scoring": ("score",),
+    "harness.runs.running": ("run",),
+    "harness.tuning": ("Tuning", "tune"),
+    "options": ("RunOptions",),
+    "progress": ("Watcher",),
+    "pages.page": ("write_report",),
+    "request": ("Inbox", "Request", "StopRules"),
+    "records.result": ("RunResult",),
+    "submission.compliance": ("Compliance", "run_compliance", "verify_compliance"),
+    "submission.outcome": ("Submission",),
+    "submission.submitting": ("submit",),
 }
-__getattr__ = on_first_use(__name__, _EXPORTS)
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, submod_attrs=_EXPORTS)
 sys.meta_path.append(MovedModules())
 
 __all__ = [

@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from qsl.lazy import on_first_use
+import lazy_loader
 
+# Type checkers and import-linter read these. At run time each is imported on first use.
 if TYPE_CHECKING:
     from sut.report.bench import bench_summary
+    from sut.report.layout import table
     from sut.report.progress import ProgressDisplay
     from sut.report.scores import bound_text, score_summary
     from sut.report.summaries import (
@@ -15,22 +17,23 @@ if TYPE_CHECKING:
         submit_summary,
         tune_summary,
     )
-    from sut.report.terminal import explanation_summary, run_summary, table
+    from sut.report.terminal import explanation_summary, run_summary
 
 _EXPORTS = {
-    "sut.report.bench": ("bench_summary",),
-    "sut.report.progress": ("ProgressDisplay",),
-    "sut.report.scores": ("bound_text", "score_summary"),
-    "sut.report.summaries": (
+    "bench": ("bench_summary",),
+    "layout": ("table",),
+    "progress": ("ProgressDisplay",),
+    "scores": ("bound_text", "score_summary"),
+    "summaries": (
         "check_summary",
         "compliance_summary",
         "generate_summary",
         "submit_summary",
         "tune_summary",
     ),
-    "sut.report.terminal": ("explanation_summary", "run_summary", "table"),
+    "terminal": ("explanation_summary", "run_summary"),
 }
-__getattr__ = on_first_use(__name__, _EXPORTS)
+__getattr__, __dir__, _ = lazy_loader.attach(__name__, submod_attrs=_EXPORTS)
 
 __all__ = [
     "ProgressDisplay",

@@ -78,10 +78,16 @@ def _accelerators(device: str, count: int) -> dict[str, str]:
     }
 
 
+def _operating_system() -> str:
+    try:
+        return f"{platform.freedesktop_os_release()['PRETTY_NAME']}, {platform.release()}"
+    except OSError:  # macOS has no os-release
+        return platform.platform()
+
+
 def detect(device: str, hardware: Hardware, root: Path = host.ROOT) -> dict[str, str]:
-    if device == "endpoint" or hardware.ray_address:  # this machine need not be the one that works
+    if device == "endpoint" or hardware.ray_address:  # the model may run on another machine
         return {}
-    release = re.search(r'^PRETTY_NAME="?([^"\n]*)', host.read(root / "etc/os-release"), re.MULTILINE)
     ours, *others = (f"{name} {version}" for name, version in host.versions().items())
     cards = (hardware.replicas or 1) * (hardware.tensor_parallel or 1)
     found = _processors(root) | _disks_and_cards(root) | _accelerators(device, cards)
@@ -96,5 +102,5 @@ def detect(device: str, hardware: Hardware, root: Path = host.ROOT) -> dict[str,
         "host_memory_capacity": _gigabytes(psutil.virtual_memory().total),
         "framework": ours,
         "other_software_stack": ", ".join(others),
-        "operating_system": f"{release[1]}, {platform.release()}" if release else platform.platform(),
+        "operating_system": _operating_system(),
     }

@@ -5,6 +5,9 @@ import json
 import os
 import pickle
 import random
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,7 @@ import pandas as pd
 import pytest
 
 from qsl import InputError, load_dataset, load_references
+from qsl.pickles import write_pickle
 
 TOKENS = [[1, 20, 300], [4], [50, 6]]
 ANSWERS = ["één", "two", "three"]
@@ -44,6 +48,31 @@ def test_compressed_pickles(tmp_path, suffix, protocol):
     path = tmp_path / f"data.pkl{suffix}"
     pd.DataFrame(RECORDS, index=["c", "a", "b"]).to_pickle(path, protocol=protocol)
     assert_holds_the_rows(path)
+
+
+@pytest.mark.parametrize("suffix", [".GZ", ".bz2", ".xz", ".zst", ".zip"])
+def test_compressed_text(tmp_path, suffix):
+    path = tmp_path / f"data [1].jsonl{suffix}"
+    pd.DataFrame(RECORDS).to_json(path, orient="records", lines=True)
+    assert_holds_the_rows(path)
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(InputError, match="cannot be read"):
+        load_dataset(path)
+
+
+def test_an_archive_of_several_files_is_refused(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "data.jsonl.zip", "w") as archive:
+        archive.writestr("a.jsonl", JSONL)
+        archive.writestr("b.jsonl", JSONL)
+    with pytest.raises(InputError, match=r"must hold one file.*a\.jsonl.*b\.jsonl"):
+        load_dataset(path)
+
+
+def test_a_prepared_pickle_is_read_without_pandas(tmp_path):
+    write_pickle(path := tmp_path / "data.pkl.gz", {"tok_input": TOKENS, "output": ANSWERS})
+    assert_holds_the_rows(path)
+    program = "import sys, qsl; qsl.load_dataset(sys.argv[1]); print('pandas' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program, path], text=True).strip() == "False"
 
 
 def test_pickled_list_of_rows(tmp_path):

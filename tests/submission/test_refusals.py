@@ -1,6 +1,7 @@
 """What `sut submit` refuses before it makes a run."""
 
 import json
+import platform
 import re
 import shutil
 
@@ -78,9 +79,9 @@ def test_pruned_weights_are_seen_in_a_dense_checkpoint(refusal, tiny_llama, tmp_
     assert "forbids pruning" in refusal(**CLOSED, model="pruned", hardware={"device": "cpu"})
 
 
-def test_only_what_the_machine_cannot_tell_is_asked_and_only_once(definition, tmp_path):
+def test_only_what_the_machine_cannot_tell_is_asked_and_only_once(definition, tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "freedesktop_os_release", lambda: {"PRETTY_NAME": "Some Linux 9"})
     files = {
-        "etc/os-release": 'NAME=x\nPRETTY_NAME="Some Linux 9"\n',
         "sys/block/nvme0n1/size": f"{2**31}\n",
         "sys/block/nvme0n1/device": "",
         "sys/block/loop0/size": "999999999\n",
