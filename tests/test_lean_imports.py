@@ -1,0 +1,38 @@
+"""Commands import only the libraries that they use, and packages offer their names without importing them."""
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from qsl.pickles import write_pickle
+from tests import tiny
+
+UNUSED = {"aiohttp", "joblib", "nltk", "pandas", "pyarrow", "rouge_score", "scipy", "xopen"}
+
+
+@pytest.mark.parametrize("command", ["check", "run"])
+def test_a_prepared_dataset_needs_no_library_for_tables_or_scores(command, tiny_llama, tmp_path):
+    write_pickle(dataset := tmp_path / "rows.pkl", {"tok_input": tiny.prompts(4)})
+    inputs = ["--model", tiny_llama, "--dataset", dataset, "--device", "tests.backends:Echo"]
+    done = subprocess.run(
+        [sys.executable, "-m", "sut", command, *inputs, "--samples", "2", "--out", tmp_path / "out"],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"},  # unlike -X importtime, it reaches the worker too
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
+    assert "mlperf_loadgen" in imported
+    assert not imported & UNUSED
+
+
+@pytest.mark.parametrize("name", ["sut", "sut.report", "qsl"])
+def test_a_package_has_every_name_that_it_lists(name):
+    package = importlib.import_module(name)
+    assert [listed for listed in package.__all__ if not hasattr(package, listed)] == []
