@@ -63,7 +63,8 @@ def _parse(text: str, where: object) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise InputError(f"{where} is not JSON: {error.msg}.") from None
+        place = f" on line {error.lineno}" if "\n" in text else ""
+        raise InputError(f"{where} is not JSON{place}: {error.msg}.") from None
 
 
 def _validator(schema: type[Record]) -> Callable[[Any, object], Record]:
