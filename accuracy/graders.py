@@ -21,7 +21,7 @@ class Grader:
     by_sentence: bool = False  # it reads both texts as a sentence a line, and the answer counts in gen_len
     # Sentence breaks decide these, and gen_len too: the space between two sentences becomes one newline.
     sentence_metrics: tuple[str, ...] = ()
-    scale: int = 1  # to a percentage. Before or after the mean matters to the last digit
+    scale: int = 1  # makes a percentage. It applies after the mean, as in the official scorers' rounding
 
 
 def _rouge_l(reference: str, answer: str) -> float:

@@ -13,7 +13,8 @@ from accuracy.graders import GRADERS
 from qsl.cpus import affinity, within_quota
 
 _CHUNK_TASKS = 256
-_CHARACTERS_PER_WORKER = 2_000_000  # about the work that repays starting a process and importing NLTK
+# For less text than this, starting a process and importing NLTK costs more than it saves.
+_CHARACTERS_PER_WORKER = 2_000_000
 
 
 class GradingTask(NamedTuple):

@@ -33,7 +33,7 @@ def totals(rows: list[Row], entries: int, scheme: Scheme) -> tuple[dict[str, flo
             unscored[metric] = f"the log has no {' or '.join(keys)} rows"
         elif needs := [f"{key} rows need {grader.needs}" for key, grader in graders.items() if grader.needs]:
             unscored[metric] = ", and ".join(needs)
-            # The mean of the rest would pass for the whole, so each part goes under a name of its own.
+            # A mean of only the gradable rows could be mistaken for the metric, so each kind gets its own.
             for key in (key for key, grader in graders.items() if grader.grade):
                 part = _mean([row for row in rows if row.key == key], metric, scheme.repeats)
                 scores.setdefault(key, _rounded(part, 3))

@@ -29,7 +29,7 @@ def _distribution(runs: Sequence[Run], name: str) -> Chart | None:
     if not columns:
         return None
     limits = {colour: limit for colour in columns if (limit := runs[colour].limit_ms(name))}
-    # The axis leaves out the very fastest, which would stretch it. They count in its first bin.
+    # The axis leaves out the fastest 1% of samples, which would stretch it. They count in its first bin.
     ends = [end for column in columns.values() for end in np.percentile(column, [1, 100])]
     x = Axis.spanning("ms", [*ends, *limits.values()])
     edges, series, captions = x.edges(LATENCY_BINS), [], []

@@ -29,7 +29,7 @@ def find_checker(path: Path) -> Path:
 def checker_faults(
     checker: Path, root: Path, definition: Definition, log: Path, skip_dataset_size: bool
 ) -> list[str]:
-    """The checker calls an empty tree fine, so its count of results is held against ours."""
+    """The checker accepts an empty tree, so the number of results that it found must also equal ours."""
     expected = len(list(root.glob(f"*/{definition.submitter}/results/*/*/*/")))
     command = [sys.executable, checker, "--input", root, "--version", definition.round]
     command += ["--submitter", definition.submitter, "--csv", log.with_suffix(".csv")]

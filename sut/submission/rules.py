@@ -64,7 +64,7 @@ def _forbidden_techniques(used: Declarations, benchmark: Benchmark, scenario: st
 
 
 def faults_of_inputs(definition: Definition, inputs: Inputs) -> Iterator[str]:
-    """Those that no rehearsal excuses."""
+    """Faults that stop even a rehearsal."""
     for obstacle in inputs.schedule.obstacles:
         yield f"The {inputs.settings.scenario} run cannot be VALID. {obstacle}"
     for line in inputs.settings.ignored_lines:
@@ -131,7 +131,7 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
 
 
 def faults_of_pair(performance: RunResult, accuracy: RunResult) -> Iterator[str]:
-    """Between a stop and its resumption, `auto` or a fallback may come to mean something else."""
+    """Both runs must use the same engine. In a resumed submission, `auto` may have chosen another."""
     first, second = (f"{run.engine} in {run.dtype} on {run.device}" for run in (performance, accuracy))
     if first != second:
         yield (

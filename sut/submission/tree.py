@@ -47,7 +47,7 @@ class Tree:
             raise InputError(f"{root} holds {held}, and the two may not mix. Choose another --out.")
 
     def mark(self, shortfalls: list[str]) -> None:
-        """Before any result is added, so that a rehearsal's never stand unmarked."""
+        """Marks a rehearsal as one. It comes before any result is added, so that none is ever unmarked."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for folder in (self._root, self.folder):
             if self._rehearsal:
@@ -84,7 +84,7 @@ class Tree:
             _add_answers(Path(measured.accuracy.out, LOG_NAME), measured.accuracy_txt.read_bytes(), folder)
             for test in measured.compliance:
                 shutil.copytree(test.folder, folder / test.test)
-                if test.test != "TEST06":  # whose hundred answers stay whole
+                if test.test != "TEST06":  # TEST06's log of a hundred answers is submitted whole
                     _add_answers(Path(test.folder, "accuracy", LOG_NAME), b"", folder / test.test)
             shutil.copyfile(measured.user_conf, folder / "user.conf")
             measurements = documents.measurements(definition, measured.performance)
@@ -98,7 +98,7 @@ class Tree:
         return folder
 
     def add_calibration(self) -> None:
-        """Of every result in the tree, also those that other YAML files put there."""
+        """calibration.md covers every result in the tree, also those that other YAML files put there."""
         results = self.folder / "results"
         sections = {}
         for path in sorted(results.glob(f"*/*/*/{MEASUREMENTS_FILE}")):

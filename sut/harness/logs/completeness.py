@@ -1,4 +1,4 @@
-"""LoadGen reports no failed write. It writes no more to that log, so the log's end shows the loss."""
+"""Noticing a full disk. After a failed write LoadGen says nothing, and leaves that log without its end."""
 
 from pathlib import Path
 

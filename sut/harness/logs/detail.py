@@ -29,7 +29,7 @@ _ENTRY = re.compile(PREFIX + r'\{"key": "[^"]*", "value": (?:"(.*)"|.*), "time_m
 @dataclass(frozen=True)
 class DetailLog:
     values: dict[str, Any]
-    errors: dict[str, int]  # each distinct message, and how often it stands
+    errors: dict[str, int]  # each distinct message, and how often it was logged
     warnings: tuple[str, ...] = ()
     first_damaged_line: int | None = None
 
@@ -72,7 +72,7 @@ class DetailLog:
         return self._rate(
             "result_tokens_per_second",
             "result_completed_tokens_per_second",
-            # All that a SingleStream summary has. The detail log's result_token_throughput is per nanosecond.
+            # A SingleStream summary has only this. The detail's result_token_throughput is per nanosecond.
             "summary_token_throughput",
             "result_inferred_tokens_per_second",
             "result_inferred_completed_tokens_per_second",

@@ -77,7 +77,7 @@ def explain(path: Path | str) -> Explanation:
 
 
 def _read(files: dict[str, Path]) -> DetailLog:
-    """One log with all that both say. The detail log's figures have more digits."""
+    """Merges the summary and the detail log. The detail log's figures win, since they have more digits."""
     summary = read_summary(files["summary"]).values if "summary" in files else {}
     detail = DetailLog.read_file(files["detail"]) if "detail" in files else DetailLog({}, {})
     if any(
@@ -89,10 +89,11 @@ def _read(files: dict[str, Path]) -> DetailLog:
             f"{files['summary']} and {files['detail']} come from different tests. Move one away."
         )
     values = summary | detail.values
-    if "num_errors" in summary:  # counted later than the detail log's
+    if "num_errors" in summary:  # the summary is written later, so it has counted more of them
         values["num_errors"] = summary["num_errors"]
     if values.get("effective_test_mode") == "FindPeakPerformance" and "effective_target_qps" in summary:
-        values["effective_target_qps"] = summary["effective_target_qps"]  # the detail log has the first try's
+        # The detail log has only the rate at which the search began.
+        values["effective_target_qps"] = summary["effective_target_qps"]
     return replace(detail, values=values)
 
 
@@ -114,7 +115,7 @@ def _explain(log: DetailLog, files: dict[str, Path], own_run: RunResult | None) 
     if told.mode == "accuracy":
         _judge_accuracy_run(told, log, own_run)
     elif files.keys() != {"accuracy"}:
-        if not told.findings:  # LoadGen's figures leave out the samples that it complains of
+        if not told.findings:  # after an error, LoadGen's figures leave out the affected samples
             told.tokens_per_second, told.samples_per_second = log.tokens_per_second, log.samples_per_second
             told.latency_ms = log.latency_ms
         told.findings += invalid_findings(log)
@@ -142,7 +143,7 @@ def _mode(log: DetailLog) -> str | None:
         return "accuracy" if mode == "AccuracyOnly" else "performance"
     if "result_validity" in log.values:
         return "performance"
-    return "accuracy" if "num_errors" in log.values else None  # such a summary has only its closing lines
+    return "accuracy" if "num_errors" in log.values else None  # its summary has only the last lines
 
 
 def _judge_accuracy_run(told: Explanation, log: DetailLog, own_run: RunResult | None) -> None:

@@ -12,7 +12,7 @@ from sut.harness.logs.summary import LAST_LINE
 from sut.records.result import RESULT_FILE
 
 _SUFFIXES = {"summary": ".txt", "detail": ".txt", "accuracy": ".json"}
-# LoadGen lets a harness change the "mlperf_log_" and add to the end.
+# LoadGen lets a harness replace the prefix "mlperf_log_" of these names, and add a suffix.
 _NAME = re.compile(r"(.*)(summary|detail|accuracy)(.*)\.(?:txt|json)")
 _HEAD_BYTES = 1 << 16
 

@@ -15,7 +15,7 @@ from sut.wording import figure, queries
 
 MOST_ERRORS = 5
 OFFLINE_MARGIN = 1.05  # on top of LoadGen's own slack
-LONGEST_EXTENSION = 4  # times the queries so far. Beyond it a lower rate is the better remedy
+LONGEST_EXTENSION = 4  # a rerun that needs over this many times the queries gets a lower rate instead
 _ERROR_REMEDIES = {
     "Multiple conf files": "Call FromConfig once in a process: LoadGen reads its own mlperf.conf.",
     "Number of tokens need": "The SUT must answer with two tokens or more.",
@@ -64,7 +64,7 @@ class Finding:
     measured: float | None = None
     required: float | None = None
     changes: dict[str, float] = field(default_factory=dict)  # user.conf's keys, with their new values
-    guess: bool = False  # whether those depend on latencies that only a rerun can show
+    guess: bool = False  # whether `changes` depend on latencies that only a rerun can show
 
 
 def error_reasons(log: DetailLog) -> list[str]:
@@ -104,7 +104,7 @@ def invalid_findings(log: DetailLog) -> list[Finding]:
     try:
         diagnose = {"Offline": _offline, "Server": _server}.get(values["effective_scenario"], _stream)
         findings = [*diagnose(log), *_ended_early(log)]
-    except KeyError:  # an excerpt of a summary lacks the figures
+    except KeyError:  # the user gave only part of a summary, without the figures
         findings = []
     return findings or _bare_findings(log)
 
@@ -134,7 +134,7 @@ def _rounded(value: float) -> float:
 
 
 def _repeats(log: DetailLog) -> dict[str, float]:
-    """While each sample is issued only once, no count or rate makes a test longer."""
+    """Turns off performance_issue_unique, under which no count or rate can make a test longer."""
     return {"performance_issue_unique": 0} if log.values.get("effective_performance_issue_unique") else {}
 
 
@@ -156,7 +156,7 @@ def _offline(log: DetailLog) -> Iterator[Finding]:
 
 
 def _lifted_caps(log: DetailLog) -> dict[str, float]:
-    """The keys that can have ended this test early. Outside Server, max_async_queries is always 1."""
+    """Turns off each key that can have ended the test early. max_async_queries applies to Server alone."""
     server = log.values["effective_scenario"] == "Server"
     caps = [key for key, (logged, _) in _CAPS.items() if log.values.get(logged)]
     return {key: 0 for key in caps if server or key != "max_async_queries"} | _repeats(log)
@@ -228,7 +228,10 @@ def _excess(log: DetailLog, name: str, percentile: float) -> float:
 
 
 def _hopeless(log: DetailLog, name: str) -> bool:
-    """Whether a query was late even with the SUT to itself, as the first one has until its first token."""
+    """Whether the fastest query was late without any load, so that no lower rate would help.
+
+    For TTFT that needs no check, since the first query meets an idle SUT.
+    """
     overlap = log.values["effective_target_qps"] * rerun.query_seconds(log)
     return log.values[_LATENCIES[name][2]] / 1e6 > limits_ms(log)[name] and (name == "ttft" or overlap < 1)
 
@@ -269,13 +272,14 @@ def _slower(log: DetailLog, rate: float, percentile: float) -> dict[str, float]:
     """A lower rate puts fewer queries into the minimum duration, and early stopping must still get enough."""
     changes, fewest = {"target_qps": rate}, early_stopping.fewest_queries(0, percentile)
     by_the_clock = rate * log.values["effective_min_duration_ms"] / 1000
-    if log.values["effective_min_query_count"] < fewest and by_the_clock < 2 * fewest:  # arrivals are random
+    # Arrivals are random, so the expected count needs a wide margin.
+    if log.values["effective_min_query_count"] < fewest and by_the_clock < 2 * fewest:
         changes["min_query_count"] = fewest
     return changes | _lifted_caps(log)
 
 
 def _early_stopping(log: DetailLog, percentile: float, missed: list[str]) -> Iterator[Finding]:
-    """LoadGen tests TPOT first and stops there if it fails, even for want of queries alone."""
+    """LoadGen tests TPOT first. If that fails, even just for too few queries, it never tests TTFT."""
     for name, key in (("tpot", "tpot_"), ("ttft", "ttft_"), ("latency", "")):
         text = log.values.get(f"early_stopping_{key}result", "")
         if counts := re.search(r"Processed (\d+) .*?at least (\d+) more", text):
@@ -319,7 +323,10 @@ def _late_at_least(log: DetailLog, name: str, count: int) -> int:
 
 
 def _outlast(log: DetailLog, count: int, late: int, percentile: float) -> dict[str, float]:
-    """LoadGen's own advice assumes that no further query is late. This assumes that the same share is."""
+    """The changes that let early stopping pass if the same share of queries stays late.
+
+    LoadGen's own advice assumes that no further query is late.
+    """
     fewest = early_stopping.fewest_queries(0, percentile)
     for expected in range(late, math.floor(LONGEST_EXTENSION * max(count, fewest) * late / count) + 1):
         if (needed := early_stopping.fewest_queries(expected, percentile)) * late / count <= expected:

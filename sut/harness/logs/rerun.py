@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from sut.harness.logs.detail import DetailLog
 
 OFFLINE_SLACK = 1.1  # LoadGen issues this many times the samples that the target rate would fill
-STREAM_SLACK = 2
+STREAM_SLACK = 2  # the same in SingleStream
 
 
 def queries_issued(log: DetailLog) -> int | None:
-    """In Offline, the samples of its one query. A summary tells this only in passing, if at all."""
+    """In Offline, the samples of its one query. A summary has no such key, so the count is inferred."""
     values = log.values
     if values.get("effective_scenario") == "Offline":
         if "result_samples_per_second" in values and "result_max_latency_ns" in values:
@@ -43,13 +43,14 @@ def query_seconds(log: DetailLog) -> float:
 
 
 def _pass_size(log: DetailLog) -> int:
-    """The multiple that equal issue rounds a count up to."""
+    """Under equal issue, LoadGen rounds its count up to whole passes of this many samples. Otherwise 1."""
     values = log.values
     if not values.get("effective_sample_concatenate_permutation"):
         return 1
     if "loaded_qsl_set" in values:
         return len(values["loaded_qsl_set"])
-    # A summary gives the override, which a smaller dataset does not reach. Whole passes give that away.
+    # A summary gives only the configured size, and the dataset may have been smaller. If the queries
+    # issued are no multiple of that size, it was, and the real size is unknown.
     size = max(1, round(values["effective_performance_sample_count"]))
     cut_short = values.get("num_errors") or values.get("effective_performance_issue_unique")
     return size if cut_short or (queries_issued(log) or 0) % size == 0 else 1

@@ -202,7 +202,7 @@ class Dispatcher(Listener):
                 return
             try:
                 self._record(request)
-            except OSError as error:  # the backend, whose thread this is, would take it for its own
+            except OSError as error:  # this is the backend's thread, which could catch it as its own error
                 self._fail(error)
         # Last, because the test may end, and its files close, the moment LoadGen has this.
         response = loadgen.QuerySampleResponse(request.response_id, tokens.buffer_info()[0], 4 * count, count)

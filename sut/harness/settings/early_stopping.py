@@ -28,7 +28,7 @@ def fewest_queries(late: int, percentile: float) -> int:
 
 
 def most_late(queries: int, percentile: float) -> int:
-    """-1 if the queries are too few even with none late."""
+    """How many of the queries may be late. -1 if they are too few to pass even with none late."""
     return (
         bisect.bisect_left(range(queries), True, key=lambda late: not passes(queries, late, percentile)) - 1
     )

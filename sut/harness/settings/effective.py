@@ -70,7 +70,7 @@ class Settings:
         test.min_query_count = FEWEST_VALID[self.scenario]
         test.ttft_latency = test.tpot_latency = 0
         test.use_token_latencies = self.token_latencies
-        # Type 0 and then type 2, because type 1 works only once in a process.
+        # FromConfig's conf_type 1 (user.conf) works only once in a process, so this uses 0 and then 2.
         test.FromConfig("", self.model, self.scenario, 0)
         setattr(test, _RATE_FIELDS[self.scenario], math.nan)  # LoadGen's own value is only a placeholder
         for name, seed in zip(_SEEDS, _ROUND_SEEDS.get(options.round or "", ()), strict=False):
@@ -140,7 +140,7 @@ class Settings:
             raise InputError("A conf file's target_latency_percentile must lie between 0 and 100.")
 
     def fit(self, rows: int) -> None:
-        """Hold the settings against the dataset's size. LoadGen crashes on what this refuses or mends."""
+        """Refuses or corrects the settings that would crash LoadGen on a dataset of this size."""
         test = self.test
         if test.performance_issue_unique:
             test.performance_sample_count_override = self.loaded_rows(rows)
@@ -189,7 +189,7 @@ class Settings:
 
     @property
     def deviations(self) -> list[str]:
-        """The settings that a conf file or flag has taken from what the benchmark prescribes."""
+        """The settings that a conf file or a flag has changed from the benchmark's own values."""
         changed = [name for name in _FIXED_BY_RULES if getattr(self.test, name) != self._prescribed[name]]
         shortened = [name for name in _FLOORS if getattr(self.test, name) < self._prescribed[name]]
         return shortened + changed

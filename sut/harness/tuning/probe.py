@@ -16,8 +16,8 @@ from sut.harness.settings.schedule import arrivals
 from sut.harness.supervision.messages import Phase
 from sut.records.tuning import Probe
 
-SHARE = 0.1  # of the real run's duration
-LIMITS = 30  # a probe that lasts this many latency limits shows a queue that grows by 3% of the load
+SHARE = 0.1  # a probe lasts at least this share of the real run's duration
+LIMITS = 30  # a probe lasts at least this many latency limits, so that a rate 3% over capacity fails it
 LOOK_SECONDS = 0.05
 
 
@@ -67,7 +67,7 @@ def probe(session: Session, rate: float) -> Probe:
         if now >= next_look:
             if max(tally.late().values()) > allowed:
                 break
-            # Looking holds the GIL, so it may take only a small part of the time.
+            # Counting late queries holds the GIL, so it gets at most a twentieth of the time.
             next_look = now + max(LOOK_SECONDS, 20 * (time.perf_counter() - now))
         if now >= start + times[sent]:
             tally.open.append(dispatcher.send(rows[sent], start + times[sent]))
@@ -89,7 +89,7 @@ def probe(session: Session, rate: float) -> Probe:
 
 
 def alone(session: Session) -> dict[str, float]:
-    """The latencies, on an idle system, of a prompt so long that the limits must still hold for it."""
+    """The latencies, on an idle system, of the prompt whose length is at the limits' percentile."""
     session.reporter.enter(Phase.RUNNING, "Timing one query alone")
     lengths = session.workload.dataset.lengths
     row = int(np.argsort(lengths)[int(session.settings.percentile * (len(lengths) - 1))])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-CLOSE_ENOUGH = 1.052  # the passing end of such a bracket is within 5% of any point in it
+CLOSE_ENOUGH = 1.052  # failing rate over passing rate, at which the passing one is within 5% of the best
 # Three such steps cross a factor of ten, and four halvings narrow one to CLOSE_ENOUGH: eight tries in all.
 STEP = 2.17
 

@@ -14,10 +14,11 @@ from sut.harness.tuning.search import highest_passing, rounded
 from sut.records.storage import write_whole
 from sut.records.tuning import CONF_FILE, Probe, Tuning, outcome_of
 
-# Of the rate with all the work at hand. A probe far below it is slow, and one above it cannot pass.
+# The first probe's rate, as a share of the Offline rate. Far below that rate a probe takes long, and
+# above it none can pass.
 FIRST_SHARE, LEAST_FIRST_SHARE = 0.8, 0.5
-IDLE_SHARE = 0.05  # of the rate one at a time: below it, queries hardly ever meet
-BACK_OFFS = (0.97, 0.95, 0.9, 0.8)  # after each confirming run that fails
+IDLE_SHARE = 0.05  # of the SingleStream rate. Below it queries hardly overlap, so the search ends there
+BACK_OFFS = (0.97, 0.95, 0.9, 0.8)  # factors on the rate, one after each confirming run that fails
 
 
 def find_rate(session: Session) -> None:
@@ -59,7 +60,7 @@ def _tune_server(session: Session, tuning: Tuning) -> DetailLog | None:
         verdict = outcome_of(tuning.probes[-1])
         latencies = ", ".join(f"{name.upper()} {value:,.1f} ms" for name, value in tried.p99_ms.items())
         session.reporter.inform(f"{tried.target_qps:.4g} queries/s: {verdict}, with p99 {latencies}.")
-        if tried.missed:  # failures close in on the answer, so the last is the nearest
+        if tried.missed:  # the last failure is the nearest to the final rate, so its limit is reported
             tuning.binding = named[tried.missed]
         return tried.passed
 

@@ -20,7 +20,8 @@ MOST_WINDOWS = 4096
 def load_windows(benchmark: Benchmark, options: BenchOptions) -> Workload:
     model = find_model(benchmark, options.model, options.trust_remote_code)
     rows = options.samples or min(options.batch_size * (options.warmup + options.iterations), MOST_WINDOWS)
-    rows = max(rows, options.batch_size)  # a batch reaches the hardware at once only within one pass
+    # The dispatcher queues one pass over the dataset at a time, so a smaller dataset would split a batch.
+    rows = max(rows, options.batch_size)
     if options.text:
         windows = _windows(options.text, model, rows, options.input_tokens)
     else:

@@ -84,7 +84,8 @@ def load_workload(
         rows = max(options.samples or 0, options.total_sample_count or 0) or RANDOM_ROWS
         dataset = random_prompts(rows, options.input_tokens, model)
     elif options.random_weights and not model.has_tokenizer:
-        # A bare config has no tokenizer. The benchmark's own gives real lengths, and the ids do not matter.
+        # A bare config has no tokenizer. That of the benchmark's model gives prompts of real lengths,
+        # and with random weights the ids do not matter.
         dataset = _read(benchmark, options, find_model(benchmark, None))
         dataset = replace(dataset, tokens=dataset.tokens % np.int32(model.vocab_size))
     else:
