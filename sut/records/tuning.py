@@ -17,7 +17,7 @@ CONF_FILE = "user.conf"
 
 @dataclass(frozen=True)
 class Probe:
-    """What one rate gave."""
+    """The outcome of trying one rate."""
 
     target_qps: float
     samples: int
