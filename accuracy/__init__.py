@@ -1,10 +1,8 @@
 """Scoring an accuracy run: LoadGen's hex token log in, the reference scorer's figures and a verdict out."""
 
-from accuracy.result import Bound, Score, ScoredAnswer, missed_bounds, read_accuracy_txt
+from accuracy.result import Answer, Bound, Score, ScoredAnswer, missed_bounds, read_accuracy_txt
 from accuracy.scheme import Scheme
 from accuracy.scoring import score_log
-
-Answer = ScoredAnswer  # its name in release 0.1.0
 
 __all__ = [
     "Answer",

@@ -35,6 +35,9 @@ class ScoredAnswer:
     reference: str
 
 
+Answer = ScoredAnswer  # its name in release 0.1.0
+
+
 @dataclass(frozen=True)
 class Score:
     scores: dict[str, float | int]
