@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
-from sut.harness.runs.session import Session
 from sut.harness.supervision.messages import Fail, Reporter
 from sut.harness.supervision.supervisor import supervise
 from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.result import RunResult
 
-Work = Callable[[Session], None]
+if TYPE_CHECKING:
+    from sut.harness.runs.session import Session
+
+Work = Callable[["Session"], None]
 
 
 def run(options: RunOptions | None = None, watcher: Watcher | None = None) -> RunResult:
@@ -26,6 +29,8 @@ def run_in_session(work: Work, options: RunOptions, watcher: Watcher) -> RunResu
 
 
 def _open_session(work: Work, options: RunOptions, result: RunResult, reporter: Reporter, fail: Fail) -> None:
+    from sut.harness.runs.session import Session  # here, since only the supervised process needs it
+
     work(Session(options, result, reporter, fail))
 
 

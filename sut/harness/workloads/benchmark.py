@@ -157,12 +157,18 @@ def spelling(name: str) -> str:
     return re.sub(r"[._-]", "", name.lower())
 
 
+def _bundled_files() -> dict[str, Path]:
+    return {path.parent.name: path for path in BUNDLED.glob("*/benchmark.yaml")}
+
+
 def bundled_benchmarks() -> list[Benchmark]:
-    return sorted(map(_read, BUNDLED.glob("*/benchmark.yaml")), key=lambda benchmark: benchmark.name)
+    return sorted(map(_read, _bundled_files().values()), key=lambda benchmark: benchmark.name)
 
 
 def load_benchmark(name: str) -> Benchmark:
     """A bundled benchmark by any of its names, or the user's own by path."""
+    if file := _bundled_files().get(name):  # only for another spelling must they all be read
+        return _read(file)
     bundled, asked = bundled_benchmarks(), spelling(name)
     for benchmark in bundled:
         if asked in (spelling(benchmark.name), spelling(benchmark.checker_name)):
