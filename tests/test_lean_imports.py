@@ -12,13 +12,27 @@ import pytest
 from qsl.pickles import write_pickle
 from tests import tiny
 
-UNUSED = {"aiohttp", "joblib", "nltk", "pandas", "pyarrow", "rouge_score", "scipy", "xopen"}
+LARGE = {
+    "torch",
+    "transformers",
+    "aiohttp",
+    "joblib",
+    "nltk",
+    "pandas",
+    "pyarrow",
+    "rouge_score",
+    "scipy",
+    "xopen",
+}
 
 
-@pytest.mark.parametrize("command", ["check", "run"])
-def test_a_prepared_dataset_needs_no_library_for_tables_or_scores(command, tiny_llama, tmp_path):
+@pytest.mark.parametrize(
+    ("command", "device", "needed"),
+    [("check", "cpu", set()), ("run", "tests.backends:Echo", set()), ("run", "cpu", {"torch"})],
+)
+def test_a_prepared_dataset_needs_no_large_library(command, device, needed, tiny_llama, tmp_path):
     write_pickle(dataset := tmp_path / "rows.pkl", {"tok_input": tiny.prompts(4)})
-    inputs = ["--model", tiny_llama, "--dataset", dataset, "--device", "tests.backends:Echo"]
+    inputs = ["--model", tiny_llama, "--dataset", dataset, "--device", device]
     done = subprocess.run(
         [sys.executable, "-m", "sut", command, *inputs, "--samples", "2", "--out", tmp_path / "out"],
         cwd=Path(__file__).parents[1],
@@ -29,7 +43,7 @@ def test_a_prepared_dataset_needs_no_library_for_tables_or_scores(command, tiny_
     )
     imported = set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
     assert "mlperf_loadgen" in imported
-    assert not imported & UNUSED
+    assert imported & LARGE == needed
 
 
 @pytest.mark.parametrize("name", ["sut", "sut.report", "qsl"])

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import pkgutil
 import shutil
 import sys
 from pathlib import Path
@@ -15,8 +14,6 @@ from sut.hardware.cuda import CudaSUT
 from sut.options import RunOptions
 
 __all__ = ["SUT", "CpuSUT", "CudaSUT", "Setup", "choose_sut", "find_sut"]
-
-_VENDORS = {"hpu": "sut.hardware.gaudi:GaudiSUT", "endpoint": "sut.hardware.endpoint:EndpointSUT"}
 
 
 def choose_sut(options: RunOptions) -> tuple[str, type[SUT]]:
@@ -43,8 +40,14 @@ def find_sut(device: str) -> tuple[str, type[SUT]]:
     if cuda.DEVICE.fullmatch(device):
         cuda.require_gpu(device)
         return device.lower(), CudaSUT
-    if device.lower() in _VENDORS:
-        return device.lower(), pkgutil.resolve_name(_VENDORS[device.lower()])
+    if device.lower() == "hpu":
+        from sut.hardware.gaudi import GaudiSUT
+
+        return "hpu", GaudiSUT
+    if device.lower() == "endpoint":
+        from sut.hardware.endpoint import EndpointSUT
+
+        return "endpoint", EndpointSUT
     module_name, _, class_name = device.partition(":")
     if not class_name.isidentifier() or not all(part.isidentifier() for part in module_name.split(".")):
         raise InputError(f"--device must be auto, cpu, cuda, cuda:N, hpu or module:Class, not {device!r}.")

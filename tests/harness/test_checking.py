@@ -1,11 +1,8 @@
-"""`sut check` refuses what a run would, a run does so before it downloads, and both start without torch."""
+"""`sut check` refuses what a run would, and a run does so before it downloads."""
 
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +10,6 @@ import sut
 from sut import host
 from sut.model_files import ModelFiles
 from tests import tiny
-
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -112,33 +107,3 @@ def test_the_hub_tells_the_weights_format_with_no_download(smol, monkeypatch):
     monkeypatch.setattr(files, "_download", None)
     files.check_weights()
     assert files.has_safetensors
-
-
-@pytest.mark.parametrize(
-    ("command", "unneeded"),
-    [
-        (["check", "--device", "cpu", "--dtype", "int8"], ["torch", "transformers"]),
-        (["run", "--device", "tests.backends:Echo", "--samples", "4"], ["torch", "transformers"]),
-        (["run", "--device", "cpu", "--samples", "4"], ["transformers"]),
-    ],
-)
-def test_commands_import_only_the_large_libraries_that_they_need(
-    tiny_llama, tiny_dataset, tmp_path, monkeypatch, command, unneeded
-):
-    for name in unneeded:
-        (tmp_path / f"{name}.py").write_text(f"raise SystemExit('{name} was imported')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    given = [
-        "--model",
-        tiny_llama,
-        "--dataset",
-        tiny_dataset,
-        "--max-new-tokens",
-        "4",
-        "--out",
-        tmp_path / "out",
-    ]
-    ended = subprocess.run(
-        [sys.executable, "-m", "sut", *command, *given], cwd=ROOT, capture_output=True, text=True
-    )
-    assert ended.returncode == 0, ended.stderr
