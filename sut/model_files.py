@@ -1,5 +1,6 @@
 """A model as the user named it: its configuration, tokenizer and weight files."""
 
+import contextlib
 import json
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from qsl import InputError
 from qsl.files import user_path
+from sut.model_facts import dtype_in_file, dtype_on_hub, named_dtype, stretched_context
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -24,6 +26,8 @@ def _why_unavailable(error: Exception) -> str:
 
     if isinstance(error, errors.GatedRepoError):
         return "is gated. Accept its terms on its page at Hugging Face, then run `hf auth login`."
+    if isinstance(error, errors.RevisionNotFoundError):
+        return "has no such revision on the hub. Check --revision."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return (
             "is no local folder, and the hub has no model of that name. "
@@ -36,11 +40,13 @@ class ModelFiles:
     """`name` is a hub id, a folder or a config.json. Nothing is downloaded before it is needed."""
 
     def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
-        self.name, self._revision, self.trust_remote_code = name, revision, trust_remote_code
+        self.name, self.revision, self.trust_remote_code = name, revision, trust_remote_code
         path = user_path(name)
         self.is_local = path.exists()
         if not self.is_local and name.startswith((".", "/", "~")):
             raise InputError(f"The model {name} does not exist.")
+        if self.is_local and revision:
+            raise InputError(f"--revision is for a model on the hub, and {name} is a local one.")
         if path.is_file() and path.suffix != ".json":
             raise InputError(f"{name} is a file. Give the model's folder, or its hub id.")
         if self.is_local:
@@ -48,12 +54,12 @@ class ModelFiles:
             self.name = str(path.absolute())  # results are read from other folders too
         else:
             self.folder = self._download(_SMALL_FILES + ["*.py"] * trust_remote_code, show_progress=False)
-            self._revision = self.folder.name  # the weights must come from the same commit
+            self.revision = self.folder.name  # the weights must come from the same commit
         self._config_file = path if path.is_file() else self.folder / "config.json"
 
     def __reduce__(self) -> tuple[type, tuple[str, str | None, bool]]:
         """Another process, perhaps on another machine, finds its own copy of the same commit."""
-        return ModelFiles, (self.name, self._revision, self.trust_remote_code)
+        return ModelFiles, (self.name, self.revision, self.trust_remote_code)
 
     def _download(self, patterns: list[str], show_progress: bool) -> Path:
         from huggingface_hub import snapshot_download
@@ -66,14 +72,18 @@ class ModelFiles:
         try:
             folder = snapshot_download(
                 self.name,
-                revision=self._revision,
+                revision=self.revision,
                 allow_patterns=patterns,
                 ignore_patterns=_ONLY_TOP_FOLDER,
                 tqdm_class=None if show_progress else Hidden,
             )
             return Path(folder)
         except Exception as error:
-            raise InputError(f"The model {self.name} {_why_unavailable(error)}") from error
+            raise self._unavailable(error) from error
+
+    def _unavailable(self, error: Exception) -> InputError:
+        revision = f" at {self.revision}" if self.revision else ""
+        return InputError(f"The model {self.name}{revision} {_why_unavailable(error)}")
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -127,10 +137,16 @@ class ModelFiles:
         except Exception as error:
             raise self._fault(f"The tokenizer of {self.name} cannot be loaded", error) from error
 
+    @property
+    def _text_settings(self) -> dict[str, Any]:
+        """A model that also reads images keeps those of its language model apart."""
+        nested = self.settings.get("text_config")
+        return nested if isinstance(nested, dict) else self.settings
+
     def _text_setting(self, key: str, *aliases: str, kind: type | UnionType = int) -> Any:
         """Only transformers knows each model type's default for a key that the file omits."""
-        stated = self.settings.get("text_config", self.settings)
-        for name in (key, *aliases) if isinstance(stated, dict) else ():
+        stated = self._text_settings
+        for name in (key, *aliases):
             if name in stated and isinstance(stated[name], kind):
                 return stated[name]
         return getattr(self.config.get_text_config(), key, None)
@@ -143,17 +159,34 @@ class ModelFiles:
 
     @property
     def context(self) -> int | None:
-        return self._text_setting("max_position_embeddings", "n_positions")
+        """The most tokens of a prompt with its answer."""
+        stated = self._text_setting("max_position_embeddings", "n_positions", "max_seq_len")
+        return stated and stretched_context(stated, self._text_settings)
 
-    @property
+    @cached_property
     def stored_dtype(self) -> str:
-        stored = self.settings.get("dtype") or self.settings.get("torch_dtype")
-        return str(stored or "float32").removeprefix("torch.")
+        """As config.json names it or else, as in transformers, that of the weights themselves."""
+        if named := named_dtype(self.settings) or named_dtype(self._text_settings):
+            return named
+        with contextlib.suppress(InputError):  # a config may have no weights, and loading names damaged ones
+            return self._dtype_of_weights()
+        return "float32"
+
+    def _dtype_of_weights(self) -> str:
+        name = self._checkpoint
+        first = name if (self.folder / name).is_file() else next(iter(self._shards(name)), name)
+        if (self.folder / first).is_file():
+            return dtype_in_file(self.folder / first)
+        return "float32" if self.is_local else dtype_on_hub(self.name, first, self.revision)
 
     @cached_property
     def eos(self) -> frozenset[int]:
-        """Every id that ends an output. Chat models often list more in generation_config.json."""
-        listed = [self._text_setting("eos_token_id", kind=int | list | None)]
+        """Every id that ends an output. For a chat model, only its tokenizer may name the end of a turn."""
+        listed = [
+            self._text_setting("eos_token_id", kind=int | list | None),
+            self.settings.get("eos_token_id"),
+        ]
+        listed.append(self._tokenizers_eos())
         if (self.folder / "generation_config.json").is_file():
             listed.append(self._json("generation_config.json").get("eos_token_id"))
         ids = [token for entry in listed for token in (entry if isinstance(entry, list) else [entry])]
@@ -162,6 +195,28 @@ class ModelFiles:
                 f"The model {self.name} has {strays[0]!r} as an eos_token_id, which is no token id."
             )
         return frozenset(token for token in ids if token is not None)
+
+    def _tokenizers_eos(self) -> int | None:
+        """Read from the tokenizer's files where they say it, since loading it imports transformers."""
+        stated: dict[str, Any] = {}
+        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+            stated |= self._json(name) if (self.folder / name).is_file() else {}
+        token = stated.get("eos_token")
+        if not isinstance(text := token.get("content") if isinstance(token, dict) else token, str):
+            return None
+        for token_id, added in (stated.get("added_tokens_decoder") or {}).items():
+            if added.get("content") == text:
+                return int(token_id)
+        if (self.folder / "tokenizer.json").is_file():
+            whole = self._json("tokenizer.json")
+            ids = {added.get("content"): added.get("id") for added in whole.get("added_tokens") or ()}
+            if text in ids:
+                return ids[text]
+            if isinstance(vocabulary := (whole.get("model") or {}).get("vocab"), dict):
+                return vocabulary.get(text)
+        with contextlib.suppress(InputError):  # a run on tokens needs no tokenizer that loads
+            return self.tokenizer.eos_token_id
+        return None
 
     @property
     def has_safetensors(self) -> bool:
@@ -206,11 +261,11 @@ class ModelFiles:
         from huggingface_hub import file_exists
 
         try:
-            return file_exists(self.name, name, revision=self._revision)
+            return file_exists(self.name, name, revision=self.revision)
         except Exception as error:
             if self._is_here(_PICKLED):  # without a network, what is in the cache will do
                 return False
-            raise InputError(f"The model {self.name} {_why_unavailable(error)}") from error
+            raise self._unavailable(error) from error
 
     def _fault(self, what: str, error: Exception) -> InputError:
         if "trust_remote_code" in str(error):

@@ -31,6 +31,11 @@ class Samples(Echo):
     decodings = ("greedy", "sampling")
 
 
+class CutsShort(Echo):
+    def answer(self, request):
+        request.extend([20, 21, 22])
+
+
 class Chatty(Echo):
     def answer(self, request):
         print("a line from the backend")

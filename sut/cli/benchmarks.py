@@ -51,7 +51,7 @@ def _modes(benchmark: Benchmark) -> dict[str, Benchmark]:
 
 def _overview(benchmark: Benchmark) -> Rows:
     model = ": ".join(filter(None, [benchmark.model, benchmark.model_source]))
-    rows = [("Task", benchmark.description), ("Model", model)]
+    rows = [("Task", benchmark.description), ("Model", model), ("Revision", benchmark.revision or "")]
     for mode, settings in _modes(benchmark).items():
         data, count = settings.dataset, benchmark.accuracy_samples if mode else benchmark.samples
         source = str(data.path or data.source or ("made on first use" if data.builtin else ""))

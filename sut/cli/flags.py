@@ -27,6 +27,7 @@ def _option(flag: Flag) -> Any:
 # For the commands that have no options class.
 _RUN = {flag.name: _option(flag) for flag in flags_of(RunOptions)}
 Model = Annotated[str | None, _RUN["model"]]
+Revision = Annotated[str | None, _RUN["revision"]]
 Dataset = Annotated[Path | None, _RUN["dataset"]]
 TrustPickle = Annotated[bool, _RUN["trust_pickle"]]
 TrustRemoteCode = Annotated[bool, _RUN["trust_remote_code"]]

@@ -31,6 +31,7 @@ def prepare(
     overwrite: flags.Overwrite = False,
     trust_pickle: flags.TrustPickle = False,
     trust_remote_code: flags.TrustRemoteCode = False,
+    revision: flags.Revision = None,
     json: flags.Json = False,
 ) -> None:
     """Turn rows of text into a tokenised pickle."""
@@ -39,7 +40,7 @@ def prepare(
         dataset = qsl.prepare(
             source,
             out,
-            ModelFiles(model, trust_remote_code=trust_remote_code).tokenizer,
+            ModelFiles(model, revision, trust_remote_code).tokenizer,
             prompt=prompt,
             reference=reference,
             chat_template=not raw,

@@ -22,6 +22,7 @@ def score(
     samples: Annotated[int | None, Option(help="The log should cover only N rows.", metavar="N")] = None,
     trust_pickle: flags.TrustPickle = False,
     trust_remote_code: flags.TrustRemoteCode = False,
+    revision: flags.Revision = None,
     json: flags.Json = False,
 ) -> None:
     """Score an accuracy log from any SUT. What it prints on stdout is an accuracy.txt."""
@@ -37,6 +38,7 @@ def score(
             trust_pickle=trust_pickle,
             trust_remote_code=trust_remote_code,
             watcher=display,
+            revision=revision,
         )
         for warning in scored.warnings:
             display.notice(warning)

@@ -33,6 +33,11 @@ class Traffic:
     prompt_lengths: np.ndarray = field(repr=False)
     tpot: float | None = None  # the Server limit, in seconds
 
+    @property
+    def longest(self) -> int:
+        """Tokens of a prompt with its output."""
+        return int(self.prompt_lengths.max()) + self.rules.max_new_tokens
+
 
 def resolve_config(
     options: RunOptions,
@@ -54,7 +59,7 @@ def resolve_config(
         files.check_weights()
     if options.engine != "transformers":
         try:
-            model = _native_model(options, files, device, traffic.rules)
+            model = _native_model(options, files, device, traffic)
         except Unsupported as obstacle:
             _fall_back(str(obstacle), options.engine == "native" or dtype not in FLOAT_DTYPES, watcher)
         else:
@@ -84,14 +89,19 @@ def check_memory(config: EngineConfig, files: ModelFiles, replicas: int | None =
         check_room(config, files)
 
 
-def _native_model(options: RunOptions, files: ModelFiles, device: Device, rules: StopRules) -> ModelConfig:
+def _native_model(options: RunOptions, files: ModelFiles, device: Device, traffic: Traffic) -> ModelConfig:
     if options.dtype == "float16" and not device.has_float16:
         raise Unsupported("it has no float16 kernels")
-    if rules.decoding.method == "beams":
+    if traffic.rules.decoding.method == "beams":
         raise Unsupported("this run asks for beams, which it lacks")
     if not options.random_weights and not files.has_safetensors:
         raise Unsupported("it reads only safetensors checkpoints")
-    return read_config(files.settings)
+    model = read_config(files.settings)
+    if model.rope.rope_type == "dynamic" and traffic.longest > (
+        context := model.rope.max_position_embeddings
+    ):
+        raise Unsupported(f"it lacks dynamic RoPE beyond {context:,} tokens")
+    return model
 
 
 def _fall_back(obstacle: str, needs_native: bool, watcher: Watcher) -> None:
@@ -143,7 +153,7 @@ def _native(
         rules=traffic.rules,
         kv_dtype=plain_dtype(dtype) if options.kv_dtype == "auto" else options.kv_dtype,
         kv_limit=(options.kv_memory or math.inf) * memory.GIB,
-        longest=int(traffic.prompt_lengths.max()) + traffic.rules.max_new_tokens,
+        longest=traffic.longest,
         step_tokens=step_tokens,
         busy_tokens=_busy_tokens(traffic, batch_size, step_tokens) if options.scenario == "Offline" else 0,
         tpot=traffic.tpot,

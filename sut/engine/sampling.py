@@ -10,13 +10,13 @@ from sut.request import Request
 
 
 def choose_token(logits: NDArray[np.floating], request: Request, drafted: Sequence[int] = ()) -> int:
-    """The token that follows the request's output and then `drafted`, or -1 if a logit is NaN.
+    """The token that follows the request's output and then `drafted`, or -1 if a logit is NaN or infinite.
 
     The draw depends only on the seed, the dataset's row and the position, so neither batching nor
     speculation moves it.
     """
     decoding, scores = request.rules.decoding, logits.astype(np.float64)
-    if np.isnan(scores).any():
+    if not np.isfinite(scores.max()):
         return -1
     if (penalty := decoding.repetition_penalty) != 1:
         seen = np.concatenate([request.prompt, np.array([*request.output, *drafted], dtype=np.int64)])

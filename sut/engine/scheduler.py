@@ -134,7 +134,7 @@ class Scheduler:
     @staticmethod
     def _add(token: int, request: Request) -> int:
         if token < 0:
-            raise FloatingPointError(f"the logits of sample {request.index} are not numbers")
+            raise FloatingPointError(f"the logits of sample {request.index} are not numbers, or overflowed")
         request.add(token)
         return token
 

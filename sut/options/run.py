@@ -11,12 +11,13 @@ from qsl import InputError
 from qsl.files import user_path
 from sut.options.flag import Flag, flags_of
 
+DEMO = "demo"  # the benchmark of a run that names none
 SCENARIOS = ("Offline", "Server", "Interactive", "SingleStream")
 ENGINES = ("auto", "native", "transformers")
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int4", "fp8")
 ROUNDS = ("v6.0", "v6.1")
 KV_DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "fp8")
-_SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _SHORT_ROUNDS = {name.removeprefix("v"): name for name in ROUNDS}
 
 # Panels of --help. The commands that do without LoadGen leave out the flags in its panel.
@@ -34,7 +35,7 @@ _latency = partial(_loadgen, metavar="MS", within=(1e-3, 1000 * _YEAR))
 class RunOptions:
     benchmark: Annotated[
         str, Flag("A bundled benchmark's name, or a YAML file.", alias="--lg-model-name")
-    ] = "demo"
+    ] = DEMO
     model: Annotated[
         str | None,
         Flag("Hub id or folder. Overrides the benchmark's.", alias="--model-path", submission="top"),
@@ -52,7 +53,7 @@ class RunOptions:
         _hardware(
             "auto is the checkpoint's. int8 and int4 are for a CPU, fp8 for a GPU or Gaudi.",
             choices=DTYPES,
-            short_forms=_SHORT_DTYPES,
+            short_forms=SHORT_DTYPES,
             sweeps=True,
         ),
     ] = "auto"
@@ -90,7 +91,7 @@ class RunOptions:
         _hardware(
             "The native engine's KV cache. auto follows --dtype.",
             choices=KV_DTYPES,
-            short_forms=_SHORT_DTYPES,
+            short_forms=SHORT_DTYPES,
             local=True,
         ),
     ] = "auto"
@@ -146,6 +147,10 @@ class RunOptions:
         bool, Flag("Run the Python code that comes with the model or its tokenizer.", submission="top")
     ] = False
     _: KW_ONLY  # New fields go below, where they move no positional argument of this class or a subclass.
+    revision: Annotated[
+        str | None,
+        Flag("The model's commit, branch or tag on the hub. Default: the benchmark's.", submission="top"),
+    ] = None
 
     uses_loadgen: ClassVar[bool] = True
 

@@ -49,7 +49,7 @@ def differences(runs: Sequence[Run]) -> list[str]:
     """The ways in which the runs did different work, so that a ratio of their speeds would mislead."""
     work = [
         {
-            "benchmark": result.benchmark,
+            "benchmark": result.title,
             "scenario": result.scenario,
             "mode": result.mode,
             "dataset": (result.dataset.get("sha256"), result.dataset.get("rows")),
@@ -99,7 +99,7 @@ def facts(run: Run) -> dict[str, dict[str, str]]:
     result = run.result
     main = {
         "Model": result.model and result.model + (" with random weights" if result.random_weights else ""),
-        "Benchmark": f"{result.benchmark}, {result.scenario}, {result.mode}",
+        "Benchmark": f"{result.title}, {result.scenario}, {result.mode}",
         "Engine": result.engine,
         "Precision": result.dtype,
         "Device": result.device + (f" ({result.backend['isa']})" if "isa" in result.backend else ""),

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from qsl import InputError
+from sut.options.run import DEMO
 from sut.records.declarations import Declarations
 from sut.records.storage import json_text, read_json, write_whole
 
@@ -38,9 +39,12 @@ class RunResult:
     reasons: list[str] = field(default_factory=lambda: ["The run did not finish."])
     notes: list[str] = field(default_factory=list)
     submittable: bool = False
+    division: str | None = None  # the strictest that it could enter
+    division_reasons: list[str] = field(default_factory=list)  # why not the closed one
     random_weights: bool = False
     benchmark: str
     model: str | None = None
+    revision: str | None = None
     scenario: str
     mode: str
     engine: str | None = None
@@ -73,6 +77,16 @@ class RunResult:
         return _EXIT_CODES[self.status]
 
     @property
+    def title(self) -> str:
+        return title_of(self.benchmark, self.options.get("benchmark"), self.options.get("dataset"))
+
+    @property
+    def standing(self) -> str:
+        """What the result is worth to MLPerf. One of release 0.1.0 that is submittable names no division."""
+        names = {"closed": "could enter the closed division", "open": "could enter only the open division"}
+        return names.get(self.division or "", "" if self.submittable else "no official MLPerf result")
+
+    @property
     def declarations(self) -> Declarations:
         return Declarations.of(self.backend)
 
@@ -90,6 +104,11 @@ class RunResult:
     @classmethod
     def load(cls, folder: Path | str) -> RunResult:
         return read_json(Path(folder, RESULT_FILE), cls, FORMAT)
+
+
+def title_of(benchmark: str, asked_benchmark: str | None, dataset: Path | str | None) -> str:
+    """A run that gives a dataset and no benchmark takes only its settings from the demo."""
+    return Path(dataset).name if dataset and asked_benchmark == DEMO else benchmark
 
 
 def _earlier_files(folder: Path) -> list[Path]:

@@ -34,7 +34,7 @@ def check_summary(check: Check) -> str:
         rows.append(("VALID if", check.condition))
     settings = check.settings | {"target_qps": check.settings["target_qps"] or "unset: warm-up measures it"}
     lines = columns([(name, str(value)) for name, value in settings.items()])
-    title = f"{verdict}: {check.benchmark}, {check.scenario}, {check.mode}"
+    title = f"{verdict}: {check.title or check.benchmark}, {check.scenario}, {check.mode}"
     return "\n".join([table(title, rows), "Effective settings", *lines])
 
 
@@ -43,7 +43,7 @@ def tune_summary(tuning: Tuning, result: RunResult) -> str:
         return run_summary(result)
     if tuning.target_qps is None:
         rows = [("Why", reason) for reason in result.reasons]
-        return table(f"NO RATE PASSES: {tuning.benchmark}, {tuning.scenario}", [*rows, ("Files", tuning.out)])
+        return table(f"NO RATE PASSES: {result.title}, {tuning.scenario}", [*rows, ("Files", tuning.out)])
     rows = [("Target QPS", f"{tuning.target_qps:,.4g}"), ("Bound by", tuning.binding)]
     if probes := sum(not probe["confirmation"] for probe in tuning.probes):
         rows.append(("Probes", str(probes)))

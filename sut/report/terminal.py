@@ -41,15 +41,14 @@ def run_rows(result: RunResult) -> list[tuple[str, str]]:
         isa = f" ({result.backend['isa']})" if "isa" in result.backend else ""
         rows.append(("Model", f"{result.model}{' with RANDOM WEIGHTS' if result.random_weights else ''}"))
         rows.append(("Engine", f"{result.engine}, {result.dtype}, on {result.device}{isa}"))
+    rows += [("Not closed" if result.division else "Not official", why) for why in result.division_reasons]
     return [*rows, ("Files", result.out)]
 
 
 def run_summary(result: RunResult) -> str:
     rows = run_rows(result)
-    remark = "" if result.submittable else " (no official MLPerf result)"
-    return table(
-        f"{result.status.upper()}: {result.benchmark}, {result.scenario}, {result.mode}{remark}", rows
-    )
+    remark = f" ({result.standing})" if result.standing else ""
+    return table(f"{result.status.upper()}: {result.title}, {result.scenario}, {result.mode}{remark}", rows)
 
 
 def explanation_summary(explanation: Explanation) -> str:

@@ -82,7 +82,7 @@ def verify_compliance(
     detail = DetailLog.read(logs) if (logs / DETAIL_LOG).exists() else DetailLog({}, {})
     eos = frozenset[int]()
     if test == "TEST06":
-        eos = find_model(benchmark, options.model, options.trust_remote_code).eos
+        eos = find_model(benchmark, options.model, options.trust_remote_code, options.revision).eos
     reasons, findings = error_reasons(detail), list[str]()
     if detail.values.get("effective_test_mode", "PerformanceOnly") != "PerformanceOnly":
         reasons.append("This was no performance run, so the test's audit.config was not in effect.")

@@ -99,7 +99,9 @@ class _Job:
         _refuse(rules.faults_of_definition(definition, benchmark))
         self.tree = Tree(root, folder, definition, outcome.rehearsal)
         self.device, sut_class = choose_sut(definition.options("Offline"))
-        self.model = find_model(benchmark, definition.model, definition.trust_remote_code)
+        self.model = find_model(
+            benchmark, definition.model, definition.trust_remote_code, definition.revision
+        )
         if outcome.rehearsal and not definition.dataset:
             definition.dataset = demo_dataset(self.model)
         self.inputs: dict[tuple[str, bool], Inputs] = {}

@@ -241,6 +241,13 @@ def test_a_nan_reaches_the_host_as_no_token_and_spares_other_sequences(gpu, dtyp
     assert [token == -1 for token in first + second] == [True, True, False, True, False]
 
 
+@pytest.mark.parametrize(("input_size", "weight_size"), [(1e20, 1), (1, 1e38)])
+def test_an_overflow_in_the_norm_or_the_logits_gives_no_token(gpu, input_size, weight_size):
+    inputs, head = torch.full((1, 16), float(input_size)), weight_size * torch.ones(20, 16)
+    for kernels in (CudaKernels(gpu, "float32"), ReferenceKernels("float32")):
+        assert choices(kernels, inputs, head, [0]) == [-1]
+
+
 def test_some_graph_holds_every_step_with_little_padding():
     generator = random.Random(0)
     for max_rows, max_sequences in ((4096, 1024), (4096, 1), (4096, 4096), (100, 7), (4096, 300)):

@@ -13,6 +13,7 @@ from sut import StopRules
 from sut.engine.hf.loading import load_model
 from sut.engine.kernels.cpu import supported_isas
 from sut.harness.workloads.demo import demo_rows
+from sut.request import Decoding
 from tests import tiny
 
 RULES = StopRules(24, 3, frozenset(tiny.EOS))
@@ -164,3 +165,53 @@ def test_transformers_never_drops_a_checkpoints_scales(tiny_llama, tmp_path):
     folder = damaged(tiny_llama, tmp_path, lambda weights: weights.update(scale))
     with pytest.raises(InputError, match="would drop its scales"):
         tiny.load_sut(folder, RULES, engine="transformers")
+
+
+MLP = "model.layers.1.mlp."
+OVERFLOWS = {
+    "a norm's squares": {MLP + "down_proj.weight": 1e20},
+    "the gated product": {MLP + "gate_proj.weight": 1e20, MLP + "up_proj.weight": 1e20},
+    "the MLP's input": {"model.layers.1.post_attention_layernorm.weight": 1e30},
+    "the logits": {"model.norm.weight": 1e10, "lm_head.weight": 1e30},
+}
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("factors", OVERFLOWS.values(), ids=OVERFLOWS)
+def test_an_overflow_gives_no_tokens(tiny_llama, tmp_path, factors):
+    folder = damaged(tiny_llama, tmp_path, lambda weights: [weights[k].mul_(f) for k, f in factors.items()])
+    choices = [{"dtype": dtype} for dtype in ("float32", "bfloat16", "int8", "int4")]
+    for options in [*choices, {"engine": "transformers"}]:
+        for decoding in (Decoding(), Decoding(temperature=1)):
+            sut = tiny.load_sut(folder, StopRules(3, decoding=decoding), **options)
+            with pytest.raises(FloatingPointError, match="sample 0"):
+                tiny.answers(sut, [[20, 21, 22]])
+
+
+def test_a_nan_in_the_logit_of_a_banned_eos_gives_no_tokens(tiny_llama, tmp_path):
+    folder = damaged(tiny_llama, tmp_path, lambda weights: weights["lm_head.weight"][2].fill_(torch.nan))
+    with pytest.raises(FloatingPointError, match="sample 0"):
+        tiny.answers(tiny.load_sut(folder, StopRules(3, 3, frozenset([2])), engine="transformers"), [[20]])
+
+
+@pytest.mark.parametrize(
+    "renamed",
+    [
+        lambda name: name.replace("model.embed_tokens", "lm_head"),
+        lambda name: name.removeprefix("model."),
+    ],
+    ids=["only lm_head", "no prefix"],
+)
+def test_tied_weights_under_the_other_names_that_transformers_loads(tmp_path, renamed):
+    usual = tiny.save_model(tmp_path / "usual", "qwen2")
+
+    def rename(weights):
+        weights.update({renamed(name): weights.pop(name) for name in list(weights)})
+
+    sut = tiny.load_sut(damaged(usual, tmp_path, rename), RULES, engine="native")
+    assert tiny.answers(sut, PROMPTS[:3]) == tiny.oracle_answers(usual, PROMPTS[:3], RULES)
+
+
+def test_dynamic_rope_beyond_its_first_context_goes_to_transformers(tmp_path):
+    folder = tiny.save_model(tmp_path, "llama-dynamic")
+    assert [tiny.load_sut(folder, RULES, longest).engine for longest in (488, 489)] == ENGINES

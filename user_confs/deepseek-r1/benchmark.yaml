@@ -2,8 +2,12 @@ name: deepseek-r1
 description: Reasons through GPQA, MMLU-Pro, MATH-500, AIME and LiveCodeBench problems.
 official: true
 model: deepseek-ai/DeepSeek-R1
-model_source: revision 56d4cbbb4d29f4355bab4b9a39ccb717a14ad5ad on Hugging Face
+revision: 56d4cbbb4d29f4355bab4b9a39ccb717a14ad5ad
+model_shape:
+  {model_type: deepseek_v3, num_hidden_layers: 61, hidden_size: 7168, n_routed_experts: 256, vocab_size: 129280}
+model_source: on Hugging Face
 dataset:
+  file_names: [mlperf_deepseek_r1_dataset_4388_fp8_eval.pkl]
   source: >-
     mlperf_deepseek_r1_dataset_4388_fp8_eval.pkl, in deepseek-r1-datasets-fp8-eval at
     https://inference.mlcommons-storage.org

@@ -2,8 +2,12 @@ name: gpt-oss-120b
 description: Samples its answers. Accuracy is measured on AIME, GPQA and LiveCodeBench, and speed on other data.
 official: true
 model: openai/gpt-oss-120b
-model_source: revision b5c939de8f754692c1647ca79fbf85e8c1e70f8a on Hugging Face
+revision: b5c939de8f754692c1647ca79fbf85e8c1e70f8a
+model_shape:
+  {model_type: gpt_oss, num_hidden_layers: 36, hidden_size: 2880, num_local_experts: 128, vocab_size: 201088}
+model_source: on Hugging Face
 dataset:  # the reasoning effort is part of each file's tokens
+  file_names: [perf_eval_ref.parquet, acc_eval_compliance_gpqa.parquet]
   source: >-
     perf/perf_eval_ref.parquet (for TEST07, acc/acc_eval_compliance_gpqa.parquet), in the gpt-oss dataset at
     https://inference.mlcommons-storage.org

@@ -2,10 +2,14 @@ name: gptj
 description: Summarises CNN/DailyMail articles with four beams. Retired after v5.0, so it is run and scored only.
 checker_name: gptj-99
 official: true
+retired: true
+model_shape:
+  {model_type: gptj, n_layer: 28, n_embd: 4096}
 model_source: >-
   MLCommons' fine-tune of EleutherAI/gpt-j-6B, with that model's tokenizer files in its folder:
   gpt-j-model-checkpoint at https://inference.mlcommons-storage.org
 dataset:
+  file_names: [cnn_eval.json]
   source: cnn_eval.json, made by language/gpt-j/download_cnndm.py in mlcommons/inference
   prompt: |-  # Stanford Alpaca's, on which the model was fine-tuned
     Below is an instruction that describes a task, paired with an input that provides further context. Write a response that appropriately completes the request.

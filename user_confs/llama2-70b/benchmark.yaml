@@ -3,8 +3,12 @@ description: Answers OpenOrca questions.
 checker_name: llama2-70b-99.9
 official: true
 model: meta-llama/Llama-2-70b-chat-hf
+revision: e9149a12809580e8602995856f8098ce973d1080  # the reference names none
+model_shape:
+  {model_type: llama, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 28672, vocab_size: 32000}
 model_source: gated on Hugging Face
 dataset:
+  file_names: [open_orca_gpt4_tokenized_llama.sampled_24576.pkl]
   source: >-
     open_orca_gpt4_tokenized_llama.sampled_24576.pkl, in llama-2-70b-open-orca-dataset at
     https://inference.mlcommons-storage.org

@@ -3,8 +3,12 @@ description: Summarises, searches and answers questions on long documents.
 loadgen_name: llama3_1-405b
 official: true
 model: meta-llama/Llama-3.1-405B-Instruct
+revision: be673f326cab4cd22ccfef76109faf68e41aa5f1
+model_shape:
+  {model_type: llama, num_hidden_layers: 126, hidden_size: 16384, intermediate_size: 53248, vocab_size: 128256}
 model_source: gated on Hugging Face
 dataset:
+  file_names: [mlperf_llama3.1_405b_dataset_8313_processed_fp16_eval.pkl]
   source: >-
     mlperf_llama3.1_405b_dataset_8313_processed_fp16_eval.pkl, in llama3-1-405b-dataset-8313 at
     https://inference.mlcommons-storage.org

@@ -3,8 +3,12 @@ description: Summarises a sample of the CNN/DailyMail articles, on edge systems.
 loadgen_name: llama3_1-8b-edge
 official: true
 model: meta-llama/Llama-3.1-8B-Instruct
+revision: 0e9e39f249a16976918f6564b8830bc894c89659  # the reference's README names a commit of the 405B model
+model_shape:
+  {model_type: llama, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 14336, vocab_size: 128256}
 model_source: gated on Hugging Face
 dataset:
+  file_names: [sample_cnn_eval_5000.json]
   source: >-
     sample_cnn_eval_5000.json, in llama3-1-8b-sample-cnn-eval-5000 at https://inference.mlcommons-storage.org
   tokens: tok_input  # `input` is the bare article, without the instruction

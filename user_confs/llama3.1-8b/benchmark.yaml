@@ -3,8 +3,12 @@ description: Summarises CNN/DailyMail articles.
 loadgen_name: llama3_1-8b
 official: true
 model: meta-llama/Llama-3.1-8B-Instruct
+revision: 0e9e39f249a16976918f6564b8830bc894c89659  # the reference's README names a commit of the 405B model
+model_shape:
+  {model_type: llama, num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 14336, vocab_size: 128256}
 model_source: gated on Hugging Face
 dataset:
+  file_names: [cnn_eval.json]
   source: >-
     cnn_eval.json, in llama3-1-8b-cnn-eval at https://inference.mlcommons-storage.org
   tokens: tok_input  # `input` is the bare article, without the instruction

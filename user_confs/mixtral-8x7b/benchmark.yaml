@@ -2,10 +2,14 @@ name: mixtral-8x7b
 description: Answers OpenOrca questions, solves GSM8K problems and writes MBXP programs.
 official: true
 model: mistralai/Mixtral-8x7B-Instruct-v0.1
+revision: a60832cb6c88d5cb6e507680d0e9996fbad77050
+model_shape:
+  {model_type: mixtral, num_hidden_layers: 32, hidden_size: 4096, num_local_experts: 8, vocab_size: 32000}
 model_source: >-
-  the hub's files have changed since; the benchmark's are mixtral-8x7b-model-checkpoint at
+  that revision on Hugging Face, whose files have changed since, or mixtral-8x7b-model-checkpoint at
   https://inference.mlcommons-storage.org
 dataset:
+  file_names: [09292024_mixtral_15k_mintoken2_v1.pkl]
   source: >-
     09292024_mixtral_15k_mintoken2_v1.pkl, in mixtral-8x7b-validation-dataset at
     https://inference.mlcommons-storage.org

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,18 +32,17 @@ class _Report(transformers.StoppingCriteria):
         return torch.tensor([request.done for request in self._batch], device=input_ids.device)
 
 
-class _RefuseNan(transformers.LogitsProcessor):
-    """argmax would turn NaN into token 0, and the run into a number."""
+def _refuse_broken_logits(batch: list[Request], model: Any, inputs: Any, output: Any) -> None:
+    """A hook on the model, since a logits processor sees them only after the ban on EOS has hidden some.
 
-    def __init__(self, batch: list[Request]) -> None:
-        self._batch = batch
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        highest = scores.amax(dim=1).view(len(self._batch), -1)  # [request, beam]
-        for request, broken in zip(self._batch, highest.isnan().any(dim=1).tolist(), strict=True):
-            if broken and not request.done:
-                raise FloatingPointError(f"the logits of sample {request.index} are not numbers")
-        return scores
+    argmax would turn a NaN into a token. After an overflow a norm gives zeros, and all logits are equal.
+    """
+    logits = output.logits[:, -1]
+    highest = logits.amax(dim=1)
+    sound = (highest.isfinite() & (highest > logits.amin(dim=1))).view(len(batch), -1)  # [request, beam]
+    for request, is_sound in zip(batch, sound.all(dim=1).tolist(), strict=True):
+        if not (is_sound or request.done):
+            raise FloatingPointError(f"the logits of sample {request.index} are not numbers, or overflowed")
 
 
 class _Alive(transformers.LogitsProcessor):
@@ -102,7 +102,7 @@ class TransformersEngine:
             tokens[row, -len(request.prompt) :] = torch.tensor(request.prompt)
             mask[row, -len(request.prompt) :] = 1
         method = rules.decoding.method
-        processors: list[Any] = [_RefuseNan(batch)]
+        processors: list[Any] = []
         if rules.decoding.needs not in (["greedy"], ["beams"]):
             processors.append(_Sample(batch))
         if method == "beams":
@@ -110,7 +110,7 @@ class TransformersEngine:
             search = {"num_beams": rules.decoding.beams, "early_stopping": True}
         else:
             search = {"stopping_criteria": transformers.StoppingCriteriaList([_Report(batch)])}
-        with torch.inference_mode():
+        with torch.inference_mode(), self.model.register_forward_hook(partial(_refuse_broken_logits, batch)):
             sequences = self.model.generate(
                 input_ids=tokens.to(self.model.device),
                 attention_mask=mask.to(self.model.device),

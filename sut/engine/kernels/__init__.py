@@ -96,7 +96,7 @@ class Operations(Protocol):
         """The rows whose logits are wanted."""
 
     def argmax_linear(self, rows: Rows, weight: Weight, norm: Norm, eos: Sequence[int]) -> None:
-        """Gives the step its result: each row's best channel, the lowest on a tie, or -1 if all are NaN."""
+        """Gives the step its result: each row's best channel, the lowest on a tie. -1 if not finite."""
 
     def output(self, rows: Rows, shift: Rows | None) -> None:
         """Gives the step these rows as its result, in place of tokens, each plus its one value of `shift`."""

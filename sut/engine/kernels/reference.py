@@ -58,7 +58,11 @@ def to_int4(values: Tensor) -> Tensor:
 
 
 def normed(values: Tensor, norm: Norm | None) -> Tensor:
-    return values if norm is None else functional.rms_norm(values, norm.gain.shape, norm.gain, norm.epsilon)
+    """A row whose squares overflow becomes NaN, where the formula would make it plausible zeros."""
+    if norm is None:
+        return values
+    result = functional.rms_norm(values, norm.gain.shape, norm.gain, norm.epsilon)
+    return result.where(values.square().sum(-1, keepdim=True).isfinite(), math.nan)
 
 
 class ReferenceWeight(NamedTuple):
@@ -190,9 +194,9 @@ class ReferencePass(ForwardPass):
         self._tokens = list((rows if shift is None else rows + shift).numpy())
 
     def argmax_linear(self, rows: Tensor, weight: ReferenceWeight, norm: Norm, eos: Sequence[int]) -> None:
-        logits = self.linear(rows, weight, norm).nan_to_num(nan=-math.inf)
+        logits = self.linear(rows, weight, norm).nan_to_num(nan=-math.inf, posinf=math.inf, neginf=-math.inf)
         bans = [chunk.bans_eos for chunk in self._chunks for _ in range(chunk.samples)]
         for row, bans_eos in zip(logits, bans, strict=True):
             if bans_eos:
                 row[list(eos)] = -math.inf
-            self._tokens.append(int(row.argmax()) if row.max() > -math.inf else -1)
+            self._tokens.append(int(row.argmax()) if row.max().isfinite() else -1)

@@ -135,15 +135,21 @@ def cache_spec(config: ModelConfig, pages: int, positions: int, causal: bool = T
 
 
 def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
-    """As in transformers, a distinct lm_head outweighs a config that says tied."""
+    """Follows the checkpoint where transformers would, though config.json or the family says otherwise."""
     names, stored = config.names, checkpoint.names()
+    base, _, bare_norm = names.final_norm.partition(".")
+    if f"{bare_norm}.weight" in stored:  # it was saved from the base model, which has no prefix
+        prefixed = {key: getattr(names, key) for key in ("embedding", "final_norm", "layer")}
+        names = replace(names, **{key: name.removeprefix(f"{base}.") for key, name in prefixed.items()})
     if any(name.startswith(names.layer.format(config.layers)) for name in stored):
         raise InputError(f"The model's checkpoint has more layers than config.json's {config.layers}.")
     if not config.tied or f"{names.lm_head}.weight" not in stored:
-        return config
+        return replace(config, names=names)
+    if f"{names.embedding}.weight" not in stored:  # either of two tied weights may be the one that is stored
+        return replace(config, names=replace(names, embedding=names.lm_head))
     size = (config.vocab, config.hidden)
     head, table = (
         Matrix(*size, checkpoint.reader(f"{name}.weight", size)) for name in (names.lm_head, names.embedding)
     )
     pieces = zip(head.pieces(), table.pieces(), strict=True)
-    return replace(config, tied=all(torch.equal(a, b) for (_, a), (_, b) in pieces))
+    return replace(config, names=names, tied=all(torch.equal(a, b) for (_, a), (_, b) in pieces))

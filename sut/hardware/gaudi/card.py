@@ -31,7 +31,7 @@ class _Steps:
         transformers' `min_new_tokens` cannot, since it counts by the buffer's width, which never changes
         here. Our count is kept on the card, so that every step is the same graph.
         """
-        self._broken = scores.isnan().any(dim=1)
+        self._broken = ~(scores < torch.inf).all(dim=1)  # a NaN, or an overflow
         barred = self._eos & (self._steps_without_eos > 0)
         self._steps_without_eos.sub_(1)
         return scores.masked_fill(barred, -torch.inf)

@@ -16,11 +16,13 @@ from sut.harness.settings.effective import Settings
 from sut.harness.settings.schedule import Schedule
 from sut.harness.workloads.benchmark import Benchmark, load_benchmark
 from sut.harness.workloads.prompts import load_prompts
+from sut.harness.workloads.recognition import missing_benchmark
 from sut.harness.workloads.windows import load_windows
 from sut.harness.workloads.workload import Workload, load_workload
 from sut.options import BenchOptions, GenerateOptions, RunOptions
+from sut.options.run import DEMO
 from sut.progress import Watcher
-from sut.records.result import RUN_FILES, check_folder
+from sut.records.result import RUN_FILES, check_folder, title_of
 
 
 def _workload(benchmark: Benchmark, options: RunOptions) -> Workload:
@@ -42,7 +44,18 @@ class Inputs:
         benchmark = load_benchmark(options.benchmark)
         settings = Settings(benchmark, options, watcher)
         benchmark = benchmark.for_mode(settings.accuracy)
-        workload = _workload(benchmark, options)
+        # Without --benchmark, the user's own model or dataset runs with the demo's settings.
+        unnamed = options.uses_loadgen and options.benchmark == DEMO and not options.random_weights
+        try:
+            workload = _workload(benchmark, options)
+        except InputError as error:
+            if unnamed and (hint := missing_benchmark(options.dataset, None, None)):
+                raise InputError(f"{error} {hint}") from error
+            raise
+        if unnamed and (options.dataset or options.model):
+            hint = missing_benchmark(options.dataset, len(workload.dataset), workload.model)
+            if hint:
+                watcher.notice(hint)
         settings.fit(len(workload.dataset))
         if settings.accuracy:
             workload.dataset.require_references()
@@ -99,6 +112,7 @@ class Check:
     condition: str
     obstacles: list[str]
     ignored_lines: list[str]
+    title: str = ""
 
     @property
     def exit_code(self) -> int:
@@ -145,4 +159,5 @@ def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> 
         condition="" if options.samples else schedule.condition,
         obstacles=[] if options.samples else schedule.obstacles,  # a trial has no verdict
         ignored_lines=inputs.settings.ignored_lines,
+        title=title_of(inputs.benchmark.name, options.benchmark, options.dataset),
     )

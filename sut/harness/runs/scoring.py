@@ -34,6 +34,7 @@ def score(
     trust_pickle: bool = False,
     trust_remote_code: bool = False,
     watcher: Watcher | None = None,
+    revision: str | None = None,
 ) -> Score:
     """`log` is mlperf_log_accuracy.json or its folder. `samples` says that it covers only the first rows."""
     log, watcher = user_path(log), watcher or Watcher()
@@ -45,13 +46,14 @@ def score(
         own_run = RunResult.load(log if log.is_dir() else log.parent)
     if own_run:
         benchmark = benchmark or own_run.options.get("benchmark")
+        revision = revision or (own_run.revision if model in (None, own_run.model) else None)
         model, dataset = model or own_run.model, dataset or own_run.dataset.get("path")
     definition = load_benchmark(benchmark or "demo").for_mode(accuracy=True)
     if dataset and not (model or benchmark):
         raise InputError(
             "Give --model or --benchmark: the log's tokens mean nothing without their tokenizer."
         )
-    files = find_model(definition, model, trust_remote_code)
+    files = find_model(definition, model, trust_remote_code, revision)
     path = find_dataset(definition, user_path(dataset) if dataset else None, files)
     references, kinds = load_answer_key(path, definition.dataset.columns, trust_pickle=trust_pickle)
     vocab_size = 0

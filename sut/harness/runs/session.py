@@ -12,6 +12,7 @@ from pathlib import Path
 
 from sut import host
 from sut.hardware import SUT, choose_sut
+from sut.hardware.engines import EngineSUT
 from sut.hardware.replicas.placement import ResourceRequest
 from sut.hardware.replicas.replicated import ReplicatedSUT
 from sut.harness.logs.detail import DetailLog
@@ -19,10 +20,12 @@ from sut.harness.logs.findings import error_reasons, invalid_reasons
 from sut.harness.runs import sizing
 from sut.harness.runs.checking import Inputs
 from sut.harness.runs.dispatch import Dispatcher
+from sut.harness.runs.division import judge_division
 from sut.harness.runs.scoring import score_run
 from sut.harness.supervision.counters import Counter
 from sut.harness.supervision.messages import Fail, Phase, Reporter
 from sut.options import RunOptions
+from sut.options.run import SHORT_DTYPES
 from sut.progress import Watcher
 from sut.records.result import RunResult, claim_folder
 
@@ -77,12 +80,21 @@ class Session:
         result.load_seconds = round(time.perf_counter() - start, 3)
         result.engine, result.dtype = str(self._sut.engine), str(self._sut.dtype)
         logger.debug("Loaded %s in %s, in %g s.", result.engine, result.dtype, result.load_seconds)
+        if not issubclass(sut_class, EngineSUT):  # which says for itself when it falls back
+            self._note_ignored_dtype()
         # Latency counts from LoadGen's schedule, so its thread must not wait on a collection or for the GIL.
         gc.freeze()
         sys.setswitchinterval(0.0005)
         self.dispatcher = Dispatcher(self._sut, self.workload, reporter.counters, fail)
         reporter.enter(Phase.RUNNING, "Warming up")
         sizing.warm_up(self.dispatcher, self.workload, self._replicas)
+
+    def _note_ignored_dtype(self) -> None:
+        asked, device = self.options.dtype, self.result.device
+        ran = str(self.result.dtype).lower().removeprefix("torch.")
+        if asked not in ("auto", SHORT_DTYPES.get(ran, ran)):
+            says = "does not say its precision" if ran == SUT.dtype else f"says that it runs in {ran}"
+            self.reporter.notice(f"--dtype {asked} seems to be ignored: {device} {says}.")
 
     def _waiting(self) -> int:
         counters = self.reporter.counters
@@ -91,6 +103,7 @@ class Session:
     def _describe_inputs(self) -> None:
         result, dataset = self.result, self.workload.dataset
         result.benchmark, result.model = self.inputs.benchmark.name, self.workload.model.name
+        result.revision = self.workload.model.revision
         result.mode = self.settings.mode if self.options.uses_loadgen else self.options.mode
         result.dataset = {"path": str(dataset.path), "sha256": dataset.sha256, "rows": len(dataset)}
         result.hardware, result.versions = host.describe(), host.versions()
@@ -145,6 +158,7 @@ class Session:
         result.seconds = round(time.perf_counter() - start, 3)
         result.samples = totals.samples
         result.input_tokens, result.output_tokens = totals.input_tokens, totals.output_tokens
+        self._cut_short = totals.cut_short
         if totals.cut_short:
             self.reporter.notice(
                 f"The backend ended {totals.cut_short} of {totals.samples} answers before any EOS, stop "
@@ -187,7 +201,4 @@ class Session:
             result.samples_per_second, result.latency_ms = log.samples_per_second, log.latency_ms
         result.status = "invalid" if reasons else "trial" if trial else "valid"
         result.reasons = reasons
-        altered = options.random_weights or options.total_sample_count or options.max_new_tokens
-        relaxed = self.workload.size_fault or settings.deviations or settings.audit is not None
-        altered = altered or result.declarations.kv_reuse
-        result.submittable = result.status == "valid" and benchmark.official and not (altered or relaxed)
+        judge_division(result, options, self.inputs, self._cut_short)

@@ -21,14 +21,15 @@ from sut.pages.page import write_report
 from sut.processes.messages import Notice, ProgressUpdate
 from sut.processes.parent import Child, receive, start
 from sut.progress import Watcher
-from sut.records.result import REPORT_FILE, RunResult, check_folder, claim_folder
+from sut.records.result import REPORT_FILE, RunResult, check_folder, claim_folder, title_of
 
 POLL_SECONDS = 0.1
 TOKENLESS_TIMEOUTS = 10  # a backend that has lost a sample may go on saying that it is at work
 
 
 def output_folder(options: RunOptions, kind: str) -> Path:
-    name = f"{Path(options.benchmark).name}-{options.scenario}-{kind}-{datetime.now():%Y%m%d-%H%M%S}"
+    title = title_of(Path(options.benchmark).name, options.benchmark, options.dataset)
+    name = f"{title}-{options.scenario}-{kind}-{datetime.now():%Y%m%d-%H%M%S}"
     return options.out or Path("results", f"{name}-{os.getpid()}".lower()).absolute()
 
 
@@ -166,7 +167,7 @@ class _Supervisor:
         if failure:
             result.status, result.reasons, result.submittable = "failed", [failure], False
             result.tokens_per_second = result.samples_per_second = None
-            result.latency_ms = {}
+            result.latency_ms, result.division = {}, None
         try:
             if self.claimed:
                 result.save()

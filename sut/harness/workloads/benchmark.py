@@ -13,6 +13,7 @@ from accuracy import Bound, Scheme
 from qsl import Columns, InputError
 from qsl.files import user_path
 from qsl.wording import counted
+from sut.model_files import ModelFiles
 from sut.request import Decoding
 from sut.yaml_files import Section, read_yaml
 
@@ -27,6 +28,7 @@ class Data(Section):
     path: Path | None = None
     builtin: Literal["stdlib-docstrings"] | None = None
     source: str = ""  # where the official file comes from
+    file_names: list[str] = []  # as the official files are published
     tokens: str | None = None
     text: str | None = None
     reference: str | None = None
@@ -94,8 +96,12 @@ class Benchmark(Section):
     loadgen_name: str | None = None  # the model name that conf files use, if not `name`
     checker_name: str = ""  # `name` unless given; `load_benchmark` sets the variant that was asked for
     official: bool = False
+    retired: bool = False  # no round accepts it any more
     model: str | None = None
+    revision: str | None = None  # of `model`, on the hub
     model_source: str = ""
+    # Keys of config.json, with the official model's values.
+    model_shape: dict[str, Annotated[int | str, Field(union_mode="left_to_right")]] = {}
     dataset: Data = Field(default_factory=Data)
     samples: PositiveInt | None = None  # in the official dataset
     accuracy_samples: PositiveInt | None = None  # `samples` unless given
@@ -140,6 +146,12 @@ class Benchmark(Section):
             values = dict(getattr(self, name)) | section.model_dump(exclude_unset=True)
             changes[name] = section.model_validate(values)
         return self.model_copy(update=changes)
+
+    def shape_fault(self, model: ModelFiles) -> str | None:
+        for key, official in self.model_shape.items():
+            if (found := model.settings.get(key)) != official:
+                return f"The model is not {self.name}'s: its {key} is {found}, and not {official}."
+        return None
 
     def size_fault(self, rows: int, accuracy: bool) -> str | None:
         official = self.accuracy_samples if accuracy else self.samples

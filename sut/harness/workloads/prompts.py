@@ -46,7 +46,7 @@ class Chats(Workload):
 
 def load_prompts(benchmark: Benchmark, options: GenerateOptions) -> Workload:
     if options.has_text:
-        model = find_model(benchmark, options.model, options.trust_remote_code)
+        model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
         turns = _read_turns(options)
         workload = load_workload(benchmark, options, model, _first_turns(turns, model, options))
         workload = Chats(**vars(workload), turns=turns[: len(workload.dataset)], thinking=options.thinking)

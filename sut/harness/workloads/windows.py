@@ -18,7 +18,7 @@ MOST_WINDOWS = 4096
 
 
 def load_windows(benchmark: Benchmark, options: BenchOptions) -> Workload:
-    model = find_model(benchmark, options.model, options.trust_remote_code)
+    model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
     rows = options.samples or min(options.batch_size * (options.warmup + options.iterations), MOST_WINDOWS)
     # The dispatcher queues one pass over the dataset at a time, so a smaller dataset would split a batch.
     rows = max(rows, options.batch_size)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from qsl import Dataset, InputError, load_dataset
+from qsl.files import user_path
 from sut.harness.workloads.benchmark import Benchmark, TokenSequences
 from sut.harness.workloads.demo import demo_dataset
 from sut.model_files import ModelFiles
@@ -34,13 +35,16 @@ class Workload:
         return self.rules_by_kind.get(kinds[row].lower(), self.rules) if kinds else self.rules
 
 
-def find_model(benchmark: Benchmark, name: str | None, trust_remote_code: bool = False) -> ModelFiles:
+def find_model(
+    benchmark: Benchmark, name: str | None, trust_remote_code: bool = False, revision: str | None = None
+) -> ModelFiles:
     name = name or benchmark.model
     if name is None:
         raise InputError(
             f"The benchmark {benchmark.name} names no model. Give --model.{_hint(benchmark.model_source)}"
         )
-    return ModelFiles(name, trust_remote_code=trust_remote_code)
+    pinned = benchmark.revision if name == benchmark.model and not user_path(name).exists() else None
+    return ModelFiles(name, revision or pinned, trust_remote_code)
 
 
 def find_dataset(benchmark: Benchmark, path: Path | None, model: ModelFiles) -> Path:
@@ -62,7 +66,7 @@ def load_workload(
 ) -> Workload:
     """`prompts` take the place of the benchmark's dataset."""
     benchmark = benchmark.for_mode(options.accuracy)
-    model = model or find_model(benchmark, options.model, options.trust_remote_code)
+    model = model or find_model(benchmark, options.model, options.trust_remote_code, options.revision)
     generation = benchmark.generation
     rules = StopRules(
         options.max_new_tokens or generation.max_new_tokens,

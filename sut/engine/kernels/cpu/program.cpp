@@ -39,7 +39,7 @@ int exact_winner(const Best& best, const Weight& weight, const float* row, const
     const Candidate exact = {sum * factor + weight.bias[finalist.token], finalist.token};
     if (exact.beats(winner)) winner = exact;
   }
-  return winner.token;
+  return std::isfinite(winner.logit) ? winner.token : -1;
 }
 
 }  // namespace
@@ -163,8 +163,10 @@ void Program::argmax_linear(const Handle& input, WeightHandle weight, Norm norm,
       Best best;
       for (size_t i = row; i < best_.size(); i += best_.size() / machine_->pool.threads())
         for (const Candidate& finalist : best_[i].finalists) best.offer(finalist);
-      chosen_[row] =
-          weight->exact ? exact_winner(best, *weight, rows.row(row), norm) : best.finalists[0].token;
+      const Candidate& first = best.finalists[0];
+      chosen_[row] = !std::isfinite(first.logit) ? -1
+                     : weight->exact             ? exact_winner(best, *weight, rows.row(row), norm)
+                                                 : first.token;
     });
   });
 }

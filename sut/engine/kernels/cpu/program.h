@@ -50,7 +50,7 @@ class Program {
   // Has the system supply the first pages of every layer now, not at their first use. Clears them.
   void commit_pages(int pages);
 
-  // The chosen token of each row that samples; -1 where no logit is a number.
+  // The chosen token of each row that samples; -1 where the best logit is not finite.
   std::vector<int> run(const std::vector<ChunkRequest>& requests);
 
   int rows_held(const Handle& activations) const {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sut.engine.kernels import AttentionSpec, CacheSpec, Norm
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, TILE_FIELDS, AttentionMetadata, Bucket
-from sut.engine.kernels.cuda.rows import FP8, FP8_MAX, TILE_VALUES, largest
+from sut.engine.kernels.cuda.rows import FP8, FP8_MAX, TILE_VALUES, inverse_rms, largest
 
 PAGE = tl.constexpr(PAGE_TOKENS)
 FIELDS = tl.constexpr(TILE_FIELDS)
@@ -60,7 +60,7 @@ def _rope_and_write(
     low = tl.load(source, inside, other=0.0).to(tl.float32)
     high = tl.load(source + HALF, inside, other=0.0).to(tl.float32)
     if query_gain is not None:
-        factor = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF) + epsilon)
+        factor = inverse_rms(tl.sum(low * low + high * high, 1, keep_dims=True) / (2 * HALF), epsilon)
         low = tl.where(is_value, low, low * factor * _gains(query_gain, key_gain, is_query, column, HALF))
         high_gains = _gains(query_gain + HALF, key_gain + HALF, is_query, column, HALF)
         high = tl.where(is_value, high, high * factor * high_gains)

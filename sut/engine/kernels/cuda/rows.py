@@ -25,6 +25,12 @@ def largest(values: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30)
 
 
+@triton.jit
+def inverse_rms(mean_square: tl.tensor, epsilon: tl.tensor) -> tl.tensor:
+    """NaN after an overflow. The factor would be 0, and the row would go on as plausible zeros."""
+    return tl.where(mean_square < float("inf"), tl.rsqrt(mean_square + epsilon), float("nan"))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _prepare(
     source: tl.tensor,
@@ -54,7 +60,7 @@ def _prepare(
         values += tl.load(addend + at, inside, other=0.0).to(tl.float32)
         tl.store(total + at, values, inside)
     if gain is not None:
-        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + epsilon)
+        values *= inverse_rms(tl.sum(values * values, 1, keep_dims=True) / WIDTH, epsilon)
         values *= tl.load(gain + column, column < WIDTH, other=0.0)
     if scales is not None:
         size = largest(values)
@@ -116,10 +122,12 @@ def _argmax(
             better = allowed & (logit > best)  # never true of a NaN
             best = tl.where(better, logit, best)
             token = tl.where(better, channel, token)
-        tl.store(sampled + row, tl.min(tl.where(best == tl.max(best, 0), token, VOCAB), 0))
+        highest = tl.max(best, 0)
+        winner = tl.min(tl.where(best == highest, token, VOCAB), 0)
+        tl.store(sampled + row, tl.where(highest < float("inf"), winner, -1))
 
 
 def argmax(logits: Tensor, is_eos: Tensor, bans_eos: Tensor, count: Tensor, sampled: Tensor) -> None:
-    """Writes the best channel of the first `count` rows to `sampled`, or -1 for a row without a number."""
+    """Writes the best channel of the first `count` rows to `sampled`, or -1 if its logit is not finite."""
     rows, vocab = logits.shape
     _argmax[(rows,)](logits, is_eos, bans_eos, count, sampled, VOCAB=vocab, COLUMNS=8192, num_warps=16)

@@ -206,12 +206,14 @@ INLINE ScaleAndZero best_scale(const float* values, int count, float largest) {
       const Floats error = x - (quantise(x, quant, 15) - quant.zero) * quant.scale;
       squares = multiply_add(error, error, squares);
     }
-    if (const float error = sum_lanes(squares); error < least_error) least_error = error, best = quant;
+    // The whole range stands even if its error overflows, or huge weights would be packed as zeros.
+    const float error = sum_lanes(squares);
+    if (error < least_error || twentieths == 20) least_error = error, best = quant;
   }
   return best;
 }
 
-// `row` is padded. `stored` is null, or the quant that a checkpoint has for each group.
+// `row` is padded. `stored` is null, or the scale and zero point that a checkpoint has for each group.
 void pack_int4(const Weight& weight, int channel, float* row, const ScaleAndZero* stored) {
   char* to = first_word(weight, channel);
   weight.scales[channel] = 1;

@@ -194,7 +194,9 @@ INLINE float inverse_rms(const float* values, int count, float epsilon) {
     squares[0] = squares[1];
     squares[1] = sum;
   }
-  return 1 / std::sqrt(sum_lanes(squares[0] + squares[1]) / count + epsilon);
+  const float mean = sum_lanes(squares[0] + squares[1]) / count;
+  // After an overflow the factor would be 0, and the row would go on as plausible zeros.
+  return std::isfinite(mean) ? 1 / std::sqrt(mean + epsilon) : NAN;
 }
 
 // How one number format is multiplied. An instruction set names its own Float32, BFloat16, Int8, Int16
