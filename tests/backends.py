@@ -36,6 +36,10 @@ class CutsShort(Echo):
         request.extend([20, 21, 22])
 
 
+class NeedsACard(Echo):
+    needs_weights, accelerator = True, "cuda"
+
+
 class Chatty(Echo):
     def answer(self, request):
         print("a line from the backend")

@@ -16,7 +16,7 @@ def always_draft(monkeypatch):
     monkeypatch.setattr(StepCosts, "draft_cost", lambda *_: DraftCost(0, 1e30))
 
 
-def save_pair(folder, sizes=tiny.SHAPE | {"num_hidden_layers": 4}, taps=(2, 0)):
+def save_pair(folder, sizes=tiny.SHAPE | {"num_hidden_layers": 4}, target_layers=(2, 0)):
     torch.manual_seed(0)
     target = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
     target.lm_head.weight.data[:-2] = 0  # with three possible tokens, a random draft is often right
@@ -28,14 +28,14 @@ def save_pair(folder, sizes=tiny.SHAPE | {"num_hidden_layers": 4}, taps=(2, 0)):
     del weights["embed_tokens.weight"]
     hidden = config.hidden_size
     weights |= {
-        "fc.weight": 0.1 * torch.randn(hidden, len(taps) * hidden),
+        "fc.weight": 0.1 * torch.randn(hidden, len(target_layers) * hidden),
         "hidden_norm.weight": torch.ones(hidden),
     }
     for gain in (weight for weight in weights.values() if weight.ndim == 1):
         gain += 0.2 * torch.randn_like(gain)
     config.architectures, config.block_size = ["DFlashDraftModel"], 6
     config.num_target_layers = sizes["num_hidden_layers"]
-    config.dflash_config = {"mask_token_id": 5, "target_layer_ids": list(taps)}
+    config.dflash_config = {"mask_token_id": 5, "target_layer_ids": list(target_layers)}
     config.save_pretrained(folder / "draft")
     save_file(weights, folder / "draft" / "model.safetensors", {"format": "pt"})
     return folder / "target", folder / "draft"

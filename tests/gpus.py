@@ -44,6 +44,9 @@ class StandIn:
     def free_bytes_of_all(self):
         return [self.total_bytes]
 
+    def total_bytes_of_all(self):
+        return [self.total_bytes]
+
     def pinned(self, length):
         return torch.zeros(length, dtype=torch.int32)
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from sut.engine.config import EngineConfig, NativeConfig
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
-from sut.request import Inbox
+from sut.request import Inbox, Request
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +18,9 @@ logger = logging.getLogger(__name__)
 class Engine(Protocol):
     def serve(self, inbox: Inbox) -> None:
         """Answer requests until the inbox is closed and empty."""
+
+    def generate(self, batch: list[Request]) -> None:
+        """Answer these requests, together if it can."""
 
     def describe(self) -> dict[str, Any]:
         """Facts for the result."""
@@ -30,7 +33,7 @@ def build_engine(config: EngineConfig, files: ModelFiles, watcher: Watcher | Non
     """Loads the weights, and compiles whatever needs it."""
     import torch
 
-    logger.debug("Building the %s engine for %s: %s", config.engine, files.name, config)
+    logger.debug("Building the %s engine for %s.", config.engine, files.name)
     device = config.device
     device.select()
     if isinstance(config, NativeConfig):

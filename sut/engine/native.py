@@ -23,7 +23,7 @@ from sut.engine.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from sut.engine.weights.compressed import CompressedTensors
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
-from sut.request import Inbox
+from sut.request import Inbox, Request
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +59,9 @@ class NativeEngine:
     def serve(self, inbox: Inbox) -> None:
         self.config.device.select()
         self._loop.serve(inbox)
+
+    def generate(self, batch: list[Request]) -> None:
+        self.serve(Inbox.holding(batch))
 
     def describe(self) -> dict[str, Any]:
         config, pages, page_bytes = self.config, self.scheduler.pages, memory.page_bytes(self.config)

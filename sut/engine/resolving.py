@@ -79,14 +79,13 @@ def resolve_config(
 
 def check_memory(config: EngineConfig, files: ModelFiles, replicas: int | None = None) -> None:
     """Refuses now what loading would find too large."""
-    device = config.device
     if isinstance(config, NativeConfig):
-        free = device.replica_bytes(replicas) if replicas else device.free_bytes()
-        memory.kv_pages(config, memory.require_weights(config, config.model, free))
-    elif not replicas:
+        room = config.device.expected_bytes(replicas)
+        memory.kv_pages(config, memory.require_weights(config, config.model, room))
+    else:
         from sut.engine.hf.placement import check_room
 
-        check_room(config, files)
+        check_room(config, files, replicas)
 
 
 def _native_model(options: RunOptions, files: ModelFiles, device: Device, traffic: Traffic) -> ModelConfig:
@@ -120,9 +119,11 @@ def _check_transformers(options: RunOptions, files: ModelFiles, dtype: str, watc
     if options.kv_dtype != "auto" or options.kv_memory:
         watcher.notice("--kv-dtype and --kv-memory have no effect on the transformers engine.")
 
-    from sut.engine.hf.loading import require_causal_model
+    from sut.engine.hf.loading import require_causal_model, require_quantiser
 
     require_causal_model(files)
+    if not options.random_weights:
+        require_quantiser(files)
 
 
 def _native(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,8 @@ from sut.records.result import TRACE_FILE
 from sut.request import DECODINGS, Inbox, Listener, Request
 
 TRACED_SAMPLES, TRACED_TOKENS = 32, 16
+
+logger = logging.getLogger(__name__)
 
 
 class _Tracing(Listener):
@@ -45,30 +48,36 @@ class EngineSUT(SUT):
     def _resolve(cls, setup: Setup, padded_batch: int) -> EngineConfig:
         traffic = Traffic(setup.rules, setup.prompt_lengths, setup.tpot)
         device = cls._device(setup.options)
-        return resolve_config(setup.options, setup.model, device, traffic, setup.watcher, padded_batch)
+        config = resolve_config(setup.options, setup.model, device, traffic, setup.watcher, padded_batch)
+        logger.debug("What will run: %s", config)
+        return config
 
     @classmethod
     def check_setup(cls, setup: Setup) -> None:
         super().check_setup(setup)
+        if any(not method.__module__.startswith("sut.hardware.") for method in (cls.__init__, cls.load)):
+            return  # a subclass may yet change the setup, and `load` refuses the same
         config = cls._resolve(setup, cls.batch_size)
+        setup.watcher.inform(f"The {config.engine} engine would run, in {config.dtype}.")
         if not setup.options.ray_address:  # a cluster's nodes have memory of their own
             check_memory(config, setup.model, setup.options.replicas)
 
     def load(self) -> None:
         config = self._resolve(self.setup, self.batch_size)
         self.engine, self.dtype, self.batch_size = config.engine, config.dtype, config.batch_size
-        self.threads = config.device.threads
+        self._config, self.threads = config, config.device.threads
         if self.engine == "native":
             self.sorts_by_length = False  # there is no padding to save
         self._engine = build_engine(config, self.setup.model, self.setup.watcher)
 
     def generate(self, batch: list[Request]) -> None:
-        self._engine.serve(Inbox.holding(batch))
+        self._engine.generate(batch)
 
     def serve(self, inbox: Inbox) -> None:
         if self.engine == "native":
             self._engine.serve(inbox)
         else:  # batch by batch, through a `generate` that a subclass may have wrapped
+            self._config.device.select()
             super().serve(inbox)
 
     def describe(self) -> dict[str, Any]:

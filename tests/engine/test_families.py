@@ -116,11 +116,28 @@ def test_a_faulty_key_is_named(stated, named):
         read_config({"model_type": "llama"} | stated)
 
 
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"sliding_window": -1},
+        {"sliding_window": 0},
+        {"rope_scaling": False},
+        {"rope_scaling": {"rope_type": "default", "factor": 0, "low_freq_factor": None, "truncate": None}},
+    ],
+)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_odd_ways_of_saying_none_mean_none(family, odd):
+    config = read_config({"model_type": family, "sliding_window": None} | odd)
+    assert (any(config.windows), config.rope.rope_type) == (False, "default")
+
+
 @pytest.mark.parametrize("family", tiny.CONFIGS | tiny.OFFICIAL_CONFIGS)
 def test_sizes_are_read_without_transformers_as_it_reads_them(tmp_path, family):
     config = (tiny.CONFIGS | tiny.OFFICIAL_CONFIGS)[family]()
     config.save_pretrained(tmp_path)
     files = ModelFiles(str(tmp_path))
     found = files.vocab_size, files.context, files.eos
-    assert found == (config.vocab_size, config.max_position_embeddings, {config.eos_token_id})
+    stretched = {"llama-linear-biased": 2 * 512, "llama-dynamic": 2 * 512, "gpt-oss": 32 * 4096}
+    context = stretched.get(family, config.max_position_embeddings)
+    assert found == (config.vocab_size, context, {config.eos_token_id})
     assert "config" not in vars(files)

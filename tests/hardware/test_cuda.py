@@ -108,7 +108,7 @@ def test_lower_precisions_mostly_agree_with_float32(load, gpu, lean, dtype, kv_d
 def test_speculation_and_sampling_give_the_cpus_tokens_and_rounds(
     load, tmp_path, always_draft, kind, decoding
 ):
-    target, draft = drafts.save_pair(tmp_path, LEAN | {"num_hidden_layers": 3}, taps=(0, 1))
+    target, draft = drafts.save_pair(tmp_path, LEAN | {"num_hidden_layers": 3}, target_layers=(0, 1))
     rules, draft = StopRules(10, decoding=decoding), str(draft) if kind == "dflash" else kind
     prompts = [PROMPTS[1][:60], PROMPTS[2][:5]]
     sut = load(target, rules, draft=draft, batch_size=2)
@@ -324,3 +324,12 @@ def test_check_gpu_asks_server_for_85_percent_of_offline(tmp_path):
     assert (offline["samples"], server["scenario"]) == (200, "Server")
     assert server["options"]["target_qps"] == pytest.approx(0.85 * offline["samples_per_second"])
     assert result.returncode == {"valid": 0, "invalid": 1}[server["status"]]
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_checking_takes_no_context_on_the_gpu(load, gpu, tiny_llama, engine):
+    gpu.select = gpu.free_bytes = gpu.free_bytes_of_all = None
+    gpu.total_bytes, gpu.total_bytes_of_all = 10**5, lambda: [10**5] * 2
+    setup = Setup(RunOptions(engine=engine), ModelFiles(str(tiny_llama)), RULES, np.array([70]))
+    with pytest.raises(InputError, match="the weights need"):
+        CudaSUT.check_setup(setup)

@@ -39,6 +39,12 @@ def options(tiny_llama, tiny_dataset, tmp_path):
         ({"config": {"num_key_value_heads": 4}}, "must divide"),
         ({"config": {"model_type": "vit"}}, "not a causal language model"),
         ({"config": {"quantization_config": {"transform_config": {"u": 1}}}}, "transform_config"),
+        ({"config": {"quantization_config": {"quant_method": "gptq", "bits": 4}}}, "cannot be loaded"),
+        ({"config": {"model_type": "gpt2", "n_embd": 50, "hidden_size": 50}}, "cannot be built"),
+        (
+            {"random_weights": True, "engine": "transformers", "config": {"vocab_size": 10**10}},
+            "weights need",
+        ),
         ({"kv_memory": 1e-4}, "The longest sample"),
         (
             {"random_weights": True, "config": {"num_hidden_layers": 10**7, "hidden_size": 6144}},
@@ -76,7 +82,7 @@ def test_check_gives_each_replica_its_share_of_memory(options, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda *_: 40 * 2**30)
     alone = options({"num_hidden_layers": 2000, "hidden_size": 6144}, random_weights=True, threads=1)
     assert sut.check(alone).device == "cpu"
-    with pytest.raises(sut.InputError, match=r"weights need 22\.5 GiB, and 20\.0 GiB are free"):
+    with pytest.raises(sut.InputError, match=r"weights need 22\.5 GiB, and 19\.8 GiB are free"):
         sut.check(replace(alone, replicas=2))
 
 
@@ -99,6 +105,8 @@ def test_a_run_refuses_before_it_fetches_weights(smol, tiny_dataset, tmp_path, m
         sut.run(sut.RunOptions(**usual))
     with pytest.raises(sut.InputError, match="The longest sample"):
         sut.run(sut.RunOptions(**usual, kv_memory=1e-4))
+    with pytest.raises(sut.InputError, match="needs 4096 GPUs"):
+        sut.run(sut.RunOptions(**usual | {"device": "tests.backends:NeedsACard"}, replicas=4096))
 
 
 def test_the_hub_tells_the_weights_format_with_no_download(smol, monkeypatch):
@@ -107,3 +115,19 @@ def test_the_hub_tells_the_weights_format_with_no_download(smol, monkeypatch):
     monkeypatch.setattr(files, "_download", None)
     files.check_weights()
     assert files.has_safetensors
+
+
+def test_check_refuses_a_default_folder_that_cannot_be_made(options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "results").write_text("a file")
+    with pytest.raises(sut.InputError, match="Cannot write results"):
+        sut.check(options(out=None))
+
+
+def test_a_subclass_that_changes_its_setup_is_not_judged_by_the_flags(options, monkeypatch):
+    class Fp8AsInt8(sut.CpuSUT):
+        def __init__(self, setup):
+            super().__init__(replace(setup, options=replace(setup.options, dtype="int8")))
+
+    monkeypatch.setattr("tests.backends.Fp8AsInt8", Fp8AsInt8, raising=False)
+    assert sut.check(options(device="tests.backends:Fp8AsInt8", dtype="fp8")).rows == 24

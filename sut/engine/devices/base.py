@@ -70,8 +70,8 @@ class Device(ABC):
     def free_bytes(self) -> int: ...
 
     @abstractmethod
-    def replica_bytes(self, replicas: int) -> int:
-        """The most that each of so many replicas will find free."""
+    def expected_bytes(self, replicas: int | None) -> int:
+        """The most that a run, or each of its replicas, will find free. Asking takes none of it."""
 
     # Loading and running.
 

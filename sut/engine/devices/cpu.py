@@ -13,6 +13,8 @@ from sut.engine.models.config import ModelConfig
 from sut.engine.tracing import cpu_trace
 from sut.progress import Watcher
 
+REPLICA_BYTES = 200 * 2**20  # the least that Python and torch take, in each replica's process
+
 
 class Cpu(Device):
     name = "the CPU"
@@ -51,8 +53,8 @@ class Cpu(Device):
     def free_bytes(self) -> int:
         return host.available_memory()
 
-    def replica_bytes(self, replicas: int) -> int:
-        return self.free_bytes() // replicas
+    def expected_bytes(self, replicas: int | None) -> int:
+        return max(self.free_bytes() // replicas - REPLICA_BYTES, 0) if replicas else self.free_bytes()
 
     def kernels(
         self, model: ModelConfig, dtype: str, kv_dtype: str, stored_int4: bool, greedy: bool, watcher: Watcher

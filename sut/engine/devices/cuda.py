@@ -96,8 +96,8 @@ class Cuda(Device):
         self.select()
         return self.gpu.free_bytes()
 
-    def replica_bytes(self, replicas: int) -> int:
-        # Each has a GPU of its own. Asking what is free there would leave this process holding some of it.
+    def expected_bytes(self, replicas: int | None) -> int:
+        # Asking what is free would leave this process with a context on the GPU, beside the run's own.
         return self.gpu.total_bytes
 
     def select(self) -> None:

@@ -18,6 +18,21 @@ def require_causal_model(files: ModelFiles) -> None:
         raise InputError(f"{files.name} is a {files.config.model_type} model, not a causal language model.")
 
 
+def require_quantiser(files: ModelFiles) -> None:
+    """Refuses a quantised checkpoint whose library is not installed."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    if stated := files.settings.get("quantization_config"):
+        try:
+            AutoHfQuantizer.from_config(dict(stated), pre_quantized=True).validate_environment(
+                device_map=None
+            )
+        except ImportError as error:
+            raise InputError(f"The weights of {files.name} cannot be loaded: {first_line(error)}") from error
+        except Exception:  # the rest depends on the arguments of loading, which will name it
+            return
+
+
 def load_model(files: ModelFiles, dtype: str, random_weights: bool = False, **placement: Any) -> Any:
     """`placement` goes to `from_pretrained`: device_map, attn_implementation."""
     transformers.utils.logging.disable_progress_bar()

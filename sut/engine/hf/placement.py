@@ -1,9 +1,9 @@
-"""Puts a transformers model on one GPU, or over several when it does not fit one."""
+"""Finds room for a transformers model: on one GPU, or over several when it does not fit one."""
 
 from __future__ import annotations
 
 import importlib.util
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -13,27 +13,29 @@ from sut.engine.config import EngineConfig
 from sut.engine.devices.cuda import Cuda
 from sut.engine.hf.loading import load_model
 from sut.engine.kernels.cuda.gpu import Gpu
-from sut.model_files import ModelFiles
+from sut.model_files import ModelFiles, first_line
 
 WEIGHT_SHARE = 0.85  # of a GPU's free memory. The rest is for a batch's KV cache and activations.
 
 
-class Placement(NamedTuple):
-    attention: dict[str, Any]  # for `from_pretrained`
-    blocks: dict[str, int] | None  # a GPU for each block, or None if all fit on one
-
-
-def place(files: ModelFiles, dtype: str, random_weights: bool, device: Cuda) -> Placement:
-    """Reads no weights, though it needs the files of a quantised checkpoint, for their size."""
+def _outline(files: ModelFiles, dtype: str, random_weights: bool) -> tuple[Any, int]:
+    """The model without values, and the bytes that it will take. A quantised one is sized by its files."""
     outline = load_model(files, dtype, random_weights=True, device_map="meta")
-    attention, needed = _best_attention(outline, dtype, device.gpu), outline.get_memory_footprint()
     if files.settings.get("quantization_config") and not random_weights:
-        needed = sum(path.stat().st_size for path in files.weight_files)
-    free = [device.free_bytes()]
+        return outline, sum(path.stat().st_size for path in files.weight_files)
+    return outline, outline.get_memory_footprint()
+
+
+def _place(
+    outline: Any, needed: int, dtype: str, device: Cuda, assume_idle: bool = False
+) -> dict[str, int] | None:
+    """A GPU for each block, or None if all fit on one."""
+    gpu = device.gpu
+    free = [gpu.total_bytes if assume_idle else device.free_bytes()]
     if needed > WEIGHT_SHARE * free[0] and device.may_spread:
-        free = device.gpu.free_bytes_of_all()
+        free = gpu.total_bytes_of_all() if assume_idle else gpu.free_bytes_of_all()
     if len(free) == 1 and needed < free[0]:
-        return Placement(attention, None)
+        return None
     blocks = _spread(outline, free) if needed < WEIGHT_SHARE * sum(free) else None
     if blocks is None:
         others = "" if device.may_spread else ", or every GPU with --device cuda"
@@ -42,20 +44,37 @@ def place(files: ModelFiles, dtype: str, random_weights: bool, device: Cuda) -> 
             f"{sum(free) / 2**30:.1f} GiB are free on {len(free)} GPU{'s' * (len(free) > 1)}. "
             f"Use a smaller --dtype or model{others}."
         )
-    return Placement(attention, blocks)
+    return blocks
 
 
-def check_room(config: EngineConfig, files: ModelFiles) -> None:
-    """Refuses a model that fits on no GPUs, unless finding that out would need a download."""
-    sized_by_files = files.settings.get("quantization_config") and not config.random_weights
-    if isinstance(config.device, Cuda) and (files.is_local or not sized_by_files):
-        place(files, config.dtype, config.random_weights, config.device)
+def check_room(config: EngineConfig, files: ModelFiles, replicas: int | None) -> None:
+    """Refuses a model that cannot be built or cannot fit, unless finding that out would need a download."""
+    device, dtype, random_weights = config.device, config.dtype, config.random_weights
+    if files.settings.get("quantization_config") and not (random_weights or files.is_local):
+        return
+    try:
+        outline, needed = _outline(files, dtype, random_weights)
+    except ValueError as error:
+        raise InputError(f"The model {files.name} cannot be built: {first_line(error)}") from error
+    except (RuntimeError, NotImplementedError):  # some models' constructors need real values
+        return
+    if isinstance(device, Cuda):
+        _place(outline, needed, dtype, device, assume_idle=True)
+    # Weights that are used as they are stored stay mapped from their files, and may exceed the memory.
+    elif (random_weights or dtype != files.stored_dtype) and needed > (
+        free := device.expected_bytes(replicas)
+    ):
+        raise InputError(
+            f"In {dtype} the weights need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free. "
+            "Use a smaller --dtype or model."
+        )
 
 
 def load_on_gpus(files: ModelFiles, dtype: str, random_weights: bool, device: Cuda) -> Any:
     # cuDNN's attention builds a plan for each new length, which here means at every token.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    attention, blocks = place(files, dtype, random_weights, device)
+    outline, needed = _outline(files, dtype, random_weights)
+    attention, blocks = _best_attention(outline, dtype, device.gpu), _place(outline, needed, dtype, device)
     if blocks is None:
         if random_weights or importlib.util.find_spec("accelerate"):
             return load_model(files, dtype, random_weights, device_map=device.gpu.device, **attention)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, NonNegativeFloat, PositiveInt
 
@@ -29,7 +29,7 @@ class Family(BaseModel):
     max_position_embeddings: PositiveInt
     # transformers 5 saves the first of these, and version 4 the others.
     rope_parameters: dict[str, Any] | None = None
-    rope_scaling: dict[str, Any] | None = None
+    rope_scaling: dict[str, Any] | Literal[False] | None = None
     rope_theta: float | None = 10000
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: int | None = None
@@ -60,7 +60,10 @@ class Family(BaseModel):
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            windows=windows or (None,) * self.num_hidden_layers,
+            windows=tuple(
+                window if window and window > 0 else None
+                for window in windows or (None,) * self.num_hidden_layers
+            ),
             epsilon=self.rms_norm_eps,
             tied=self.tie_word_embeddings,
             rope=rope,
@@ -80,7 +83,7 @@ class Family(BaseModel):
         original = self.original_max_position_embeddings or stated.get("original_max_position_embeddings")
         return Rope.model_validate(
             {"rope_theta": self.rope_theta}
-            | stated
+            | {key: value for key, value in stated.items() if value is not None or key == "truncate"}
             | {
                 "rope_type": kind,
                 "max_position_embeddings": context,

@@ -11,7 +11,7 @@ class Mistral(Family):
     intermediate_size: PositiveInt = 14336
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
-    sliding_window: PositiveInt | None = 4096
+    sliding_window: int | None = 4096
     layer_types: list[str] | None = None
 
     def to_config(self) -> ModelConfig:

@@ -1,6 +1,6 @@
 """Qwen2 and Qwen3, whose later layers may have a sliding window."""
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import PositiveInt
 
 from qsl import InputError
 from sut.engine.models.config import ModelConfig
@@ -14,7 +14,7 @@ class Qwen2(Family):
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
     use_sliding_window: bool = False
-    sliding_window: NonNegativeInt | None = 4096
+    sliding_window: int | None = 4096
     max_window_layers: int = 28  # the first layer with a window
     layer_types: list[str] | None = None
 
@@ -27,7 +27,7 @@ class Qwen2(Family):
             if len(self.layer_types) != self.num_hidden_layers:
                 raise InputError("In the model's config, layer_types must list num_hidden_layers layers.")
             sliding = [kind == "sliding_attention" for kind in self.layer_types]
-        window = (self.sliding_window or None) if self.use_sliding_window else None
+        window = self.sliding_window if self.use_sliding_window else None
         return tuple(window if slides else None for slides in sliding)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,12 +29,12 @@ class Rope(BaseModel):
     rope_theta: PositiveFloat
     max_position_embeddings: PositiveInt
     original_max_position_embeddings: PositiveInt  # the context before it was stretched
-    factor: PositiveFloat | None = None
+    factor: NonNegativeFloat | None = None
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4
     beta_fast: float | None = None
     beta_slow: float | None = None
-    truncate: bool = True
+    truncate: bool | None = True
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
@@ -42,7 +42,7 @@ class Rope(BaseModel):
     @model_validator(mode="after")
     def _is_complete(self) -> Rope:
         for key in ROPE_TYPES[self.rope_type]:
-            if key not in self.model_fields_set or getattr(self, key) is None:
+            if key not in self.model_fields_set or not getattr(self, key):
                 raise ValueError(f"{self.rope_type} RoPE needs {key}")
         return self
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from sut.hardware.replicas.machine import Machine
 from sut.hardware.replicas.placement import ResourceRequest, place_replicas
 from sut.harness.settings.effective import Settings
 from sut.harness.settings.schedule import Schedule
+from sut.harness.supervision.supervisor import output_folder
 from sut.harness.workloads.benchmark import Benchmark, load_benchmark
 from sut.harness.workloads.prompts import load_prompts
 from sut.harness.workloads.recognition import missing_benchmark
@@ -23,6 +25,8 @@ from sut.options import BenchOptions, GenerateOptions, RunOptions
 from sut.options.run import DEMO
 from sut.progress import Watcher
 from sut.records.result import RUN_FILES, check_folder, title_of
+
+logger = logging.getLogger(__name__)
 
 
 def _workload(benchmark: Benchmark, options: RunOptions) -> Workload:
@@ -62,6 +66,9 @@ class Inputs:
             workload.model.tokenizer  # noqa: B018  One that fails should do so before the run, not after it.
         if workload.size_fault:
             watcher.notice(workload.size_fault)
+        dataset = workload.dataset
+        logger.debug("Benchmark: %s. Model: %s", benchmark.name, workload.model.folder)
+        logger.debug("Dataset: %s, with %d rows. Rules: %s", dataset.path, len(dataset), workload.rules)
         return cls(benchmark, settings, workload)
 
     def setup(self, options: RunOptions, watcher: Watcher, out: Path | None) -> Setup:
@@ -119,30 +126,31 @@ class Check:
         return 1 if self.obstacles or self.ignored_lines else 0
 
 
-def _check_replicas(resources: ResourceRequest, ray_address: str | None, watcher: Watcher) -> None:
-    if ray_address:
+def probe_hardware(sut_class: type[SUT], setup: Setup, resources: ResourceRequest | None) -> None:
+    """The slow checks, which loading makes anyway. They are worth their time only before a download."""
+    watcher, ray_address = setup.watcher, setup.options.ray_address
+    if ray_address:  # this node may have none of the hardware
         check_cluster(ray_address)
         watcher.inform("The cluster's nodes and cards are checked when the run joins it.")
         return
-    for placement in place_replicas(
-        resources, [(Machine.survey(resources.accelerator), resources.replicas)], watcher
-    ):
-        watcher.inform(f"{placement}: {counted(placement.threads, 'thread')}.")
+    if resources:
+        machines = [(Machine.survey(resources.accelerator), resources.replicas)]
+        for placement in place_replicas(resources, machines, watcher):
+            watcher.inform(f"{placement}: {counted(placement.threads, 'thread')}.")
+    sut_class.probe_setup(setup)
 
 
 def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> Check:
     """What `run` would do with these options. Whatever it would refuse raises InputError here too."""
     options, watcher = options or RunOptions(), watcher or Watcher()
-    if options.out:
-        check_folder(options.out, options.overwrite)
+    check_folder(output_folder(options, options.mode), options.overwrite)
     watcher.progress("Reading the model's settings and the dataset")
     device, sut_class = choose_sut(options)
-    if resources := ResourceRequest.of(options, device, sut_class):
-        _check_replicas(resources, options.ray_address, watcher)
+    resources = ResourceRequest.of(options, device, sut_class)
     inputs = Inputs.load(options, watcher)
     model, schedule = inputs.workload.model, inputs.schedule
     inputs.check_against(sut_class, setup := inputs.setup(options, watcher, options.out))
-    sut_class.probe_setup(setup)
+    probe_hardware(sut_class, setup, resources)
     return Check(
         benchmark=inputs.benchmark.name,
         scenario=options.scenario,

@@ -18,7 +18,7 @@ from sut.hardware.replicas.replicated import ReplicatedSUT
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons, invalid_reasons
 from sut.harness.runs import sizing
-from sut.harness.runs.checking import Inputs
+from sut.harness.runs.checking import Inputs, probe_hardware
 from sut.harness.runs.dispatch import Dispatcher
 from sut.harness.runs.division import judge_division
 from sut.harness.runs.scoring import score_run
@@ -58,7 +58,7 @@ class Session:
         self.inputs.check_against(sut_class, silent)
         fetches = sut_class.needs_weights and not (options.random_weights or setup.model.is_local)
         if fetches:
-            sut_class.probe_setup(silent)
+            probe_hardware(sut_class, silent, resources)
         obstacles = self.inputs.schedule.obstacles
         for obstacle in (
             () if options.samples or options.audit_conf or not options.uses_loadgen else obstacles
@@ -69,7 +69,6 @@ class Session:
             setup.model.weight_files  # noqa: B018  A download may take longer than loading is allowed to.
         self._describe_inputs()
         logger.debug("Options: %s", options)
-        logger.debug("Model: %s. Dataset: %s. Rules: %s", setup.model.folder, result.dataset, setup.rules)
 
         reporter.enter(Phase.LOADING, "Loading the model")
         self._sut: SUT = (

@@ -45,6 +45,11 @@ class Gpu:
         """Of each visible GPU."""
         return [torch.cuda.mem_get_info(index)[0] for index in range(torch.cuda.device_count())]
 
+    def total_bytes_of_all(self) -> list[int]:
+        return [
+            torch.cuda.get_device_properties(each).total_memory for each in range(torch.cuda.device_count())
+        ]
+
     def pinned(self, length: int) -> torch.Tensor:
         """Host integers that the GPU copies to and from without the host waiting."""
         return torch.zeros(length, dtype=torch.int32, pin_memory=True)
