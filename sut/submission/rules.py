@@ -67,7 +67,7 @@ def faults_of_inputs(definition: Definition, inputs: Inputs) -> Iterator[str]:
     """Faults that stop even a rehearsal."""
     for obstacle in inputs.schedule.obstacles:
         yield f"The {inputs.settings.scenario} run cannot be VALID. {obstacle}"
-    for line in inputs.settings.ignored_lines:
+    for line in inputs.settings.mistaken_lines:
         yield f"{line} Mend or remove it."
     benchmark, dataset = inputs.benchmark, inputs.workload.dataset
     if inputs.settings.accuracy and not definition.scorer and benchmark.official_scorer:

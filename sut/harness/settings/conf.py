@@ -41,7 +41,7 @@ INTEGER_KEYS = (
     "use_token_latencies",
 )
 # Keys that LoadGen looks up under these scenarios alone.
-_ONLY_IN = {
+ONLY_IN = {
     "target_qps": ("Offline", "Server"),
     "target_latency": ("Server", "SingleStream", "MultiStream"),
     "ttft_latency": ("Server",),
@@ -52,6 +52,7 @@ _ONLY_IN = {
 _LINE = re.compile(
     r"(\S+)\.([^.\s]+)\.([^.\s=]+)(=|[ \t]+=[ \t]+)((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)", re.ASCII
 )
+_VERIFIERS_KEY = re.compile(r"test(?!05)\d\d_")  # read by a compliance test's script. TEST05's are seeds
 _WHOLE = re.compile(r"(0|[1-9]\d{0,19})(\.0*)?")  # a leading zero would make it octal
 
 
@@ -76,6 +77,11 @@ def conf_text(lines: Iterable[Line]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
+def is_whole(value: str) -> bool:
+    """Whether LoadGen reads it as the integer that it appears to be."""
+    return bool((whole := _WHOLE.fullmatch(value)) and int(whole[1]) < 2**64)
+
+
 def read_conf(path: Path) -> list[Line]:
     """The file's settings. Lines that LoadGen would reject or misread are an error."""
     text = read_text(path, MAX_SETTINGS_BYTES)
@@ -92,7 +98,7 @@ def read_conf(path: Path) -> list[Line]:
             continue
         model, scenario, key, sign, value = match.groups()
         lines.append(Line(model, scenario, key, value, number, spaced=sign != "="))
-        if key in INTEGER_KEYS and not ((whole := _WHOLE.fullmatch(value)) and int(whole[1]) < 2**64):
+        if key in INTEGER_KEYS and not is_whole(value):
             faults.append(
                 f"line {number}: LoadGen would misread {value[:200]}. Write a plain 64-bit integer."
             )
@@ -101,12 +107,27 @@ def read_conf(path: Path) -> list[Line]:
     return lines
 
 
+def lines_for(lines: list[Line], model: str, scenario: str) -> dict[str, list[Line]]:
+    """For each key, the lines that cover this run. The first is the one that LoadGen takes."""
+    found: dict[str, list[Line]] = {}
+    for line in sorted(_last(lines).values(), key=lambda line: (line.scenario == "*", line.model == "*")):
+        if line.model in ("*", model) and line.scenario in ("*", scenario) and not _mend(line, model)[0]:
+            found.setdefault(line.key, []).append(line)
+    return found
+
+
+def _last(lines: list[Line]) -> dict[str, Line]:
+    """Of the lines with one name, LoadGen keeps the last."""
+    return {line.name: line for line in lines if line.spaced}
+
+
 def ignored_lines(lines: list[Line], model: str, other_names: Iterable[str] = ()) -> Iterator[str]:
-    """Lines that look meant for this model and have no effect. Lines for other models are no fault."""
+    """Lines that look meant for this model and that LoadGen never takes. An audit.config's model is *."""
     spellings = {spelling(name) for name in (model, *other_names)}
-    last = {line.name: line for line in lines if line.spaced}
+    last = _last(lines)
     for line in lines:
-        if line.model != "*" and spelling(line.model) not in spellings:
+        name = f"{line.model}-interactive" if line.scenario.lower() == "interactive" else line.model
+        if line.model != "*" and not spellings & {spelling(line.model), spelling(name)}:
             continue
         causes, meant = _mend(line, model)
         if causes:
@@ -121,17 +142,21 @@ def _mend(line: Line, model: str) -> tuple[list[str], Line | None]:
     causes = [] if line.spaced else ["LoadGen needs spaces around the ="]
     name, scenario, key = line.model, _closest(line.scenario, SCENARIOS), line.key
     if name not in ("*", model):
-        causes.append(f"LoadGen calls this model {model}, not {name}")
+        causes.append(
+            "LoadGen takes only the lines of an audit.config whose model is *"
+            if model == "*"
+            else f"LoadGen calls this model {model}, not {name}"
+        )
         name = model
     if scenario != line.scenario:
         causes.append(f"LoadGen knows no scenario {line.scenario}")
         if line.scenario.lower() == "interactive" and model != "*":
             name, scenario = f"{model.removesuffix('-interactive')}-interactive", "Server"
-    if key not in REAL_KEYS + INTEGER_KEYS and not re.match(r"test\d\d_", key):
+    if key not in REAL_KEYS + INTEGER_KEYS and not _VERIFIERS_KEY.match(key):
         causes.append(f"LoadGen reads no key {key} from this file")
         key = _closest(key, REAL_KEYS + INTEGER_KEYS)
-    if scenario and scenario not in ("*", *_ONLY_IN.get(key, SCENARIOS)):
-        return [*causes, f"{key} counts only in {' and '.join(_ONLY_IN[key])}"], None
+    if scenario and scenario not in ("*", *ONLY_IN.get(key, SCENARIOS)):
+        return [*causes, f"{key} counts only in {' and '.join(ONLY_IN[key])}"], None
     return causes, Line(name, scenario, key, line.value) if scenario and key else None
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import mlperf_loadgen as loadgen
 
 from qsl import InputError
-from sut.harness.settings.conf import Line, conf_text, ignored_lines, read_conf
+from sut.harness.settings.conf import Line, conf_text, ignored_lines, lines_for, read_conf
+from sut.harness.settings.effects import Effects, Override
 from sut.harness.workloads.benchmark import Benchmark
 from sut.options import RunOptions
 from sut.progress import Watcher
@@ -40,6 +41,14 @@ _FIXED_BY_RULES = (
     "tpot_latency",
     "ttft_latency",
 )
+# LoadGen reads these in every scenario, and uses each in one.
+_USED_IN = {
+    "server_target_latency_ns": "Server",
+    "server_target_latency_percentile": "Server",
+    "single_stream_target_latency_percentile": "SingleStream",
+    "tpot_latency": "Server",
+    "ttft_latency": "Server",
+}
 _SEEDS = ("qsl_rng_seed", "sample_index_rng_seed", "schedule_rng_seed")
 _ROUND_SEEDS = {
     "v6.0": (2465351861681999779, 14276810075590677512, 3936089224930324775),
@@ -57,13 +66,46 @@ def conf_file(lines: list[Line]) -> Iterator[str]:
         yield file.name
 
 
+def _flag_overrides(options: RunOptions) -> dict[str, Override]:
+    """What `Settings._apply_flags` sets, in a conf file's keys and units."""
+    values: dict[str, dict[str, float]] = {}
+    if rate := options.target_qps:
+        one_at_a_time = options.scenario == "SingleStream"
+        values["--target-qps"] = {"target_latency": 1000 / rate} if one_at_a_time else {"target_qps": rate}
+    if options.min_duration is not None:
+        values["--min-duration"] = {"min_duration": round(options.min_duration * 1000)}
+    if options.ttft:
+        values["--ttft"] = {"ttft_latency": options.ttft}
+    if options.tpot:
+        values["--tpot"] = {"tpot_latency": options.tpot}
+    if options.samples:
+        values["--samples"] = _trial_settings(options.samples)
+    return {key: Override(flag, value) for flag, keys in values.items() for key, value in keys.items()}
+
+
+def _trial_settings(samples: int) -> dict[str, float]:
+    """Each row exactly once, in any scenario."""
+    return {
+        "min_query_count": samples,
+        "performance_sample_count_override": samples,
+        "performance_issue_unique": 1,
+        "min_duration": 0,
+        "max_duration": 0,
+        "max_query_count": 0,
+        "accuracy_sample_count_override": 0,
+        "sample_concatenate_permutation": 0,
+        "performance_issue_same": 0,
+    }
+
+
 class Settings:
     def __init__(self, benchmark: Benchmark, options: RunOptions, watcher: Watcher) -> None:
         self._watcher = watcher
         suffix = "-interactive" if options.scenario == "Interactive" else ""
         self.scenario = "Server" if suffix else options.scenario  # as LoadGen calls it
         self.model = (benchmark.loadgen_name or benchmark.name) + suffix
-        self.ignored_lines: list[str] = []
+        self.mistaken_lines: list[str] = []  # which LoadGen takes in no run
+        self.ignored_lines: list[str] = []  # those, and any others that fail to do what they say
         self.token_latencies = benchmark.token_latencies
         self.test = test = loadgen.TestSettings()
         test.scenario = getattr(loadgen.TestScenario, self.scenario)
@@ -78,28 +120,55 @@ class Settings:
         for scenario, limits in benchmark.latency.items():
             if scenario == options.scenario:
                 test.ttft_latency, test.tpot_latency = round(limits.ttft_ms * MS), round(limits.tpot_ms * MS)
-        if benchmark.user_conf:
-            self._apply(benchmark.user_conf, self.model)
+        own_lines = self._apply(benchmark.user_conf, self.model) if benchmark.user_conf else []
         self._prescribed = {name: getattr(test, name) for name in (*_FIXED_BY_RULES, *_FLOORS)}
         names = [name + suffix for name in (benchmark.name, benchmark.checker_name, *benchmark.variants)]
         self._user_lines = self._apply(options.user_conf, self.model, names) if options.user_conf else []
         self._apply_flags(options)
-        self.audit = self._apply(options.audit_conf, "*") if options.audit_conf else None
+        self.audit = (
+            self._apply(options.audit_conf, "*", [self.model, *names]) if options.audit_conf else None
+        )
         if options.audit_conf and self.accuracy != options.accuracy:
             watcher.notice(f"{options.audit_conf} makes this a run in {self.mode} mode.")
         if not options.audit_conf and Path("audit.config").exists():
             watcher.notice("The audit.config in this folder is not used. To use it, give --audit-conf.")
+        self._judge_effects(options, benchmark.user_conf, own_lines)
         self._check(options)
 
     def _apply(self, path: Path, model: str, other_names: Sequence[str] = ()) -> list[Line]:
         lines = read_conf(path)
         for fault in ignored_lines(lines, model, other_names):
-            self.ignored_lines.append(f"{path}: {fault}")
-            self._watcher.notice(self.ignored_lines[-1])
+            self.mistaken_lines.append(f"{path}: {fault}")
+            self._report_ignored(self.mistaken_lines[-1])
+        for line in lines_for(lines, model, self.scenario).get("mode", [])[:1]:
+            if float(line.value) > 3:  # LoadGen would log an error in the next test
+                raise InputError(f"{path}, line {line.number}: LoadGen has no mode {line.value}.")
         with conf_file(lines) as clean:
             if self.test.FromConfig(clean, model, self.scenario, 2) != 0:
                 raise InputError(f"LoadGen refuses {path}.")
         return lines
+
+    def _report_ignored(self, message: str) -> None:
+        self.ignored_lines.append(message)
+        self._watcher.notice(message)
+
+    def _judge_effects(self, options: RunOptions, own_conf: Path | None, own_lines: list[Line]) -> None:
+        effects, audit = Effects(self.test, self.scenario, self.accuracy), self.audit or []
+        later = _flag_overrides(options) | {
+            key: Override("the audit.config", float(lines[0].value))
+            for key, lines in lines_for(audit, "*", self.scenario).items()
+        }
+        for path, idle_lines in (
+            # The benchmark's lines are there to be overridden.
+            (own_conf, [idle for idle in effects.idle_lines(own_lines, self.model, {}) if not idle.expected]),
+            (options.user_conf, effects.idle_lines(self._user_lines, self.model, later)),
+            (options.audit_conf, effects.idle_lines(audit, "*", {})),
+        ):
+            for idle in sorted(idle_lines, key=lambda idle: idle.line.number):
+                (self._watcher.inform if idle.expected else self._report_ignored)(f"{path}: {idle}")
+        models = {line.model for line in self._user_lines}
+        if models and not (models & {"*", self.model} or self.mistaken_lines):
+            self._watcher.notice(f"{options.user_conf} has no line for {self.model}, so it has no effect.")
 
     def _apply_flags(self, options: RunOptions) -> None:
         test = self.test
@@ -112,12 +181,9 @@ class Settings:
             test.ttft_latency = round(options.ttft * MS)
         if options.tpot:
             test.tpot_latency = round(options.tpot * MS)
-        if options.samples:  # each row exactly once, in any scenario
-            test.min_query_count = test.performance_sample_count_override = options.samples
-            test.min_duration_ms = test.max_duration_ms = test.max_query_count = 0
-            test.accuracy_sample_count_override = 0
-            test.performance_issue_unique = True
-            test.sample_concatenate_permutation = test.performance_issue_same = False
+        if options.samples:
+            for key, value in _trial_settings(options.samples).items():
+                setattr(test, f"{key}_ms" if key.endswith("_duration") else key, value)
 
     def _check(self, options: RunOptions) -> None:
         test = self.test
@@ -190,7 +256,8 @@ class Settings:
     @property
     def deviations(self) -> list[str]:
         """The settings that a conf file or a flag has changed from the benchmark's own values."""
-        changed = [name for name in _FIXED_BY_RULES if getattr(self.test, name) != self._prescribed[name]]
+        used = [name for name in _FIXED_BY_RULES if _USED_IN.get(name, self.scenario) == self.scenario]
+        changed = [name for name in used if getattr(self.test, name) != self._prescribed[name]]
         shortened = [name for name in _FLOORS if getattr(self.test, name) < self._prescribed[name]]
         return shortened + changed
 
