@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from decimal import Decimal
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +18,13 @@ def figure(value: float) -> str:
     if abs(value) >= 100:
         return f"{value:,.0f}"
     return np.format_float_positional(value, precision=3, fractional=False, trim="-")
+
+
+def in_full(value: float) -> str:
+    """For a setting or a limit, whose digits all count. Only an absurd size gets an exponent."""
+    if not 1e-9 <= abs(value) < 1e15:
+        return f"{value:g}"
+    return f"{Decimal(f'{value:.10g}'):,f}"
 
 
 def queries(count: float) -> str:

@@ -16,7 +16,18 @@ TOKENS = array("i", [5, 6])
 
 
 def run_test(
-    out, scenario, lines=(), *, accuracy=False, rows=20, first=None, rest=None, tokens=2, workers=8, **conf
+    out,
+    scenario,
+    lines=(),
+    *,
+    accuracy=False,
+    rows=20,
+    first=None,
+    rest=None,
+    tokens=2,
+    workers=8,
+    audit=None,
+    **conf,
 ):
     """`first` and `rest` give the seconds until the n-th query's first token, and from then to its end."""
     out.mkdir(parents=True, exist_ok=True)
@@ -26,6 +37,8 @@ def run_test(
     settings.scenario = getattr(loadgen.TestScenario, scenario)
     settings.mode = loadgen.TestMode.AccuracyOnly if accuracy else loadgen.TestMode.PerformanceOnly
     assert settings.FromConfig(str(out / "user.conf"), "model", scenario, 2) == 0
+    if audit:
+        (out / "audit.config").write_text("".join(f"*.*.{key} = {value}\n" for key, value in audit.items()))
     logs.enable_trace, logs.log_output.outdir = False, str(out)
     numbers, address = itertools.count(), TOKENS.buffer_info()[0]
 
@@ -44,7 +57,7 @@ def run_test(
 
         sut = loadgen.ConstructSUT(issue, lambda: None)
         qsl = loadgen.ConstructQSL(rows, rows, lambda _: None, lambda _: None)
-        loadgen.StartTestWithLogSettings(sut, qsl, settings, logs, "")
+        loadgen.StartTestWithLogSettings(sut, qsl, settings, logs, str(out / "audit.config") if audit else "")
     loadgen.DestroyQSL(qsl)
     loadgen.DestroySUT(sut)
     return out

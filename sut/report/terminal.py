@@ -6,7 +6,7 @@ from sut.harness.logs.explain import Explanation
 from sut.records.result import RunResult
 from sut.report.layout import inert, table
 from sut.report.scores import score_rows
-from sut.wording import duration, figure
+from sut.wording import duration, figure, in_full
 
 
 def _speed_rows(run: RunResult | Explanation, limits_ms: Mapping[str, float | None]) -> list[tuple[str, str]]:
@@ -18,7 +18,7 @@ def _speed_rows(run: RunResult | Explanation, limits_ms: Mapping[str, float | No
     for name in ("ttft", "tpot"):
         if {f"{name}_p50", f"{name}_p99"} <= run.latency_ms.keys():
             median, worst = run.latency_ms[f"{name}_p50"], run.latency_ms[f"{name}_p99"]
-            limit = f" (limit {limits_ms[name]:,g})" if limits_ms.get(name) else ""
+            limit = f" (limit {in_full(most)})" if (most := limits_ms.get(name)) else ""
             rows.append((name.upper(), f"median {median:,.1f} ms, p99 {worst:,.1f} ms{limit}"))
     if run.scenario == "SingleStream" and "latency_p90" in run.latency_ms:
         rows.append(("Latency", f"p90 {run.latency_ms['latency_p90']:,.1f} ms"))
@@ -60,5 +60,5 @@ def explanation_summary(explanation: Explanation) -> str:
     rows += _speed_rows(explanation, explanation.limits_ms)
     rows += [("Note", note) for note in explanation.notes]
     verdict = {True: "VALID", False: "INVALID", None: "NO VERDICT"}[explanation.valid]
-    what = ", ".join(filter(None, [explanation.scenario, explanation.mode]))
+    what = ", ".join(filter(None, [explanation.scenario, explanation.mode, explanation.compliance_test]))
     return inert(table(f"{verdict}: {what}" if what else verdict, rows))  # it quotes any log

@@ -13,6 +13,7 @@ from accuracy.log import LOG_NAME, Entry, read_entries
 from accuracy.payload import TOKEN_DTYPES, count_fault, find_token_dtype, first_token_fault
 from qsl import InputError
 from qsl.files import user_path
+from sut.harness.logs.audit import LOG_SEED
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons
 from sut.harness.runs.running import run
@@ -30,7 +31,7 @@ DETAIL_LOG = "mlperf_log_detail.txt"
 TEXT_LOGS = ("mlperf_log_summary.txt", DETAIL_LOG)
 _SHARED = {
     "mode": 2,
-    "accuracy_log_rng_seed": 720381539243781796,
+    "accuracy_log_rng_seed": LOG_SEED,
     "min_duration": 0,
     "sample_concatenate_permutation": 0,
 }

@@ -99,6 +99,11 @@ class DetailLog:
         return {name: ms for name, ms in found.items() if ms is not None}
 
     @property
+    def has_detail(self) -> bool:
+        """False where the values come from a summary alone."""
+        return "loadgen_version" in self.values
+
+    @property
     def too_short(self) -> bool:
         return self.values.get("result_min_duration_met") is False
 

@@ -10,14 +10,15 @@ from accuracy.log import EmptyLog, TruncatedLog, read_entries
 from qsl import InputError
 from qsl.files import user_path
 from qsl.wording import counted
+from sut.harness.logs.audit import AUDIT_WARNING, JUDGED_BY_ANSWERS, compliance_test
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.files import find_logs
 from sut.harness.logs.findings import Finding, conf_value, error_findings, invalid_findings, limits_ms
+from sut.harness.logs.notes import performance_notes
 from sut.harness.logs.rerun import forecast
 from sut.harness.logs.summary import read_summary
 from sut.records.result import RunResult
 
-OFFICIAL_DURATION_MS = 600_000
 MOST_WARNINGS = 5
 _SAME_IN_BOTH_LOGS = ("result_validity", "result_max_latency_ns")
 _ACCURACY_LOG_STATES: dict[type, str] = {TruncatedLog: "truncated", EmptyLog: "empty"}
@@ -37,6 +38,7 @@ class Explanation:
     valid: bool | None = None
     scenario: str | None = None
     mode: str | None = None
+    compliance_test: str | None = None
     tokens_per_second: float | None = None
     samples_per_second: float | None = None
     latency_ms: dict[str, float] = field(default_factory=dict)
@@ -103,6 +105,7 @@ def _explain(log: DetailLog, files: dict[str, Path], own_run: RunResult | None) 
     told = Explanation(
         scenario=str(scenario) if scenario else None,
         mode=own_run.mode if own_run else _mode(log),
+        compliance_test=compliance_test(log),
         limits_ms=limits_ms(log),
         files=list(map(str, files.values())),
     )
@@ -124,10 +127,14 @@ def _explain(log: DetailLog, files: dict[str, Path], own_run: RunResult | None) 
             told.rerun = _plan_rerun(told, log, own_run)
         elif own_run and own_run.status == "invalid":  # for a cause that LoadGen does not see
             told.findings = [Finding("failed", reason) for reason in own_run.reasons]
-        told.notes += _performance_notes(told, log, files, own_run)
+        told.notes += performance_notes(told.findings, log, own_run)
     if "accuracy" in files:
         _judge_accuracy_log(told, files["accuracy"], log)
-    told.notes += [f"LoadGen warned: {warning}" for warning in log.warnings[:MOST_WARNINGS]]
+    if told.mode == "accuracy" and told.valid is None:
+        told.notes.insert(0, f"LoadGen gives an accuracy run no verdict.{_how_to_score(told)}")
+    # A performance run's notes have already said what its audit.config means.
+    warnings = [text for text in log.warnings if told.mode != "performance" or AUDIT_WARNING not in text]
+    told.notes += [f"LoadGen warned: {warning}" for warning in warnings[:MOST_WARNINGS]]
     if log.first_damaged_line:
         told.notes.append(
             f"{files['detail']} is not as LoadGen writes it, first on line {log.first_damaged_line}. "
@@ -154,20 +161,30 @@ def _judge_accuracy_run(told: Explanation, log: DetailLog, own_run: RunResult | 
             Finding("accuracy", reason) for reason in own_run.reasons if reason not in told.reasons
         ]
         told.valid = own_run.status == "valid"
-    else:
-        told.notes.append(
-            "LoadGen gives an accuracy run no verdict. `sut score` holds its log to the bounds."
-        )
+
+
+def _how_to_score(told: Explanation) -> str:
+    if told.accuracy_log is None:
+        return " `sut score` needs its accuracy log, which is not beside these logs."
+    scorable = told.accuracy_log == "complete" and not told.findings
+    return " `sut score` holds its log to the bounds." if scorable else ""
 
 
 def _judge_accuracy_log(told: Explanation, path: Path, log: DetailLog) -> None:
+    sampled = told.compliance_test not in (None, "TEST04")  # the test is judged by some of its answers
     needed = told.mode != "performance"
     try:
         answered = len({entry.qsl_idx for entry in read_entries(path)})
     except InputError as error:
         told.accuracy_log = _ACCURACY_LOG_STATES.get(type(error), "broken")
-        if told.accuracy_log == "truncated" or (told.accuracy_log == "empty" and told.mode is None):
+        if told.accuracy_log == "truncated" and not needed:
+            if sampled:
+                told.notes.append(f"{path} was truncated for submission, so it cannot be checked again.")
+        elif told.accuracy_log == "truncated" or (told.accuracy_log == "empty" and told.mode is None):
             told.notes.append(str(error))
+        elif sampled:
+            state = f"is {told.accuracy_log}, so {told.compliance_test} cannot be checked"
+            told.findings.append(Finding("accuracy_log", f"{path} {state}. Run the test again."))
         elif needed:
             told.findings.append(Finding("accuracy_log", str(error)))
         return
@@ -177,11 +194,15 @@ def _judge_accuracy_log(told: Explanation, path: Path, log: DetailLog) -> None:
     if needed and answered < expected:
         reason = f"The accuracy log answers {answered:,} of {counted(expected, 'sample')}."
         told.findings.append(Finding("accuracy_log", reason, answered, expected))
-    elif needed:
+    elif needed or sampled:
         told.notes.append(f"The accuracy log is whole, and answers {counted(answered, 'sample')}.")
 
 
 def _plan_rerun(told: Explanation, log: DetailLog, own_run: RunResult | None) -> Rerun:
+    if told.compliance_test in JUDGED_BY_ANSWERS and not any(
+        finding.check in ("error", "unfinished") for finding in told.findings
+    ):
+        return Rerun([], None, None)
     changes = {key: value for finding in told.findings for key, value in finding.changes.items()}
     model = own_run.settings.get("loadgen_model", "*") if own_run else "*"  # the logs do not name it
     lines = [f"{model}.{told.scenario}.{key} = {conf_value(value)}" for key, value in changes.items()]
@@ -189,45 +210,3 @@ def _plan_rerun(told: Explanation, log: DetailLog, own_run: RunResult | None) ->
         return Rerun(lines, *forecast(log, changes))
     except KeyError:  # the test ended before it logged its speed
         return Rerun(lines, None, None)
-
-
-def _performance_notes(
-    told: Explanation, log: DetailLog, files: dict[str, Path], own_run: RunResult | None
-) -> list[str]:
-    values, options = log.values, own_run.options if own_run else {}
-    changed = {key for finding in told.findings for key in finding.changes}
-    checks = {finding.check for finding in told.findings if finding.changes}
-    minimum = values.get("effective_min_duration_ms", OFFICIAL_DURATION_MS)
-    notes = {
-        "LoadGen prints VALID whatever errors it has logged. A run with errors is no pass.": (
-            values.get("result_validity") == "VALID" and not told.valid
-        ),
-        "A line that names the model wins over one with *, so replace the lines that set these keys.": (
-            changed and not own_run
-        ),
-        "This run had --target-qps, which overrides user.conf. Leave it out of the rerun.": (
-            changed & {"target_qps", "target_latency"} and options.get("target_qps")
-        ),
-        "The logs cannot show a rerun's latencies, so this is a first guess. `sut tune` searches.": (
-            any(finding.guess for finding in told.findings)
-        ),
-        "A longer run often reaches a higher speed. If it ends early again, repeat this step.": (
-            told.scenario == "Offline"
-            and "min_duration" in checks
-            and values["result_max_latency_ns"] / 1e6 < minimum / 2
-        ),
-        "This was a trial (--samples), which is not meant to be VALID.": options.get("samples"),
-        "An audit.config applied, and overrides user.conf. TEST06's short Server run is always INVALID.": (
-            changed and any("Audit Config" in warning for warning in log.warnings)
-        ),
-        f"The minimum duration was {minimum / 1000:,g} s. A submission needs 600 s.": (
-            minimum < OFFICIAL_DURATION_MS
-        ),
-        "Tokens/s is LoadGen's inference from a fixed number of tokens for each sample.": any(
-            key.startswith("result_inferred_") for key in values
-        ),
-        "The summary breaks off before its count of errors, so there may be some.": (
-            "result_validity" in values and "num_errors" not in values and "detail" not in files
-        ),
-    }
-    return [note for note, applies in notes.items() if applies]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qsl.wording import counted
 from sut.harness.logs import rerun
+from sut.harness.logs.audit import JUDGED_BY_ANSWERS, compliance_test
 from sut.harness.logs.detail import DetailLog
 from sut.harness.settings import early_stopping
-from sut.wording import figure, queries
+from sut.wording import figure, in_full, queries
 
 MOST_ERRORS = 5
 OFFLINE_MARGIN = 1.05  # on top of LoadGen's own slack
@@ -87,7 +88,12 @@ def error_findings(log: DetailLog) -> list[Finding]:
     if (others := len(log.errors) - MOST_ERRORS) > 0:
         findings.append(Finding("error", f"LoadGen logged {counted(others, 'other error')}.", others, 0))
     if not log.errors and (errors := log.values.get("num_errors")):
-        reason = f"The summary counts errors: {errors:,}. Only mlperf_log_detail.txt says what they were."
+        where = (
+            "The detail log lacks them"
+            if log.has_detail
+            else "Only mlperf_log_detail.txt says what they were"
+        )
+        reason = f"The summary counts errors: {errors:,}. {where}."
         findings.append(Finding("error", reason, errors, 0))
     return findings
 
@@ -106,7 +112,14 @@ def invalid_findings(log: DetailLog) -> list[Finding]:
         findings = [*diagnose(log), *_ended_early(log)]
     except KeyError:  # the user gave only part of a summary, without the figures
         findings = []
+    if compliance_test(log) in JUDGED_BY_ANSWERS:  # its audit.config fixes the count, and it may be INVALID
+        findings = list(map(_without_advice, findings))
     return findings or _bare_findings(log)
+
+
+def _without_advice(finding: Finding) -> Finding:
+    advice = _setting(finding.changes, "Try" if finding.guess else "Set")
+    return replace(finding, reason=finding.reason.removesuffix(advice).strip(), changes={}, guess=False)
 
 
 def _bare_findings(log: DetailLog) -> list[Finding]:
@@ -142,8 +155,8 @@ def _too_short(log: DetailLog, cause: str, changes: dict[str, float]) -> Finding
     seconds, least = rerun.seconds_counted(log), log.values["effective_min_duration_ms"] / 1000
     if seconds is not None and seconds >= least:  # a summary's rates have only two decimals
         seconds = None
-    lasted = "was" if seconds is None else f"lasted {math.floor(1000 * seconds) / 1000:,g} s,"
-    reason = f"The run {lasted} shorter than its minimum of {least:,g} s{cause}. {_setting(changes)}"
+    lasted = "was" if seconds is None else f"lasted {in_full(math.floor(1000 * seconds) / 1000)} s,"
+    reason = f"The run {lasted} shorter than its minimum of {in_full(least)} s{cause}. {_setting(changes)}"
     return Finding("min_duration", reason.strip(), seconds, least, changes)
 
 
@@ -236,9 +249,14 @@ def _hopeless(log: DetailLog, name: str) -> bool:
     return log.values[_LATENCIES[name][2]] / 1e6 > limits_ms(log)[name] and (name == "ttft" or overlap < 1)
 
 
+def _kept_up(log: DetailLog, missed: list[str]) -> float | None:
+    """A SUT that is late on TPOT may have started more queries than it can carry."""
+    return log.samples_per_second if "tpot" in missed else rerun.served_rate(log)
+
+
 def _lower_rate(log: DetailLog, missed: list[str], percentile: float) -> float:
     """A first guess. How latency falls with load is not in the logs."""
-    sustained = min(log.values["effective_target_qps"], log.samples_per_second or math.inf)
+    sustained = min(log.values["effective_target_qps"], _kept_up(log, missed) or math.inf)
     excess = max(_excess(log, name, percentile) for name in missed)
     return _rounded(sustained / min(max(excess, 1.05), 2))
 
@@ -261,9 +279,9 @@ def _missed_limit(log: DetailLog, name: str, percentile: float, rate: float | No
             "so a lower rate is unlikely to help: the SUT must get faster, or be warmed up first."
         )
         return Finding(name, reason, measured, limit)
-    scheduled, completed = log.values.get("result_scheduled_samples_per_sec"), log.samples_per_second
-    if scheduled and completed and completed < 0.9 * scheduled:
-        reason += f" Queries came at {figure(scheduled)} a second and were completed at {figure(completed)}."
+    if served := rerun.overloaded_rate(log):
+        scheduled = log.values["result_scheduled_samples_per_sec"]
+        reason += f" Queries came at {figure(scheduled)} a second and were served at {figure(served)}."
     changes = _slower(log, rate, percentile)
     return Finding(name, f"{reason} {_setting(changes, 'Try')}", measured, limit, changes, guess=True)
 

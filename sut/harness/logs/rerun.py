@@ -42,6 +42,33 @@ def query_seconds(log: DetailLog) -> float:
     return (log.first("result_mean_query_latency_ns") or log.values["result_mean_latency_ns"]) / 1e9
 
 
+def served_rate(log: DetailLog) -> float | None:
+    """The queries a second that left Server's queue.
+
+    LoadGen's completed rate also counts the time of the last answer, which in a short run is most of it.
+    """
+    completed, count, issuing = log.samples_per_second, queries_issued(log), seconds_counted(log)
+    longest_wait = log.values.get("result_first_token_max_latency_ns")
+    if not (completed and count and issuing and longest_wait):
+        return completed
+    return max(completed, (count - 1) / (issuing + longest_wait / 1e9))
+
+
+def overloaded_rate(log: DetailLog) -> float | None:
+    """The served rate, if it fell clearly behind the arrivals."""
+    served = served_rate(log)
+    return served if served and served < 0.9 * log.values.get("result_scheduled_samples_per_sec", 0) else None
+
+
+def _server_seconds(log: DetailLog, samples: int, rate: float) -> float:
+    """Until the last answer: that of the last query, or of the slowest, which on average comes half-way."""
+    return max(
+        samples / min(rate, overloaded_rate(log) or rate),
+        (samples - 1) / rate + query_seconds(log),
+        samples / rate / 2 + log.values["result_max_latency_ns"] / 1e9,
+    )
+
+
 def _pass_size(log: DetailLog) -> int:
     """Under equal issue, LoadGen rounds its count up to whole passes of this many samples. Otherwise 1."""
     values = log.values
@@ -77,4 +104,4 @@ def forecast(log: DetailLog, changes: Mapping[str, float]) -> tuple[int, float]:
         else:
             count = max(least or values["effective_min_query_count"], duration / pace)
     samples = size * math.ceil(count / size)
-    return samples, samples * pace
+    return samples, _server_seconds(log, samples, rate) if scenario == "Server" else samples * pace

@@ -49,6 +49,10 @@ _NUMBERS = {
         "max_async_queries",
         "min_query_count",
         "max_query_count",
+        "accuracy_log_rng_seed",
+        "accuracy_log_sampling_target",
+        "performance_issue_same",
+        "performance_issue_same_index",
         "performance_issue_unique",
         "performance_sample_count",
     )
