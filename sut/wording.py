@@ -5,26 +5,22 @@ from __future__ import annotations
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from qsl.wording import counted
 
 if TYPE_CHECKING:
     from accuracy import Bound
 
 
-def figure(value: float) -> str:
-    """Three digits, or all those before the point, and never an exponent."""
-    if abs(value) >= 100:
+def figure(value: float, digits: int = 3) -> str:
+    """So many digits, or all those before the point, and never an exponent."""
+    if not abs(value) < 10 ** (digits - 1):
         return f"{value:,.0f}"
-    return np.format_float_positional(value, precision=3, fractional=False, trim="-")
+    return f"{Decimal(f'{value:.{digits}g}'):,f}"
 
 
 def in_full(value: float) -> str:
     """For a setting or a limit, whose digits all count. Only an absurd size gets an exponent."""
-    if not 1e-9 <= abs(value) < 1e15:
-        return f"{value:g}"
-    return f"{Decimal(f'{value:.10g}'):,f}"
+    return figure(value, 10) if 1e-9 <= abs(value) < 1e15 else f"{value:g}"
 
 
 def queries(count: float) -> str:

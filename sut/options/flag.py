@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from qsl import InputError
 from qsl.files import user_path
+from sut.wording import in_full
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Flag:
         if self.within:
             least, most = self.within
             if not least <= value <= most:
-                limit = f"at most {most:g}" if value > most else f"at least {least:g}"
-                raise InputError(f"{self.spelling} must be {limit}, not {value:g}.")
+                limit = f"at most {in_full(most)}" if value > most else f"at least {in_full(least)}"
+                raise InputError(f"{self.spelling} must be {limit}, not {in_full(value)}.")
         return value
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from qsl import InputError
 from qsl.files import user_path
 from sut.records.storage import write_whole
-from sut.wording import figure
+from sut.wording import figure, in_full
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -74,5 +74,5 @@ def template(name: str) -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "abridged": _abridged}
+    environment.filters |= {"figure": figure, "in_full": in_full, "abridged": _abridged}
     return environment.get_template(name)

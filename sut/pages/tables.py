@@ -9,7 +9,7 @@ from typing import Any
 
 from accuracy import Bound, missed_bounds
 from sut.pages.folder import Run
-from sut.wording import bound_text, duration, figure
+from sut.wording import bound_text, duration, figure, in_full
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def headlines(run: Run) -> dict[str, Headline]:
     if result.status == "failed":
         return {}
     if run.tuning and (rate := run.tuning.target_qps):
-        found["Tuned target"] = Headline(rate, f"{rate:,g}", "QPS")
+        found["Tuned target"] = Headline(rate, in_full(rate), "QPS")
     if (speed := result.tokens_per_second) is not None:
         rate_text = f"{figure(result.samples_per_second)} samples/s" if result.samples_per_second else ""
         found["Throughput"] = Headline(speed, f"{speed:,.1f}", "tokens/s", rate_text)

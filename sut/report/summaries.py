@@ -10,6 +10,7 @@ from qsl.wording import counted
 from sut.records.result import RunResult
 from sut.report.layout import columns, inert, table
 from sut.report.terminal import run_rows, run_summary
+from sut.wording import in_full
 
 if TYPE_CHECKING:
     from sut.harness.runs.checking import Check
@@ -44,7 +45,7 @@ def tune_summary(tuning: Tuning, result: RunResult) -> str:
     if tuning.target_qps is None:
         rows = [("Why", reason) for reason in result.reasons]
         return table(f"NO RATE PASSES: {result.title}, {tuning.scenario}", [*rows, ("Files", tuning.out)])
-    rows = [("Target QPS", f"{tuning.target_qps:,.4g}"), ("Bound by", tuning.binding)]
+    rows = [("Target QPS", in_full(tuning.target_qps)), ("Bound by", tuning.binding)]
     if probes := sum(not probe["confirmation"] for probe in tuning.probes):
         rows.append(("Probes", str(probes)))
     rows.append(("To use it", f"--user-conf {Path(tuning.out, 'user.conf')}"))
@@ -74,7 +75,7 @@ def submit_summary(outcome: Submission) -> str:
 
 def generate_summary(answers: list[Answer], result: RunResult) -> str:
     def pace(tokens: float, seconds: float, rate: float) -> str:
-        return f"{round(tokens, 1):,g} new tokens in {seconds:,.2f} s, {rate:,.1f} tokens/s"
+        return f"{in_full(round(tokens, 1))} new tokens in {seconds:,.2f} s, {rate:,.1f} tokens/s"
 
     # A dataset's answers are too many to print.
     shown = [

@@ -1,13 +1,17 @@
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import sut
+import sut.report
+from sut.harness.logs.detail import DetailLog
 from sut.harness.settings.early_stopping import most_late
 from sut.harness.settings.schedule import arrivals
+from sut.harness.tuning.confirming import confirm
 from sut.harness.tuning.search import highest_passing
 
 
@@ -39,6 +43,64 @@ def test_the_search_ends_at_its_bounds():
     assert highest_passing(lambda rate: True, 10, 0.5, 100) == 100
 
 
+class SessionWithCapacity:
+    """Its tests are VALID up to a rate, and write that rate wherever a real one leaves a trace."""
+
+    def __init__(self, out, capacity, error=False):
+        self.out, self.capacity, self.error, self.probes = out, capacity, error, []
+        self.settings = SimpleNamespace(rate=None, limits={"ttft": 1})
+        self.result = SimpleNamespace(out=str(out), samples=459, seconds=1, settings={})
+
+    def test(self):
+        rate = self.result.settings["target_qps"] = self.settings.rate
+        values = {"result_validity": "VALID" if rate <= self.capacity else "INVALID", "rate": rate}
+        entries = [{"key": key, "value": value} for key, value in values.items()]
+        entries += [{"key": "error", "value": "A fault", "is_error": True}] * self.error
+        (self.out / "mlperf_log_detail.txt").write_text("\n".join(map(json.dumps, entries)))
+        (self.out / "requests.jsonl").write_text(str(rate))
+        return DetailLog.read(self.out)
+
+    def confirm(self):
+        return confirm(self, 100, 1, lambda probe: self.probes.append(probe) or probe.passed).values
+
+
+@pytest.mark.parametrize(
+    ("capacity", "runs"), [(99, 2), (93, 3), (85, 5), (90, 5), (70, 7), (83, 7), (20, 11)]
+)
+def test_failed_confirmations_leave_no_gap_and_the_best_run_is_kept(tmp_path, capacity, runs):
+    session = SessionWithCapacity(tmp_path, capacity)
+    log = session.confirm()
+    rate = session.settings.rate
+    assert (log["result_validity"], len(session.probes)) == ("VALID", runs)
+    assert rate <= capacity < min(probe.target_qps for probe in session.probes if probe.missed) < rate / 0.95
+    assert log["rate"] == session.result.settings["target_qps"] == rate
+    assert float((tmp_path / "requests.jsonl").read_text()) == rate
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("capacity", "error", "last"),
+    [(100, False, (100, "VALID")), (0, False, (1, "INVALID")), (0, True, (100, "INVALID"))],
+)
+def test_confirming_ends_at_a_first_pass_at_the_least_rate_or_at_an_error(tmp_path, capacity, error, last):
+    log = SessionWithCapacity(tmp_path, capacity, error).confirm()
+    assert (log["rate"], log["result_validity"]) == last
+
+
+def test_a_high_rate_is_printed_without_an_exponent():
+    result = sut.RunResult(
+        status="valid",
+        benchmark="demo",
+        scenario="Offline",
+        mode="performance",
+        device="cpu",
+        out="",
+        started="",
+        seconds=1,
+    )
+    assert "12,340" in sut.report.tune_summary(sut.Tuning(target_qps=12340.0), result)
+
+
 @pytest.fixture
 def tune(tiny_llama, tiny_dataset, tmp_path):
     def tune(backend, **options):
@@ -53,8 +115,8 @@ def test_a_tuned_server_rate_is_confirmed_and_written(tune, tiny_llama, tiny_dat
     tuning, result = tune("Counter", scenario="Server", ttft=250, target_qps=4000)
     assert (result.status, tuning.binding) == ("valid", "the TTFT limit of 250 ms")
     assert tuning.target_qps < 600  # at which 459 queries leave a backlog of more than 250 ms
-    last = tuning.probes[-1]
-    assert (last["confirmation"], last["passed"], last["target_qps"]) == (True, True, tuning.target_qps)
+    confirmed = [probe["target_qps"] for probe in tuning.probes if probe["confirmation"] and probe["passed"]]
+    assert max(confirmed) == tuning.target_qps
     assert any(probe["abandoned"] for probe in tuning.probes)
     assert (
         json.loads(Path(result.out, "tune.json").read_text())["tokens_per_second"] == result.tokens_per_second

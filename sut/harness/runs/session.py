@@ -28,6 +28,7 @@ from sut.options import RunOptions
 from sut.options.run import SHORT_DTYPES
 from sut.progress import Watcher
 from sut.records.result import RunResult, claim_folder
+from sut.wording import figure, in_full
 
 RETRIES = 3
 
@@ -126,7 +127,7 @@ class Session:
         settings, measured = self.settings, self.measure_rate()
         settings.rate = float(f"{measured * sizing.TARGET_SHARE[self.options.scenario]:.3g}")
         self.reporter.notice(
-            f"Warm-up ran {measured:.3g} samples/s, so the target QPS is set to {settings.rate:.3g}."
+            f"Warm-up ran {figure(measured)} samples/s, so the target QPS is set to {in_full(settings.rate)}."
         )
         self.claim_folder()
         log = self.test()
@@ -135,7 +136,7 @@ class Session:
                 break
             settings.rate = float(f"{1.1 * max(log.samples_per_second, settings.rate or 0):.4g}")
             self.reporter.notice(
-                f"The test ended early, so it was repeated at {settings.rate:.4g} samples/s."
+                f"The test ended early, so it was repeated at {in_full(settings.rate)} samples/s."
             )
             log = self.test()
         return log

@@ -12,7 +12,7 @@ from qsl import InputError
 from qsl.wording import counted
 from sut.harness.settings.early_stopping import fewest_queries, most_late
 from sut.harness.settings.effective import Settings
-from sut.wording import queries
+from sut.wording import figure, in_full, queries
 
 MOST_QUERIES = 20_000_000  # LoadGen builds them all in memory before it starts
 OFFLINE_SLACK = 1.1
@@ -121,11 +121,11 @@ def _condition(settings: Settings, samples: int) -> str:
     if settings.needs_rate:
         return ""
     if settings.scenario == "Server":
-        limits = " and ".join(f"{name.upper()} {1000 * s:g} ms" for name, s in settings.limits.items())
+        limits = " and ".join(f"{name.upper()} {in_full(1000 * s)} ms" for name, s in settings.limits.items())
         late = max(most_late(samples, settings.percentile), 0)
         return f"each limit is missed by at most {queries(late)}: {limits}"
     if not duration:
         return ""
     if settings.scenario == "SingleStream" and settings.timed:  # LoadGen prepares twice what it expects
         samples = max(samples, int(2 * duration * (settings.rate or 0)))
-    return f"the system runs at most {samples / duration:,.4g} samples/s"
+    return f"the system runs at most {figure(samples / duration, 4)} samples/s"

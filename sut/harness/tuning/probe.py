@@ -15,6 +15,7 @@ from sut.harness.settings.effective import FEWEST_VALID
 from sut.harness.settings.schedule import arrivals
 from sut.harness.supervision.messages import Phase
 from sut.records.tuning import Probe
+from sut.wording import in_full
 
 SHARE = 0.1  # a probe lasts at least this share of the real run's duration
 LIMITS = 30  # a probe lasts at least this many latency limits, so that a rate 3% over capacity fails it
@@ -59,7 +60,7 @@ def probe(session: Session, rate: float) -> Probe:
     allowed = max(most_late(full, settings.percentile), 0) * count // full
     times = (arrivals(settings.test.schedule_rng_seed, rate, count) / 1e9).tolist()
     rows = list(itertools.islice(shuffled_rows(session.workload), count))
-    session.reporter.enter(Phase.RUNNING, f"Probing {rate:.4g} queries/s", count)
+    session.reporter.enter(Phase.RUNNING, f"Probing {in_full(rate)} queries/s", count)
     tally, sent = _Tally(settings.limits), 0
     start = next_look = time.perf_counter()
     while sent < count:

@@ -1,7 +1,7 @@
 """Finding the highest rate that passes, in few tries."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 CLOSE_ENOUGH = 1.052  # failing rate over passing rate, at which the passing one is within 5% of the best
 # Three such steps cross a factor of ten, and four halvings narrow one to CLOSE_ENOUGH: eight tries in all.
@@ -12,8 +12,11 @@ def rounded(rate: float) -> float:
     return float(f"{rate:.4g}")
 
 
-def highest_passing(passes: Callable[[float], bool], start: float, least: float, most: float) -> float | None:
-    """None if even `least` fails."""
+def highest_passing(
+    passes: Callable[[float], bool], start: float, least: float, most: float, back_offs: Iterable[float] = ()
+) -> float | None:
+    """None if even `least` fails. Until a rate passes, it is divided by each of `back_offs`, then by STEP."""
+    steps_down = iter(back_offs)
     passed, failed, rate = 0.0, math.inf, min(max(start, least), most)
     while True:
         if passes(rounded(rate)):
@@ -25,7 +28,7 @@ def highest_passing(passes: Callable[[float], bool], start: float, least: float,
         if passed >= most or failed <= CLOSE_ENOUGH * passed:
             return rounded(passed)
         if not passed:
-            rate = max(failed / STEP, least)
+            rate = max(failed / next(steps_down, STEP), least)
         elif failed == math.inf:
             rate = min(passed * STEP, most)
         else:

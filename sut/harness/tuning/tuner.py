@@ -6,19 +6,19 @@ from pathlib import Path
 
 from qsl import InputError
 from sut.harness.logs.detail import DetailLog
-from sut.harness.logs.findings import invalid_reasons
 from sut.harness.runs.session import Session
 from sut.harness.settings.schedule import MOST_QUERIES
+from sut.harness.tuning.confirming import confirm
 from sut.harness.tuning.probe import alone, probe
-from sut.harness.tuning.search import highest_passing, rounded
+from sut.harness.tuning.search import highest_passing
 from sut.records.storage import write_whole
 from sut.records.tuning import CONF_FILE, Probe, Tuning, outcome_of
+from sut.wording import figure, in_full
 
 # The first probe's rate, as a share of the Offline rate. Far below that rate a probe takes long, and
 # above it none can pass.
 FIRST_SHARE, LEAST_FIRST_SHARE = 0.8, 0.5
 IDLE_SHARE = 0.05  # of the SingleStream rate. Below it queries hardly overlap, so the search ends there
-BACK_OFFS = (0.97, 0.95, 0.9, 0.8)  # factors on the rate, one after each confirming run that fails
 
 
 def find_rate(session: Session) -> None:
@@ -47,19 +47,21 @@ def _tune_server(session: Session, tuning: Tuning) -> DetailLog | None:
     settings, limits = session.settings, session.settings.limits
     session.result.settings = settings.describe()
     tuning.ttft_ms, tuning.tpot_ms = map(session.result.settings.get, ("ttft_ms", "tpot_ms"))
-    named = {name: f"the {name.upper()} limit of {1000 * limit:g} ms" for name, limit in limits.items()}
+    named = {
+        name: f"the {name.upper()} limit of {in_full(1000 * limit)} ms" for name, limit in limits.items()
+    }
     idle = alone(session)
     for name, limit in limits.items():
         if idle[name] > limit:
             session.claim_folder()
-            tuning.binding = f"one query alone takes {1000 * idle[name]:,.3g} ms, over {named[name]}"
+            tuning.binding = f"one query alone takes {figure(1000 * idle[name])} ms, over {named[name]}"
             return None
 
     def record(tried: Probe) -> bool:
         tuning.add(tried)
         verdict = outcome_of(tuning.probes[-1])
         latencies = ", ".join(f"{name.upper()} {value:,.1f} ms" for name, value in tried.p99_ms.items())
-        session.reporter.inform(f"{tried.target_qps:.4g} queries/s: {verdict}, with p99 {latencies}.")
+        session.reporter.inform(f"{in_full(tried.target_qps)} queries/s: {verdict}, with p99 {latencies}.")
         if tried.missed:  # the last failure is the nearest to the final rate, so its limit is reported
             tuning.binding = named[tried.missed]
         return tried.passed
@@ -73,26 +75,6 @@ def _tune_server(session: Session, tuning: Tuning) -> DetailLog | None:
     settings.rate = rate or least
     session.claim_folder()
     if rate is None:
-        tuning.binding += f" is missed even at {least:.3g} queries/s"
+        tuning.binding += f" is missed even at {figure(least)} queries/s"
         return None
-    for back_off in (1, *BACK_OFFS):
-        settings.rate = rate = rounded(rate * back_off)
-        log = session.test()
-        if log.errors or record(_confirmation(session, rate, log)):
-            break
-    return log
-
-
-def _confirmation(session: Session, rate: float, log: DetailLog) -> Probe:
-    limits = session.settings.limits
-    p99_ms = {name: log.percentile_ms(name, 99) or 0 for name in limits}
-    nearest = max(limits, key=lambda name: p99_ms[name] / limits[name])
-    return Probe(
-        target_qps=rate,
-        samples=session.result.samples,
-        seconds=session.result.seconds or 0,
-        p99_ms=p99_ms,
-        tokens_per_second=log.tokens_per_second,
-        missed=nearest if invalid_reasons(log) else None,
-        confirmation=True,
-    )
+    return confirm(session, rate, least, record)
