@@ -14,6 +14,10 @@ from sut.wording import figure
 LATENCY_BINS = 60
 TIME_BINS = 100
 _TITLES = {"ttft": "Time to first token", "tpot": "Time per output token"}
+_LOAD_KEY = (
+    "The line joins the probes that ran to their end. Large dots are full runs. "
+    "Hollow ones were abandoned early, so their latency understates that load's."
+)
 
 
 def latency_charts(runs: Sequence[Run]) -> list[Chart]:
@@ -104,13 +108,19 @@ def _against_load(runs: Sequence[Run], name: str) -> Chart | None:
     for colour, run in enumerate(runs):
         if not (tuning := run.tuning):
             continue
-        dots = []
+        dots, line = [], []
         for probe in sorted(tuning.probes, key=lambda probe: probe["target_qps"]):
             rate, p99 = probe["target_qps"], probe["ttft_p99_ms"] if name == "ttft" else probe["tpot_p99_ms"]
-            if p99 is not None:
-                dots.append(Dot(rate, p99, outcome_of(probe), f"{figure(rate)} QPS: {figure(p99)} ms"))
+            if p99 is None:
+                continue
+            full = probe["confirmation"]
+            text = f"{figure(rate)} QPS{', full run' if full else ''}: {figure(p99)} ms"
+            dots.append(Dot(rate, p99, outcome_of(probe), text, large=full))
+            # A queue grows with time, so only loads of a like length can be compared.
+            if not (full or probe["abandoned"]):
+                line.append((rate, p99))
         if dots:
-            series.append(Series(colour, [(dot.x, dot.y) for dot in dots], filled=False, dots=dots))
+            series.append(Series(colour, line, filled=False, dots=dots))
             if limit := getattr(tuning, f"{name}_ms"):
                 rules.append(Rule("y", limit, "limit", f"limit {figure(limit)}"))
             if tuning.target_qps:
@@ -126,4 +136,4 @@ def _against_load(runs: Sequence[Run], name: str) -> Chart | None:
         )
         for axis, title in (("x", "target QPS"), ("y", "p99 in ms"))
     )
-    return Chart(_TITLES[name], x, y, series, list(dict.fromkeys(rules)))
+    return Chart(_TITLES[name], x, y, series, list(dict.fromkeys(rules)), [_LOAD_KEY])

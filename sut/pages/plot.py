@@ -57,6 +57,7 @@ class Dot:
     y: float
     kind: str
     text: str
+    large: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,15 @@
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from sut.pages.charts import mean_count, token_rate
+import sut
+from sut.pages.charts import load_charts, mean_count, token_rate
 from sut.pages.folder import read_run
 from sut.pages.plot import MOST_TICKS, Axis
-from sut.wording import duration, figure
+from sut.wording import duration, figure, in_full
 
 
 def test_throughput_and_queue_over_time(folder):
@@ -18,6 +21,17 @@ def test_throughput_and_queue_over_time(folder):
     assert token_rate(read, seconds) == pytest.approx([1 + 5, 10, 5 + 1, 4])
     assert mean_count(read.issued, read.taken, seconds) == pytest.approx([1.5, 1, 0.5, 0])
     assert mean_count(read.taken, read.finished, seconds) == pytest.approx([0.5, 1, 1, 1])
+
+
+def test_only_probes_that_ran_to_their_end_are_joined(folder):
+    usual = {"samples": 9, "seconds": 9, "tokens_per_second": 9, "passed": False, "tpot_p99_ms": None}
+    tried = [(9, 200, True, False), (4, 300, False, False), (2, 100, False, False), (3, 900, False, True)]
+    keys = ("target_qps", "ttft_p99_ms", "abandoned", "confirmation")
+    probes = [usual | dict(zip(keys, values, strict=True)) for values in tried]
+    [chart] = load_charts([read_run(folder(tuning={"format": 1, "probes": probes}), "")])
+    [series] = chart.series
+    assert series.points == [(2, 100), (4, 300)]
+    assert [(dot.x, dot.large) for dot in series.dots] == [(2, False), (3, True), (4, False), (9, False)]
 
 
 def test_an_axis_holds_its_values_with_few_distinct_ticks():
@@ -43,4 +57,19 @@ def test_numbers_in_words():
         "100",
         "123,457",
     ]
+    assert [figure(8970.4), figure(12345.6, 4), figure(22.283, 4)] == ["8,970", "12,346", "22.28"]
+    assert list(map(in_full, [0, 1e-6, 519.2, 1e7, 1e300])) == [
+        "0",
+        "0.000001",
+        "519.2",
+        "10,000,000",
+        "1e+300",
+    ]
     assert list(map(duration, [0.25, 119, 660, 7199])) == ["0.25 s", "119 s", "11 min", "2 h 0 min"]
+
+
+def test_no_message_has_a_format_that_gives_an_ordinary_number_an_exponent():
+    """`{8970:.3g}` is 8.97e+03. Such a format may only round a float, or place a point in an SVG."""
+    short = re.compile(r'(?<!float\(f")\{[^{}]*:,?\.[1-5]g\}(?!"\))')
+    files = [path for path in Path(sut.__file__).parent.rglob("*.py") if path.name != "plot.py"]
+    assert [found for path in files for found in short.findall(path.read_text())] == []
