@@ -125,19 +125,17 @@ class Session:
     def sized_test(self) -> DetailLog:
         """A test at a rate measured here, repeated if it ends before its minimum duration."""
         settings, measured = self.settings, self.measure_rate()
-        settings.rate = float(f"{measured * sizing.TARGET_SHARE[self.options.scenario]:.3g}")
+        settings.rate = rate = float(f"{measured * sizing.TARGET_SHARE[self.options.scenario]:.3g}")
         self.reporter.notice(
-            f"Warm-up ran {figure(measured)} samples/s, so the target QPS is set to {in_full(settings.rate)}."
+            f"Warm-up ran {figure(measured)} samples/s, so the target QPS is set to {in_full(rate)}."
         )
         self.claim_folder()
         log = self.test()
         for _ in range(RETRIES):
             if not (log.too_short and log.samples_per_second) or log.errors:
                 break
-            settings.rate = float(f"{1.1 * max(log.samples_per_second, settings.rate or 0):.4g}")
-            self.reporter.notice(
-                f"The test ended early, so it was repeated at {in_full(settings.rate)} samples/s."
-            )
+            settings.rate = rate = float(f"{1.1 * max(log.samples_per_second, rate):.4g}")
+            self.reporter.notice(f"The test ended early, so it was repeated at {in_full(rate)} samples/s.")
             log = self.test()
         return log
 
