@@ -35,11 +35,14 @@ class EndpointSUT(SUT):
     @classmethod
     def probe_setup(cls, setup: Setup) -> None:
         try:
-            cls(setup).load()
+            cls(setup)._connect(sends_prompts=False)
         except ServerFailure as failure:  # it may yet be started before the run
             setup.watcher.notice(f"The servers were not checked. {failure}")
 
     def load(self) -> None:
+        self._connect(sends_prompts=True)
+
+    def _connect(self, sends_prompts: bool) -> None:
         options, watcher = self.setup.options, self.setup.watcher
         urls = dict.fromkeys(map(base_url, options.endpoint))
         if not urls:
@@ -48,7 +51,7 @@ class EndpointSUT(SUT):
         self._needs_ids = self.setup.logs_answers or options.accuracy or options.audit_conf is not None
         self._unseen = 0
         self._reusing: set[str] = set()
-        self._servers = asyncio.run(self._preflight(list(urls)))
+        self._servers = asyncio.run(self._preflight(list(urls), sends_prompts))
         for server in self._servers:
             server.room = server.facts.slots or options.batch_size or ROOM
             self._report_reuse(server)
@@ -63,14 +66,15 @@ class EndpointSUT(SUT):
             if flag.local and getattr(options, flag.name) != flag.default:
                 watcher.notice(f"{flag.spelling} has no effect on a server.")
 
-    async def _preflight(self, urls: list[str]) -> list[Server]:
+    async def _preflight(self, urls: list[str], sends_prompts: bool) -> list[Server]:
         servers: list[Server] = []
         if self.setup.model.has_tokenizer:
             self.setup.model.tokenizer  # noqa: B018  Loading it must not count as a server's silence.
         async with open_session(self._credentials) as session:
             for url in urls:
                 self.setup.watcher.progress("Checking the servers", len(servers), len(urls))
-                servers.append(await Preflight(session, Link(url, self._credentials), self.setup).server())
+                preflight = Preflight(session, Link(url, self._credentials), self.setup, sends_prompts)
+                servers.append(await preflight.server())
         return servers
 
     def serve(self, inbox: Inbox) -> None:

@@ -26,8 +26,9 @@ _NOT_ALLOWED = (401, 403)
 
 
 class Preflight:
-    def __init__(self, session: aiohttp.ClientSession, link: Link, setup: Setup) -> None:
-        self._session, self._link, self._setup = session, link, setup
+    def __init__(self, session: aiohttp.ClientSession, link: Link, setup: Setup, sends_prompts: bool) -> None:
+        """Without `sends_prompts`, a server that says what it is gets none, and its model does no work."""
+        self._session, self._link, self._setup, self._sends_prompts = session, link, setup, sends_prompts
         self._timeout = setup.options.timeout  # for each request
 
     async def server(self) -> Server:
@@ -52,7 +53,7 @@ class Preflight:
             server = Server(self._link, protocol, card.get("id"))
             if named:  # before the probe, which a server of the wrong model may refuse with a vaguer error
                 await self._inspect(server, card)
-            if await self._answers(server):
+            if (named and not self._sends_prompts) or await self._answers(server):
                 if not named:
                     await self._inspect(server, card)
                 self._link.keeps_connections = protocol.keeps_connections
