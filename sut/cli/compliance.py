@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import asdict
 from json import dumps
 from pathlib import Path
@@ -17,9 +18,13 @@ def compliance(
     json: flags.Json = False,
 ) -> None:
     """Run a compliance test, verify it, and write the files that the checker reads."""
+    from sut.submission.compliance import compliance_run  # here, since --help needs none of it
+
     options = sut.RunOptions(**given)
-    with sut.report.ProgressDisplay() as display:
-        result = None if logs else sut.run_compliance(test, options, display)
+    with (
+        sut.report.ProgressDisplay() as display,
+        nullcontext() if logs else compliance_run(test, options, display) as result,
+    ):
         if result and result.status == "failed":
             print(result.to_json() if json else sut.report.run_summary(result))
             raise Exit(result.exit_code)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,23 +18,23 @@ from sut.options.generation import BenchOptions, GenerateOptions
 from sut.pages.bench import write_bench_page
 from sut.progress import Watcher
 from sut.records.generation import BENCH_FILE, BENCH_PAGE, Answer, Bench, Iteration, Spread, Timing
-from sut.records.result import GENERATIONS_FILE, ITERATIONS_FILE, RunResult, check_folder
+from sut.records.result import GENERATIONS_FILE, ITERATIONS_FILE, RunResult, check_folder, sole_use
 from sut.records.storage import Record, read_json_lines
 
 
 def generate(options: GenerateOptions, watcher: Watcher | None = None) -> tuple[list[Answer], RunResult]:
     """The answers in the order of their prompts, and the result. After a failure there are none."""
     watcher = watcher or Watcher()
-    result = run_in_session(answer_prompts, options, watcher)
-    answers = _records(result, GENERATIONS_FILE, Answer)
-    if options.speed_up and result.tokens_per_second:
-        watcher.inform("== block size 1")
-        try:
-            result.backend["speed_up"] = result.tokens_per_second / _plain_rate(options, result.out, watcher)
-        except InputError as error:  # the answers stand without it
-            result.notes.append(note := f"There is no speed-up, since block size 1 failed. {error}")
-            watcher.notice(note)
-        result.save()
+    with run_in_session(answer_prompts, options, watcher) as result:
+        answers = _records(result, GENERATIONS_FILE, Answer)
+        if options.speed_up and (rate := result.tokens_per_second):
+            watcher.inform("== block size 1")
+            try:
+                result.backend["speed_up"] = rate / _plain_rate(options, result.out, watcher)
+            except InputError as error:  # the answers stand without it
+                result.notes.append(note := f"There is no speed-up, since block size 1 failed. {error}")
+                watcher.notice(note)
+            result.save()
     return sorted(answers, key=lambda answer: (answer.qsl_idx, answer.turn)), result
 
 
@@ -52,22 +53,33 @@ def bench(
     """Times every combination of the values in `sweep`, such as {"batch_size": [1, 4]}, in turn."""
     sweep, watcher, out = sweep or {}, watcher or Watcher(), output_folder(options, options.mode)
     check_folder(out, options.overwrite)
-    if (out / BENCH_FILE).exists() and not options.overwrite:
-        raise InputError(f"{out} already holds {BENCH_FILE}. Choose another --out, or add --overwrite.")
-    points, outcome, refusals = _points(options, sweep), Bench(out=str(out)), []
+    points, is_new = _points(options, sweep), not out.exists()
+    with sole_use(out):
+        if (out / BENCH_FILE).exists() and not options.overwrite:
+            raise InputError(f"{out} already holds {BENCH_FILE}. Choose another --out, or add --overwrite.")
+        try:
+            return _time_points(points, out, watcher)
+        finally:
+            if is_new:
+                with suppress(OSError):  # it goes only if it is empty, as after a refusal
+                    out.rmdir()
+
+
+def _time_points(points: Mapping[str, BenchOptions], out: Path, watcher: Watcher) -> Bench:
+    outcome, refusals = Bench(out=str(out)), []
     plain_ms: dict[str, float] = {}  # the time per token at block size 1, keyed by all the other options
     for label, point in points.items():
         watcher.inform(f"== {label}")
         point.out = out / label.replace(",", "").replace(" ", "-")
         try:
-            result = run_in_session(time_batches, point, watcher)
+            with run_in_session(time_batches, point, watcher) as result:
+                iterations = _records(result, ITERATIONS_FILE, Iteration)
         except InputError as error:  # an engine may lack one of the precisions, and the rest is still wanted
             refusals.append(error)
             if len(refusals) == len(points):
                 raise
             watcher.notice(f"Left out: {label}. {error}")
             continue
-        iterations = _records(result, ITERATIONS_FILE, Iteration)
         prefill = Spread.of([each.prefill_ms for each in iterations])
         per_token, speed_up = Spread.of([each.per_token_ms for each in iterations]), None
         if point.draft and per_token:

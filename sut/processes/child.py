@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from typing import NoReturn
 
 from sut.processes.messages import Failed, Notice, ProgressUpdate
@@ -27,9 +28,12 @@ class Parent(Watcher):
         self._connection = connection
         self._sending, self._ending = threading.Lock(), threading.RLock()
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, descriptor: int | None = None) -> None:
+        """The parent takes an open `descriptor` with `recv_handle`, straight after the message."""
         with self._sending, contextlib.suppress(OSError):  # the parent has gone, and this process is next
             self._connection.send(message)
+            if descriptor is not None:
+                send_handle(self._connection, descriptor, os.getppid())
 
     put_nowait = send  # makes it a queue for logging's QueueHandler
 

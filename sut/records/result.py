@@ -6,8 +6,7 @@ import fcntl
 import os
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -125,41 +124,48 @@ def check_folder(folder: Path, overwrite: bool) -> None:
         raise InputError(f"{folder} already holds {names}. Choose another --out, or add --overwrite.")
 
 
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+@dataclass(frozen=True)
+class FolderLock:
+    """It lasts until every process that has the descriptor has closed it or ended."""
+
+    descriptor: int
+
+    def close(self) -> None:
+        os.close(self.descriptor)
+
+    def __enter__(self) -> FolderLock:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-@contextmanager
-def sole_use(folder: Path) -> Iterator[None]:
-    """Makes the folder and keeps other commands out. The lock ends with the process, however that ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
+def sole_use(folder: Path) -> FolderLock:
+    """Makes the folder and keeps other commands out."""
     deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-    try:
-        while not _try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise InputError(f"Another `sut` command is at work in {folder}. Choose another --out.")
-            time.sleep(0.02)
-        yield
-    finally:
-        os.close(descriptor)
+    while time.monotonic() < deadline:
+        folder.mkdir(parents=True, exist_ok=True)  # at each try, since its holder may remove an empty one
+        with ExitStack() as held, suppress(BlockingIOError):
+            lock = held.enter_context(FolderLock(os.open(folder, os.O_RDONLY)))
+            fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.pop_all()
+            return lock
+        time.sleep(0.02)
+    raise InputError(f"Another `sut` command is at work in {folder}. Choose another --out.")
 
 
-def claim_folder(result: RunResult, overwrite: bool) -> ExitStack:
-    """Locks the folder until the stack is closed, and replaces an earlier run's files with `result`."""
+def claim_folder(result: RunResult, overwrite: bool) -> FolderLock:
+    """Locks the folder, and replaces an earlier run's files with `result`."""
     folder = Path(result.out)
     try:
         with ExitStack() as held:
-            held.enter_context(sole_use(folder))
+            lock = held.enter_context(sole_use(folder))
             check_folder(folder, overwrite)
             result.save()  # first, so that a full disk costs no earlier result
             for path in _earlier_files(folder):
                 if path.name != RESULT_FILE:
                     path.unlink()
-            return held.pop_all()
+            held.pop_all()
+            return lock
     except OSError as error:
         raise InputError(f"Cannot write results to {folder}: {error.strerror}.") from error

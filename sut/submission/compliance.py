@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from qsl.files import user_path
 from sut.harness.logs.audit import LOG_SEED
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons
-from sut.harness.runs.running import run
+from sut.harness.runs.running import one_test, run_in_session
 from sut.harness.runs.scoring import score
 from sut.harness.settings.conf import Line, conf_text
 from sut.harness.supervision.supervisor import output_folder
@@ -62,6 +64,13 @@ def _audit_settings(test: str, benchmark: Benchmark) -> dict[str, int | float]:
 
 def run_compliance(test: str, options: RunOptions, watcher: Watcher | None = None) -> RunResult:
     """The LoadGen run alone. It is too short to be VALID, which its verification does not mind."""
+    with compliance_run(test, options, watcher or Watcher()) as result:
+        return result
+
+
+@contextmanager
+def compliance_run(test: str, options: RunOptions, watcher: Watcher) -> Iterator[RunResult]:
+    """The run's folder stays locked in the block, so that what is verified there is this run."""
     test = choose("test", test, TESTS)
     if options.accuracy or options.samples or options.audit_conf:
         raise InputError(f"{test} sets the mode and the count: drop --accuracy, --samples and --audit-conf.")
@@ -69,7 +78,9 @@ def run_compliance(test: str, options: RunOptions, watcher: Watcher | None = Non
     with tempfile.TemporaryDirectory() as scratch:
         audit = Path(scratch, "audit.config")
         audit.write_text(conf_text(Line("*", "*", key, str(value)) for key, value in settings.items()))
-        return run(replace(options, audit_conf=audit, out=output_folder(options, test)), watcher)
+        options = replace(options, audit_conf=audit, out=output_folder(options, test))
+        with run_in_session(one_test, options, watcher) as result:
+            yield result
 
 
 def verify_compliance(

@@ -1,6 +1,8 @@
 """A full disk or a shared folder gives a clear error, and costs no finished result."""
 
+import fcntl
 import json
+import os
 import resource
 import shutil
 import threading
@@ -13,11 +15,15 @@ import pytest
 
 import sut
 from qsl import load_dataset
+from sut.cli import main
 from sut.failure import RunFailure
+from sut.generation import commands
 from sut.harness.logs.completeness import require_whole_logs
+from sut.harness.supervision import supervisor
 from sut.harness.workloads import demo
 from sut.model_files import ModelFiles
-from sut.records.result import claim_folder
+from sut.records.result import FolderLock, claim_folder
+from sut.submission import compliance
 from tests import tiny
 
 
@@ -75,6 +81,53 @@ def test_a_folder_is_taken_once_the_last_process_of_a_killed_run_lets_go(draft, 
     threading.Timer(0.1, dying.close).start()
     with claim_folder(replace(draft, device="restarted"), overwrite=True):
         assert json.loads((tmp_path / "result.json").read_text())["device"] == "restarted"
+
+
+def is_locked(folder):
+    with FolderLock(os.open(folder, os.O_RDONLY)) as lock:
+        try:
+            fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("command", "owner", "last_step"),
+    [
+        ("run --dataset DATA --samples 2", supervisor, "write_report"),
+        slow(
+            "run --dataset DATA --samples 2 --device tests.backends:StopsServing", supervisor, "write_report"
+        ),
+        slow("tune --dataset DATA --min-duration 0.1", sut.Tuning, "load"),
+        slow("compliance TEST06 --dataset DATA --target-qps 100", compliance, "_write"),
+        slow("generate --dataset DATA", commands, "_records"),
+        slow("bench --input-tokens 8 --max-new-tokens 4 --iterations 1", commands, "write_bench_page"),
+    ],
+)
+def test_the_lock_lasts_through_a_commands_last_step(
+    tiny_llama, tiny_dataset, tmp_path, monkeypatch, command, owner, last_step
+):
+    step, locked = getattr(owner, last_step), []
+    monkeypatch.setattr(
+        owner, last_step, lambda *given: (step(*given), locked.append(is_locked(tmp_path)))[0]
+    )
+    name, *flags = command.replace("DATA", str(tiny_dataset)).split()
+    shared = ["--model", str(tiny_llama), "--device", "tests.backends:Echo", "--max-new-tokens", "20"]
+    with pytest.raises(SystemExit):
+        main([name, *shared, *flags, "--out", str(tmp_path)])
+    assert set(locked) == {True}
+    assert not is_locked(tmp_path)
+
+
+def test_a_refused_sweep_leaves_no_folder(tmp_path):
+    with pytest.raises(sut.InputError, match="no_such_module"):
+        sut.bench(sut.BenchOptions(device="no_such_module:SUT", out=tmp_path / "out"))
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,11 +21,15 @@ Work = Callable[["Session"], None]
 
 def run(options: RunOptions | None = None, watcher: Watcher | None = None) -> RunResult:
     """One LoadGen test. A failed backend gives the status "failed". Bad input raises InputError."""
-    return run_in_session(_one_test, options or RunOptions(), watcher or Watcher())
+    with run_in_session(one_test, options or RunOptions(), watcher or Watcher()) as result:
+        return result
 
 
-def run_in_session(work: Work, options: RunOptions, watcher: Watcher) -> RunResult:
-    """`work` is a module's function. The supervised process calls it once the SUT is loaded and warm."""
+def run_in_session(work: Work, options: RunOptions, watcher: Watcher) -> AbstractContextManager[RunResult]:
+    """`work` is a module's function. The supervised process calls it once the SUT is loaded and warm.
+
+    Whatever else reads or writes the run's folder belongs in the block, where the folder is still locked.
+    """
     return supervise(partial(_open_session, work), options, watcher)
 
 
@@ -34,7 +39,7 @@ def _open_session(work: Work, options: RunOptions, result: RunResult, reporter: 
     work(Session(options, result, reporter, fail))
 
 
-def _one_test(session: Session) -> None:
+def one_test(session: Session) -> None:
     if session.settings.needs_rate:
         log = session.sized_test()
     else:

@@ -119,8 +119,7 @@ class Session:
 
     def claim_folder(self) -> None:
         self.inputs.schedule  # noqa: B018  Refuses a rate that asks for too much, before a result is replaced.
-        self._folder_lock = claim_folder(self.result, self.options.overwrite)
-        self.reporter.claimed = True
+        self.reporter.claim(claim_folder(self.result, self.options.overwrite))
 
     def sized_test(self) -> DetailLog:
         """A test at a rate measured here, repeated if it ends before its minimum duration."""

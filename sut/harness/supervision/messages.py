@@ -10,7 +10,7 @@ from sut.harness.supervision.counters import Counter, outstanding_work
 from sut.options import RunOptions
 from sut.processes.child import Parent
 from sut.progress import Watcher
-from sut.records.result import RunResult
+from sut.records.result import FolderLock, RunResult
 
 
 class Phase(Enum):
@@ -42,7 +42,11 @@ class PartialResult:
     """The result so far, which the supervisor saves if the worker dies."""
 
     result: RunResult
-    claimed: bool  # whether the output folder is this run's yet
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """The output folder is now this run's. Its lock follows, since the supervisor writes there last."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,13 @@ class Reporter(Watcher):
         self._supervisor, self._result = supervisor, result
 
     def send_result(self) -> None:
-        self._supervisor.send(PartialResult(self._result, self.claimed))
+        self._supervisor.send(PartialResult(self._result))
+
+    def claim(self, lock: FolderLock) -> None:
+        """This process keeps the lock too: it may outlive a killed supervisor for a moment."""
+        self.claimed = True
+        self.send_result()
+        self._supervisor.send(Claimed(), lock.descriptor)
 
     def enter(self, phase: Phase, name: str, total: int | None = None) -> None:
         self.phase = phase

@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import datetime
 from functools import partial
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from qsl import InputError
 from sut.harness.supervision.counters import SIZE, Counter, open_counters
-from sut.harness.supervision.messages import Ending, Job, PartialResult, Phase, Stage
+from sut.harness.supervision.messages import Claimed, Ending, Job, PartialResult, Phase, Stage
 from sut.harness.supervision.worker import work
 from sut.host import cause_of_death
 from sut.options import RunOptions
@@ -21,7 +24,7 @@ from sut.pages.page import write_report
 from sut.processes.messages import Notice, ProgressUpdate
 from sut.processes.parent import Child, receive, start
 from sut.progress import Watcher
-from sut.records.result import REPORT_FILE, RunResult, check_folder, claim_folder, title_of
+from sut.records.result import REPORT_FILE, FolderLock, RunResult, check_folder, claim_folder, title_of
 
 POLL_SECONDS = 0.1
 TOKENLESS_TIMEOUTS = 10  # a backend that has lost a sample may go on saying that it is at work
@@ -33,8 +36,12 @@ def output_folder(options: RunOptions, kind: str) -> Path:
     return options.out or Path("results", f"{name}-{os.getpid()}".lower()).absolute()
 
 
-def supervise(job: Job, options: RunOptions, watcher: Watcher) -> RunResult:
-    """Calls `job` in a child process. A failed job gives the status "failed"; bad input raises InputError."""
+@contextmanager
+def supervise(job: Job, options: RunOptions, watcher: Watcher) -> Iterator[RunResult]:
+    """Calls `job` in a child process, and keeps other commands out of its folder until the block ends.
+
+    A failed job gives the status "failed". Bad input raises InputError.
+    """
     started, mode = datetime.now().astimezone(), options.mode
     out = output_folder(options, mode)
     check_folder(out, options.overwrite)
@@ -52,33 +59,40 @@ def supervise(job: Job, options: RunOptions, watcher: Watcher) -> RunResult:
     )
     supervisor = _Supervisor(options, result, watcher)
     try:
-        ending = supervisor.supervise(job)
-    except KeyboardInterrupt:
-        if supervisor.claimed:
-            supervisor.conclude("The run was interrupted.")
-        raise
-    if ending.refusal:
-        raise InputError(ending.refusal)
-    result = supervisor.conclude(ending.failure)
-    if supervisor.claimed and options.uses_loadgen:
-        watcher.progress("Writing the report")
-        try:
-            write_report([out], out / REPORT_FILE)
-        except InputError as error:  # the result itself stands
-            watcher.notice(str(error))
-    return result
+        result = supervisor.result_of(job)
+        if supervisor.lock and options.uses_loadgen:
+            watcher.progress("Writing the report")
+            try:
+                write_report([out], out / REPORT_FILE)
+            except InputError as error:  # the result itself stands
+                watcher.notice(str(error))
+        yield result
+    finally:
+        if supervisor.lock:
+            supervisor.lock.close()
 
 
 class _Supervisor:
     def __init__(self, options: RunOptions, result: RunResult, watcher: Watcher) -> None:
         self.options, self.result, self.watcher = options, result, watcher
-        self.claimed = False
+        self.lock: FolderLock | None = None  # None until the output folder is this run's
         self._stage = Stage(Phase.PREPARING, "Starting")
         self._phase_start = time.monotonic()
         # Each counter's last value, and when it took that value.
         self._ticks = dict.fromkeys((Counter.HEARTBEAT, Counter.ACTIVITY, Counter.TOKENS), (0, 0.0))
 
-    def supervise(self, job: Job) -> Ending:
+    def result_of(self, job: Job) -> RunResult:
+        try:
+            ending = self._run(job)
+        except (KeyboardInterrupt, SystemExit):  # the command line makes SIGTERM and SIGHUP the latter
+            if self.lock:
+                self._conclude("The run was interrupted.")
+            raise
+        if ending.refusal:
+            raise InputError(ending.refusal)
+        return self._conclude(ending.failure)
+
+    def _run(self, job: Job) -> Ending:
         with tempfile.TemporaryFile(buffering=0) as shared:
             shared.write(bytes(SIZE))  # real bytes: on a full disk, writing to a mapped hole raises SIGBUS
             self._counters = open_counters(shared.fileno())
@@ -99,7 +113,7 @@ class _Supervisor:
             code = child.exit_code()
             try:
                 if connection.poll(POLL_SECONDS):
-                    if ending := self._handle(receive(connection)):
+                    if ending := self._handle(connection):
                         return ending
                     if silence := self._silence():  # reporting progress does not extend --load-timeout
                         return Ending(failure=silence)
@@ -112,12 +126,16 @@ class _Supervisor:
                 return Ending(failure=silence)
             self._show()
 
-    def _handle(self, message: object) -> Ending | None:
+    def _handle(self, connection: Connection) -> Ending | None:
+        message = receive(connection)
+        if isinstance(message, Claimed):
+            self.lock = FolderLock(recv_handle(connection))
+            os.set_inheritable(self.lock.descriptor, False)  # the caller's own children must not keep it
         self._show()
         if isinstance(message, ProgressUpdate):
             message = Stage(self._stage.phase, *message)
         if isinstance(message, PartialResult):
-            self.result, self.claimed = message.result, message.claimed
+            self.result = message.result
         elif isinstance(message, Notice):
             message.tell(self.watcher)
         elif isinstance(message, Stage):
@@ -162,19 +180,18 @@ class _Supervisor:
     def _place(self) -> str:
         return self._stage.phase.place(self._counters)
 
-    def conclude(self, failure: str | None) -> RunResult:
+    def _conclude(self, failure: str | None) -> RunResult:
         result = self.result
         if failure:
             result.status, result.reasons, result.submittable = "failed", [failure], False
             result.tokens_per_second = result.samples_per_second = None
             result.latency_ms, result.division = {}, None
         try:
-            if self.claimed:
+            if self.lock:
                 result.save()
             else:
                 # A run that never began replaces no earlier result.
-                claim_folder(result, overwrite=False).close()
-                self.claimed = True
+                self.lock = claim_folder(result, overwrite=False)
         except (OSError, InputError) as error:
             if not failure:
                 raise InputError(

@@ -25,7 +25,7 @@ def tune(options: RunOptions | None = None, watcher: Watcher | None = None) -> t
         raise InputError(f"Tuning would write over its own --user-conf, {conf}. Choose another --out.")
     if conf.exists() and not options.overwrite:
         raise InputError(f"{out} already holds {CONF_FILE}. Choose another --out, or add --overwrite.")
-    result = run_in_session(find_rate, replace(options, out=out), watcher or Watcher())
-    if result.status == "failed":
-        return Tuning(benchmark=result.benchmark, scenario=result.scenario, out=result.out), result
-    return Tuning.load(out), result
+    with run_in_session(find_rate, replace(options, out=out), watcher or Watcher()) as result:
+        if result.status == "failed":
+            return Tuning(benchmark=result.benchmark, scenario=result.scenario, out=result.out), result
+        return Tuning.load(out), result
