@@ -53,19 +53,22 @@ class Link:
         """Hands over each event. If `take` returns False it hangs up, which makes the server stop."""
         async with self._send(session, path, body) as response:
             await _check_status(response)
-            if response.content_type == "application/json":
-                raise ServerFailure(f"did not stream: {_text(await response.read())}")
-            rest = b""
+            rest, streams = b"", False  # judged by the body, since a proxy may label a stream as JSON
+            opening = bytearray()  # all before the first event
             async for block in response.content.iter_any():
+                if not streams:
+                    opening += block
                 *lines, rest = (rest + block).split(b"\n")
                 for line in lines:
                     if line.startswith(b"data:"):
-                        self.heard_at = time.monotonic()
+                        self.heard_at, streams = time.monotonic(), True
                         if (data := line[5:].strip()) != b"[DONE]" and not take(_parse(data)):
                             response.close()
                             return
                     elif line.startswith(b"error:"):  # older llama.cpp
                         raise ServerFailure(f"reported an error: {_text(line[6:])}")
+            if not streams and opening.strip():
+                raise ServerFailure(f"did not stream: {_text(bytes(opening))}")
 
     def _send(self, session: aiohttp.ClientSession, path: str, body: Json | None) -> Any:
         return session.request(

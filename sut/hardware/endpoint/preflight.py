@@ -75,13 +75,14 @@ class Preflight:
 
     async def _model_card(self) -> Json:
         cards = {card.get("id"): card for card in (await self._optional("/v1/models")).get("data") or ()}
-        name, listed = self._setup.options.api_model_name, ", ".join(map(str, cards))
+        name = self._setup.options.api_model_name
         if not cards:
             return {"id": name}
         if name is None and len(cards) == 1:
             return next(iter(cards.values()))
         if card := cards.get(name or self._setup.options.model or self._setup.model.name):
             return card
+        listed = self._link.credentials.hide(", ".join(map(str, cards)))
         fault = f"has no model {name}" if name else "has several models"
         raise InputError(f"{self._link.url} {fault}. Give one of these as --api-model-name: {listed}.")
 
@@ -127,9 +128,10 @@ class Preflight:
             return
         ours = model.tokenizer.encode(text, add_special_tokens=False)
         if _letters(model.tokenizer, ids) != _letters(model.tokenizer, ours):
+            served = server.describe()["model"]
             raise InputError(
                 f"The tokenizer of {url} is not that of {model.name}, so it would misread every prompt. "
-                f"Give --model the model that it serves{f', {server.model}' if server.model else ''}."
+                f"Give --model the model that it serves{f', {served}' if served else ''}."
             )
         server.tokenizer_checked = True
 

@@ -84,12 +84,15 @@ class Server:
                     if earlier not in (None, progress):
                         link.heard_at = time.monotonic()
 
+    def _quoted(self, said: object) -> str | None:
+        return None if said is None else self.link.credentials.hide(str(said))
+
     def describe(self) -> dict[str, Any]:
         return {
             "url": self.link.url,
             "protocol": self.protocol.name,
-            "version": self.facts.version,
-            "model": self.model,
+            "version": self._quoted(self.facts.version),
+            "model": self._quoted(self.model),
             "tokenizer_checked": self.tokenizer_checked,
             "requests": self.answered,
             "cached_prompt_tokens": self.cached_tokens,

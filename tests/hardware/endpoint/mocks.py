@@ -39,6 +39,7 @@ class Mock:
     gathers: int = 0  # after `fault_after`, it answers nothing until this many requests are in
     honours_salt: bool = True
     tokenizer_shift: int | None = 0  # None: no /tokenize
+    label: str = "text/event-stream"  # a stream's Content-Type
     bodies: list = field(default_factory=list)
     hang_ups: int = 0
     active: int = 0
@@ -126,7 +127,7 @@ class Mock:
             "cached_tokens": self._cached(prompt, salt),
             "completion_tokens": len(tokens) - (fault == "undercount"),
         }
-        if not body.get("stream"):
+        if not body.get("stream") or fault == "whole":
             await asyncio.sleep(self.pause * len(tokens))
             return web.json_response(self.whole(body, tokens, end, usage))
         events = list(self.events(body, tokens, end, usage))
@@ -137,7 +138,7 @@ class Mock:
         elif fault == "stranger":
             events[1:] = [{"token": "hello"}]
         lines = [f"data: {json.dumps(event)}\n\n" for event in events] + ["data: [DONE]\n\n"]
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        response = web.StreamResponse(headers={"Content-Type": self.label})
         await response.prepare(request)
         for line in lines[:1] if fault in ("cut", "reset", "pings") else lines:
             await asyncio.sleep(self.pause)

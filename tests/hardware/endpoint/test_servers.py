@@ -2,10 +2,13 @@
 
 import base64
 import contextlib
+import html
 import itertools
 import json
+import re
 import resource
 import traceback
+from urllib.parse import quote, quote_plus
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from aiohttp import web
 
 from sut import Inbox, InputError, Request
 from sut.hardware.endpoint import protocols
-from sut.hardware.endpoint.access import base_url
+from sut.hardware.endpoint.access import Credentials, base_url
 from sut.hardware.endpoint.protocols import ServerFailure
 from tests import tiny
 from tests.hardware.endpoint.conftest import RULES
@@ -38,6 +41,7 @@ both = pytest.mark.parametrize("mock", [Vllm, Sglang])
         ("cap", "stopped at a limit of its own, after 2 of 20 tokens"),
         ("bos", "read 5 prompt tokens, and was sent 4"),
         ("stranger", "sent what is not .* protocol"),
+        ("whole", "did not stream: {"),
     ],
 )
 def test_a_failure_names_the_server_the_sample_and_the_cause(start, load, mock, fault, cause):
@@ -50,6 +54,11 @@ def test_a_failure_names_the_server_the_sample_and_the_cause(start, load, mock, 
     finally:
         inbox.close()
     assert not request.done
+
+
+@both
+def test_a_stream_is_known_by_its_events_and_not_its_label(start, load, mock):
+    assert tiny.answers(load(start(mock(label="application/json"))), [PROMPT]) == [expected(PROMPT)]
 
 
 def test_a_count_below_the_ids_fails(start, load):
@@ -204,6 +213,35 @@ def test_the_key_is_sent_and_never_shown(start, load, monkeypatch, environment, 
     assert header.split()[1] not in "".join(traceback.format_exception(failure.value)) + json.dumps(
         sut.describe()
     )
+
+
+@pytest.mark.parametrize(
+    "quoted",
+    [
+        str,
+        repr,
+        json.dumps,
+        lambda text: json.dumps(json.dumps(repr(text))),
+        lambda text: json.dumps(text).replace("/", "\\/").replace("<", "\\u003c"),
+        lambda text: "".join(f"\\u{ord(character):04X}" for character in text),
+        quote_plus,
+        lambda text: quote(quote(text)),
+        html.escape,
+        lambda text: text.encode().hex(),
+        *(lambda text, n=n: base64.b64encode(f"{'x' * n}{text}!".encode()).decode() for n in range(3)),
+    ],
+)
+def test_the_key_is_hidden_however_it_is_quoted(monkeypatch, quoted):
+    monkeypatch.setenv("SUT_API_KEY", key := "sk-\"0f\\8e'/2b <7d&%z")
+    hidden = Credentials.from_environment().hide(f"Bad key {quoted(key)}, sorry.")
+    assert re.fullmatch(r"Bad key \S{0,6}\[key\]\S{0,8}, sorry\.", hidden)
+
+
+def test_a_key_in_a_servers_facts_is_hidden(start, load, monkeypatch):
+    monkeypatch.setenv("SUT_API_KEY", KEY)
+    assert load(start(Vllm(models=(f"for-{KEY}",)))).describe()["servers"][0]["model"] == "for-[key]"
+    with pytest.raises(InputError, match=r"--api-model-name: base, \[key\]"):
+        load(start(Vllm(models=("base", KEY))))
 
 
 @pytest.mark.parametrize(("key", "fault"), [("wrong", "refuses the key"), ("two\nlines", "cannot carry")])
