@@ -2,13 +2,13 @@ from __future__ import annotations
 
 import shutil
 import textwrap
-from json import dumps
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
 import sut.report
 from sut.cli import flags
+from sut.records.storage import json_text
 
 if TYPE_CHECKING:
     from sut.harness.workloads.benchmark import Benchmark, Generation
@@ -27,7 +27,7 @@ def benchmarks(
 
     chosen = [load_benchmark(name)] if name else bundled_benchmarks()
     if json:
-        print(dumps({each.name: each.model_dump(mode="json") for each in chosen}, indent=2))
+        print(json_text({each.name: each.model_dump(mode="json") for each in chosen}))
         return
     for benchmark in chosen:
         rows = _overview(benchmark) + (_details(benchmark) if name else [])

@@ -1,10 +1,8 @@
-from dataclasses import asdict
-from json import dumps
-
 from typer import Exit
 
 import sut.report
 from sut.cli import flags
+from sut.records.storage import json_text
 
 
 @flags.with_flags(flags.offered(sut.RunOptions))
@@ -13,5 +11,5 @@ def check(given: flags.Given, json: flags.Json = False) -> None:
     options = sut.RunOptions(**given)
     with sut.report.ProgressDisplay() as display:
         found = sut.check(options, display)
-    print(dumps(asdict(found), indent=2) if json else sut.report.check_summary(found))
+    print(json_text(found) if json else sut.report.check_summary(found))
     raise Exit(found.exit_code)

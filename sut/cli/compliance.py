@@ -1,6 +1,4 @@
 from contextlib import nullcontext
-from dataclasses import asdict
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +6,7 @@ from typer import Argument, Exit, Option
 
 import sut.report
 from sut.cli import flags
+from sut.records.storage import json_text
 
 
 @flags.with_flags(flags.offered(sut.RunOptions, without=("accuracy", "samples", "audit_conf")))
@@ -29,5 +28,5 @@ def compliance(
             print(result.to_json() if json else sut.report.run_summary(result))
             raise Exit(result.exit_code)
         verdict = sut.verify_compliance(test, result.out if result else str(logs), options, display)
-    print(dumps(asdict(verdict), indent=2) if json else sut.report.compliance_summary(verdict))
+    print(json_text(verdict) if json else sut.report.compliance_summary(verdict))
     raise Exit(0 if verdict.passed else 1)

@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +6,7 @@ from typer import Argument, Exit
 
 import sut.report
 from sut.cli import flags
+from sut.records.storage import json_text
 
 
 def explain(
@@ -16,7 +16,7 @@ def explain(
     """Say why a LoadGen run, anyone's, is VALID or not, and what to change."""
     explanation = sut.explain(path)
     if json:
-        print(dumps(asdict(explanation) | {"reasons": explanation.reasons}, indent=2))
+        print(json_text(asdict(explanation) | {"reasons": explanation.reasons}))
     else:
         print(sut.report.explanation_summary(explanation))
     raise Exit(explanation.exit_code)

@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from json import dumps
 from typing import Annotated
 
 from typer import Argument, Exit, Option
@@ -7,6 +6,7 @@ from typer import Argument, Exit, Option
 import sut.report
 from sut.cli import flags
 from sut.options.generation import PROMPTS
+from sut.records.storage import json_text
 
 
 @flags.with_flags(flags.offered(sut.GenerateOptions, without=("random_weights", "input_tokens")))
@@ -23,5 +23,5 @@ def generate(
     with sut.report.ProgressDisplay() as display:
         answers, result = sut.generate(options, display)
     facts = asdict(result) | {"answers": list(map(asdict, answers))}
-    print(dumps(facts, indent=2, default=str) if json else sut.report.generate_summary(answers, result))
+    print(json_text(facts) if json else sut.report.generate_summary(answers, result))
     raise Exit(result.exit_code)

@@ -1,5 +1,4 @@
 from functools import partial
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,7 @@ import sut.report
 from qsl.wording import counted
 from sut.cli import flags
 from sut.model_files import ModelFiles
+from sut.records.storage import json_text
 
 
 def prepare(
@@ -57,4 +57,4 @@ def prepare(
         f"Wrote {out}: {counted(rows, 'row')}, {counted(tokens, 'token')}, "
         f"prompts of {lengths.min():,} to {lengths.max():,}."
     )
-    print(dumps(facts, indent=2) if json else summary)
+    print(json_text(facts) if json else summary)

@@ -1,6 +1,5 @@
 import sys
 from dataclasses import asdict, replace
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from typer import Argument, Exit, Option
 import sut.report
 from sut.cli import flags
 from sut.options import choose
+from sut.records.storage import json_text
 
 
 def score(
@@ -44,6 +44,6 @@ def score(
             display.notice(warning)
     facts = asdict(replace(scored, answers=[]))
     del facts["answers"], facts["form"]
-    print(dumps(facts, indent=2) if json else scored.accuracy_txt().rstrip("\n"), flush=True)
+    print(json_text(facts) if json else scored.accuracy_txt().rstrip("\n"), flush=True)
     print(sut.report.score_summary(scored), file=sys.stderr)
     raise Exit(1 if scored.passed is False else 0)

@@ -1,6 +1,4 @@
 import sys
-from dataclasses import asdict
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +6,7 @@ from typer import Argument, Exit, Option
 
 import sut.report
 from sut.cli import flags
+from sut.records.storage import json_text
 
 
 def submit(
@@ -33,5 +32,5 @@ def submit(
             ask=display.ask if sys.stdin.isatty() else None,
             watcher=display,
         )
-    print(dumps(asdict(outcome), indent=2) if json else sut.report.submit_summary(outcome))
+    print(json_text(outcome) if json else sut.report.submit_summary(outcome))
     raise Exit(outcome.exit_code)

@@ -1,10 +1,10 @@
 from dataclasses import asdict
-from json import dumps
 
 from typer import Exit
 
 import sut.report
 from sut.cli import flags
+from sut.records.storage import json_text
 
 
 @flags.with_flags(flags.offered(sut.RunOptions, without=("accuracy", "samples", "audit_conf")))
@@ -14,5 +14,5 @@ def tune(given: flags.Given, json: flags.Json = False) -> None:
     with sut.report.ProgressDisplay() as display:
         tuning, result = sut.tune(options, display)
     facts = asdict(tuning) | {"status": result.status, "reasons": result.reasons}
-    print(dumps(facts, indent=2) if json else sut.report.tune_summary(tuning, result))
+    print(json_text(facts) if json else sut.report.tune_summary(tuning, result))
     raise Exit(result.exit_code)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import fcntl
+import math
 import os
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +96,9 @@ class RunResult:
         self.output_tokens += output_tokens
 
     def to_json(self) -> str:
-        return json_text(self)
+        # These two hold only numbers, so one that JSON lacks is left out, where others become null.
+        scores = self.scores and _finite(self.scores)
+        return json_text(replace(self, scores=scores, latency_ms=_finite(self.latency_ms)))
 
     def save(self) -> None:
         write_whole(Path(self.out, RESULT_FILE), self.to_json() + "\n")
@@ -108,6 +111,10 @@ class RunResult:
 def title_of(benchmark: str, asked_benchmark: str | None, dataset: Path | str | None) -> str:
     """A run that gives a dataset and no benchmark takes only its settings from the demo."""
     return Path(dataset).name if dataset and asked_benchmark == DEMO else benchmark
+
+
+def _finite(figures: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in figures.items() if math.isfinite(value)}
 
 
 def _earlier_files(folder: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,12 +27,19 @@ def write_whole(path: Path, text: str) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error  # a failed write names no file
 
 
+def plain(value: Any) -> Any:
+    """In the types that JSON has. NaN and infinity, which it lacks, become None, and other objects text."""
+    if is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+
+
 def json_text(record: Any) -> str:
-    return json.dumps(asdict(record), indent=2, default=str)
+    return json.dumps(plain(record), indent=2)
 
 
 def json_line(record: Any) -> str:
-    return json.dumps(asdict(record)) + "\n"
+    return json.dumps(plain(record)) + "\n"
 
 
 def read_json(path: Path, schema: type[Record], file_format: int | None = None) -> Record:

@@ -1,6 +1,7 @@
 """What a record's writer stores, its reader gives back."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from sut import InputError, RunResult
 from sut.records.declarations import Declarations
 from sut.records.generation import Bench, Spread, Timing
 from sut.records.samples import RequestRecord
-from sut.records.storage import read_json_lines
+from sut.records.storage import json_line, read_json_lines
 from sut.records.tuning import Probe, Tuning
 
 
@@ -78,3 +79,19 @@ def test_a_sut_declares_its_techniques_with_any_true_value(result):
     )
     assert json.loads(declared.to_json())["backend"] == backend
     assert replace(result, backend=dict.fromkeys(backend)).declarations == Declarations()
+
+
+def test_nan_is_never_written_and_an_old_file_with_it_opens(result, tmp_path):
+    old = json.loads(result.to_json()) | {
+        "scores": {"rouge1": math.nan, "gen_len": 7},
+        "latency_ms": {"ttft_p99": math.inf},
+        "tokens_per_second": math.inf,
+        "backend": {"watts": [-math.inf, "NaN"]},
+    }
+    (tmp_path / "result.json").write_text(json.dumps(old))
+    opened = RunResult.load(tmp_path)
+    assert math.isnan(opened.scores["rouge1"])
+    opened.save()
+    expected = replace(result, scores={"gen_len": 7}, backend={"watts": [None, "NaN"]})
+    assert RunResult.load(tmp_path) == expected
+    assert json_line(Spread(math.nan, 1, 2, 3)).startswith('{"mean": null,')
