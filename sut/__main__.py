@@ -2,11 +2,14 @@
 
 import sys
 
+from sut.processes.streams import guard_streams
+
 
 def main() -> None:
     try:
         from sut import cli  # here, so that Ctrl-C during the import is quiet too
 
+        guard_streams(stdout_holds_results=True)
         cli.main()
     except KeyboardInterrupt:
         sys.exit(130)

@@ -21,6 +21,7 @@ from sut.cli.score import score
 from sut.cli.submit import submit
 from sut.cli.tune import tune
 from sut.cli.verbose import Verbose, debug_logging, with_verbose
+from sut.processes.streams import print_error
 
 app = typer.Typer(
     help="Run a language model under MLPerf Inference's LoadGen, and score it.",
@@ -72,5 +73,5 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="sut")
     except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print_error(f"Error: {error}")
         sys.exit(2)

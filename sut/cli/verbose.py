@@ -10,6 +10,7 @@ from typer import Option
 
 from sut.cli import flags
 from sut.processes.messages import LOGGERS
+from sut.processes.streams import inert
 
 Verbose = Annotated[bool, Option("--verbose", help="Log each step on stderr.")]
 
@@ -18,6 +19,9 @@ class _StderrHandler(logging.StreamHandler):
     def emit(self, record: logging.LogRecord) -> None:
         self.stream = sys.stderr  # a progress bar replaces it for a while, to keep lines above itself
         super().emit(record)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return inert(super().format(record))
 
 
 # There is only one, so that --verbose both before and after a command's name prints each record once.

@@ -16,6 +16,7 @@ from multiprocessing.reduction import send_handle
 from typing import NoReturn
 
 from sut.processes.messages import Failed, Notice, ProgressUpdate
+from sut.processes.streams import guard_streams
 from sut.progress import Watcher
 
 
@@ -49,7 +50,8 @@ class Parent(Watcher):
     def end(self, last_message: object) -> NoReturn:
         """Sends it and waits to be killed. An ordinary exit could hang on a stuck thread or driver."""
         self._ending.acquire()  # never released, so only the first thread to end or fail is heard
-        sys.stdout.flush()
+        with contextlib.suppress(OSError, ValueError):  # a backend may have closed or replaced it
+            sys.stdout.flush()
         self.send(last_message)
         while True:
             threading.Event().wait()
@@ -70,6 +72,7 @@ def _start_lifeline() -> None:
 
 
 def main() -> None:
+    guard_streams(stdout_holds_results=False)
     faulthandler.enable()  # a crash in native code prints where it happened
     connect = pickle.load(sys.stdin.buffer)
     _start_lifeline()

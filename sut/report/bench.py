@@ -1,10 +1,11 @@
 """A sweep of `sut bench` in the terminal."""
 
 from sut.pages.bench import LEGEND, bench_failures, bench_table, bench_title
+from sut.processes.streams import inert
 from sut.records.generation import Bench
 from sut.report.layout import columns
 
 
 def bench_summary(bench: Bench) -> str:
-    lines = columns(bench_table(bench))
-    return "\n".join([bench_title(bench), *lines, LEGEND, *bench_failures(bench), f"Files: {bench.out}"])
+    lines = [bench_title(bench), *columns(bench_table(bench)), LEGEND, *bench_failures(bench)]
+    return inert("\n".join([*lines, f"Files: {bench.out}"]))

@@ -1,12 +1,13 @@
 """Text as a terminal should get it."""
 
 import io
-import re
 from collections.abc import Sequence
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
+
+from sut.processes.streams import inert
 
 LABEL_WIDTH = 17
 _NEVER_WRAPS = 1 << 30  # the terminal wraps long lines itself, which keeps a path or a command whole
@@ -14,7 +15,7 @@ _NEVER_WRAPS = 1 << 30  # the terminal wraps long lines itself, which keeps a pa
 
 def table(title: str, rows: Sequence[tuple[str, str]]) -> str:
     """The title, and under it a line for each label and its text."""
-    return "\n".join([title, *columns(rows, LABEL_WIDTH)])
+    return "\n".join([inert(title), *columns(rows, LABEL_WIDTH)])
 
 
 def columns(rows: Sequence[Sequence[str]], first_width: int = 0) -> list[str]:
@@ -34,8 +35,3 @@ def columns(rows: Sequence[Sequence[str]], first_width: int = 0) -> list[str]:
 def _cell(text: str) -> Text:
     # rich measures a tab as nothing and a rare line break as a break, and would then wrap the cell.
     return Text("\n".join(inert(text).expandtabs().splitlines()))
-
-
-def inert(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)

@@ -7,6 +7,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from sut.processes.streams import inert
 from sut.progress import Watcher
 
 LINE_SECONDS = 10
@@ -39,7 +40,8 @@ class ProgressDisplay(Watcher):
             self._bar.stop()
 
     def progress(self, stage: str, done: int = 0, total: int | None = None, detail: str = "") -> None:
-        counts = ", ".join(filter(None, [f"{done:,}/{total:,}" if total else "", detail]))
+        stage = inert(str(stage))
+        counts = ", ".join(filter(None, [f"{done:,}/{total:,}" if total else "", inert(detail)]))
         if stage != self._stage:
             for task in self._bar.task_ids:
                 self._bar.remove_task(task)
@@ -52,12 +54,12 @@ class ProgressDisplay(Watcher):
 
     def ask(self, question: str) -> str:
         self.__exit__()  # the bar would draw over the answer
-        answer = self._console.input(f"{question}: ", markup=False)
+        answer = self._console.input(inert(f"{question}: "), markup=False)
         self.__enter__()
         return answer
 
     def inform(self, message: str) -> None:
-        self._console.print(message)
+        self._console.print(inert(str(message)))
 
     def notice(self, message: str) -> None:
-        self._console.print(f"Note: {message}", style="yellow")
+        self._console.print(inert(f"Note: {message}"), style="yellow")

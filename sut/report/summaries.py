@@ -7,8 +7,9 @@ from statistics import mean
 from typing import TYPE_CHECKING
 
 from qsl.wording import counted
+from sut.processes.streams import inert
 from sut.records.result import RunResult
-from sut.report.layout import columns, inert, table
+from sut.report.layout import columns, table
 from sut.report.terminal import run_rows, run_summary
 from sut.wording import in_full
 

@@ -1,10 +1,12 @@
 """The short summary that ends a command."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
 
 from sut.harness.logs.explain import Explanation
 from sut.records.result import RunResult
-from sut.report.layout import inert, table
+from sut.report.layout import table
 from sut.report.scores import score_rows
 from sut.wording import duration, figure, in_full
 
@@ -25,6 +27,16 @@ def _speed_rows(run: RunResult | Explanation, limits_ms: Mapping[str, float | No
     return rows
 
 
+def _speculation_rows(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
+    rows = []
+    if accepted := facts.get("acceptance_length"):
+        counts = ", ".join(f"{n}: {count:,}" for n, count in facts["acceptance_histogram"].items())
+        rows.append(("Speculation", f"{accepted:.2f} tokens a step. Steps by their tokens: {counts}"))
+    if speed_up := facts.get("speed_up"):
+        rows.append(("Speed-up", f"{speed_up:.2f}x the tokens/s of block size 1"))
+    return rows
+
+
 def run_rows(result: RunResult) -> list[tuple[str, str]]:
     rows = [("Why", reason) for reason in result.reasons]
     rows += _speed_rows(result, {name: result.settings.get(f"{name}_ms") for name in ("ttft", "tpot")})
@@ -32,11 +44,8 @@ def run_rows(result: RunResult) -> list[tuple[str, str]]:
     if result.status != "failed":
         tokens = f"{result.input_tokens:,} tokens in, {result.output_tokens:,} out"
         rows.append(("Samples", f"{result.samples:,} in {result.seconds:,.1f} s: {tokens}"))
-    if accepted := result.backend.get("acceptance_length"):
-        counts = ", ".join(f"{n}: {count:,}" for n, count in result.backend["acceptance_histogram"].items())
-        rows.append(("Speculation", f"{accepted:.2f} tokens a step. Steps by their tokens: {counts}"))
-    if speed_up := result.backend.get("speed_up"):
-        rows.append(("Speed-up", f"{speed_up:.2f}x the tokens/s of block size 1"))
+    with suppress(LookupError, AttributeError, TypeError, ValueError):  # a user's SUT may reuse these keys
+        rows += _speculation_rows(result.backend)
     if result.engine:
         isa = f" ({result.backend['isa']})" if "isa" in result.backend else ""
         rows.append(("Model", f"{result.model}{' with RANDOM WEIGHTS' if result.random_weights else ''}"))
@@ -61,4 +70,4 @@ def explanation_summary(explanation: Explanation) -> str:
     rows += [("Note", note) for note in explanation.notes]
     verdict = {True: "VALID", False: "INVALID", None: "NO VERDICT"}[explanation.valid]
     what = ", ".join(filter(None, [explanation.scenario, explanation.mode, explanation.compliance_test]))
-    return inert(table(f"{verdict}: {what}" if what else verdict, rows))  # it quotes any log
+    return table(f"{verdict}: {what}" if what else verdict, rows)

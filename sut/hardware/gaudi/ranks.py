@@ -10,7 +10,6 @@ from __future__ import annotations
 import logging
 import pkgutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ from qsl import InputError
 from sut.processes.child import Parent
 from sut.processes.messages import Failed
 from sut.processes.parent import receive, send, start
+from sut.processes.streams import print_error
 
 EXIT_SECONDS = 30  # for a rank to give its card back
 DEATH_SECONDS = 0.5  # a rank's death can make another's collective fail before the death itself shows
@@ -89,7 +89,7 @@ class Ranks:
                 if isinstance(reply, Failed):
                     if reply.refusal:
                         raise InputError(reply.cause)
-                    print(reply.trace, end="", file=sys.stderr)
+                    print_error(reply.trace)
                     self._fail(f"{self._name(rank)} raised {reply.cause}")
                 if not isinstance(reply, logging.LogRecord):
                     replies[rank] = reply

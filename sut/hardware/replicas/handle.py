@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import sys
 import time
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -15,6 +14,7 @@ from sut.hardware.replicas.messages import Closed, Loaded
 from sut.hardware.replicas.placement import ReplicaPlacement
 from sut.processes.messages import Failed
 from sut.processes.parent import receive, send
+from sut.processes.streams import print_error
 from sut.request import Request
 
 
@@ -50,7 +50,7 @@ class ReplicaHandle:
         if isinstance(message, Failed):
             if message.refusal and not self.open:
                 raise InputError(f"{self.placement}: {message.cause}")
-            print(message.trace, end="", file=sys.stderr)
+            print_error(message.trace)
             raise self.failure("failed", message.cause)
         if not isinstance(message, logging.LogRecord):  # a stuck replica may go on logging
             self.heard_at = time.monotonic()
