@@ -1,6 +1,7 @@
 """For `--device tests.backends:Class`. Each answers with the start of its prompt, or fails in one way."""
 
 import ctypes
+import logging
 import os
 import resource
 import signal
@@ -202,3 +203,41 @@ class Replay(Counter):
 class Speculates(Replay):
     def describe(self):
         return {"speculation": "ngram"}
+
+
+class CannotClose(Echo):
+    def close(self):
+        raise OSError("the driver is busy")
+
+
+class CrashesWhileClosing(Echo):
+    def close(self):
+        ctypes.string_at(0)
+
+
+class HangsWhileClosing(Echo):
+    def close(self):
+        time.sleep(600)
+
+
+class CannotDescribe(Echo):
+    def describe(self):
+        raise OSError("the driver is busy")
+
+
+class Garbles(Echo):
+    """Says what a terminal would obey, and what JSON or the summary cannot hold."""
+
+    ESCAPES = "\x1b[2J\x9b1m\x07"
+
+    def load(self):
+        self.engine = self.ESCAPES
+        for tell in (self.setup.watcher.notice, self.setup.watcher.inform, self.setup.watcher.progress):
+            tell(f"loading {self.ESCAPES}")
+        logging.getLogger("sut.vendor").debug(self.ESCAPES)
+
+    def describe(self):
+        return {"isa": self.ESCAPES, "watts": [float("nan"), float("inf")], "acceptance_length": "high"}
+
+    def close(self):
+        raise OSError(self.ESCAPES)

@@ -44,8 +44,11 @@ def time_batches(session: Session) -> None:
     for _ in range(options.warmup):
         iterate()
     session.reporter.enter(Phase.RUNNING, "Timing", options.iterations * options.batch_size)
-    iterations = [iterate() for _ in range(options.iterations)]
-    Path(result.out, ITERATIONS_FILE).write_text("".join(map(json_line, iterations)))
+    iterations = []
+    with Path(result.out, ITERATIONS_FILE).open("w", buffering=1) as lines:  # a failure loses no line
+        for _ in range(options.iterations):
+            iterations.append(iteration := iterate())
+            lines.write(json_line(iteration))
     for _ in range(options.iterations * options.batch_size):
         result.add_sample(options.input_tokens, options.max_new_tokens)
     session.conclude_trial(sum(each.total_ms for each in iterations) / 1000)

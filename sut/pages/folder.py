@@ -58,6 +58,7 @@ class Run:
     requests: Requests | None = None
     answers: dict[str, Extremes] = field(default_factory=dict)
     tuning: Tuning | None = None
+    finished_samples: int = 0  # of a failed run
 
     def limit_ms(self, latency: str) -> float | None:
         """LoadGen holds only a performance test to its latency limits."""
@@ -73,6 +74,7 @@ def read_run(folder: Path, name: str) -> Run:
     if (folder / TUNING_FILE).exists():
         run.tuning = Tuning.load(folder)
     if run.result.status == "failed":  # its files may break off anywhere, and their figures mean nothing
+        run.finished_samples = _whole_lines(folder / REQUESTS_FILE)
         return run
     if records := list(read_json_lines(folder / REQUESTS_FILE, RequestRecord)):
         run.requests = Requests(records)
@@ -80,3 +82,10 @@ def read_run(folder: Path, name: str) -> Run:
         if answer.metric and answer.score is not None:
             run.answers.setdefault(answer.metric, Extremes()).add(answer)
     return run
+
+
+def _whole_lines(path: Path) -> int:
+    if not path.is_file():
+        return 0
+    with path.open("rb") as lines:
+        return sum(line.endswith(b"\n") for line in lines)

@@ -24,7 +24,8 @@ class Headline:
 def headlines(run: Run) -> dict[str, Headline]:
     result, found = run.result, {}
     if result.status == "failed":
-        return {}
+        finished = Headline(None, f"{run.finished_samples:,}", remark="finished before the run ended")
+        return {"Samples": finished} if run.finished_samples else {}
     if run.tuning and (rate := run.tuning.target_qps):
         found["Tuned target"] = Headline(rate, in_full(rate), "QPS")
     if (speed := result.tokens_per_second) is not None:

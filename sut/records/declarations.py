@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+DESCRIBE_ERROR = "describe_error"  # the key that stands in for the facts if `describe()` failed
+
 
 @dataclass(frozen=True, kw_only=True)
 class Declarations:
@@ -16,6 +18,7 @@ class Declarations:
     speculation: str | None = None  # the name of the draft model or method
     kv_reuse: bool = False
     gpus_used: int = 0
+    unknown: bool = False  # the SUT could not say, so the fields above may be wrong
 
     @classmethod
     def of(cls, facts: Mapping[str, Any]) -> Declarations:
@@ -27,4 +30,5 @@ class Declarations:
             speculation=str(speculation) if speculation else None,
             kv_reuse=bool(facts.get("kv_reuse")),
             gpus_used=int(gpus) if gpus.isdecimal() else 0,
+            unknown=bool(facts.get(DESCRIBE_ERROR)),
         )

@@ -124,6 +124,8 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
                 "Change or remove its `target_qps:`. " if result.scenario in definition.target_qps else ""
             )
             yield f"{title} is INVALID. {' '.join(reasons)} {target}{again}"
+    if result.declarations.unknown:
+        yield f"{title} declares nothing, since its SUT's describe() failed. {again}"
     if result.declarations.kv_reuse:
         yield f"In {title.lower()} a server reused KV across samples, which the rules forbid. {again}"
     if definition.division == "closed":

@@ -7,12 +7,26 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from sut import InputError, RunResult
+from sut import InputError, RunResult, write_report
+from sut.records.samples import RequestRecord
+from sut.records.storage import read_json_lines
+from sut.submission.rules import faults_of_run
 from tests.backends import FATAL_ROW
+
+
+def records_of(result):
+    return list(read_json_lines(Path(result.out, "requests.jsonl"), RequestRecord))
+
+
+def rows_before_the_fatal_one(dataset):
+    """Offline hands over the longest prompts first."""
+    lengths = [len(row["tok_input"]) for row in json.loads(dataset.read_text())]
+    return {row for row, length in enumerate(lengths) if length > lengths[FATAL_ROW]}
 
 
 @pytest.mark.parametrize(
@@ -38,6 +52,53 @@ def test_a_failing_backend_is_named_with_its_sample_and_gives_no_figure(run, bac
     assert cause in result.reasons[0]
     assert f"sample {FATAL_ROW}" in result.reasons[0]
     assert RunResult.load(result.out) == result
+    if backend == "IsKilled":
+        records = records_of(result)
+        assert result.samples == len(records) > 0
+        assert result.input_tokens == sum(record.input_tokens for record in records)
+        assert result.output_tokens == sum(record.output_tokens for record in records)
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"),
+    [
+        ("CannotClose", "OSError: the driver is busy"),
+        pytest.param("CrashesWhileClosing", "Segmentation fault", marks=pytest.mark.slow),
+        pytest.param("HangsWhileClosing", "silent for 3 s", marks=pytest.mark.slow),
+    ],
+)
+def test_a_backend_that_cannot_close_costs_no_result(run, backend, cause):
+    result = run(backend, samples=2, timeout=3 if "silent" in cause else 60)
+    assert (result.status, result.reasons, result.backend) == ("trial", [], {"batch_size": 1})
+    assert result.tokens_per_second > 0
+    assert cause in result.notes[-1]
+    assert RunResult.load(result.out) == result
+
+
+@pytest.mark.slow
+def test_a_replica_that_cannot_close_or_describe_itself_costs_no_result(run):
+    result = run("CannotClose", samples=2, replicas=2)
+    assert (result.status, "the driver is busy" in result.notes[-1]) == ("trial", True)
+    result = run("CannotDescribe", samples=2, replicas=2, overwrite=True)
+    assert (result.status, result.declarations.unknown) == ("trial", True)
+
+
+def test_a_result_without_declarations_stands_and_cannot_be_submitted(run):
+    result = run("CannotDescribe", samples=2)
+    assert (result.status, result.backend) == ("trial", {"describe_error": "OSError: the driver is busy"})
+    faults = faults_of_run(SimpleNamespace(division="open"), None, result)
+    assert any("describe() failed" in fault for fault in faults)
+
+
+@pytest.mark.slow
+def test_a_valid_run_without_declarations_is_not_submittable(run, tmp_path):
+    (benchmark := tmp_path / "own.yaml").write_text(
+        "name: own\nofficial: true\nuser_conf: user.conf\ngeneration: {max_new_tokens: 20}\n"
+    )
+    (tmp_path / "user.conf").write_text("*.*.min_duration = 0\n*.*.min_query_count = 24\n")
+    flags = {"benchmark": benchmark, "max_new_tokens": None, "target_qps": 10, "overwrite": True}
+    results = [run(backend, **flags) for backend in ("CannotClose", "CannotDescribe")]
+    assert [(each.status, each.submittable) for each in results] == [("valid", True), ("valid", False)]
 
 
 @pytest.mark.slow
@@ -82,6 +143,7 @@ def is_running(pid):
     [
         ("HangsWithTheGil", signal.SIGINT, 130),
         ("HangsWithTheGil", signal.SIGTERM, 143),
+        pytest.param("HangsWithTheGil", signal.SIGHUP, 129, marks=pytest.mark.slow),
         ("HangsWithTheGil", signal.SIGKILL, -9),
     ],
 )
@@ -103,6 +165,12 @@ def test_no_process_outlives_an_ended_command(tiny_llama, tiny_dataset, tmp_path
     eventually(lambda: not any(map(is_running, pids)), 10)
     result = RunResult.load(tmp_path)
     assert (result.status, result.tokens_per_second) == ("failed", None)
+    records = records_of(result)
+    assert {record.qsl_idx for record in records} == rows_before_the_fatal_one(tiny_dataset)
+    if sent != signal.SIGKILL:
+        assert (result.reasons, result.samples) == (["The run was interrupted."], len(records))
+    write_report([tmp_path], tmp_path / "report.html")
+    assert f">{len(records)}</b>" in (tmp_path / "report.html").read_text()
 
 
 def test_missing_weights_are_refused_before_the_run_and_leave_no_folder(run, tiny_llama, tmp_path):

@@ -161,6 +161,8 @@ class GaudiSUT(SUT):
 
     def serve(self, inbox: Inbox) -> None:
         self._batcher.serve(inbox)
+        if self._measures:  # not in `close`, whose failure would only be noted
+            self._ranks.call("save_measurements")
 
     def describe(self) -> dict[str, Any]:
         batcher = self._batcher
@@ -179,8 +181,6 @@ class GaudiSUT(SUT):
         }
 
     def close(self) -> None:
-        if self._measures:
-            self._ranks.call("save_measurements")
         if self.setup.options.profile and self._batcher.sample:
             self._trace(self._batcher.sample)
         self._ranks.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import json
 import os
 import signal
 import sys
@@ -15,6 +14,7 @@ from typing import NoReturn
 
 from sut import host
 from sut.hardware import SUT, find_sut
+from sut.hardware.facts import facts_of
 from sut.hardware.replicas.messages import Closed, Loaded
 from sut.hardware.replicas.relay import Relay, RemoteInbox
 from sut.processes.child import Parent
@@ -35,9 +35,11 @@ def run_replica(driver: Parent) -> NoReturn:
     with ThreadPoolExecutor(1, "serve") as thread:
         thread.submit(_serve, sut, inbox).result()
     relay.flush()
-    # Through JSON, because the driver may be unable to import a vendor's types.
-    closed = Closed(json.loads(json.dumps(sut.describe(), default=str)), host.peak_memory())
-    sut.close()
+    closed = Closed(facts_of(sut, driver), host.peak_memory())
+    try:
+        sut.close()
+    except Exception as error:
+        driver.notice(f"A replica's close() failed: {type(error).__name__}: {error}. The result stands.")
     driver.end(closed)
 
 

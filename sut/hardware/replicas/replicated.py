@@ -17,6 +17,7 @@ from sut.hardware.replicas.placement import ResourceRequest, ranges
 from sut.hardware.replicas.router import Router
 from sut.processes.messages import Notice, ProgressUpdate
 from sut.progress import Watcher
+from sut.records.declarations import DESCRIBE_ERROR
 from sut.request import DECODINGS, Inbox
 
 
@@ -128,7 +129,8 @@ class ReplicatedSUT(SUT):
             for replica, (own, peak) in closed
         ]
         nodes = [{"host": machine.name} | machine.hardware for machine in self._fleet.machines]
-        return facts | {"replicas": replicas, "nodes": nodes}
+        unknown = next((own for _, (own, _) in closed if DESCRIBE_ERROR in own), {})
+        return facts | unknown | {"replicas": replicas, "nodes": nodes}
 
     def close(self) -> None:
         self._fleet.stop()

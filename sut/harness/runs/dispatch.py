@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from array import array
@@ -18,7 +19,7 @@ import numpy as np
 from sut.hardware import SUT
 from sut.harness.logs.completeness import require_whole_logs
 from sut.harness.settings.effective import Settings, conf_file
-from sut.harness.supervision.counters import Counter
+from sut.harness.supervision.counters import TEST_TOTALS, Counter
 from sut.harness.workloads.workload import Workload
 from sut.records.result import REQUESTS_FILE
 from sut.records.samples import RequestRecord
@@ -49,10 +50,10 @@ class Query(Request):
 
 @dataclass
 class Totals:
-    samples: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cut_short: int = 0  # answers that no stop rule ended
+    samples: int
+    input_tokens: int
+    output_tokens: int
+    cut_short: int  # answers that no stop rule ended
 
 
 class Dispatcher(Listener):
@@ -68,7 +69,7 @@ class Dispatcher(Listener):
         self._pass_rows = len(workload.dataset)
         self._reports_first_tokens = False
         self._log: TextIO | None = None
-        self._totals, self._start = Totals(), 0.0
+        self._cut_short, self._start = 0, 0.0
         self._closing = False
         self._answered: SimpleQueue[Query] | None = None
         self._server = threading.Thread(target=self._serve, name="serve", daemon=True)
@@ -113,20 +114,26 @@ class Dispatcher(Listener):
         rows = len(self._workload.dataset)
         self._pass_rows = settings.loaded_rows(rows)
         self._reports_first_tokens = settings.token_latencies and settings.scenario != "Offline"
-        self._totals, self._start = Totals(), time.perf_counter()
+        self._cut_short, self._start = 0, time.perf_counter()
+        self._counters[TEST_TOTALS] = array("q", [0, 0, 0])
         logs = loadgen.LogSettings()
         logs.enable_trace = False
-        logs.log_output.outdir = str(out)
+        logs.log_output.outdir = os.fsencode(out)  # as text, LoadGen takes only UTF-8
         sut = loadgen.ConstructSUT(self._issue, lambda: None)
         qsl = loadgen.ConstructQSL(rows, rows, lambda _: None, lambda _: None)  # all rows are in memory
-        with (out / REQUESTS_FILE).open("w") as self._log, conf_file(settings.audit or []) as audit:
+        # A line at a time, so that a killed process loses no finished sample.
+        with (
+            (out / REQUESTS_FILE).open("w", buffering=1) as self._log,
+            conf_file(settings.audit or []) as audit,
+        ):
             loadgen.StartTestWithLogSettings(
                 sut, qsl, settings.test, logs, "" if settings.audit is None else audit
             )
         loadgen.DestroyQSL(qsl)
         loadgen.DestroySUT(sut)
         require_whole_logs(out)
-        return self._totals
+        samples, input_tokens, output_tokens = self._counters[TEST_TOTALS]
+        return Totals(samples, input_tokens, output_tokens, self._cut_short)
 
     def _issue(self, samples: Sequence[Any]) -> None:
         try:
@@ -223,10 +230,7 @@ class Dispatcher(Listener):
 
     def _record(self, query: Query) -> None:
         count = len(query.output)
-        self._totals.samples += 1
-        self._totals.input_tokens += len(query.prompt)
-        self._totals.output_tokens += count
-        self._totals.cut_short += not query.rules.ends(query.output)
+        self._cut_short += not query.rules.ends(query.output)
         record = RequestRecord(
             qsl_idx=query.index,
             input_tokens=len(query.prompt),
@@ -238,3 +242,6 @@ class Dispatcher(Listener):
         )
         assert self._log
         self._log.write(record.to_line())
+        self._counters[Counter.TEST_SAMPLES] += 1
+        self._counters[Counter.TEST_INPUT_TOKENS] += record.input_tokens
+        self._counters[Counter.TEST_OUTPUT_TOKENS] += count

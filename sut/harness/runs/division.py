@@ -54,6 +54,8 @@ def _bars_to_both(result: RunResult, options: RunOptions, inputs: Inputs, cut_sh
         yield "The backend cut answers short."
     if result.declarations.kv_reuse:
         yield "KV was reused across samples."
+    if result.declarations.unknown:
+        yield "The backend's describe() failed, so what it would declare is unknown."
 
 
 def _bars_to_closed(result: RunResult, inputs: Inputs) -> Iterator[str]:

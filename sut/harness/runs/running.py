@@ -36,7 +36,8 @@ def run_in_session(work: Work, options: RunOptions, watcher: Watcher) -> Abstrac
 def _open_session(work: Work, options: RunOptions, result: RunResult, reporter: Reporter, fail: Fail) -> None:
     from sut.harness.runs.session import Session  # here, since only the supervised process needs it
 
-    work(Session(options, result, reporter, fail))
+    work(session := Session(options, result, reporter, fail))
+    session.release()
 
 
 def one_test(session: Session) -> None:

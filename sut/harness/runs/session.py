@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import json
 import logging
 import sys
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from sut import host
 from sut.hardware import SUT, choose_sut
 from sut.hardware.engines import EngineSUT
+from sut.hardware.facts import facts_of
 from sut.hardware.replicas.placement import ResourceRequest
 from sut.hardware.replicas.replicated import ReplicatedSUT
 from sut.harness.logs.detail import DetailLog
@@ -164,13 +164,17 @@ class Session:
         return DetailLog.read(Path(result.out))
 
     def close(self) -> None:
+        """Ends the serving, and records what the SUT says of itself."""
         self.reporter.enter(Phase.CLOSING, "Closing the backend")
         self.dispatcher.close()
-        # Through JSON, because the supervisor lacks vendors' types.
-        self.result.backend = json.loads(json.dumps(self._sut.describe(), default=str))
+        self.result.backend = facts_of(self._sut, self.reporter)
         self.result.peak_memory_bytes = host.peak_memory()
         if isinstance(self._sut, ReplicatedSUT):
             self.result.peak_memory_bytes += self._sut.peak_memory()
+
+    def release(self) -> None:
+        """It comes last, so that a driver that raises, hangs or crashes here costs no result."""
+        self.reporter.enter(Phase.RELEASING, "Releasing the hardware")
         self._sut.close()
 
     def conclude_trial(self, seconds: float) -> None:

@@ -12,9 +12,14 @@ class Counter(IntEnum):
     TOKENS = 4
     IN_FLIGHT = 5  # taken by the backend and not finished
     OLDEST_ROW = 6  # the dataset row of the oldest sample in flight, or else of the oldest waiting
+    # The totals of requests.jsonl, which holds the latest LoadGen test.
+    TEST_SAMPLES = 7
+    TEST_INPUT_TOKENS = 8
+    TEST_OUTPUT_TOKENS = 9
 
 
 SIZE = 8 * len(Counter)
+TEST_TOTALS = slice(Counter.TEST_SAMPLES, Counter.TEST_OUTPUT_TOKENS + 1)
 
 
 def open_counters(descriptor: int) -> memoryview:

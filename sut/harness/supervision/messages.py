@@ -19,6 +19,7 @@ class Phase(Enum):
     RUNNING = "running"
     CLOSING = "closing"
     SCORING = "scoring"
+    RELEASING = "releasing the hardware"  # the SUT's `close`, once the result is whole
 
     def place(self, counters: memoryview) -> str:
         """Where a failure came, as the end of a sentence."""

@@ -15,7 +15,7 @@ from multiprocessing.reduction import recv_handle
 from pathlib import Path
 
 from qsl import InputError
-from sut.harness.supervision.counters import SIZE, Counter, open_counters
+from sut.harness.supervision.counters import SIZE, TEST_TOTALS, Counter, open_counters
 from sut.harness.supervision.messages import Claimed, Ending, Job, PartialResult, Phase, Stage
 from sut.harness.supervision.worker import work
 from sut.host import cause_of_death
@@ -23,11 +23,13 @@ from sut.options import RunOptions
 from sut.pages.page import write_report
 from sut.processes.messages import Notice, ProgressUpdate
 from sut.processes.parent import Child, receive, start
+from sut.processes.streams import fill_closed_descriptors
 from sut.progress import Watcher
 from sut.records.result import REPORT_FILE, FolderLock, RunResult, check_folder, claim_folder, title_of
 
 POLL_SECONDS = 0.1
 TOKENLESS_TIMEOUTS = 10  # a backend that has lost a sample may go on saying that it is at work
+_ENDING_PHASES = (Phase.CLOSING, Phase.RELEASING)  # each of their stages may take --timeout
 
 
 def output_folder(options: RunOptions, kind: str) -> Path:
@@ -42,6 +44,7 @@ def supervise(job: Job, options: RunOptions, watcher: Watcher) -> Iterator[RunRe
 
     A failed job gives the status "failed". Bad input raises InputError.
     """
+    fill_closed_descriptors()
     started, mode = datetime.now().astimezone(), options.mode
     out = output_folder(options, mode)
     check_folder(out, options.overwrite)
@@ -139,7 +142,7 @@ class _Supervisor:
         elif isinstance(message, Notice):
             message.tell(self.watcher)
         elif isinstance(message, Stage):
-            if message.phase is not self._stage.phase or message.phase is Phase.CLOSING:
+            if message.phase is not self._stage.phase or message.phase in _ENDING_PHASES:
                 self._phase_start = time.monotonic()
             self._stage = message
             self._show()
@@ -169,7 +172,7 @@ class _Supervisor:
         no_work = min(quiet[Counter.ACTIVITY], quiet[Counter.TOKENS])
         silent = {
             Phase.RUNNING: max(quiet[Counter.HEARTBEAT], no_work),
-            Phase.CLOSING: now - self._phase_start,
+            **dict.fromkeys(_ENDING_PHASES, now - self._phase_start),
         }
         if silent.get(phase, 0) > timeout:
             return f"The backend was silent for {timeout:g} s (--timeout) {self._place()}."
@@ -182,10 +185,16 @@ class _Supervisor:
 
     def _conclude(self, failure: str | None) -> RunResult:
         result = self.result
-        if failure:
+        if failure and self._stage.phase is Phase.RELEASING:  # the result was whole before that
+            result.notes.append(note := f"{failure.rstrip('.')}. The result stands.")
+            self.watcher.notice(note)
+        elif failure:
             result.status, result.reasons, result.submittable = "failed", [failure], False
             result.tokens_per_second = result.samples_per_second = None
             result.latency_ms, result.division = {}, None
+            if self.options.uses_loadgen:
+                result.samples, result.input_tokens, result.output_tokens = self._counters[TEST_TOTALS]
+                result.seconds = None  # an earlier test of the same run may have set it
         try:
             if self.lock:
                 result.save()

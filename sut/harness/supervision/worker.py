@@ -11,9 +11,10 @@ from typing import NoReturn
 from qsl import InputError
 from sut.failure import RunFailure, is_out_of_room
 from sut.harness.supervision.counters import Counter, open_counters
-from sut.harness.supervision.messages import Ending, Job, Reporter
+from sut.harness.supervision.messages import Ending, Job, Phase, Reporter
 from sut.options import RunOptions
 from sut.processes.child import Parent
+from sut.processes.streams import print_error
 from sut.records.result import RunResult
 
 HEARTBEAT_SECONDS = 0.05
@@ -45,6 +46,7 @@ def _ending_for(reporter: Reporter, error: BaseException) -> Ending:
         cause = f"There is no room for the run's files: {error}."
         return Ending(failure=cause) if reporter.claimed else Ending(refusal=cause)
     if not isinstance(error, InputError):
-        traceback.print_exception(error)
+        print_error("".join(traceback.format_exception(error)))
     place = reporter.phase.place(reporter.counters)
-    return Ending(failure=f"The run failed {place}: {type(error).__name__}: {error}")
+    subject = "The backend" if reporter.phase is Phase.RELEASING else "The run"
+    return Ending(failure=f"{subject} failed {place}: {type(error).__name__}: {error}")
