@@ -34,6 +34,7 @@ class Dataset:
     # A performance run needs no references, so what is wrong with them waits until they are asked for.
     reference_fault: str = "there is no reference column"
     kinds: list[str] | None = None  # where a dataset mixes tasks, the one that each row belongs to
+    notes: tuple[str, ...] = ()  # what the user should know about how the file was read
 
     @classmethod
     def holding(cls, source: Path, prompts: Prompts) -> Dataset:

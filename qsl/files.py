@@ -31,8 +31,12 @@ def user_path(name: Path | str) -> Path:
 
 
 def format_suffix(path: Path) -> str:
-    """'.pkl' for both data.pkl and data.PKL.gz."""
-    return (path.with_suffix("") if _is_compressed(path) else path).suffix.lower()
+    """'.pkl' for data.pkl, for data.PKL.gz, and for an Archive.zip that holds data.pkl."""
+    suffix = (path.with_suffix("") if _is_compressed(path) else path).suffix
+    if not suffix and path.suffix.lower() == ".zip" and path.is_file():
+        with reading(path), zipfile.ZipFile(path) as archive:
+            suffix = Path(_only_member(path, archive)).suffix
+    return suffix.lower()
 
 
 def require_file(path: Path) -> None:
@@ -111,17 +115,26 @@ def _is_compressed(path: Path) -> bool:
     return path.suffix.lower() in _COMPRESSION_SUFFIXES
 
 
+def _only_member(path: Path, archive: zipfile.ZipFile) -> str:
+    """Folders do not count, nor does the metadata that macOS adds."""
+    names = [
+        name
+        for name in archive.namelist()
+        if not (name.endswith("/") or Path(name).name.startswith(("._", ".DS_Store")))
+    ]
+    if len(names) != 1:
+        raise InputError(f"{path} must hold one file, and it holds {reprlib.repr(names)}")
+    return names[0]
+
+
 @contextmanager
 def _decompressed(path: Path) -> Iterator[IO[bytes]]:
     if not _is_compressed(path):
         with path.open("rb") as stream:
             yield stream
     elif path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            if len(names := archive.namelist()) != 1:
-                raise InputError(f"{path} must hold one file, and it holds {reprlib.repr(names)}")
-            with archive.open(names[0]) as stream:
-                yield stream
+        with zipfile.ZipFile(path) as archive, archive.open(_only_member(path, archive)) as stream:
+            yield stream
     else:
         from xopen import xopen
 

@@ -6,18 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from qsl.chats import Chat, chats_in, holds_chats, prompts_in, recorded_answers, refuse_blank, unread_columns
 from qsl.dataset import Dataset, flatten
 from qsl.errors import InputError
 from qsl.files import reading, sha256_of, user_path
+from qsl.matching import check_tokens
 from qsl.readers import read_table
-from qsl.table import Table
+from qsl.table import PROMPT_COLUMNS, REFERENCE_COLUMNS, TOKEN_COLUMNS, Table
 from qsl.template import PromptTemplate
-from qsl.tokenising import Tokenizer, refuse_blank, tokenise
-
-# The official datasets' names, in order of preference.
-TOKEN_COLUMNS = ("tok_input", "input_tokens")
-TEXT_COLUMNS = ("text_input", "input", "prompt", "text")
-REFERENCE_COLUMNS = ("output", "gt_output", "ground_truth")
+from qsl.tokenising import Tokenizer, tokenise
 
 
 @dataclass(frozen=True)
@@ -42,34 +39,45 @@ def load_dataset(
     chat_template: bool = False,
     max_prompt_tokens: int | None = None,
     trust_pickle: bool = False,
+    tokenizer_file: Path | None = None,
 ) -> Dataset:
-    """`tokenizer` is a factory, called only if prompts are read as text."""
+    """`tokenizer` is a factory, called only if prompts are read as text.
+
+    Tokens that have their text beside them are checked against `tokenizer_file`, a model's tokenizer.json.
+    """
     path = user_path(path)
-    table = read_table(path, trust_pickle=trust_pickle)
+    table = read_table(path, trust_pickle=trust_pickle, names=column_names(columns))
     asks_for_text = (columns.text or columns.prompt) and not columns.tokens
     token_column = None if asks_for_text else choose_column(table, columns.tokens, TOKEN_COLUMNS)
-    text_column = choose_column(table, columns.text, TEXT_COLUMNS)
+    text_column = choose_column(table, columns.text, PROMPT_COLUMNS)
     reference_column = choose_column(table, columns.reference, REFERENCE_COLUMNS)
 
     if token_column is not None:
         with reading(path):
             prompts = table.token_ids(token_column)
+        notes = check_tokens(table, prompts, tokenizer_file, text_column) if tokenizer_file else ()
     else:
-        texts = _prompt_texts(table, columns.prompt, text_column)
+        if not (columns.prompt or text_column):
+            raise table.lacks(
+                f"column of tokens ({', '.join(TOKEN_COLUMNS)}) or text ({', '.join(PROMPT_COLUMNS)})"
+            )
+        chats, notes = written_prompts(table, columns)
         if tokenizer is None:
             raise InputError(f"{path} has text but no tokens, so it needs a model's tokenizer")
-        refuse_blank(texts, table.source, table.lines)
-        tokenised = tokenise(texts, tokenizer(), chat_template=chat_template)
+        tokenised = tokenise(chats, tokenizer(), chat_template=chat_template)
         name = text_column or "prompt"
         prompts = replace(table, columns={name: tokenised}).token_ids(name)
     prompts = [prompt[:max_prompt_tokens] for prompt in prompts]
 
     try:
-        references, fault = _references(table, reference_column), ""
+        references, fault = _references(table, reference_column, text_column), ""
     except InputError as error:
         references, fault = None, str(error)
     with reading(path):
-        return Dataset(path, sha256_of(path), *flatten(prompts), references, fault, _kinds(table, columns))
+        kinds = _kinds(table, columns)
+        return Dataset(
+            path, sha256_of(path), *flatten(prompts), references, fault, kinds, table.notes + notes
+        )
 
 
 def load_references(
@@ -82,30 +90,43 @@ def load_answer_key(
     path: str | Path, columns: Columns = _OFFICIAL, *, trust_pickle: bool = False
 ) -> tuple[list[str], list[str] | None]:
     """Each row's reference and, if `columns` names one, its kind."""
-    table = read_table(user_path(path), trust_pickle=trust_pickle)
-    references = _references(table, choose_column(table, columns.reference, REFERENCE_COLUMNS))
-    return references, _kinds(table, columns)
+    table = read_table(user_path(path), trust_pickle=trust_pickle, names=column_names(columns))
+    reference_column = choose_column(table, columns.reference, REFERENCE_COLUMNS)
+    chat_column = None if reference_column else choose_column(table, columns.text, PROMPT_COLUMNS)
+    return _references(table, reference_column, chat_column), _kinds(table, columns)
+
+
+def column_names(columns: Columns) -> list[str | None]:
+    in_template = PromptTemplate(columns.prompt).names if columns.prompt else []
+    return [columns.tokens, columns.text, columns.reference, columns.kind, *in_template]
 
 
 def choose_column(table: Table, given: str | None, official: tuple[str, ...]) -> str | None:
     return table.find(*official) if given is None else table.require(given)
 
 
-def _prompt_texts(table: Table, template: str | None, column: str | None) -> list[str]:
-    if template:
-        return PromptTemplate(template).fill(table)
-    if column is None:
-        raise table.lacks(
-            f"column of tokens ({', '.join(TOKEN_COLUMNS)}) or text ({', '.join(TEXT_COLUMNS)})"
-        )
-    return table.texts(column)
+def written_prompts(table: Table, columns: Columns) -> tuple[list[Chat], tuple[str, ...]]:
+    """Each row's prompt before it is tokenised, and notes on the choice of column."""
+    notes: tuple[str, ...] = ()
+    if columns.prompt:
+        chats = [Chat.of(text) for text in PromptTemplate(columns.prompt).fill(table)]
+    elif column := choose_column(table, columns.text, PROMPT_COLUMNS):
+        chats = prompts_in(table, column)
+        notes = () if columns.text else unread_columns(table, column)
+    else:
+        raise table.lacks(f"text column ({', '.join(PROMPT_COLUMNS)}), so it needs --prompt '{{column}}'")
+    refuse_blank(chats, table.source, table.lines)
+    return chats, notes
 
 
 def _kinds(table: Table, columns: Columns) -> list[str] | None:
     return table.texts(table.require(columns.kind)) if columns.kind else None
 
 
-def _references(table: Table, column: str | None) -> list[str]:
-    if column is None:
-        raise table.lacks(f"column of reference answers ({', '.join(REFERENCE_COLUMNS)})")
-    return table.texts(column)
+def _references(table: Table, column: str | None, chat_column: str | None) -> list[str]:
+    if column is not None:
+        return table.texts(column)
+    chats = chats_in(table, chat_column) if chat_column and holds_chats(table, chat_column) else []
+    if answers := recorded_answers(chats):
+        return answers
+    raise table.lacks(f"column of reference answers ({', '.join(REFERENCE_COLUMNS)})")

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from qsl.chats import Chat, recorded_answers, refuse_blank
 from qsl.dataset import Dataset
 from qsl.errors import InputError
 from qsl.files import format_suffix, user_path
 from qsl.hub import read_hub_table
-from qsl.loading import REFERENCE_COLUMNS, TEXT_COLUMNS, choose_column, load_dataset
+from qsl.loading import Columns, choose_column, column_names, load_dataset, written_prompts
 from qsl.pickles import PICKLE_SUFFIXES, write_pickle
 from qsl.readers import SUFFIXES, read_table
-from qsl.table import Table
+from qsl.table import REFERENCE_COLUMNS
 from qsl.template import PromptTemplate
-from qsl.tokenising import Tokenizer, refuse_blank, tokenise
+from qsl.tokenising import Tokenizer, tokenise
 
 
 def prepare(
@@ -39,28 +41,32 @@ def prepare(
         raise InputError(f"{out} already exists; pass --overwrite to replace it")
     if samples is not None and samples < 1:
         raise InputError(f"--samples must be at least 1, not {samples}")
-    template = None if prompt is None else PromptTemplate(prompt)
+    if prompt is not None:
+        PromptTemplate(prompt)  # a mistake in it should not wait for a download
+    columns = Columns(reference=reference, prompt=prompt)
 
     path = user_path(source)
     if path.is_file() or format_suffix(path) in SUFFIXES:
         if split or subset:
             raise InputError(f"{source} is a file; --split and --subset apply to hub datasets only")
-        table = read_table(path, trust_pickle=trust_pickle)
+        table = read_table(path, trust_pickle=trust_pickle, names=column_names(columns))
     else:
         table = read_hub_table(source, subset=subset, split=split, samples=samples)
     if samples is not None:
         table = table.head(samples)
 
-    prompts = template.fill(table) if template else _text_column(table)
-    refuse_blank(prompts, table.source, table.lines)
+    chats, notes = written_prompts(table, columns)
     reference_column = choose_column(table, reference, REFERENCE_COLUMNS)
-    references = None if reference_column is None else table.texts(reference_column)
-    return write_dataset(out, prompts, references, tokenizer, chat_template=chat_template, progress=progress)
+    references = table.texts(reference_column) if reference_column else recorded_answers(chats)
+    if references is None and any(chat.answer for chat in chats):
+        notes += (f"{table.source}: not every chat ends with an answer, so no references are written.",)
+    dataset = write_dataset(out, chats, references, tokenizer, chat_template=chat_template, progress=progress)
+    return replace(dataset, notes=table.notes + notes)
 
 
 def write_dataset(
     path: str | Path,
-    prompts: list[str],
+    prompts: Sequence[str | Chat],
     references: list[str] | None,
     tokenizer: Tokenizer,
     *,
@@ -75,10 +81,11 @@ def write_dataset(
         raise InputError(
             f"{path}: prompts and references differ in number: {len(prompts)} and {len(references)}"
         )
-    refuse_blank(prompts, str(path))
-    tokens = tokenise(prompts, tokenizer, chat_template=chat_template, progress=progress)
+    chats = [prompt if isinstance(prompt, Chat) else Chat.of(prompt) for prompt in prompts]
+    refuse_blank(chats, str(path))
+    tokens = tokenise(chats, tokenizer, chat_template=chat_template, progress=progress)
     columns: dict[str, list[Any]] = {
-        "input": prompts,
+        "input": [chat.turns[-1] for chat in chats],
         "tok_input": tokens,
         "tok_input_length": [len(ids) for ids in tokens],
     }
@@ -95,10 +102,3 @@ def _output_path(name: str | Path) -> Path:
     if format_suffix(path) not in PICKLE_SUFFIXES:
         raise InputError(f"{path}: a prepared dataset is a pickle, so its name must end in .pkl or .pkl.gz")
     return path
-
-
-def _text_column(table: Table) -> list[str]:
-    column = table.find(*TEXT_COLUMNS)
-    if column is None:
-        raise table.lacks(f"text column ({', '.join(TEXT_COLUMNS)}), so it needs --prompt '{{column}}'")
-    return table.texts(column)

@@ -25,6 +25,13 @@ MAX_COLUMNS = 1000
 MAX_COLUMN_LENGTH = 2**31  # in tokens or characters
 _INT32 = np.iinfo(np.int32)
 
+# The names that are looked for, in order of preference. The official datasets' come first.
+TOKEN_COLUMNS = ("tok_input", "input_tokens")
+TEXT_COLUMNS = ("text_input", "input", "prompt", "text")
+CHAT_COLUMNS = ("messages", "conversations", "conversation", "turns")
+PROMPT_COLUMNS = TEXT_COLUMNS + CHAT_COLUMNS
+REFERENCE_COLUMNS = ("output", "gt_output", "ground_truth")
+
 
 @dataclass(frozen=True)
 class Table:
@@ -32,6 +39,7 @@ class Table:
     columns: dict[str, list[Any]]
     lines: Sequence[int] = ()  # where each row starts, if the file has a row a line
     header_line: int | None = None
+    notes: tuple[str, ...] = ()  # what the reader skipped or had to decide
 
     def __post_init__(self) -> None:
         if len({len(cells) for cells in self.columns.values()}) > 1:
@@ -52,7 +60,7 @@ class Table:
         for name in names:
             if name in self.columns:
                 return name
-            alike = [have for have in self.columns if _spelling(have) == _spelling(name)]
+            alike = [have for have in self.columns if spelling(have) == spelling(name)]
             if len(alike) > 1:
                 raise InputError(f"{self.source}: column {name!r} could be any of {alike}")
             if alike:
@@ -69,9 +77,11 @@ class Table:
         header = f", from the header on line {self.header_line}" if self.header_line else ""
         return InputError(f"{self.source} has no {what}; its columns are {list(self.columns)}{header}")
 
+    def cells(self, column: str) -> list[Any]:
+        return self._within_limit(self.columns[column], column)
+
     def texts(self, column: str) -> list[str]:
-        cells = self._within_limit(self.columns[column], column)
-        return [self.text(cell, row, column) for row, cell in enumerate(cells)]
+        return [self.text(cell, row, column) for row, cell in enumerate(self.cells(column))]
 
     def token_ids(self, column: str) -> list[NDArray[np.int32]]:
         # A tokenizer gives a batch, even of one prompt.
@@ -141,7 +151,7 @@ def require_rows(source: object, samples: int, rows: int) -> None:
         raise InputError(f"{source}: {samples:,} samples were asked for, but it has {counted(rows, 'row')}")
 
 
-def _spelling(name: str) -> str:
+def spelling(name: str) -> str:
     return re.sub(r"[\s_]+", "_", name.strip().lower())
 
 

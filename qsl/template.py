@@ -24,8 +24,12 @@ class PromptTemplate:
             raise InputError(f"the prompt template {template!r} names no column; write one as {{column}}")
         self._parts = [(literal, name) for literal, name, _, _ in parts]
 
+    @property
+    def names(self) -> list[str]:
+        return [name for _, name in self._parts if name]
+
     def fill(self, table: Table) -> list[str]:
-        cells = {name: table.texts(table.require(name)) for _, name in self._parts if name}
+        cells = {name: table.texts(table.require(name)) for name in self.names}
         return [
             "".join(literal + (cells[name][row] if name else "") for literal, name in self._parts)
             for row in range(len(table))

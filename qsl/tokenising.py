@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from qsl.chats import Chat, Message
 from qsl.errors import InputError
-from qsl.table import row_fault
 
 _BATCH = 256
+_WORD = re.compile(r"(?<![/\w])\w+")  # not a switch such as /no_think, which a template may take out
+_TEMPLATE_ADVICE = "Mend the template, or leave it out with --raw in `sut prepare` or `sut generate`."
 
 
 class Tokenizer(Protocol):
@@ -27,47 +30,86 @@ class Tokenizer(Protocol):
 
 
 def tokenise(
-    texts: Sequence[str],
+    texts: Sequence[str | Chat],
     tokenizer: Tokenizer,
     *,
     chat_template: bool,
     progress: Callable[[int, int], None] | None = None,
+    thinking: bool | None = None,
 ) -> list[list[int]]:
     """With `chat_template`, each text becomes one user turn followed by the generation prompt."""
-    if chat_template and not tokenizer.chat_template:
-        raise InputError("the model has no chat template; use its instruct version, or raw prompts (--raw)")
+    chats = [text if isinstance(text, Chat) else Chat.of(text) for text in texts]
+    _require_spaces(tokenizer)
+    if chat_template:
+        _try_template(chats, tokenizer, thinking)
+    elif any(len(chat.messages) > 1 for chat in chats):
+        raise InputError(
+            "Chats of several messages need a chat template, which the model lacks or --raw leaves out."
+        )
     prompts: list[list[int]] = []
-    for start in range(0, len(texts), _BATCH):
-        batch = list(texts[start : start + _BATCH])
-        if chat_template:
-            batch = [_render([text], [], tokenizer) for text in batch]
+    for start in range(0, len(chats), _BATCH):
+        batch = [
+            _prompt(chat, tokenizer, thinking) if chat_template else chat.turns[0]
+            for chat in chats[start : start + _BATCH]
+        ]
         # A template writes its own special tokens. Lengths are checked later, against the model itself.
         encoded = tokenizer(batch, add_special_tokens=not chat_template, verbose=False)["input_ids"]
         # Text that spells out its BOS, as Llama 2's "<s>[INST]" does, has just been given a second.
         prompts += [ids[1:] if ids[:2] == [tokenizer.bos_token_id] * 2 else ids for ids in encoded]
         if progress:
-            progress(len(prompts), len(texts))
+            progress(len(prompts), len(chats))
     return prompts
 
 
-def tokenise_chat(
-    turns: Sequence[str], answers: Sequence[str], tokenizer: Tokenizer, thinking: bool | None = None
-) -> list[int]:
-    """The prompt for the first of the user's turns that has no answer yet."""
-    text = _render(turns, answers, tokenizer, **{} if thinking is None else {"enable_thinking": thinking})
-    return tokenizer([text], add_special_tokens=False, verbose=False)["input_ids"][0]
+def _require_spaces(tokenizer: Tokenizer) -> None:
+    """transformers 5.3 builds DeepSeek's tokenizer so that it drops them."""
+    spaced, joined = tokenizer(["of the", "ofthe"], add_special_tokens=False, verbose=False)["input_ids"]
+    if spaced and spaced == joined:
+        raise InputError(
+            "The model's tokenizer drops the spaces between words, as this version of transformers loads it. "
+            "Install another version, or give a dataset that holds tokens."
+        )
 
 
-def refuse_blank(prompts: Sequence[str], source: str, lines: Sequence[int] = ()) -> None:
-    """Done on the text, because a BOS or a chat template would hide a blank prompt among the tokens."""
-    for row, prompt in enumerate(prompts):
-        if not prompt.strip():
-            raise row_fault(source, row, " is an empty prompt", lines)
+def _try_template(chats: Sequence[Chat], tokenizer: Tokenizer, thinking: bool | None) -> None:
+    """On made-up messages in each order of roles, since a real one may also be in the template's own text."""
+    if not tokenizer.chat_template:
+        raise InputError("the model has no chat template; use its instruct version, or raw prompts (--raw)")
+    for roles in dict.fromkeys(tuple(role for role, _ in chat.messages) for chat in chats):
+        trial = Chat(tuple(Message(role, f"trial{index}message") for index, role in enumerate(roles)))
+        text = _render(trial, tokenizer, thinking)
+        for role, content in trial.messages:
+            if content not in text.casefold():
+                which = "the prompt's text" if len(roles) == 1 else f"a message of the {role}"
+                raise InputError(f"The model's chat template leaves out {which}. {_TEMPLATE_ADVICE}")
+        if thinking is not None and text == _render(trial, tokenizer, not thinking):
+            raise InputError("The model's chat template has no thinking switch.")
 
 
-def _render(turns: Sequence[str], answers: Sequence[str], tokenizer: Tokenizer, **switches: bool) -> str:
-    messages = [{"role": "user", "content": turns[0]}]
-    for answer, turn in zip(answers, turns[1:], strict=False):
-        messages += [{"role": "assistant", "content": answer}, {"role": "user", "content": turn}]
-    # Rendered as text, since what tokenize=True returns differs between transformers 4 and 5.
-    return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switches)
+def _prompt(chat: Chat, tokenizer: Tokenizer, thinking: bool | None) -> str:
+    text = _render(chat, tokenizer, thinking)
+    for role, content in chat.messages:
+        # Templates rightly take the reasoning out of earlier answers, and trim or escape the rest.
+        if role == "assistant" or content.strip() in text:
+            continue
+        folded = text.casefold()
+        if lost := next((word for word in _WORD.findall(content) if word.casefold() not in folded), None):
+            raise InputError(
+                f"The model's chat template leaves {lost!r} out of the message that starts {content[:40]!r}. "
+                f"{_TEMPLATE_ADVICE}"
+            )
+    return text
+
+
+def _render(chat: Chat, tokenizer: Tokenizer, thinking: bool | None) -> str:
+    messages = [message._asdict() for message in chat.messages]
+    switches = {} if thinking is None else {"enable_thinking": thinking}
+    try:
+        # Rendered as text, since what tokenize=True returns differs between transformers 4 and 5.
+        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switches)
+        text.encode()  # a tokenizer rejects half a surrogate pair
+    except Exception as error:  # a template is a program, and may raise anything
+        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        line = f" on its line {number}" if (number := getattr(error, "lineno", None)) else ""
+        raise InputError(f"The model's chat template fails{line}: {cause}. {_TEMPLATE_ADVICE}") from error
+    return text

@@ -31,7 +31,8 @@ LARGE = {
     [("check", "cpu", set()), ("run", "tests.backends:Echo", set()), ("run", "cpu", {"torch"})],
 )
 def test_a_prepared_dataset_needs_no_large_library(command, device, needed, tiny_llama, tmp_path):
-    write_pickle(dataset := tmp_path / "rows.pkl", {"tok_input": tiny.prompts(4)})
+    prompts, dataset = tiny.prompts(4), tmp_path / "rows.pkl"
+    write_pickle(dataset, {"tok_input": prompts, "input": list(map(tiny.text, prompts))})
     inputs = ["--model", tiny_llama, "--dataset", dataset, "--device", device]
     done = subprocess.run(
         [sys.executable, "-m", "sut", command, *inputs, "--samples", "2", "--out", tmp_path / "out"],

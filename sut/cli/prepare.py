@@ -51,6 +51,8 @@ def prepare(
             trust_pickle=trust_pickle,
             progress=partial(display.progress, "Tokenising"),
         )
+        for note in dataset.notes:
+            display.notice(note)
     rows, tokens, lengths = len(dataset), len(dataset.tokens), dataset.lengths
     facts = {"path": str(dataset.path), "sha256": dataset.sha256, "samples": rows, "input_tokens": tokens}
     summary = (

@@ -159,4 +159,4 @@ def test_mistakes_are_named(tiny_llama, options, message):
 )
 def test_prompt_files(tmp_path, name, content, chats):
     (tmp_path / name).write_bytes(content.encode())
-    assert read_chats(tmp_path / name) == chats
+    assert [chat.turns for chat in read_chats(tmp_path / name)[0]] == chats

@@ -136,12 +136,12 @@ def test_gpt_oss_has_other_lengths_and_data_in_each_mode(model, tmp_path):
     assert load_benchmark("gpt-oss-120b").size_fault(4395, accuracy=True) is None
 
 
-def test_deepseek_tokenises_its_text_even_beside_tokens(model, tmp_path):
-    (tmp_path / "rows.json").write_text('[{"text_input": "w20", "tok_input": [30], "dataset": "gpqa"}]')
+def test_deepseek_takes_the_files_own_tokens(model, tmp_path):
+    (tmp_path / "rows.json").write_text('[{"text_input": "w20", "tok_input": [3, 20], "dataset": "gpqa"}]')
     loaded = load_workload(
         load_benchmark("deepseek-r1"), RunOptions(model=model, dataset=tmp_path / "rows.json")
     )
-    assert loaded.dataset.tokens.tolist() == [20]
+    assert loaded.dataset.tokens.tolist() == [3, 20]
 
 
 def test_a_row_that_nothing_scores_is_refused_before_the_run(model, tmp_path):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from qsl import InputError
-from sut import RunOptions
+from sut import RunOptions, check
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.harness.workloads.demo import demo_rows
 from sut.harness.workloads.workload import load_workload
@@ -74,3 +74,16 @@ def test_a_faulty_benchmark_is_refused_by_key(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_benchmark(str(tmp_path / "mine.yaml"))
+
+
+def test_another_models_tokens_are_refused_unless_the_weights_are_random(tiny_llama, tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"tok_input": [30, 31], "input": "w20 w21"}\n')
+    with pytest.raises(InputError, match="row 0 reads 'w30 w31', but its text is 'w20 w21'"):
+        workload(model=tiny_llama, dataset=path)
+    assert workload(model=tiny_llama, dataset=path, random_weights=True).dataset.tokens.tolist() == [30, 31]
+
+
+def test_the_user_hears_how_the_file_was_read(tiny_llama, tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"prompt": "w20", "input": "w21"}\n')
+    check(RunOptions(model=tiny_llama, dataset=path, samples=1), watcher := tiny.Notices())
+    assert f"{path}: the prompts come from column 'input', not from 'prompt'." in watcher.messages

@@ -7,15 +7,18 @@ import pickle
 import random
 import subprocess
 import sys
+import uuid
 import zipfile
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from qsl import InputError, load_dataset, load_references
+from qsl import Columns, InputError, load_dataset, load_references
 from qsl.pickles import write_pickle
+from qsl.readers import read_table
 
 TOKENS = [[1, 20, 300], [4], [50, 6]]
 ANSWERS = ["één", "two", "three"]
@@ -42,6 +45,11 @@ def test_pickles_of_each_pandas(version):
     assert_holds_the_rows(PICKLES / f"pandas-{version}.pkl")
 
 
+def test_time_zones_as_pandas_2_writes_them():
+    """With pytz, and beside interval, period, Decimal and UUID columns."""
+    assert_holds_the_rows(PICKLES / "pandas-2.1.4-times.pkl")
+
+
 @pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".xz", ".zst", ".zip"])
 @pytest.mark.parametrize("protocol", [2, 5])
 def test_compressed_pickles(tmp_path, suffix, protocol):
@@ -66,6 +74,103 @@ def test_an_archive_of_several_files_is_refused(tmp_path):
         archive.writestr("b.jsonl", JSONL)
     with pytest.raises(InputError, match=r"must hold one file.*a\.jsonl.*b\.jsonl"):
         load_dataset(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "inner"),
+    [("data.jsonl.zip", "data.jsonl"), ("Archive.zip", "data.pkl"), ("my.zip", "my/data.csv")],
+)
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_zip_from_macos(tmp_path, name, inner, trusted):
+    content = {".jsonl": JSONL, ".pkl": pickle.dumps(RECORDS), ".csv": CSV}[Path(inner).suffix]
+    with zipfile.ZipFile(tmp_path / name, "w") as archive:
+        for extra in ("my/", "my/.DS_Store", "__MACOSX/", f"__MACOSX/._{Path(inner).name}"):
+            archive.writestr(extra, "")
+        archive.writestr(inner, content)
+    assert_holds_the_rows(tmp_path / name, trust_pickle=trusted)
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])
+@pytest.mark.parametrize("index", [[10, 2, 1], ["c", "a", "b"]])
+@pytest.mark.parametrize("indent", [0, 2])
+def test_each_layout_of_to_json(tmp_path, orient, index, indent):
+    pd.DataFrame(RECORDS, index=index).to_json(tmp_path / "data.json", orient=orient, indent=indent)
+    assert_holds_the_rows(tmp_path / "data.json")
+
+
+@pytest.mark.parametrize(
+    "content", [{"version": 1, "data": RECORDS}, {"rows": RECORDS}, {"tok_input": TOKENS, "output": ANSWERS}]
+)
+def test_rows_or_columns_inside_an_object(tmp_path, content):
+    (tmp_path / "data.json").write_text(json.dumps(content))
+    assert_holds_the_rows(tmp_path / "data.json")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_lone_row_is_not_taken_for_a_table(tmp_path, indent):
+    (tmp_path / "data.json").write_text(json.dumps({"tok_input": [4, 5], "data": [{"a": 1}]}, indent=indent))
+    assert load_dataset(tmp_path / "data.json").lengths.tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    "title", ["My data\n", "My data,\n,\n", "Run 3; 5 May, 2025\n\n", '"Draft\nsep=x y\n']
+)
+def test_a_title_is_skipped_with_a_note(tmp_path, title):
+    (path := tmp_path / "data.csv").write_text(title + CSV)
+    assert_holds_the_rows(path)
+    (note,) = load_dataset(path).notes
+    assert f"the title above line {len(title.splitlines()) + 1} is skipped" in note
+
+
+def test_the_header_is_found_by_the_names_that_are_asked_for(tmp_path):
+    (path := tmp_path / "data.csv").write_text("Quiz\nanswer\ntext\nb\n")
+    assert load_references(path, Columns(reference="answer")) == ["text", "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cells", "note"),
+    [
+        ("a.tsv", 'output\tid\n"Hi," I said\t1\n"open\t2\n', ['"Hi," I said', '"open'], ""),
+        ("a.tsv", 'id\toutput\n1\t"if a:\n\tb"\n2\t"c\n""d"""\n', ["if a:\n\tb", 'c\n"d"'], ""),
+        ("a.tsv", 'output\n"a\nb"\nc\n', ["a\nb", "c"], "quotes join lines 2 to 3 into one row"),
+        ("a.csv", "output\na\n\nb\n\n", ["a", "b"], "skipped 1 blank line in its one column, from line 3"),
+        ("a.csv", 'output\na\n""\nb\n', ["a", "", "b"], ""),
+        ("a.csv", "sep=;\noutput\na, b\n", ["a, b"], ""),
+    ],
+)
+def test_no_row_is_lost_without_a_word(tmp_path, name, text, cells, note):
+    (tmp_path / name).write_text(text)
+    table = read_table(tmp_path / name, trust_pickle=False)
+    assert table.texts("output") == cells
+    assert [note in told for told in table.notes] == [True] * bool(note)
+
+
+@pytest.mark.parametrize("suffix", [".pkl", ".parquet"])
+def test_unused_columns_of_other_types(tmp_path, suffix):
+    days = pd.date_range("2025", periods=3, tz="Europe/Paris")
+    frame = pd.DataFrame(RECORDS, index=days).assign(
+        zoned=days,
+        offset=days.tz_convert("+05:30"),
+        month=pd.period_range("2025", periods=3, freq="M"),
+        span=pd.interval_range(0, 3),
+        price=Decimal("1.50"),
+    )
+    if suffix == ".pkl":
+        others = {
+            "id": uuid.uuid4(),
+            "bin": pd.cut([1, 2, 3], 2),
+            "local": days.tz_convert("dateutil/Asia/Tokyo"),
+        }
+        frame.assign(**others).to_pickle(tmp_path / "data.pkl")
+    else:
+        frame.to_parquet(tmp_path / "data.parquet")
+    assert_holds_the_rows(tmp_path / f"data{suffix}")
+
+
+def test_getattr_is_allowed_only_for_a_time_zone(tmp_path):
+    (tmp_path / "data.pkl").write_bytes(pickle.dumps([{"tok_input": [1], "method": "a".upper}]))
+    with pytest.raises(InputError, match=r"refers to builtins\.getattr"):
+        load_dataset(tmp_path / "data.pkl")
 
 
 def test_a_prepared_pickle_is_read_without_pandas(tmp_path):
@@ -140,6 +245,7 @@ def test_token_cells_of_each_type(tmp_path, cell):
         ("lines.json", JSONL),
         ("data.JSON", json.dumps(RECORDS, indent=1)),
         ("data.csv", CSV),
+        ("hinted.csv", "sep=,\n" + CSV),
         ("spaced.csv", 'tok_input, output\n"[1, 20, 300]", één\n[4], "two"\n"[50, 6]", three\n'),
         ("semicolons.csv", "tok_input;output\n[1, 20, 300];één\n;\n[4];two\n[50, 6];three\n"),
         ("tabs.csv", "tok_input\toutput\t\n[1, 20, 300]\téén\t\n[4]\ttwo\t\n[50, 6]\tthree\t\n"),
@@ -162,10 +268,21 @@ def test_cell_text_is_unchanged(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", b"My data\ninput,output\nx,y\n", "line 2 has 2 cells, but the header on line 1 has 1"),
+        ("a.csv", b"input\nx, y\n", "line 2 has 2 cells, but the header on line 1 has 1"),
         ("a.csv", b'input,output\nx,y\n"open,z\nq,r\n', "line 3 has a stray or unclosed quote"),
-        ("a.csv", b"My data,\ninput,output\nx,y\n", "line 2 has 2 cells, but the header on line 1 has 1"),
-        ("a.csv", b"\nMy data\ninput\nx\n", r"its columns are \['My data'\], from the header on line 2"),
+        (
+            "a.csv",
+            b"\nq,kind\nx,text\ny,text\n",
+            r"its columns are \['q', 'kind'\], from the header on line 2",
+        ),
+        ("a.csv", b'prompt\nx\n""\ny\n', r"row 1 is an empty prompt \(line 3\)"),
+        ("a.tsv", b'prompt\tid\n"a\t1\nb\t2\nc"\t3\n', "lines 2 to 4 each look like a row"),
+        ("a.tsv", b'prompt\tid\n"a ""b"""\t1\n"c\t2\n', "line 3 has a stray or unclosed quote"),
+        ("a.json", b'{"a": {"x": "1"}, "b": {"x": "2"}}', "which are columns and which are rows"),
+        ("a.json", b'{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "several lists of rows"),
+        ("a.json", b'{"columns": ["text"], "data": [["a"], []]}', "row 1 does not have a value for each"),
+        ("a.json", b'{\n "data": [\n  {"text": "a"},\n ]\n}', "line [34].*not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b", "text": "c"}', "line 2.*the key 'text' is repeated"),
         ("a.csv", b'tok_input,note\n[1],"a\nb"\n\n[x],c\n', r"row 1, column 'tok_input' .*\(line 5\)"),
         ("a.jsonl", b'{"tok_input": [1]}\n\n{"tok_input": []}', r"row 1.* empty prompt \(line 3\)"),
         ("a.csv", b"input\nx\ninput\ny\n", "line 3 repeats the header"),

@@ -11,7 +11,6 @@ dataset:
   source: >-
     mlperf_deepseek_r1_dataset_4388_fp8_eval.pkl, in deepseek-r1-datasets-fp8-eval at
     https://inference.mlcommons-storage.org
-  text: text_input
   kind: dataset
 samples: 4388
 generation:

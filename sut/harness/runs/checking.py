@@ -64,6 +64,8 @@ class Inputs:
         if settings.accuracy:
             workload.dataset.require_references()
             workload.model.tokenizer  # noqa: B018  One that fails should do so before the run, not after it.
+        for note in workload.dataset.notes:
+            watcher.notice(note)
         if workload.size_fault:
             watcher.notice(workload.size_fault)
         dataset = workload.dataset

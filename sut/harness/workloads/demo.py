@@ -14,6 +14,7 @@ from qsl import InputError, write_dataset
 from sut.model_files import ModelFiles
 
 ROWS = 512
+CACHE_VERSION = 2  # raised when a check is added that files in the cache have not passed
 INSTRUCTION = "```python\n{}\n```\n\nIn two or three sentences, what does this function do?"
 # In characters, so that every tokenizer gets the same rows. They make prompts of about 100 to 1,000 tokens.
 SOURCE_LENGTHS = range(300, 3200)
@@ -48,7 +49,8 @@ def demo_rows() -> list[tuple[str, str]]:
 
 def demo_dataset(model: ModelFiles) -> Path:
     """The demo tokenised for this model: a pickle in the user's cache, made on first use."""
-    key = hashlib.sha256(repr((sys.version, ROWS, INSTRUCTION, SOURCE_LENGTHS, DOCSTRING_LENGTHS)).encode())
+    recipe = (CACHE_VERSION, sys.version, ROWS, INSTRUCTION, SOURCE_LENGTHS, DOCSTRING_LENGTHS)
+    key = hashlib.sha256(repr(recipe).encode())
     for pattern in ("tokenizer*", "chat_template*", "vocab.json", "merges.txt"):
         for path in sorted(path for path in model.folder.glob(pattern) if path.is_file()):
             key.update(path.read_bytes())

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qsl import Dataset, InputError, tokenise
-from qsl.chats import read_chats
-from qsl.tokenising import refuse_blank, tokenise_chat
+from qsl.chats import Chat, read_chats, refuse_blank
 from sut.harness.workloads.benchmark import Benchmark
 from sut.harness.workloads.workload import Workload, find_model, load_workload
 from sut.model_files import ModelFiles
@@ -27,11 +26,16 @@ ANSWER_GROWTH = 2
 class Chats(Workload):
     """The dataset holds each chat's first turn."""
 
-    turns: list[list[str]] = field(default_factory=list)
+    chats: list[Chat] = field(default_factory=list)
     thinking: bool | None = None
 
+    @property
+    def turns(self) -> list[list[str]]:
+        return [chat.turns for chat in self.chats]
+
     def prompt_after(self, row: int, answers: Sequence[str]) -> NDArray[np.int32]:
-        tokens = tokenise_chat(self.turns[row], answers, self.model.tokenizer, self.thinking)
+        chat = self.chats[row].replayed(answers)
+        (tokens,) = tokenise([chat], self.model.tokenizer, chat_template=True, thinking=self.thinking)
         return np.array(tokens, dtype=np.int32)
 
     @property
@@ -47,9 +51,10 @@ class Chats(Workload):
 def load_prompts(benchmark: Benchmark, options: GenerateOptions) -> Workload:
     if options.has_text:
         model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
-        turns = _read_turns(options)
-        workload = load_workload(benchmark, options, model, _first_turns(turns, model, options))
-        workload = Chats(**vars(workload), turns=turns[: len(workload.dataset)], thinking=options.thinking)
+        chats, notes = _read_chats(options)
+        first_turns = replace(_first_turns(chats, model, options), notes=notes)
+        workload = load_workload(benchmark, options, model, first_turns)
+        workload = Chats(**vars(workload), chats=chats[: len(workload.dataset)], thinking=options.thinking)
     else:
         if options.max_input_tokens:
             data = benchmark.dataset.model_copy(update={"max_prompt_tokens": options.max_input_tokens})
@@ -64,28 +69,26 @@ def load_prompts(benchmark: Benchmark, options: GenerateOptions) -> Workload:
     return replace(workload, rules=asked(workload.rules), rules_by_kind=by_kind, size_fault=None)
 
 
-def _read_turns(options: GenerateOptions) -> list[list[str]]:
+def _read_chats(options: GenerateOptions) -> tuple[list[Chat], tuple[str, ...]]:
     if options.prompts_file:
-        turns = read_chats(options.prompts_file, trust_pickle=options.trust_pickle)
+        chats, notes = read_chats(options.prompts_file, trust_pickle=options.trust_pickle)
     else:
-        turns = [[prompt] if isinstance(prompt, str) else list(prompt) for prompt in options.prompts]
-    source = str(options.prompts_file or "The prompts")
-    if not turns:
-        raise InputError(f"{source} holds no prompt.")
-    refuse_blank([min(chat, key=lambda turn: len(turn.strip()), default="") for chat in turns], source)
-    return turns
+        chats, notes = [Chat.of(prompt) for prompt in options.prompts], ()
+        refuse_blank(chats, "The prompts")
+    if not chats:
+        raise InputError(f"{options.prompts_file or 'The prompts'} holds no prompt.")
+    return chats, notes
 
 
-def _first_turns(turns: list[list[str]], model: ModelFiles, options: GenerateOptions) -> Dataset:
-    if model.has_chat_template and not options.raw:
-        if options.thinking is not None and "enable_thinking" not in str(model.tokenizer.chat_template):
-            raise InputError(f"The chat template of {model.name} has no thinking switch.")
-        prompts = [tokenise_chat(chat, [], model.tokenizer, options.thinking) for chat in turns]
-    elif options.thinking is not None or max(map(len, turns)) > 1:
+def _first_turns(chats: list[Chat], model: ModelFiles, options: GenerateOptions) -> Dataset:
+    templated = model.has_chat_template and not options.raw
+    if not templated and (options.thinking is not None or any(len(chat.messages) > 1 for chat in chats)):
         cause = "--raw leaves out" if options.raw else f"{model.name} lacks"
-        raise InputError(f"Several turns and --thinking need a chat template, which {cause}.")
-    else:
-        prompts = tokenise([chat[0] for chat in turns], model.tokenizer, chat_template=False)
+        raise InputError(
+            f"Several turns, system messages and --thinking need a chat template, which {cause}."
+        )
+    openings = [chat.replayed([]) for chat in chats]
+    prompts = tokenise(openings, model.tokenizer, chat_template=templated, thinking=options.thinking)
     cut = [prompt[: options.max_input_tokens] for prompt in prompts]
     return Dataset.holding(options.prompts_file or Path("the prompts"), cut)
 

@@ -111,6 +111,8 @@ def _stopping_at(sequences: TokenSequences, rules: StopRules) -> StopRules:
 
 def _read(benchmark: Benchmark, options: RunOptions, model: ModelFiles) -> Dataset:
     data = benchmark.dataset
+    # Random weights answer any ids alike, and the demo is made by this model's own tokenizer.
+    checks_tokens = not options.random_weights and (options.dataset or data.path)
     return load_dataset(
         find_dataset(benchmark, options.dataset, model),
         data.columns,
@@ -118,6 +120,7 @@ def _read(benchmark: Benchmark, options: RunOptions, model: ModelFiles) -> Datas
         chat_template=model.has_chat_template if data.chat_template is None else data.chat_template,
         max_prompt_tokens=data.max_prompt_tokens,
         trust_pickle=options.trust_pickle,
+        tokenizer_file=model.folder / "tokenizer.json" if checks_tokens else None,
     )
 
 
