@@ -15,6 +15,7 @@ from typing import Any
 from qsl import InputError
 from sut.options.run import DEMO
 from sut.records.declarations import Declarations
+from sut.records.fingerprint import Fingerprint
 from sut.records.storage import json_text, read_json, write_whole
 
 FORMAT = 1
@@ -71,6 +72,8 @@ class RunResult:
     backend: dict[str, Any] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    own_modules: dict[str, str] = field(default_factory=dict)  # by name, each one's absolute path
+    fingerprint: Fingerprint | None = None
 
     @property
     def exit_code(self) -> int:
