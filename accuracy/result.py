@@ -64,9 +64,13 @@ class Score:
 
 
 def read_accuracy_txt(path: Path | str) -> dict[str, float]:
+    return figures_in(read_text(Path(path), MAX_PRINTOUT_BYTES))
+
+
+def figures_in(printed: str) -> dict[str, float]:
     """The figures in what a scorer printed, ours or an official one."""
     # What comes before the heading is progress, in which mixtral's scorer prints dicts of its own.
-    results = re.split(r"^Results\s*$", read_text(Path(path), MAX_PRINTOUT_BYTES), flags=re.M)[-1]
+    results = re.split(r"^Results\s*$", printed, flags=re.M)[-1]
     return {
         name: int(number) if number.isdigit() else float(number) for name, number in _FIGURE.findall(results)
     }

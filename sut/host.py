@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, container limits included."""
 
+import collections
 import importlib.metadata
 import os
 import platform
@@ -14,6 +15,7 @@ from qsl.cpus import cpu_quota as cpu_quota
 
 LIBRARIES = ("llm-sut", "mlcommons-loadgen", "torch", "transformers", "numpy")
 MEMORY_SHARE = "SUT_MEMORY_BYTES"  # set for a replica, so that it leaves memory for the other replicas
+_CARD_CLASSES = ("0x03", "0x12")  # PCI's display controllers and processing accelerators
 
 
 def cores(root: Path = ROOT) -> list[tuple[int, ...]]:
@@ -69,6 +71,23 @@ def describe() -> dict[str, object]:
         "memory_bytes": psutil.virtual_memory().total,
         "system": platform.platform(),
     }
+
+
+def identity(root: Path = ROOT) -> dict[str, str]:
+    """What two machines share if a run is as fast on one as on the other."""
+    facts = dict(describe())
+    del facts["memory_bytes"]  # the exact size varies from one boot to the next
+    facts |= {"memory_gib": round(psutil.virtual_memory().total / 2**30), "usable_cores": default_threads()}
+    cards = collections.Counter(
+        ":".join(read(card / name).strip() for name in ("vendor", "device"))
+        for card in root.glob("sys/bus/pci/devices/*")
+        if read(card / "class").startswith(_CARD_CLASSES)
+    )
+    facts |= {f"cards {kind}": count for kind, count in cards.items()}
+    for driver in ("nvidia", "habanalabs"):
+        if version := read(root / "sys/module" / driver / "version").strip():
+            facts[f"{driver} driver"] = version
+    return {name: str(value) for name, value in facts.items()}
 
 
 def versions() -> dict[str, str]:

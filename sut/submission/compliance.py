@@ -74,13 +74,19 @@ def compliance_run(test: str, options: RunOptions, watcher: Watcher) -> Iterator
     test = choose("test", test, TESTS)
     if options.accuracy or options.samples or options.audit_conf:
         raise InputError(f"{test} sets the mode and the count: drop --accuracy, --samples and --audit-conf.")
+    options = replace(options, out=output_folder(options, test))
+    with audited(test, options) as under_audit, run_in_session(one_test, under_audit, watcher) as result:
+        yield result
+
+
+@contextmanager
+def audited(test: str, options: RunOptions) -> Iterator[RunOptions]:
+    """The options with the test's audit.config, which lasts as long as the context."""
     settings = _audit_settings(test, load_benchmark(options.benchmark))
     with tempfile.TemporaryDirectory() as scratch:
         audit = Path(scratch, "audit.config")
         audit.write_text(conf_text(Line("*", "*", key, str(value)) for key, value in settings.items()))
-        options = replace(options, audit_conf=audit, out=output_folder(options, test))
-        with run_in_session(one_test, options, watcher) as result:
-            yield result
+        yield replace(options, audit_conf=audit)
 
 
 def verify_compliance(

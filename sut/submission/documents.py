@@ -84,6 +84,7 @@ def result_readme(definition: Definition, measured: Measured, rehearsal: bool) -
     }
     rows = "".join(f"| {name} | {value} |\n" for name, value in facts.items() if value is not None)
     warning = f"{REHEARSAL}\n\n" if rehearsal else ""
+    warning += f"{measured.note}\n\n" if measured.note else ""
     return (
         f"# {run.benchmark}, {run.scenario}\n\n{warning}"
         f"| | |\n|---|---|\n{rows}\n"

@@ -45,13 +45,20 @@ def checker_faults(
     return [f"The official checker {verdict}. Its output is in {log}.", *errors[:10]]
 
 
-def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result: RunResult) -> Path:
-    """What the user's scorer prints for an accuracy run. It is kept, since scoring code can take hours."""
+def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result: RunResult) -> str:
+    """What the user's scorer prints for an accuracy run.
+
+    Scoring code can take hours, so that is kept, with a checksum which tells if it or the log has changed.
+    """
     assert definition.scorer and result.model
     folder = Path(result.out, f"scorer-{sha256_of(definition.scorer)[:8]}")
-    printed = folder / SCORES_FILE
-    if printed.exists():
-        return printed
+    printed, checksums = folder / SCORES_FILE, folder / "checksums.txt"
+
+    def sums() -> str:
+        return "".join(f"{sha256_of(path)}  {path.name}\n" for path in (Path(result.out, LOG_NAME), printed))
+
+    if printed.exists() and checksums.exists() and checksums.read_bytes() == sums().encode():
+        return printed.read_text(encoding="utf-8")
     folder.mkdir(exist_ok=True)
     arguments = scorer.arguments_for(
         log=Path(result.out, LOG_NAME),
@@ -67,5 +74,6 @@ def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result
             f"The scorer {definition.scorer} ended with exit code {done.returncode}. If it needs an "
             "environment of its own, name that with `scorer_python:`. The runs are kept."
         )
-    write_whole(printed, done.stdout.decode(errors="replace"))
-    return printed
+    write_whole(printed, text := done.stdout.decode(errors="replace"))
+    write_whole(checksums, sums())
+    return text

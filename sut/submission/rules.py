@@ -17,6 +17,7 @@ from sut.model_files import ModelFiles
 from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 from sut.submission.definition import Definition
+from sut.submission.runs import backend_of
 
 _TO_OPEN = "or set `division: open`"
 
@@ -132,13 +133,12 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
         yield from _forbidden_techniques(result.declarations, benchmark, result.scenario)
 
 
-def faults_of_pair(performance: RunResult, accuracy: RunResult) -> Iterator[str]:
-    """Both runs must use the same engine. In a resumed submission, `auto` may have chosen another."""
-    first, second = (f"{run.engine} in {run.dtype} on {run.device}" for run in (performance, accuracy))
-    if first != second:
+def faults_of_pair(performance: RunResult, other: RunResult) -> Iterator[str]:
+    """For what shows only in a loaded backend: `auto` may choose another engine, and a server may change."""
+    if changes := backend_of(performance).differences(backend_of(other)):
         yield (
-            f"The {performance.scenario} performance run used {first}, and the accuracy run {second}. "
-            f"Delete the one that is out of date: {performance.out} or {accuracy.out}."
+            f"The {performance.scenario} runs in {performance.out} and {other.out} differ in {changes[0]}. "
+            "Keep the backend the same, and repeat the command."
         )
 
 

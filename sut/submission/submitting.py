@@ -8,20 +8,19 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from accuracy import read_accuracy_txt
-from accuracy.grading import sentence_splitter
+from accuracy.result import figures_in
 from qsl import InputError
 from qsl.files import user_path
 from sut.hardware import choose_sut
 from sut.harness.runs.checking import Inputs
-from sut.harness.runs.scoring import score
+from sut.harness.runs.scoring import score_workload
 from sut.harness.settings.conf import Line, conf_text, read_conf
 from sut.harness.workloads.benchmark import BUNDLED, load_benchmark
 from sut.harness.workloads.demo import demo_dataset
 from sut.harness.workloads.workload import find_model
 from sut.options import RunOptions
 from sut.progress import Watcher
-from sut.records.result import SCORES_FILE, RunResult, sole_use
+from sut.records.result import RunResult, sole_use
 from sut.records.storage import write_whole
 from sut.records.tuning import CONF_FILE
 from sut.submission import official, rules, system
@@ -88,6 +87,7 @@ class _Job:
     ) -> None:
         self.definition, self.outcome, self.watcher = definition, outcome, watcher
         self.root, self.folder = root, folder
+        self.runs: list[Runs] = []
         self.benchmark = benchmark = load_benchmark(definition.benchmark)
         if not (benchmark.official and benchmark.user_conf and benchmark.user_conf.is_relative_to(BUNDLED)):
             _refuse(
@@ -129,6 +129,7 @@ class _Job:
         answers = self.folder / "system.json"
         described = system.describe_system(definition, known, answers, ask, self.outcome.rehearsal)
         results = [self._measure(scenario) for scenario in definition.scenarios]
+        self._stop_at_changes()
         _stop_at(fault for each in results for fault in rules.faults_of_system(described, each.performance))
 
         self.watcher.progress("Writing the tree")
@@ -155,22 +156,39 @@ class _Job:
         _stop_at(faults)
 
     def _measure(self, scenario: str) -> Measured:
-        definition, options = self.definition, self.definition.options(scenario)
+        options = self.definition.options(scenario)
         inputs = self.inputs[scenario, False]
         if scenario == "Offline" and inputs.workload.size_fault:
             options = self._one_pass(options, len(inputs.workload.dataset))
             inputs = Inputs.load(options, Watcher())
-        runs = Runs(self.folder, inputs, self.watcher)
-        performance = self._judged(runs.performance(options))
+        self.runs.append(runs := Runs(self.folder, inputs, self.watcher))
+        try:
+            while not (measured := self._run_all(scenario, options, runs)):
+                pass
+        finally:
+            self.outcome.notes += runs.notes
+        return measured
+
+    def _run_all(self, scenario: str, options: RunOptions, runs: Runs) -> Measured | None:
+        """None if a run shows that the backend has changed since a kept one, which must then be repeated."""
+        definition = self.definition
+        accuracy_options = definition.options(scenario, accuracy=True)
+        performance = self._judged(runs.performance(options, accuracy_options))
         user_conf = Path(performance.out, CONF_FILE)
-        accuracy = self._judged(runs.accuracy(definition.options(scenario, accuracy=True), user_conf))
+        accuracy = self._judged(runs.accuracy(accuracy_options, user_conf))
+        if runs.outdated:
+            return None
         _stop_at(rules.faults_of_pair(performance, accuracy))
         accuracy_txt = self._accuracy_txt(accuracy)
-        measured = Measured(performance, accuracy, user_conf, accuracy_txt, read_accuracy_txt(accuracy_txt))
+        measured = Measured(performance, accuracy, user_conf, accuracy_txt, figures_in(accuracy_txt))
         _stop_at(rules.faults_of_scores(definition, self.benchmark, scenario, measured.scores))
         for test in rules.compliance_tests(definition, self.benchmark):
             own = replace(options, dataset=definition.test07_dataset) if test == "TEST07" else options
-            logs = Path(self._finished(runs.compliance(test, own, user_conf)).out)
+            tested = self._finished(runs.compliance(test, own, user_conf))
+            if runs.outdated:
+                return None
+            _stop_at(rules.faults_of_pair(performance, tested))
+            logs = Path(tested.out)
             measured.compliance.append(verdict := verify_compliance(test, logs, own, self.watcher))
             again = f"Mend the cause, and delete {logs} to have it run again."
             _stop_at(f"{test} fails in {scenario}. {reason} {again}" for reason in verdict.reasons)
@@ -184,23 +202,28 @@ class _Job:
         write_whole(self.folder / "rehearsal.conf", conf_text(lines))
         return replace(options, user_conf=self.folder / "rehearsal.conf")
 
+    def _stop_at_changes(self) -> None:
+        """Earlier scenarios count too, since the tree has one source and one system."""
+        _stop_at(fault for runs in self.runs for fault in runs.faults())
+
     def _finished(self, result: RunResult) -> RunResult:
         if result.status == "failed":
             raise _Stopped("failed", [*result.reasons, "The same command resumes with this run."])
+        self._stop_at_changes()
         return result
 
     def _judged(self, result: RunResult) -> RunResult:
         _stop_at(rules.faults_of_run(self.definition, self.benchmark, self._finished(result)))
         return result
 
-    def _accuracy_txt(self, result: RunResult) -> Path:
+    def _accuracy_txt(self, result: RunResult) -> str:
+        """Scored from LoadGen's log each time, since the run's own accuracy.txt may have been edited."""
         if self.definition.scorer and self.benchmark.official_scorer:
             self.watcher.progress("Running the official scorer")
             return official.official_accuracy_txt(self.definition, self.benchmark.official_scorer, result)
-        ours = Path(result.out, SCORES_FILE)
-        if not result.approximate_scores or not sentence_splitter()[1]:
-            self.outcome.note_approximate(result.approximate_scores)
-            return ours
-        exact = score(result.out, trust_pickle=self.definition.trust_pickle, watcher=self.watcher)
-        write_whole(ours.with_name("accuracy-exact.txt"), exact.accuracy_txt())
-        return ours.with_name("accuracy-exact.txt")
+        inputs = self.inputs[result.scenario, True]
+        scored = score_workload(
+            Path(result.out), inputs.benchmark, inputs.workload, inputs.schedule.samples, False, self.watcher
+        )
+        self.outcome.note_approximate(scored.approximate)
+        return scored.accuracy_txt()

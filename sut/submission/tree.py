@@ -81,7 +81,7 @@ class Tree:
                 (folder / place).mkdir(parents=True)
                 for name in TEXT_LOGS:
                     shutil.copyfile(Path(run.out, name), folder / place / name)
-            _add_answers(Path(measured.accuracy.out, LOG_NAME), measured.accuracy_txt.read_bytes(), folder)
+            _add_answers(Path(measured.accuracy.out, LOG_NAME), measured.accuracy_txt.encode(), folder)
             for test in measured.compliance:
                 shutil.copytree(test.folder, folder / test.test)
                 if test.test != "TEST06":  # TEST06's log of a hundred answers is submitted whole

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sut.hardware.loaded_code import LoadedCode
 from sut.request import StopRules
 
 
@@ -47,3 +48,4 @@ class Loaded(NamedTuple):
 class Closed(NamedTuple):
     facts: dict[str, Any]
     peak_memory: int
+    code: LoadedCode

@@ -15,6 +15,7 @@ from typing import NoReturn
 from sut import host
 from sut.hardware import SUT, find_sut
 from sut.hardware.facts import facts_of
+from sut.hardware.loaded_code import ImportWatch
 from sut.hardware.replicas.messages import Closed, Loaded
 from sut.hardware.replicas.relay import Relay, RemoteInbox
 from sut.processes.child import Parent
@@ -25,6 +26,7 @@ def run_replica(driver: Parent) -> NoReturn:
     relay = Relay(driver.send)
     inbox = RemoteInbox(relay, driver.send)
     threading.Thread(target=_listen, args=[driver, inbox], name="listen", daemon=True).start()
+    imports = ImportWatch(setup.options.device)
     sut = find_sut(setup.options.device)[1](replace(setup, watcher=driver))
     sut.load()
     # Sending a first token and receiving requests must not wait on a garbage collection or for the GIL.
@@ -35,7 +37,7 @@ def run_replica(driver: Parent) -> NoReturn:
     with ThreadPoolExecutor(1, "serve") as thread:
         thread.submit(_serve, sut, inbox).result()
     relay.flush()
-    closed = Closed(facts_of(sut, driver), host.peak_memory())
+    closed = Closed(facts_of(sut, driver), host.peak_memory(), imports.loaded())
     try:
         sut.close()
     except Exception as error:

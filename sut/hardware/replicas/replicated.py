@@ -10,6 +10,7 @@ from typing import Any
 
 from qsl import InputError
 from sut.hardware.base import SUT, Setup
+from sut.hardware.loaded_code import LoadedCode
 from sut.hardware.replicas.fleet import LOOK_SECONDS, Fleet
 from sut.hardware.replicas.handle import ReplicaHandle
 from sut.hardware.replicas.messages import Ask, Closed, Loaded, Tokens
@@ -111,6 +112,9 @@ class ReplicatedSUT(SUT):
     def peak_memory(self) -> int:
         return sum(replica.closed.peak_memory for replica in self._replicas if replica.closed)
 
+    def loaded_code(self) -> list[LoadedCode]:
+        return [replica.closed.code for replica in self._replicas if replica.closed]
+
     def describe(self) -> dict[str, Any]:
         """Replica 0's facts are at the top level, like a single SUT's, where the submission rules look."""
         closed = [(replica, replica.closed) for replica in self._replicas if replica.closed]
@@ -126,7 +130,7 @@ class ReplicatedSUT(SUT):
                 "peak_memory_bytes": peak,
                 "backend": {key: value for key, value in own.items() if facts.get(key) != value},
             }
-            for replica, (own, peak) in closed
+            for replica, (own, peak, _) in closed
         ]
         nodes = [{"host": machine.name} | machine.hardware for machine in self._fleet.machines]
         unknown = next((own for _, (own, _) in closed if DESCRIBE_ERROR in own), {})

@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from sut import host
 from sut.harness.supervision.messages import Fail, Reporter
 from sut.harness.supervision.supervisor import supervise
 from sut.options import RunOptions
 from sut.progress import Watcher
+from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
 
 if TYPE_CHECKING:
@@ -30,12 +32,17 @@ def run_in_session(work: Work, options: RunOptions, watcher: Watcher) -> Abstrac
 
     Whatever else reads or writes the run's folder belongs in the block, where the folder is still locked.
     """
-    return supervise(partial(_open_session, work), options, watcher)
+    # Here, since a vendor's module may narrow the cores of the process that imports it.
+    begun = Fingerprint(hardware=host.identity())
+    return supervise(partial(_open_session, work, begun), options, watcher)
 
 
-def _open_session(work: Work, options: RunOptions, result: RunResult, reporter: Reporter, fail: Fail) -> None:
+def _open_session(
+    work: Work, begun: Fingerprint, options: RunOptions, result: RunResult, reporter: Reporter, fail: Fail
+) -> None:
     from sut.harness.runs.session import Session  # here, since only the supervised process needs it
 
+    result.fingerprint = begun
     work(session := Session(options, result, reporter, fail))
     session.release()
 

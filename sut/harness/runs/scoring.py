@@ -82,12 +82,12 @@ def score(
     return scored
 
 
-def score_run(
-    result: RunResult, benchmark: Benchmark, workload: Workload, samples: int, trial: bool, watcher: Watcher
-) -> list[str]:
-    """Writes accuracy.txt and answers.jsonl, and returns why it did not pass. A trial has no bounds."""
-    folder, dataset, model = Path(result.out), workload.dataset, workload.model
-    scored = score_log(
+def score_workload(
+    folder: Path, benchmark: Benchmark, workload: Workload, samples: int, trial: bool, watcher: Watcher
+) -> Score:
+    """Scores the log of one of our own runs. A trial has no bounds."""
+    dataset, model = workload.dataset, workload.model
+    return score_log(
         folder,
         dataset.require_references(),
         model.tokenizer,
@@ -100,6 +100,14 @@ def score_run(
         remedy=_remedy(benchmark, folder, dataset.path, model),
         progress=partial(watcher.progress, "Scoring"),
     )
+
+
+def score_run(
+    result: RunResult, benchmark: Benchmark, workload: Workload, samples: int, trial: bool, watcher: Watcher
+) -> list[str]:
+    """Writes accuracy.txt and answers.jsonl, and returns why it did not pass."""
+    folder = Path(result.out)
+    scored = score_workload(folder, benchmark, workload, samples, trial, watcher)
     (folder / SCORES_FILE).write_text(scored.accuracy_txt(), encoding="utf-8")
     try:
         _write_answers(answers := folder / ANSWERS_FILE, scored, workload, watcher)

@@ -13,11 +13,12 @@ from sut import host
 from sut.hardware import SUT, choose_sut
 from sut.hardware.engines import EngineSUT
 from sut.hardware.facts import facts_of
+from sut.hardware.loaded_code import ImportWatch
 from sut.hardware.replicas.placement import ResourceRequest
 from sut.hardware.replicas.replicated import ReplicatedSUT
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons, invalid_reasons
-from sut.harness.runs import sizing
+from sut.harness.runs import fingerprinting, sizing
 from sut.harness.runs.checking import Inputs, probe_hardware
 from sut.harness.runs.dispatch import Dispatcher
 from sut.harness.runs.division import judge_division
@@ -47,6 +48,7 @@ class Session:
     ) -> None:
         self.options, self.result, self.reporter = options, result, reporter
         reporter.enter(Phase.LOADING, "Starting")  # importing a vendor's module can hang on its driver
+        self._imports = ImportWatch(options.device)
         result.device, sut_class = choose_sut(options)
         resources = ResourceRequest.of(options, result.device, sut_class)
         self._replicas = resources.replicas if resources else 1
@@ -107,6 +109,10 @@ class Session:
         result.mode = self.settings.mode if self.options.uses_loadgen else self.options.mode
         result.dataset = {"path": str(dataset.path), "sha256": dataset.sha256, "rows": len(dataset)}
         result.hardware, result.versions = host.describe(), host.versions()
+        machine = result.fingerprint.hardware if result.fingerprint else host.identity()
+        result.fingerprint = fingerprinting.before_loading(
+            self.options, self.inputs.benchmark, self.workload.model, dataset.sha256, machine
+        )
 
     def measure_rate(self) -> float:
         """Samples per second with all the work at hand, or in SingleStream with one sample at a time."""
@@ -171,6 +177,9 @@ class Session:
         self.result.peak_memory_bytes = host.peak_memory()
         if isinstance(self._sut, ReplicatedSUT):
             self.result.peak_memory_bytes += self._sut.peak_memory()
+        replicas = self._sut.loaded_code() if isinstance(self._sut, ReplicatedSUT) else []
+        elsewhere = bool(self.options.ray_address)
+        fingerprinting.add_backend(self.result, self._imports.loaded(), replicas, elsewhere)
 
     def release(self) -> None:
         """It comes last, so that a driver that raises, hangs or crashes here costs no result."""

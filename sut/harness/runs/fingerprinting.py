@@ -1,0 +1,147 @@
+"""Taking a run's fingerprint. It reads little, however large the model is."""
+
+from __future__ import annotations
+
+import collections
+import hashlib
+import os
+import platform
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from qsl.files import MIB
+from sut.hardware.loaded_code import LoadedCode, digest_of, versions_now
+from sut.harness.settings.conf import conf_text
+from sut.harness.settings.effective import Settings
+from sut.harness.workloads.benchmark import Benchmark
+from sut.model_files import ModelFiles
+from sut.options import RunOptions, flags_of
+from sut.progress import Watcher
+from sut.records.fingerprint import Fingerprint
+from sut.records.result import RunResult
+
+WHOLE_BYTES = 32 * MIB  # a larger file of a model is sampled
+SAMPLES, SAMPLE_BYTES = 64, 4096
+_CODE_SUFFIXES = (".py", ".so", ".cpp", ".h", ".inl")
+_AROUND_RUNS = ("sut/cli/", "sut/pages/", "sut/report/", "sut/submission/")
+# These count by what they hold or bring about, and not by their spelling.
+_BY_CONTENT = ("benchmark", "model", "revision", "dataset", "user_conf", "audit_conf", "draft")
+_PACE = ("target_qps", "min_duration_ms", "min_query_count")
+_VARIABLES = ("SUT_ISA", "OMP_NUM_THREADS")
+# Gaudi's ranks load theirs in processes of their own.
+_LIBRARIES = ("mlcommons-loadgen", "numpy", "torch", "transformers", "optimum-habana", "habana-torch-plugin")
+_BACKEND_FACTS = ("gpu", "cuda", "isa", "kv_dtype", "checkpoint", "speculation", "versions")
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+def before_loading(
+    options: RunOptions, benchmark: Benchmark, model: ModelFiles, dataset_sha256: str, machine: dict[str, str]
+) -> Fingerprint:
+    """The parts that can be known without the backend. `machine` is what `host.identity` gave."""
+    weights = {} if options.random_weights else _weights(model)
+    weights["configuration"] = text_digest(repr(model.settings))
+    if options.draft and options.draft != "ngram":
+        weights |= {f"draft/{name}": each for name, each in _weights(ModelFiles(options.draft)).items()}
+    return Fingerprint(
+        code=_code(),
+        settings=_settings(options, benchmark),
+        libraries=versions_now(_LIBRARIES) | {"python": platform.python_version()},
+        hardware=machine,
+        weights=weights,
+        data={"dataset": dataset_sha256},
+    )
+
+
+def add_backend(result: RunResult, own: LoadedCode, replicas: list[LoadedCode], elsewhere: bool) -> None:
+    """Completes the fingerprint once the backend has run. Replicas `elsewhere` may be on other machines."""
+    assert result.fingerprint
+    backend = _reported(result)
+    modules, libraries = dict(own.modules), own.libraries | result.fingerprint.libraries
+    digests = collections.defaultdict(set, {name: {digest} for name, digest in own.digests.items()})
+    for number, replica in enumerate(replicas):
+        here = {name: path for name, path in replica.modules.items() if Path(path).is_file()}
+        modules = here | modules
+        if not elsewhere:
+            libraries = replica.libraries | libraries
+        else:
+            backend |= {f"{name} in replica {number}": each for name, each in replica.libraries.items()}
+        for name, digest in replica.digests.items():
+            if name in own.digests or here == replica.modules:
+                digests[name].add(digest)
+            else:  # a resume could not look at this file
+                backend[f"{name} in replica {number}"] = digest
+    own_code = {name: " ".join(sorted(seen)) for name, seen in digests.items()}
+    result.own_modules = modules
+    result.fingerprint = replace(result.fingerprint, own_code=own_code, libraries=libraries, backend=backend)
+
+
+def _reported(result: RunResult) -> dict[str, str]:
+    facts: dict[str, Any] = {"engine": result.engine, "dtype": result.dtype, "device": result.device}
+    facts |= {name: result.backend[name] for name in _BACKEND_FACTS if name in result.backend}
+    for name, keys in (("servers", ("protocol", "version", "model")), ("nodes", ("processor",))):
+        if isinstance(listed := result.backend.get(name), list):
+            facts[name] = sorted(
+                " ".join(str(each.get(key)) for key in keys) for each in listed if isinstance(each, dict)
+            )
+    return {name: str(value) for name, value in facts.items()}
+
+
+def _code() -> dict[str, str]:
+    digests = {}
+    for package in ("qsl", "sut"):
+        folder = Path(str(resources.files(package)))
+        for path in sorted(path for path in folder.rglob("*") if path.suffix in _CODE_SUFFIXES):
+            if not (name := path.relative_to(folder.parent).as_posix()).startswith(_AROUND_RUNS):
+                digests[name] = digest_of(path)
+    return digests
+
+
+def _settings(options: RunOptions, benchmark: Benchmark) -> dict[str, str]:
+    loadgen = Settings(benchmark, options, Watcher())
+    benchmark = benchmark.for_mode(loadgen.accuracy)
+    facts: dict[str, Any] = {"benchmark": benchmark.name}
+    for flag in flags_of(type(options)):
+        value = getattr(options, flag.name)
+        if flag.changes_result and flag.name not in _BY_CONTENT and value and value != flag.default:
+            facts[flag.name] = digest_of(value) if isinstance(value, Path) else value
+    facts["draft"] = options.draft and ("ngram" if options.draft == "ngram" else "model")
+    facts |= benchmark.generation.model_dump()
+    data = benchmark.dataset.model_dump(exclude={"path", "source"})
+    facts |= {f"dataset.{name}": value for name, value in data.items()}
+    facts |= loadgen.describe() | {name: os.environ.get(name) for name in _VARIABLES}
+    if loadgen.audit is not None:
+        facts["audit.config"] = text_digest(conf_text(loadgen.audit))
+    if loadgen.accuracy or loadgen.audit is not None:  # these runs are judged by their answers alone
+        facts |= dict.fromkeys(_PACE)
+    else:
+        facts["user.conf"] = text_digest(loadgen.user_conf())
+    return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def _weights(model: ModelFiles) -> dict[str, str]:
+    if not model.is_local:
+        return {"hub commit": model.folder.name}
+    files = (path for path in sorted(model.folder.iterdir()) if path.is_file())
+    return {
+        path.name: _sampled(path)
+        for path in files
+        if not path.name.startswith(".") and path.suffix not in (".md", ".log")
+    }
+
+
+def _sampled(path: Path) -> str:
+    """The time tells of an edit between the samples, and they of a swap that kept the time."""
+    status = path.stat()
+    if status.st_size <= WHOLE_BYTES or not os.access(path, os.R_OK):
+        return digest_of(path)
+    digest = hashlib.sha256(f"{status.st_size} {int(status.st_mtime)}".encode())
+    with path.open("rb", buffering=0) as file:
+        for number in range(SAMPLES):
+            file.seek((status.st_size - SAMPLE_BYTES) * number // (SAMPLES - 1))
+            digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
