@@ -118,6 +118,10 @@ def test_a_draft_counts_by_its_content(model, tmp_path):
     assert before.differences(taken(model, draft=draft)) == ["the weights (draft/model.safetensors)"]
 
 
+def test_a_draft_that_only_the_sut_can_find_counts_by_its_name(model):
+    assert taken(model, draft="./on-the-card").weights["draft"] == "./on-the-card"
+
+
 def test_a_changed_setting_is_named(model, monkeypatch):
     before = taken(model, batch_size=4)
     monkeypatch.setenv("OMP_NUM_THREADS", "77")

@@ -11,6 +11,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from qsl import InputError
 from qsl.files import MIB
 from sut.hardware.loaded_code import LoadedCode, digest_of, versions_now
 from sut.harness.settings.conf import conf_text
@@ -46,7 +47,7 @@ def before_loading(
     weights = {} if options.random_weights else _weights(model)
     weights["configuration"] = text_digest(repr(model.settings))
     if options.draft and options.draft != "ngram":
-        weights |= {f"draft/{name}": each for name, each in _weights(ModelFiles(options.draft)).items()}
+        weights |= _draft_weights(options.draft)
     return Fingerprint(
         code=_code(),
         settings=_settings(options, benchmark),
@@ -132,6 +133,13 @@ def _weights(model: ModelFiles) -> dict[str, str]:
         for path in files
         if not path.name.startswith(".") and path.suffix not in (".md", ".log")
     }
+
+
+def _draft_weights(draft: str) -> dict[str, str]:
+    try:
+        return {f"draft/{name}": digest for name, digest in _weights(ModelFiles(draft)).items()}
+    except InputError:  # the user's own SUT may know it by a name that the hub does not
+        return {"draft": draft}
 
 
 def _sampled(path: Path) -> str:
