@@ -134,6 +134,8 @@ def test_a_closed_tree_at_the_official_count(definition, tmp_path):
         assert Path(result["folder"]).parent.name == "llama3.1-8b"
         assert (result["scores"]["gen_num"], result["scores"]["gen_len"]) == (13_368, 599 * 13_368)
     assert (tmp_path / "out/closed/Example/documentation/calibration.md").exists()
+    readme = Path(outcome.results[1]["folder"], "README.md").read_text()
+    assert "| ttft limit (ms) | 2000.0 |\n| tpot limit (ms) | 100.0 |" in readme
     # Replay serves 2,000 a second, so with 2 s of backlog it can take 13,368 queries at about 2,850.
     probes = json.loads(next(tmp_path.glob("out/runs/*-server-performance-*/tune.json")).read_text())[
         "probes"
