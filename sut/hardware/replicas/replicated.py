@@ -133,7 +133,7 @@ class ReplicatedSUT(SUT):
             for replica, (own, peak, _) in closed
         ]
         nodes = [{"host": machine.name} | machine.hardware for machine in self._fleet.machines]
-        unknown = next((own for _, (own, _) in closed if DESCRIBE_ERROR in own), {})
+        unknown = next((own for _, (own, _, _) in closed if DESCRIBE_ERROR in own), {})
         return facts | unknown | {"replicas": replicas, "nodes": nodes}
 
     def close(self) -> None:
