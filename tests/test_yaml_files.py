@@ -67,7 +67,7 @@ def test_a_folder_for_the_file(tmp_path):
 
 def test_no_means_what_its_field_needs(read):
     stated = read(TEXT + "techniques: {pruned: no, retraining: no}\nsystem: {accelerator_interconnect: no}")
-    assert stated.techniques == read(TEXT).techniques
+    assert (stated.techniques.pruned, stated.techniques.retraining) == (False, "")
     assert stated.system == {"accelerator_interconnect": "no"}
     with pytest.raises(InputError, match=r"line 4, hardware\.threads"):
         read(TEXT + "hardware: {threads: yes}")

@@ -132,16 +132,13 @@ class RunOptions:
     profile: Annotated[bool, Flag("Afterwards, trace a short batch.", panel=HARDWARE, special=True)] = False
     draft: Annotated[
         str | None,
-        Flag(
-            "Speculate from the sample's own text, or a DFlash draft.",
-            panel=HARDWARE,
-            metavar="ngram|PATH",
-            special=True,
+        _hardware(
+            "Speculate from the sample's own text, or a DFlash draft.", metavar="ngram|PATH", special=True
         ),
     ] = None
     block_size: Annotated[
         int | None,
-        Flag("With --draft: the most tokens that a step gives.", panel=HARDWARE, within=(1, 64), sweeps=True),
+        _hardware("With --draft: the most tokens that a step gives.", within=(1, 64), sweeps=True),
     ] = None
     trust_remote_code: Annotated[
         bool, Flag("Run the Python code that comes with the model or its tokenizer.", submission="top")

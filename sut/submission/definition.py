@@ -48,11 +48,11 @@ class Hardware(_HardwareKeys):
     """The flags of `sut run` with the same names."""
 
 
-def _unless_denied(text: str | None) -> str | None:
-    return None if text and text.lower() in ("no", "none", "false") else text
+def unless_denied(text: str | None) -> str | None:
+    return "" if text and text.lower() in ("no", "none", "false") else text
 
 
-Declared = Annotated[str | None, AfterValidator(_unless_denied)]
+Declared = Annotated[str | None, AfterValidator(unless_denied)]  # empty if denied, None if not stated
 
 
 class Techniques(Section):
@@ -62,6 +62,22 @@ class Techniques(Section):
     speculation: Declared = None  # the draft model
     retraining: Declared = None
     quantisation: Declared = None  # how the weights were made, if not at load
+    weight_dtype: str | None = None  # of a server or a SUT that does not report it
+
+
+class Overrides(Section):
+    """The keys that have other values in one scenario."""
+
+    hardware: Hardware = Hardware()
+    techniques: Techniques = Techniques()
+
+
+class Bandwidth(Section):
+    """What the rules want to know of a datacenter system's way to the network."""
+
+    nics: str | None = None
+    data_path: str | None = None
+    evidence: str | None = None
 
 
 class Definition(_TopKeys):
@@ -76,8 +92,10 @@ class Definition(_TopKeys):
     test07_dataset: Path | None = None
     target_qps: dict[Scenario, PositiveFloat] = {}
     techniques: Techniques = Techniques()
+    per_scenario: dict[Scenario, Overrides] = {}
+    bandwidth: Bandwidth = Bandwidth()
     system_id: str | None = Field(default=None, pattern=FOLDER_NAME)
-    system: dict[str, str] = {}
+    system: dict[str, Annotated[str, BeforeValidator(lambda value: "" if value is None else value)]] = {}
     scorer: Path | None = None
     scorer_python: Path | None = None
 
@@ -85,7 +103,9 @@ class Definition(_TopKeys):
     def read(cls, path: Path) -> Definition:
         """Paths inside the file are relative to it."""
         definition, folder = read_yaml(path, cls, "submission"), path.absolute().parent
-        for section in (definition, definition.hardware):
+        hardware = [definition.hardware, *(each.hardware for each in definition.per_scenario.values())]
+        sections: list[Section] = [definition, *hardware]
+        for section in sections:
             for name, value in section:
                 if isinstance(value, Path):
                     setattr(section, name, found := folder / user_path(value))
@@ -93,10 +113,22 @@ class Definition(_TopKeys):
                         raise InputError(f"{path}: {name} is {found}, which is no file.")
         if definition.model and (folder / definition.model).exists():
             definition.model = str(folder / definition.model)
+        for keys in hardware:
+            if keys.draft not in (None, "", "ngram") and (folder / keys.draft).exists():
+                keys.draft = str(folder / keys.draft)
         return definition
 
+    def for_scenario(self, scenario: str) -> Definition:
+        """With this scenario's own `hardware` and `techniques` laid over the file's, key by key."""
+        sections = {
+            name: getattr(self, name).model_copy(update=own.model_dump(exclude_unset=True))
+            for name, own in self.per_scenario.get(scenario, Overrides())
+        }
+        return self.model_copy(update=sections | {"per_scenario": {}})
+
     def options(self, scenario: str, accuracy: bool = False) -> RunOptions:
-        flags = self.model_dump(include=set(_TopKeys.model_fields)) | self.hardware.model_dump()
+        flags = self.model_dump(include=set(_TopKeys.model_fields))
+        flags |= self.for_scenario(scenario).hardware.model_dump()
         if accuracy and self.accuracy_dataset:
             flags["dataset"] = self.accuracy_dataset
         return RunOptions(

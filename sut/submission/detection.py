@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
@@ -104,3 +105,9 @@ def detect(device: str, hardware: Hardware, root: Path = host.ROOT) -> dict[str,
         "other_software_stack": ", ".join(others),
         "operating_system": _operating_system(),
     }
+
+
+def agreed(detected: Sequence[dict[str, str]]) -> dict[str, str]:
+    """One description covers every scenario, so a field in which their hardware differs is not known."""
+    first, *others = detected
+    return {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}

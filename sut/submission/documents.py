@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import re
 import shlex
 from typing import Any
 
@@ -11,42 +11,14 @@ from sut.records.measurements import Measurements
 from sut.records.result import RunResult
 from sut.submission.definition import Definition
 from sut.submission.runs import Measured
+from sut.submission.source import OWN_FOLDER
 
 REHEARSAL = "This is a rehearsal, and no MLPerf submission."
-_NATIVE_INT8 = (
-    "Weights are quantised to int8 at load: each row is rotated by a 64-point Hadamard transform and "
-    "rounded to nearest, with one scale per output channel. Activations get the same rotation and one "
-    "scale per token, computed as they pass. lm_head's four highest logits are computed again from a "
-    "bfloat16 copy of it. No calibration data is used."
-)
-_NATIVE_FP8 = (
-    "Weights are rounded to FP8 (E4M3) at load, with one scale per output channel. Activations get one "
-    "scale per token, computed as they pass. No calibration data is used."
-)
 
 
-def weight_transformations(definition: Definition, result: RunResult) -> str:
-    techniques, cache = definition.techniques, result.backend.get("kv_dtype")
-    at_load = {"int8": _NATIVE_INT8, "fp8": _NATIVE_FP8}.get(result.dtype or "")
-    gaudi = result.backend.get("quant_config")
-    steps = [
-        "The weights are pruned." if techniques.pruned or result.declarations.pruned else None,
-        techniques.quantisation,
-        at_load if result.engine == "native" else None,
-        f"Intel's Neural Compressor quantises to FP8, with {json.dumps(gaudi)}." if gaudi else None,
-    ]
-    described = " ".join(filter(None, steps)) or f"None: the weights run as {result.dtype}."
-    return described + (f" The KV cache is held as {cache}." if cache else "")
-
-
-def measurements(definition: Definition, result: RunResult) -> Measurements:
-    return Measurements(
-        input_data_types="int32",
-        retraining=definition.techniques.retraining or "No",
-        starting_weights_filename=str(result.model),
-        weight_data_types=str(result.dtype),
-        weight_transformations=weight_transformations(definition, result),
-    )
+def plain(text: object) -> str:
+    """As one line of Markdown, in which nothing is markup."""
+    return re.sub(r"[\\`*<\[|]|^#|&(?=#?\w+;)", r"\\\g<0>", " ".join(str(text).split()))
 
 
 def _command(result: RunResult) -> str:
@@ -70,7 +42,8 @@ def _command(result: RunResult) -> str:
     return shlex.join(words)
 
 
-def result_readme(definition: Definition, measured: Measured, rehearsal: bool) -> str:
+def result_readme(definition: Definition, measured: Measured, source: str, rehearsal: bool) -> str:
+    """`source` is the code's folder, from the submitter's."""
     run = measured.performance
     speculation = definition.techniques.speculation or run.declarations.speculation
     facts = {
@@ -82,28 +55,39 @@ def result_readme(definition: Definition, measured: Measured, rehearsal: bool) -
         "Speculative decoding": speculation,
         "Dataset's SHA-256": run.dataset["sha256"],
     }
-    rows = "".join(f"| {name} | {value} |\n" for name, value in facts.items() if value is not None)
+    rows = "".join(f"| {name} | {plain(value)} |\n" for name, value in facts.items() if value is not None)
     warning = f"{REHEARSAL}\n\n" if rehearsal else ""
     warning += f"{measured.note}\n\n" if measured.note else ""
+    commands = [f"pip install ../../../../{source}"]
+    if ":" in run.device and not run.device.startswith("cuda:"):
+        commands.append(f'export PYTHONPATH="$PWD/../../../../{source}/{OWN_FOLDER}"')
+    script = "\n".join([*commands, _command(run), _command(measured.accuracy)])
+    fence = max(["``", *re.findall("`+", script)], key=len) + "`"  # a path may hold backticks
     return (
         f"# {run.benchmark}, {run.scenario}\n\n{warning}"
         f"| | |\n|---|---|\n{rows}\n"
-        "To repeat it, install the code in this submitter's `src/llm-sut`, and run in this folder:\n\n"
-        f"```sh\n{_command(run)}\n{_command(measured.accuracy)}\n```\n"
+        f"To repeat it, install the code in this submitter's `{source}`, and run in this folder:\n\n"
+        f"{fence}sh\n{script}\n{fence}\n"
     )
 
 
-def source_readme(versions: dict[str, str]) -> str:
+def source_readme(versions: dict[str, str], has_own_sut: bool) -> str:
     rows = "".join(f"- {name} {version}\n" for name, version in versions.items())
+    own = f"`{OWN_FOLDER}/` holds the submitter's own SUT. Put it on `PYTHONPATH`.\n\n" if has_own_sut else ""
     return (
-        "# llm-sut\n\nThese are the packages that ran, copied from their installation. They used:\n\n"
-        f"{rows}\nEach result's README has its commands.\n"
+        "# llm-sut\n\nThis is the code that ran, copied from its installation. `pip install .` installs it, "
+        f"and needs a C++17 compiler for the native engine.\n\n{own}"
+        f"It ran with:\n\n{rows}\nEach result's README has its commands.\n"
     )
 
 
-def calibration(sections: dict[str, str]) -> str:
+def calibration(results: dict[str, Measurements]) -> str:
     return "# Calibration and quantisation\n" + "".join(
-        f"\n## {title}\n\n{text}\n" for title, text in sections.items()
+        f"\n## {title}\n\n{plain(each.weight_transformations)}\n\n"
+        f"- Starting weights: {plain(each.starting_weights_filename)}\n"
+        f"- Weight data types: {plain(each.weight_data_types)}\n"
+        f"- Retraining: {plain(each.retraining)}\n"
+        for title, each in results.items()
     )
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from accuracy import missed_bounds
-from accuracy.graders import GRADERS
+from accuracy.graders import GRADERS, Grader
+from accuracy.grading import sentence_splitter
 from sut.engine.pruning import is_pruned
 from sut.engine.weights.compression import states_pruning
 from sut.harness.logs.detail import DetailLog
@@ -20,6 +21,7 @@ from sut.submission.definition import Definition
 from sut.submission.runs import backend_of
 
 _TO_OPEN = "or set `division: open`"
+_DRAFT_STEPS = 3  # speculative-num-steps, wherever the rules allow speculation
 
 
 def faults_of_definition(definition: Definition, benchmark: Benchmark) -> Iterator[str]:
@@ -29,8 +31,9 @@ def faults_of_definition(definition: Definition, benchmark: Benchmark) -> Iterat
         remedy = f"Set `round: {rounds[-1]}`." if rounds else "`sut benchmarks` lists those that are."
         yield f"{benchmark.checker_name} is no benchmark of round {definition.round}. {remedy}"
         return
-    if unused := [scenario for scenario in definition.target_qps if scenario not in definition.scenarios]:
-        yield f"target_qps names {unused[0]}, which is not among the scenarios. Add it there, or remove it."
+    for key in ("target_qps", "per_scenario"):
+        if unused := [name for name in getattr(definition, key) if name not in definition.scenarios]:
+            yield f"{key} names {unused[0]}, which is not among the scenarios. Add it there, or remove it."
     if "TEST07" in compliance_tests(definition, benchmark) and not definition.test07_dataset:
         yield "TEST07 has a dataset of its own. Name it with `test07_dataset:`."
     if definition.division == "open":
@@ -38,11 +41,26 @@ def faults_of_definition(definition: Definition, benchmark: Benchmark) -> Iterat
     for choices in benchmark.closed_scenarios:
         if not set(choices) & set(definition.scenarios):
             yield f"The closed division needs {' or '.join(choices)}. Add it to `scenarios:`."
-    declared = Declarations.of(definition.techniques.model_dump())
     for scenario in definition.scenarios:
         if not any(scenario in choices for choices in benchmark.closed_scenarios):
             yield f"{benchmark.name} has no {scenario} in the closed division. Remove it, {_TO_OPEN}."
-        yield from _forbidden_techniques(declared, benchmark, scenario)
+        yield from faults_of_techniques(definition.for_scenario(scenario), benchmark, scenario)
+
+
+def faults_of_techniques(definition: Definition, benchmark: Benchmark, scenario: str) -> Iterator[str]:
+    """`definition` is this scenario's."""
+    if definition.division == "open":
+        return
+    declared, hardware = Declarations.of(definition.techniques.model_dump()), definition.hardware
+    yield from _forbidden_techniques(declared, benchmark, scenario)
+    # A folder's name does not tell which draft it holds, so there the declared name counts.
+    if hardware.draft and not (declared.speculation and Path(hardware.draft).is_absolute()):
+        yield from _forbidden_techniques(Declarations(speculation=hardware.draft), benchmark, scenario)
+    if scenario in benchmark.closed_speculation and hardware.block_size not in (None, _DRAFT_STEPS + 1):
+        yield (
+            f"The closed division's speculation drafts {_DRAFT_STEPS} tokens a step. "
+            f"Set `block_size: {_DRAFT_STEPS + 1}` in {scenario}, {_TO_OPEN}."
+        )
 
 
 def compliance_tests(definition: Definition, benchmark: Benchmark) -> list[str]:
@@ -58,9 +76,10 @@ def _forbidden_techniques(used: Declarations, benchmark: Benchmark, scenario: st
     listed = next((draft for name, draft in benchmark.closed_speculation.items() if name == scenario), None)
     if used.speculation and used.speculation != listed:
         allowed = f"only {listed}" if listed else "no speculation"
+        elsewhere = " here, with `per_scenario:`" if benchmark.closed_speculation and not listed else ""
         yield (
             f"The closed division allows {benchmark.name} {allowed} in {scenario}, and this uses "
-            f"{used.speculation}. Turn it off, {_TO_OPEN}."
+            f"{used.speculation}. Turn it off{elsewhere}, {_TO_OPEN}."
         )
 
 
@@ -70,10 +89,9 @@ def faults_of_inputs(definition: Definition, inputs: Inputs) -> Iterator[str]:
         yield f"The {inputs.settings.scenario} run cannot be VALID. {obstacle}"
     for line in inputs.settings.mistaken_lines:
         yield f"{line} Mend or remove it."
-    benchmark, dataset = inputs.benchmark, inputs.workload.dataset
+    benchmark = inputs.benchmark
     if inputs.settings.accuracy and not definition.scorer and benchmark.official_scorer:
-        keys = set(benchmark.scoring.keys_for(dataset.kinds, len(dataset)))
-        for needs in sorted({GRADERS[benchmark.scoring.graders[key]].needs for key in keys} - {""}):
+        for needs in sorted({grader.needs for grader in _graders(inputs)} - {""}):
             yield (
                 f"Scoring {benchmark.name} needs {needs}. Set `scorer:` to your copy of "
                 f"{benchmark.official_scorer.script} from mlcommons/inference."
@@ -81,13 +99,24 @@ def faults_of_inputs(definition: Definition, inputs: Inputs) -> Iterator[str]:
 
 
 def shortfalls(definition: Definition, inputs: Inputs) -> Iterator[str]:
-    """What makes it a rehearsal: unofficial data, and runs shorter or easier than the benchmark's."""
+    """What makes it a rehearsal: unofficial data, runs shorter or easier than the rules', inexact scores."""
     if inputs.workload.size_fault:
         yield f"{inputs.workload.size_fault} Use the official file: `sut benchmarks` says where it is."
     free = ("sample_concatenate_permutation",) if definition.division == "open" else ()
     for name in () if inputs.settings.accuracy else inputs.settings.deviations:
         if name not in free:
             yield f"{name} is not as the benchmark prescribes. Remove the setting that changes it."
+    scored_here = inputs.settings.accuracy and not (definition.scorer and inputs.benchmark.official_scorer)
+    if scored_here and any(grader.by_sentence for grader in _graders(inputs)) and not sentence_splitter()[1]:
+        yield (
+            "ROUGE and gen_len are approximate without NLTK's sentence data. "
+            "Install it: `python -m nltk.downloader punkt_tab`."
+        )
+
+
+def _graders(inputs: Inputs) -> set[Grader]:
+    scoring, dataset = inputs.benchmark.scoring, inputs.workload.dataset
+    return {GRADERS[scoring.graders[key]] for key in set(scoring.keys_for(dataset.kinds, len(dataset)))}
 
 
 def faults_of_weights(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:

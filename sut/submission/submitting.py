@@ -23,13 +23,16 @@ from sut.progress import Watcher
 from sut.records.result import RunResult, sole_use
 from sut.records.storage import write_whole
 from sut.records.tuning import CONF_FILE
-from sut.submission import official, rules, system
+from sut.submission import bandwidth, official, rules, system
 from sut.submission.compliance import verify_compliance
 from sut.submission.definition import Definition
-from sut.submission.detection import detect
+from sut.submission.detection import agreed, detect
 from sut.submission.outcome import Submission
+from sut.submission.questions import Ask, Questions
 from sut.submission.runs import Measured, Runs
+from sut.submission.source import Source, build_files
 from sut.submission.tree import Tree
+from sut.submission.weights import Weights
 
 
 class _Stopped(Exception):
@@ -44,10 +47,10 @@ def submit(
     rehearsal: bool = False,
     checker: Path | str | None = None,
     min_duration: float | None = None,
-    ask: system.Ask | None = None,
+    ask: Ask | None = None,
     watcher: Watcher | None = None,
 ) -> Submission:
-    """Call it again to resume. `ask` answers for the facts of the system that the machine cannot tell."""
+    """Call it again to resume. `ask` answers for the facts that the machine cannot tell."""
     definition = Definition.read(user_path(path))
     if min_duration is not None:
         definition.min_duration = min_duration
@@ -98,7 +101,7 @@ class _Job:
         )
         _refuse(rules.faults_of_definition(definition, benchmark))
         self.tree = Tree(root, folder, definition, outcome.rehearsal)
-        self.device, sut_class = choose_sut(definition.options("Offline"))
+        self.suts = {scenario: choose_sut(definition.options(scenario)) for scenario in definition.scenarios}
         self.model = find_model(
             benchmark, definition.model, definition.trust_remote_code, definition.revision
         )
@@ -118,22 +121,31 @@ class _Job:
         _refuse(faults)
         for (scenario, accuracy), inputs in self.inputs.items():
             inputs.check_against(
-                sut_class, inputs.setup(definition.options(scenario, accuracy), Watcher(), None)
+                self.suts[scenario][1], inputs.setup(definition.options(scenario, accuracy), Watcher(), None)
             )
-        if definition.division == "closed" and sut_class.needs_weights:
+        if definition.division == "closed" and any(each.needs_weights for _, each in self.suts.values()):
             _refuse(rules.faults_of_weights(self.model, benchmark))
+        build_files()  # an installation that lacks them is refused now, and not after the runs
 
-    def carry_out(self, ask: system.Ask | None) -> None:
+    def carry_out(self, ask: Ask | None) -> None:
         definition, tree, checker_name = self.definition, self.tree, self.benchmark.checker_name
-        known = detect(self.device, definition.hardware) | {"system_type": self.benchmark.system_type}
-        answers = self.folder / "system.json"
-        described = system.describe_system(definition, known, answers, ask, self.outcome.rehearsal)
+        questions = Questions(self.folder / "system.json", ask, self.outcome.rehearsal)
+        detected, weights = [], {}
+        for scenario, (device, sut_class) in self.suts.items():
+            detected.append(detect(device, definition.for_scenario(scenario).hardware))
+            weights[scenario] = Weights.inquire(definition, scenario, sut_class, self.model, questions)
+            _refuse(rules.faults_of_techniques(weights[scenario].definition, self.benchmark, scenario))
+        known = agreed(detected) | {"system_type": self.benchmark.system_type}
+        described = system.describe_system(definition, known, questions)
+        system_id = definition.system_id or _slug(described["system_name"])
+        network = bandwidth.inquire(definition, self.benchmark, system_id, described, questions)
+        questions.require_answers()
+
         results = [self._measure(scenario) for scenario in definition.scenarios]
         self._stop_at_changes()
         _stop_at(fault for each in results for fault in rules.faults_of_system(described, each.performance))
 
         self.watcher.progress("Writing the tree")
-        system_id = definition.system_id or _slug(described["system_name"])
         model_name = checker_name
         tree.mark(self.shortfalls)
         if definition.division == "open":
@@ -141,10 +153,19 @@ class _Job:
             model_name = definition.model_name or own
             tree.add_mapping(model_name, checker_name)
         tree.add_system(system_id, described)
-        tree.add_source(results[0].performance.versions)
-        for measured in results:
-            self.outcome.add(measured, tree.add_result(system_id, model_name, measured))
+        runs = [run for each in results for run in (each.performance, each.accuracy)]
+        code = Source.of([sut_class for _, sut_class in self.suts.values()], runs)
+        source, sections = tree.add_source(checker_name, code, runs[0].versions), {}
+        for scenario, measured in zip(definition.scenarios, results, strict=True):
+            measurements = weights[scenario].measurements(measured.performance)
+            folder = tree.add_result(system_id, model_name, measured, measurements, source)
+            self.outcome.add(measured, folder)
+            if network:
+                sections[folder] = bandwidth.section(network, self.benchmark, Path(measured.performance.out))
+        tree.drop_unused_source()
         tree.add_calibration()
+        if sections:
+            tree.add_bandwidth(sections)
 
     def check(self, script: Path) -> None:
         self.watcher.progress("Running the official checker")

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import difflib
-import json
-from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 from qsl import InputError
-from sut.records.storage import read_json, write_whole
 from sut.submission.definition import Definition
+from sut.submission.questions import NOT_STATED, Questions
 
-Ask = Callable[[str], str]
 STATUSES = ("available", "preview", "rdi")
 # The fields that may not be empty, each with what to say of it.
 REQUIRED = {
@@ -52,40 +49,76 @@ OPTIONAL = (
     "hw_notes",
     "sw_notes",
 )
+# The rules and the checker know these too. They are written only where they are stated.
+_FURTHER = (
+    "host_processor_vcpu_count",
+    "power_management",
+    "filesystem",
+    "boot_firmware_version",
+    "management_firmware_version",
+    "other_hardware",
+    "number_of_type_nics_installed",
+    "nics_enabled_firmware",
+    "nics_enabled_os",
+    "nics_enabled_connected",
+    "network_speed_mbit",
+    "power_supply_quantity_and_rating_watts",
+    "power_supply_details",
+    "disk_drives",
+    "disk_controllers",
+    "system_power_only",
+    "system_power_capacity",
+    "network_type",
+    "network_media",
+    "network_rate",
+    "network_protocol",
+    "network_topology",
+    "number_connections",
+    "nic_loadgen",
+    "number_nic_loadgen",
+    "net_software_stack_loadgen",
+    "nic_sut",
+    "number_nic_sut",
+    "net_software_stack_sut",
+)
+_FIELDS = (*REQUIRED, *OPTIONAL, *_FURTHER)
+_MISSPELT = 0.9  # a name that is this like a field's is taken for a slip, and any other for a new field
 
 
-def describe_system(
-    definition: Definition, known: dict[str, str], answers_file: Path, ask: Ask | None, rehearsal: bool
-) -> dict[str, str]:
-    """Answers are kept in `answers_file`, so that a resumed submission asks nothing twice."""
-    for name in definition.system:
-        if name not in (*REQUIRED, *OPTIONAL):
-            guess = difflib.get_close_matches(name, (*REQUIRED, *OPTIONAL), n=1, cutoff=0)[0]
-            raise InputError(f"The system description has no field {name}. Did you mean {guess}?")
-    answers = read_json(answers_file, dict[str, str]) if answers_file.exists() else {}
-    system = dict.fromkeys((*REQUIRED, *OPTIONAL), "") | known | answers | definition.system
-    missing = []
+def describe_system(definition: Definition, known: dict[str, str], questions: Questions) -> dict[str, str]:
+    heading = {"submitter": definition.submitter, "division": definition.division}
+    stated = _stated_fields(definition, heading)
+    system = heading | dict.fromkeys((*REQUIRED, *OPTIONAL), "") | known | stated
     for name, hint in REQUIRED.items():
         if name.startswith("accelerator_") and system["accelerators_per_node"] == "0":
             system[name] = system[name] or "N/A"
-        if rehearsal and _is_unusable(name, system[name]) and name not in definition.system:
-            system[name] = _REHEARSAL_DEFAULTS.get(name, "not stated")
-        while ask and _is_unusable(name, system[name]):
-            system[name] = ask(f"{name} ({hint})").strip()
-            if not _is_unusable(name, system[name]):
-                answers[name] = system[name]
-                write_whole(answers_file, json.dumps(answers, indent=2))
-        if _is_unusable(name, system[name]):
-            missing.append(f"  {name}:  # {hint}")
-    if missing:
-        lines = "\n".join(missing)
-        raise InputError(f"The machine cannot tell these. State them in the YAML file:\nsystem:\n{lines}")
-    return {"submitter": definition.submitter, "division": definition.division} | system
+        if not _is_usable(name, system[name]):
+            # Even a rehearsal does not pass over a wrong value.
+            stand_in = None if stated.get(name) else _REHEARSAL_DEFAULTS.get(name, NOT_STATED)
+            usable = partial(_is_usable, name)
+            system[name] = questions.answer(("system", name), hint, usable=usable, in_rehearsal=stand_in)
+    return system
 
 
-def _is_unusable(name: str, value: str) -> bool:
+def _stated_fields(definition: Definition, heading: dict[str, str]) -> dict[str, str]:
+    """A published description may be pasted whole. The checker allows fields that it does not know."""
+    stated = dict(definition.system)
+    for name, value in heading.items():
+        if (other := stated.pop(name, value)).lower() != value.lower():
+            raise InputError(f"`system:` has {other!r} as its {name}, and the file {value!r}. Remove it.")
+    # It is left out, since the checker wants the network division's fields wherever it has a value.
+    if stated.pop("is_network", "").lower() not in ("", "false", "no"):
+        raise InputError("`is_network` is for the network division, which llm-sut lacks. Remove it.")
+    for name in stated:
+        guesses = difflib.get_close_matches(name.lower(), _FIELDS, n=1, cutoff=_MISSPELT)
+        if guesses and name not in _FIELDS:
+            raise InputError(f"The system description has no field {name}. Did you mean {guesses[0]}?")
+    return stated
+
+
+def _is_usable(name: str, value: str) -> bool:
     if name == "status":
-        return value.lower() not in STATUSES
+        return value.lower() in STATUSES
     if name == "system_type":
-        return value not in ("datacenter", "edge", "datacenter,edge", "edge,datacenter")
-    return not (value.isdecimal() if name in ("number_of_nodes", "accelerators_per_node") else value.strip())
+        return value in ("datacenter", "edge", "datacenter,edge", "edge,datacenter")
+    return value.isdecimal() if name in ("number_of_nodes", "accelerators_per_node") else bool(value.strip())

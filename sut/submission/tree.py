@@ -6,7 +6,6 @@ import json
 import os
 import shutil
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 
 from accuracy.log import LOG_NAME
@@ -14,13 +13,13 @@ from qsl import InputError
 from qsl.files import sha256_of
 from sut.records.measurements import MEASUREMENTS_FILE, Measurements
 from sut.records.storage import json_text, read_json, write_whole
-from sut.submission import documents
+from sut.submission import bandwidth, documents
 from sut.submission.compliance import TEXT_LOGS
 from sut.submission.definition import Definition
 from sut.submission.runs import Measured
+from sut.submission.source import NAME_PATTERN, Source
 
 MARKER = "NOT-A-SUBMISSION.md"
-PACKAGES = ("sut", "qsl", "accuracy", "user_confs")
 KEPT_BYTES = 4096  # of each end of an accuracy log
 
 
@@ -66,16 +65,29 @@ class Tree:
         earlier = read_json(path, dict[str, str]) if path.exists() else {}
         _write_json(path, earlier | {model_name: checker_name})
 
-    def add_source(self, versions: dict[str, str]) -> None:
+    def add_source(self, checker_name: str, source: Source, versions: dict[str, str]) -> str:
+        """Returns its folder, from the submitter's."""
+
         def fill(folder: Path) -> None:
-            for package in PACKAGES:
-                built = shutil.ignore_patterns("__pycache__", "*.so")
-                shutil.copytree(str(resources.files(package)), folder / package, ignore=built)
-            (folder / "README.md").write_text(documents.source_readme(versions), encoding="utf-8")
+            source.copy_to(folder)
+            readme = documents.source_readme(versions, source.has_own_sut)
+            (folder / "README.md").write_text(readme, encoding="utf-8")
 
-        self._place(self.folder / "src" / "llm-sut", fill)
+        place = f"src/{checker_name}/{source.name}"
+        self._place(self.folder / place, fill)
+        return place
 
-    def add_result(self, system_id: str, model_name: str, measured: Measured) -> Path:
+    def drop_unused_source(self) -> None:
+        """Code that we put here for results that have since been replaced."""
+        readmes = b"".join(path.read_bytes() for path in self.folder.glob("results/*/*/*/README.md"))
+        for pattern in (f"src/*/{NAME_PATTERN}/", "src/llm-sut/"):  # the second is an earlier release's
+            for folder in list(self.folder.glob(pattern)):
+                if os.fsencode(f"`{folder.relative_to(self.folder)}`") not in readmes:
+                    shutil.rmtree(folder)
+
+    def add_result(
+        self, system_id: str, model_name: str, measured: Measured, measurements: Measurements, source: str
+    ) -> Path:
         def fill(folder: Path) -> None:
             for place, run in (("performance/run_1", measured.performance), ("accuracy", measured.accuracy)):
                 (folder / place).mkdir(parents=True)
@@ -87,25 +99,31 @@ class Tree:
                 if test.test != "TEST06":  # TEST06's log of a hundred answers is submitted whole
                     _add_answers(Path(test.folder, "accuracy", LOG_NAME), b"", folder / test.test)
             shutil.copyfile(measured.user_conf, folder / "user.conf")
-            measurements = documents.measurements(definition, measured.performance)
             write_whole(folder / MEASUREMENTS_FILE, json_text(measurements) + "\n")
-            readme = documents.result_readme(definition, measured, self._rehearsal)
+            readme = documents.result_readme(definition, measured, source, self._rehearsal)
             (folder / "README.md").write_text(readme, encoding="utf-8")
 
-        definition = self._definition
+        definition = self._definition.for_scenario(measured.performance.scenario)
         folder = self.folder / "results" / system_id / model_name / measured.performance.scenario
         self._place(folder, fill)
         return folder
 
     def add_calibration(self) -> None:
         """calibration.md covers every result in the tree, also those that other YAML files put there."""
-        results = self.folder / "results"
-        sections = {}
-        for path in sorted(results.glob(f"*/*/*/{MEASUREMENTS_FILE}")):
-            system_and_model = " / ".join(path.relative_to(results).parts[:2])
-            sections[system_and_model] = read_json(path, Measurements).weight_transformations
+        paths = sorted(self.folder.glob(f"results/*/*/*/{MEASUREMENTS_FILE}"))
+        results = {_title(path.parent): read_json(path, Measurements) for path in paths}
+        self._add_document("calibration.md", documents.calibration(results))
+
+    def add_bandwidth(self, sections: dict[Path, str]) -> None:
+        """`sections` go by the result's folder. Those that other YAML files wrote are kept."""
+        path = self.folder / "documentation/bandwidth.md"
+        earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+        titled = {_title(folder): text for folder, text in sections.items()}
+        self._add_document(path.name, bandwidth.document(earlier, titled))
+
+    def _add_document(self, name: str, text: str) -> None:
         (self.folder / "documentation").mkdir(exist_ok=True)
-        write_whole(self.folder / "documentation" / "calibration.md", documents.calibration(sections))
+        write_whole(self.folder / "documentation" / name, text)
 
     def _place(self, folder: Path, fill: Callable[[Path], None]) -> None:
         """The folder appears whole or not at all."""
@@ -119,6 +137,11 @@ class Tree:
             folder.rename(old)
         new.rename(folder)
         shutil.rmtree(old, ignore_errors=True)
+
+
+def _title(result: Path) -> str:
+    """Its system, model and scenario."""
+    return " / ".join(result.parts[-3:])
 
 
 def _add_answers(log: Path, scores: bytes, folder: Path) -> None:

@@ -5,13 +5,17 @@ import platform
 import re
 import shutil
 
+import nltk
 import pytest
 import safetensors.torch
+import yaml
 
 import sut
-from sut.submission import official, system
+from sut.harness.workloads.benchmark import load_benchmark
+from sut.submission import official, rules, system
 from sut.submission.definition import Definition, Hardware
-from sut.submission.detection import detect
+from sut.submission.detection import agreed, detect
+from sut.submission.questions import Questions
 
 CLOSED = {"division": "closed", "scenarios": ["Offline", "Server"]}
 
@@ -37,11 +41,22 @@ def refusal(definition, tmp_path):
         (CLOSED | {"techniques": {"pruned": True}}, "forbids pruning"),
         (CLOSED | {"techniques": {"speculation": "ngram"}}, "no speculation in Offline"),
         (CLOSED | {"benchmark": "gpt-oss-120b"}, "test07_dataset"),
+        (CLOSED | {"hardware": {"draft": "ngram"}}, "no speculation in Offline, and this uses ngram"),
+        (
+            CLOSED | {"per_scenario": {"Server": {"techniques": {"retraining": "an epoch"}}}},
+            "forbids retraining",
+        ),
         ({"target_qps": {"server": 3}}, "not among the scenarios"),
+        ({"per_scenario": {"server": {}}}, "per_scenario names Server"),
+        ({"per_scenario": {"Offline": {"model": "other"}}}, "per_scenario.Offline.model: Extra inputs"),
+        ({"per_scenario": {"Offline": {"hardware": {"draft": "ngram"}}}}, "--draft does not apply"),
         ({"submitter": "../up"}, "submitter"),
         ({"dataset": "absent.json"}, "absent.json, which is no file"),
         ({"scenario": "Offline"}, "scenario: Extra inputs"),
         ({"system": {"coolin": "air"}}, "Did you mean cooling"),
+        ({"system": {"file_system": "ext4"}}, "Did you mean filesystem"),
+        ({"system": {"division": "closed"}}, "has 'closed' as its division"),
+        ({"system": {"is_network": "True"}}, "network division"),
         ({"system": {"status": "soon"}}, "status:  # available, preview or rdi"),
     ],
 )
@@ -52,6 +67,101 @@ def test_even_a_rehearsal_is_refused(refusal, changes, message):
 def test_unofficial_data_and_short_runs_need_a_rehearsal(refusal):
     message = refusal(rehearsal=False)
     assert all(part in message for part in ("24 rows", "min_duration_ms is not", "--rehearsal"))
+
+
+def test_approximate_rouge_needs_a_rehearsal(refusal, tmp_path, monkeypatch):
+    monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
+    assert "nltk.downloader punkt_tab" in refusal(rehearsal=False)
+    (tmp_path / "scorer.py").touch()
+    assert "punkt_tab" not in refusal(rehearsal=False, scorer="scorer.py")
+    (english := tmp_path / "tokenizers/punkt_tab/english").mkdir(parents=True)
+    for name in ("abbrev_types.txt", "collocations.tab", "sent_starters.txt", "ortho_context.tab"):
+        (english / name).touch()
+    assert "punkt_tab" not in refusal(rehearsal=False)
+
+
+EAGLE = "nvidia/gpt-oss-120b-Eagle3-long-context"
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "interactive", "fault"),
+    [
+        ("deepseek-r1", {"techniques": {"speculation": "mtp"}}, None),
+        ("gpt-oss-120b", {"hardware": {"draft": EAGLE, "block_size": 4}}, None),
+        ("gpt-oss-120b", {"hardware": {"draft": "."}, "techniques": {"speculation": EAGLE}}, None),
+        ("gpt-oss-120b", {"hardware": {"draft": EAGLE, "block_size": 8}}, "Set `block_size: 4`"),
+        ("deepseek-r1", {"hardware": {"draft": "ngram"}, "techniques": {"speculation": "mtp"}}, "uses ngram"),
+        ("llama3.1-8b", {"techniques": {"speculation": "mtp"}}, "no speculation in Interactive"),
+    ],
+)
+def test_closed_allows_the_listed_speculation_in_interactive(definition, benchmark, interactive, fault):
+    path = definition(
+        division="closed",
+        scenarios=["Offline", "Interactive"],
+        per_scenario={"Interactive": interactive},
+        test07_dataset="rows.json",
+    )
+    faults = list(rules.faults_of_definition(Definition.read(path), load_benchmark(benchmark)))
+    assert [fault in each for each in faults] == ([True] if fault else [])
+
+
+def test_a_scenario_overrides_only_the_keys_that_it_sets(definition, tmp_path):
+    (tmp_path / "draft").mkdir()
+    (tmp_path / "fp8.json").touch()
+    own = {"draft": "draft", "dtype": "auto", "threads": None, "quant_config": "fp8.json"}
+    path = definition(
+        hardware={"dtype": "int8", "batch_size": 3, "threads": 2},
+        techniques={"retraining": "an epoch", "speculation": "mtp"},
+        per_scenario={"server": {"hardware": own, "techniques": {"speculation": "none"}}},
+    )
+    stated, names = Definition.read(path), ("dtype", "batch_size", "threads", "draft", "quant_config")
+    offline, server = (
+        [getattr(stated.options(scenario), name) for name in names] for scenario in ("Offline", "Server")
+    )
+    assert offline == ["int8", 3, 2, None, None]
+    assert server == ["auto", 3, None, str(tmp_path / "draft"), tmp_path / "fp8.json"]
+    techniques = stated.for_scenario("Server").techniques
+    assert (techniques.retraining, bool(techniques.speculation)) == ("an epoch", False)
+    assert stated.for_scenario("Offline").techniques.speculation == "mtp"
+
+
+def test_all_that_cannot_be_known_is_asked_for_before_any_run(refusal, monkeypatch):
+    monkeypatch.setattr(rules, "shortfalls", lambda *_: [])
+    message = refusal(rehearsal=False, scenarios=["Offline", "Server"], per_scenario={"Server": {}})
+    wanted = yaml.safe_load(message.partition("\n")[2])
+    unknown = dict.fromkeys(["quantisation", "retraining", "weight_dtype"])
+    assert wanted["techniques"] == wanted["per_scenario"]["Server"]["techniques"] == unknown
+    assert {"data_path", "evidence"} <= set(wanted["bandwidth"])
+    assert "cooling" in wanted["system"]
+
+
+def test_an_answer_that_closed_forbids_is_refused_before_any_run(definition, tmp_path, monkeypatch):
+    monkeypatch.setattr(rules, "shortfalls", lambda *_: [])
+    with pytest.raises(sut.InputError, match="forbids retraining"):
+        sut.submit(definition(**CLOSED), tmp_path / "out", ask=lambda question: "for an epoch")
+    assert not list(tmp_path.glob("out/**/result.json"))
+
+
+def test_a_published_description_can_be_pasted(definition, tmp_path):
+    further = {
+        "filesystem": "ext4",
+        "network_speed_mbit": "100000",
+        "host_processor_vcpu_count": "96",
+        "host_processor_url": "a field that the checker does not know",
+    }
+    pasted = further | {"submitter": "example", "division": "Open", "is_network": False, "hw_notes": None}
+    questions = Questions(tmp_path / "answers.json", None, rehearsal=True)
+    described = system.describe_system(Definition.read(definition(system=pasted)), {}, questions)
+    assert (
+        further | {"submitter": "Example", "division": "open", "hw_notes": ""}
+    ).items() <= described.items()
+    assert not {"is_network", "disk_drives"} & set(described)
+
+
+def test_hardware_that_differs_between_scenarios_is_not_taken_for_known():
+    known = agreed([detect("hpu", Hardware(replicas=count)) for count in (2, 4)])
+    assert ("accelerators_per_node" in known, known["number_of_nodes"]) == (False, "1")
+    assert agreed([detect("cpu", Hardware()), detect("endpoint", Hardware())]) == {}
 
 
 def test_a_conf_line_that_would_be_ignored_is_refused(refusal, tmp_path):
@@ -93,14 +203,20 @@ def test_only_what_the_machine_cannot_tell_is_asked_and_only_once(definition, tm
         (tmp_path / name).write_text(text)
     known = detect("cpu", Hardware(), tmp_path) | {"system_type": "datacenter"}
     stated, answers = Definition.read(definition(system={"cooling": "air"})), tmp_path / "answers.json"
+
+    def describe(ask):
+        described = system.describe_system(stated, known, questions := Questions(answers, ask, False))
+        questions.require_answers()
+        return described
+
     with pytest.raises(sut.InputError) as refused:
-        system.describe_system(stated, known, answers, None, rehearsal=False)
+        describe(None)
     asked = re.findall(r"^  (\w+):", str(refused.value), re.MULTILINE)
     assert asked == ["status", "host_memory_configuration", "host_networking_topology"]
 
     replies = iter(["soon", "preview", "", "2 x 16 GB", "switched"])
-    described = system.describe_system(stated, known, answers, lambda question: next(replies), False)
-    assert described == system.describe_system(stated, known, answers, None, rehearsal=False)
+    described = describe(lambda question: next(replies))
+    assert described == describe(None)
     names = "status host_storage_capacity host_storage_type host_networking accelerator_model_name"
     assert [described[name] for name in names.split()] == [
         "preview",

@@ -31,6 +31,7 @@ bounds:  # 99% of the reference's scores, and 90% to 110% of its length
 rounds:
   v6.0: [deepseek-r1]
   v6.1: [deepseek-r1]
+ingress_tokens: 3136
 closed_scenarios: [[Offline], [Server, Interactive]]
 closed_speculation: {Interactive: mtp}  # the model's own head
 compliance: [TEST06]

@@ -43,6 +43,7 @@ bounds:
 rounds:
   v6.0: [gpt-oss-120b]
   v6.1: [gpt-oss-120b]
+ingress_tokens: 15330
 closed_scenarios: [[Offline], [Server, Interactive]]
 closed_speculation: {Interactive: nvidia/gpt-oss-120b-Eagle3-long-context}
 compliance: [TEST07, TEST09]

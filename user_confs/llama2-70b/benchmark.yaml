@@ -35,6 +35,7 @@ variants:
 rounds:
   v6.0: [llama2-70b-99, llama2-70b-99.9]
   v6.1: [llama2-70b-99.9]
+ingress_tokens: 1024
 closed_scenarios: [[Offline], [Server, Interactive]]
 compliance: [TEST06]
 user_conf: user.conf

@@ -34,6 +34,7 @@ bounds:  # 99% of the reference's scores, and 90% to 110% of its length
   tokens_per_sample: {minimum: 616.212, maximum: 753.148}
 rounds:
   v6.0: [llama3.1-405b]
+ingress_tokens: 20000
 closed_scenarios: [[Offline], [Server, Interactive]]
 compliance: [TEST06]
 user_conf: user.conf

@@ -34,6 +34,7 @@ bounds:  # 99% of the reference's scores, and 90% to 110% of its length
 rounds:
   v6.0: [llama3.1-8b]
   v6.1: [llama3.1-8b]
+ingress_tokens: 2048
 closed_scenarios: [[Offline], [Server, Interactive]]
 compliance: [TEST06]
 user_conf: user.conf

@@ -39,6 +39,7 @@ bounds:  # 99% of the reference's scores
   tokens_per_sample: {minimum: 130.356, maximum: 160.49}
 rounds:
   v6.0: [mixtral-8x7b]
+ingress_tokens: 2048
 closed_scenarios: [[Offline], [Server]]
 compliance: [TEST06]
 user_conf: user.conf

@@ -29,6 +29,10 @@ def _stated(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     return stated
 
 
+def is_compressed(settings: Mapping[str, Any]) -> bool:
+    return bool(_stated(settings))
+
+
 def quant_method(settings: Mapping[str, Any]) -> str:
     """Which library quantised the checkpoint. Older compressed-tensors files do not say."""
     return _stated(settings).get("quant_method", COMPRESSED_TENSORS)

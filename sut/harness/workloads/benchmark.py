@@ -115,6 +115,7 @@ class Benchmark(Section):
     variants: dict[str, dict[str, Bound]] = {}  # other checker names, and the bounds that differ under each
     rounds: dict[str, list[str]] = {}  # the checker names that each round accepts
     system_type: Literal["datacenter", "edge"] = "datacenter"
+    ingress_tokens: PositiveInt | None = None  # of a prompt, in the rules' formula for the least bandwidth
     closed_scenarios: list[list[Scenario]] = []  # the closed division needs one of each inner list
     closed_speculation: dict[Scenario, str] = {}  # the one draft model that the closed division allows
     compliance: list[ComplianceTest] = []

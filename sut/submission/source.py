@@ -1,0 +1,94 @@
+"""The code that ran, as a project that installs: llm-sut, and the submitter's own SUT."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from qsl import InputError
+from qsl.files import sha256_of
+from sut.hardware import SUT
+from sut.records.result import RunResult
+
+PACKAGES = ("sut", "qsl", "accuracy", "user_confs")
+OWN_FOLDER = "own_sut"
+NAME_PATTERN = "llm-sut-" + "[0-9a-f]" * 8
+_BUILD_FILES = ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE")
+_IN_A_WHEEL = Path(__file__).with_name("build-files")  # setup.py puts them there
+
+
+def is_own(sut_class: type[SUT]) -> bool:
+    return sut_class.__module__.partition(".")[0] not in PACKAGES
+
+
+def build_files() -> dict[Path, Path]:
+    """Each one's place in the project, and where it is now."""
+    folder = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else Path(__file__).parents[2]
+    if missing := [name for name in _BUILD_FILES if not (folder / name).is_file()]:
+        raise InputError(
+            f"A submission must hold code that installs, and {folder} lacks {', '.join(missing)}. "
+            "Install llm-sut again, with pip."
+        )
+    return {Path(name): folder / name for name in _BUILD_FILES}
+
+
+def _package_files() -> dict[Path, Path]:
+    files = {}
+    for package in PACKAGES:
+        folder = Path(str(resources.files(package)))
+        for path in folder.rglob("*"):
+            built = path.suffix == ".so" or path.parent.name in ("__pycache__", _IN_A_WHEEL.name)
+            if path.is_file() and not built:
+                files[package / path.relative_to(folder)] = path
+    return files
+
+
+def _place_of(module: str, path: Path) -> Path:
+    """Where below an import root the file has this module's name."""
+    parts = [part for part in module.split(".") if part.isidentifier()]
+    return Path(*(parts if path.name.startswith("__init__.") else parts[:-1]), path.name)
+
+
+def _own_files(run: RunResult) -> dict[Path, Path]:
+    """Its modules, and the code that it loaded by a path from its import root, such as a shared library."""
+    files = {_place_of(name, Path(file)): Path(file) for name, file in run.own_modules.items()}
+    main = run.device.partition(":")[0]
+    if run.fingerprint and main in run.own_modules:
+        path = Path(run.own_modules[main])
+        root = path.parents[len(_place_of(main, path).parts) - 1]
+        places = [Path(name) for name in run.fingerprint.own_code if name.startswith("./")]
+        files |= {place: root / place for place in places if ".." not in place.parts}
+    return files
+
+
+@dataclass(frozen=True)
+class Source:
+    files: dict[Path, Path]  # each one's place in the project, and where it is now
+
+    @classmethod
+    def of(cls, sut_classes: Iterable[type[SUT]], runs: Iterable[RunResult]) -> Source:
+        own = {place: path for run in runs for place, path in _own_files(run).items()}
+        for sut_class in filter(is_own, sut_classes):  # a run of an earlier release lists no modules
+            path = Path(inspect.getfile(sut_class))
+            own[_place_of(sut_class.__module__, path)] = path
+        return cls(build_files() | _package_files() | {OWN_FOLDER / place: own[place] for place in own})
+
+    @property
+    def has_own_sut(self) -> bool:
+        return any(place.parts[0] == OWN_FOLDER for place in self.files)
+
+    @property
+    def name(self) -> str:
+        """It follows the content, so that results of different code in one tree each keep their own."""
+        digests = sorted((str(place), sha256_of(path)) for place, path in self.files.items())
+        return f"llm-sut-{hashlib.sha256(repr(digests).encode()).hexdigest()[:8]}"
+
+    def copy_to(self, folder: Path) -> None:
+        for place, path in self.files.items():
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / place)

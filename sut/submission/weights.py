@@ -1,0 +1,183 @@
+"""What was done to the weights: by our engines, which we describe, and by others, which we ask about."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sut.engine.weights.compression import Compression, is_compressed, quant_method
+from sut.hardware import SUT
+from sut.hardware.engines import EngineSUT
+from sut.model_files import ModelFiles
+from sut.records.measurements import Measurements
+from sut.records.result import RunResult
+from sut.submission.definition import Definition, unless_denied
+from sut.submission.questions import NOT_STATED, Questions
+from sut.submission.source import is_own
+
+_HINTS = {
+    "quantisation": "how the weights were quantised or pruned, and on which calibration data; or none",
+    "retraining": "how the weights were retrained; or no",
+    "weight_dtype": "the precision in which the weights are held, such as bfloat16 or mxfp4",
+}
+_LIBRARIES = ("transformers", "optimum-habana")  # the engines that leave loading to transformers
+_DECIDING = {"device", "dtype", "endpoint", "api_model_name", "quant_config"}  # which weights run
+_INT8 = (
+    "each row is rotated by a 64-point Hadamard transform and rounded to nearest, with one scale per output "
+    "channel. Their activations get the same rotation, and are rounded with one scale per token."
+)
+_INT4 = (
+    "At load the weights are quantised to int4: each row is rotated by a 64-point Hadamard transform and "
+    "rounded to 16 levels around zero, in groups of up to 128 columns. A group's scale is the one with the "
+    "least squared error, of nine that span 100% to 60% of its largest value."
+)
+_KEPT_INT4 = (
+    "The matrices keep the checkpoint's own 4-bit values, and are not rotated. Those that it left out, or "
+    f"whose groups are no multiple of 32 columns, are quantised to int8 at load: {_INT8}"
+)
+_GROUPED_ACTIVATIONS = "are 8-bit, with a scale for each group of up to 128 columns."
+_SPARSE = (
+    "Pruned matrices are not rotated, so that their zeros stay. They keep the checkpoint's own int8 values "
+    f"where it has one scale per channel, and their activations {_GROUPED_ACTIVATIONS}"
+)
+_VOCABULARY = (
+    "The mean of their vectors is subtracted from the embedding and lm_head before they are quantised. In "
+    "greedy decoding, lm_head's four highest logits are computed again from a bfloat16 copy of it, from "
+    "which a tied embedding is read too."
+)
+_FP8 = (
+    "At load the layers' weights are rounded to FP8 (E4M3), with one scale per output channel. Activations "
+    "get one scale per token, computed as they pass. The embedding and lm_head are held in bfloat16."
+)
+_KV_SCALES = {
+    "int8": ", rotated by a Hadamard transform and with a scale for each head and token",
+    "fp8": ", with a scale for each key and each value",
+}
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Those of one scenario."""
+
+    definition: Definition  # the scenario's, with the submitter's answers among its techniques
+    model: ModelFiles
+    own_sut: bool
+    asked: tuple[str, ...]  # the techniques that only the submitter can know
+
+    @classmethod
+    def inquire(
+        cls, whole: Definition, scenario: str, sut_class: type[SUT], model: ModelFiles, questions: Questions
+    ) -> Weights:
+        definition = whole.for_scenario(scenario)
+        hardware, techniques, own = definition.hardware, definition.techniques, is_own(sut_class)
+        served, compressed = bool(hardware.endpoint), is_compressed(model.settings)
+        prepared_by_others = own or served or compressed or hardware.quant_config or techniques.pruned
+        unknown = ["quantisation", "retraining"] if prepared_by_others else []
+        reports_dtype = issubclass(sut_class, EngineSUT) or sut_class.dtype != SUT.dtype
+        if (own and not reports_dtype) or (served and hardware.dtype.lower() == "auto"):
+            unknown.append("weight_dtype")
+
+        keys = ("per_scenario", scenario) if scenario in whole.per_scenario else ()
+        deciding = (keys, model.name, whole.revision, model.settings, hardware.model_dump(include=_DECIDING))
+        subject = hashlib.sha256(repr(deciding).encode()).hexdigest()[:10]
+        for name in unknown:
+            if getattr(techniques, name) is None:
+                hint = f"in {scenario}, {_HINTS[name]}" if keys else _HINTS[name]
+                answer = questions.answer((*keys, "techniques", name), hint, subject=subject)
+                # What a rehearsal leaves open is no claim, so the rules have nothing to refuse in it.
+                setattr(techniques, name, None if answer == NOT_STATED else unless_denied(answer))
+        return cls(definition, model, own, tuple(unknown))
+
+    def measurements(self, result: RunResult) -> Measurements:
+        retraining = self.definition.techniques.retraining
+        if not retraining and result.declarations.retraining:
+            retraining = "Yes, as the SUT declares"
+        return Measurements(
+            input_data_types="int32",
+            retraining=retraining or (NOT_STATED if self._is_open("retraining") else "No"),
+            starting_weights_filename=str(result.model),
+            weight_data_types=self._dtype(result),
+            weight_transformations=" ".join(self._transformations(result)),
+        )
+
+    def _is_open(self, name: str) -> bool:
+        return name in self.asked and getattr(self.definition.techniques, name) is None
+
+    def _dtype(self, result: RunResult) -> str:
+        stated = self.definition.techniques.weight_dtype
+        reported = None if result.dtype == SUT.dtype else result.dtype
+        if stated and (self.own_sut or self.definition.hardware.endpoint):
+            return stated if reported in (None, stated) else f"{stated} (the run records {reported})"
+        if result.engine in _LIBRARIES and is_compressed(self.model.settings):
+            return f"as stored by {quant_method(self.model.settings)}, and otherwise {reported}"
+        return reported or NOT_STATED
+
+    def _transformations(self, result: RunResult) -> Iterator[str]:
+        techniques, served = self.definition.techniques, bool(self.definition.hardware.endpoint)
+        if served:
+            names = sorted({str(server["model"]) for server in result.backend.get("servers", [])})
+            yield f"A server ({result.engine}) holds the weights, as the model {', '.join(names)}."
+        elif self.own_sut:
+            yield f"The submitter's own SUT, {result.device}, loads the weights."
+        if not served and is_compressed(self.model.settings):
+            scheme = f" ({result.backend['checkpoint']})" if result.backend.get("checkpoint") else ""
+            yield f"The checkpoint is stored compressed, by {quant_method(self.model.settings)}{scheme}."
+        if techniques.pruned or result.declarations.pruned:
+            yield "The weights are pruned."
+        if not served:
+            yield from self._at_load(result)
+        if techniques.quantisation:
+            yield f"The submitter states: {techniques.quantisation}"
+        elif self._is_open("quantisation"):
+            yield f"What else was done to the weights, and on which calibration data, is {NOT_STATED}."
+        elif self.asked:
+            yield "The submitter states that nothing else was done to them, and no calibration data used."
+
+    def _at_load(self, result: RunResult) -> Iterator[str]:
+        """Nothing for an engine that is not ours."""
+        if result.engine == "native":
+            yield from _native(result, self.model)
+        elif settings := result.backend.get("quant_config"):
+            yield f"Intel's Neural Compressor quantises from bfloat16 to FP8, with {json.dumps(settings)}."
+        elif result.engine in _LIBRARIES:
+            if is_compressed(self.model.settings):
+                yield f"{result.engine} loads it in its own way, and holds other tensors in {result.dtype}."
+            else:
+                yield _conversion(self.model.stored_dtype, result.dtype)
+
+
+def _conversion(stored: str, dtype: str | None) -> str:
+    if stored == dtype:
+        return f"The weights run as they are stored, in {dtype}."
+    return f"At load the weights are converted from {stored} to {dtype}."
+
+
+def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
+    compression, dtype, backend = Compression.of(model.settings), result.dtype, result.backend
+    stored = compression.dtype if compression else None
+    if stored and not stored == dtype == "int4":
+        yield "Its values are first multiplied by their scales."
+    if dtype == "int8":
+        yield f"At load the weights are quantised to int8: {_INT8}"
+        if backend.get("pruned"):
+            yield _SPARSE
+        yield _VOCABULARY
+    elif dtype == "int4":
+        yield _KEPT_INT4 if stored == "int4" else _INT4
+        yield f"The activations of 4-bit weights {_GROUPED_ACTIVATIONS}"
+        yield f"The embedding is int8, and so is lm_head when sampling. {_VOCABULARY}"
+    elif dtype == "fp8":
+        yield _FP8
+        if stored == "fp8":
+            yield "Matrices that the checkpoint scales by tensor or by channel keep its own values."
+    else:
+        yield f"They are then held in {dtype}." if stored else _conversion(model.stored_dtype, dtype)
+    if stored:
+        yield "Scales that the checkpoint has for activations or the KV cache are not used."
+    if result.declarations.speculation not in (None, "ngram"):
+        yield f"The draft model is held in {dtype} too."
+    if cache := backend.get("kv_dtype"):
+        yield f"The KV cache is held in {cache}{_KV_SCALES.get(cache, '')}."
+    yield "Loading uses no calibration data."
