@@ -36,3 +36,18 @@ def official():
     if "MLPERF_INFERENCE" not in os.environ:
         pytest.skip("MLPERF_INFERENCE does not name a clone of mlcommons/inference")
     return Path(os.environ["MLPERF_INFERENCE"])
+
+
+@pytest.fixture
+def short_checker(official, tmp_path):
+    """The official checker, with one change: it asks for no 600 s."""
+    path = tmp_path / "short_checker.py"
+    path.write_text(
+        "import sys\n"
+        f"sys.path.insert(0, {str(official.absolute() / 'tools/submission')!r})\n"
+        "from submission_checker import constants\n"
+        "constants.TEST_DURATION_MS = 0\n"
+        "from submission_checker.main import main\n"
+        "sys.exit(main())\n"
+    )
+    return path

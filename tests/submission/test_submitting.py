@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import sut
 from sut.submission.tree import truncate
 
+REPLAY = {"device": "tests.backends:Replay"}
 LOGS = ("mlperf_log_detail.txt", "mlperf_log_summary.txt")
 RESULT_FILES = {
     "README.md",
@@ -124,10 +126,53 @@ def test_a_run_that_may_not_be_submitted_leaves_no_tree(definition, tmp_path, ch
 
 
 @pytest.mark.slow
-def test_a_closed_tree_at_the_official_count(definition, tmp_path):
-    path = definition(rows=13_368, division="closed", scenarios=None, min_duration=2)
+def test_each_scenario_is_run_and_described_with_its_own_hardware(definition, tmp_path):
+    own = {"dtype": "int4", "draft": "ngram", "block_size": 3}
+    path = definition(
+        rows=4,
+        scenarios=["Offline", "SingleStream"],
+        hardware={"device": "cpu", "dtype": "float32", "threads": 1},
+        per_scenario={"Offline": {"hardware": own}, "SingleStream": {"hardware": REPLAY}},
+        user_conf="user.conf",
+        bandwidth={"data_path": "PCIe <Gen5>"},
+    )
+    (tmp_path / "user.conf").write_text("*.*.sample_concatenate_permutation = 0\n*.*.min_query_count = 64")
     outcome = sut.submit(path, tmp_path / "out", rehearsal=True)
     assert (outcome.status, outcome.reasons) == ("done", [])
+    folders = [Path(result["folder"]) for result in outcome.results]
+    dtypes = [json.loads((each / "measurements.json").read_text())["weight_data_types"] for each in folders]
+    assert dtypes == ["int4", "not stated"]
+    readmes = [(each / "README.md").read_text() for each in folders]
+    assert ["--draft ngram --block-size 3" in each for each in readmes] == [True, False]
+    documentation = tmp_path / "out/open/Example/documentation"
+    _, offline, single = (documentation / "calibration.md").read_text().split("\n## ")
+    assert "quantised to int4" in offline and "own SUT, tests.backends:Replay" in single
+    bandwidth = (documentation / "bandwidth.md").read_text()
+    assert bandwidth.count("Data path: PCIe \\<Gen5>") == 2
+    assert ": 0 samples/s" not in bandwidth
+
+
+@pytest.mark.slow
+def test_the_official_checker_accepts_an_open_tree(definition, short_checker, tmp_path):
+    (tmp_path / "user.conf").write_text("*.Server.min_query_count = 480")
+    path = definition(
+        scenarios=["Offline", "Server"],
+        hardware={"device": "cpu", "dtype": "int8", "threads": 1},
+        target_qps={"Server": 20},
+        user_conf="user.conf",
+        min_duration=2,
+        system={"filesystem": "ext4", "is_network": False},
+    )
+    outcome = sut.submit(path, tmp_path / "out", rehearsal=True, checker=short_checker)
+    assert (outcome.reasons, outcome.checked, len(outcome.results)) == ([], True, 2)
+
+
+@pytest.mark.slow
+def test_a_closed_tree_at_the_official_count(definition, tmp_path, request):
+    checker = request.getfixturevalue("short_checker") if "MLPERF_INFERENCE" in os.environ else None
+    path = definition(rows=13_368, division="closed", scenarios=None, min_duration=2)
+    outcome = sut.submit(path, tmp_path / "out", rehearsal=True, checker=checker)
+    assert (outcome.status, outcome.reasons, outcome.checked) == ("done", [], checker and True)
     assert [result["scenario"] for result in outcome.results] == ["Offline", "Server"]
     for result in outcome.results:
         assert files_in(result["folder"]) == RESULT_FILES
