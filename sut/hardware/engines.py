@@ -35,6 +35,10 @@ class _Tracing(Listener):
     token = alive
 
 
+def _is_ours(sut_class: type) -> bool:
+    return sut_class.__module__.startswith("sut.hardware.")
+
+
 class EngineSUT(SUT):
     needs_weights = True
     decodings = DECODINGS
@@ -55,7 +59,8 @@ class EngineSUT(SUT):
     @classmethod
     def check_setup(cls, setup: Setup) -> None:
         super().check_setup(setup)
-        if any(not method.__module__.startswith("sut.hardware.") for method in (cls.__init__, cls.load)):
+        own = [vars(each) for each in cls.__mro__[: cls.__mro__.index(EngineSUT)] if not _is_ours(each)]
+        if any("__init__" in members or "load" in members for members in own):
             return  # a subclass may yet change the setup, and `load` refuses the same
         config = cls._resolve(setup, cls.batch_size)
         setup.watcher.inform(f"The {config.engine} engine would run, in {config.dtype}.")

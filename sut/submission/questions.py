@@ -29,16 +29,19 @@ class Questions:
         subject: str = "",
         usable: Callable[[str], bool] = bool,
         in_rehearsal: str | None = NOT_STATED,
+        required: bool = True,
     ) -> str:
         """`keys` lead to its place in the YAML file. An answer holds only for the same `subject`.
 
-        It is empty if there is nobody to ask, and `require_answers` then raises.
+        If there is nobody to ask, a required one is empty, and `require_answers` then raises.
         """
         name = f"{keys[-1]} {subject}".strip()
         if usable(answer := self._answers.get(name, "")):
             return answer
         if self._rehearsal and in_rehearsal:
             return in_rehearsal
+        if not (self._ask or required):
+            return NOT_STATED
         if not self._ask:
             self._open[keys] = hint
             return ""

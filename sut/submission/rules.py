@@ -13,6 +13,7 @@ from sut.engine.weights.compression import states_pruning
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons, invalid_reasons
 from sut.harness.runs.checking import Inputs
+from sut.harness.runs.division import CUT_SHORT, FREE_IN_OPEN, forbidden_in_closed
 from sut.harness.workloads.benchmark import Benchmark
 from sut.model_files import ModelFiles
 from sut.records.declarations import Declarations
@@ -69,18 +70,8 @@ def compliance_tests(definition: Definition, benchmark: Benchmark) -> list[str]:
 
 
 def _forbidden_techniques(used: Declarations, benchmark: Benchmark, scenario: str) -> Iterator[str]:
-    if used.pruned:
-        yield f"The closed division forbids pruning. Use the dense reference weights, {_TO_OPEN}."
-    if used.retraining:
-        yield f"The closed division forbids retraining. Use the reference weights, {_TO_OPEN}."
-    listed = next((draft for name, draft in benchmark.closed_speculation.items() if name == scenario), None)
-    if used.speculation and used.speculation != listed:
-        allowed = f"only {listed}" if listed else "no speculation"
-        elsewhere = " here, with `per_scenario:`" if benchmark.closed_speculation and not listed else ""
-        yield (
-            f"The closed division allows {benchmark.name} {allowed} in {scenario}, and this uses "
-            f"{used.speculation}. Turn it off{elsewhere}, {_TO_OPEN}."
-        )
+    for fault, remedy in forbidden_in_closed(used, benchmark, scenario):
+        yield f"{fault} {remedy}, {_TO_OPEN}."
 
 
 def faults_of_inputs(definition: Definition, inputs: Inputs) -> Iterator[str]:
@@ -102,7 +93,9 @@ def shortfalls(definition: Definition, inputs: Inputs) -> Iterator[str]:
     """What makes it a rehearsal: unofficial data, runs shorter or easier than the rules', inexact scores."""
     if inputs.workload.size_fault:
         yield f"{inputs.workload.size_fault} Use the official file: `sut benchmarks` says where it is."
-    free = ("sample_concatenate_permutation",) if definition.division == "open" else ()
+    if definition.division == "closed" and (fault := inputs.benchmark.shape_fault(inputs.workload.model)):
+        yield f"{fault} Use the official model, {_TO_OPEN}."
+    free = FREE_IN_OPEN if definition.division == "open" else ()
     for name in () if inputs.settings.accuracy else inputs.settings.deviations:
         if name not in free:
             yield f"{name} is not as the benchmark prescribes. Remove the setting that changes it."
@@ -154,6 +147,8 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
                 "Change or remove its `target_qps:`. " if result.scenario in definition.target_qps else ""
             )
             yield f"{title} is INVALID. {' '.join(reasons)} {target}{again}"
+    if CUT_SHORT in result.division_reasons:
+        yield f"In {title.lower()} the backend cut answers short, so its figures are false. {again}"
     if result.declarations.unknown:
         yield f"{title} declares nothing, since its SUT's describe() failed. {again}"
     if result.declarations.kv_reuse:

@@ -23,16 +23,17 @@ from sut.progress import Watcher
 from sut.records.result import RunResult, sole_use
 from sut.records.storage import write_whole
 from sut.records.tuning import CONF_FILE
-from sut.submission import bandwidth, official, rules, system
+from sut.submission import official, rules, system
 from sut.submission.compliance import verify_compliance
 from sut.submission.definition import Definition
 from sut.submission.detection import agreed, detect
 from sut.submission.outcome import Submission
 from sut.submission.questions import Ask, Questions
 from sut.submission.runs import Measured, Runs
-from sut.submission.source import Source, build_files
-from sut.submission.tree import Tree
-from sut.submission.weights import Weights
+from sut.submission.tree import bandwidth
+from sut.submission.tree.layout import Tree
+from sut.submission.tree.source import Source, build_files
+from sut.submission.tree.weights import Weights
 
 
 class _Stopped(Exception):
@@ -140,6 +141,9 @@ class _Job:
         system_id = definition.system_id or _slug(described["system_name"])
         network = bandwidth.inquire(definition, self.benchmark, system_id, described, questions)
         questions.require_answers()
+        if network and not self.outcome.rehearsal and (reminder := bandwidth.reminder(network)):
+            self.watcher.notice(reminder)
+            self.outcome.notes.append(reminder)
 
         results = [self._measure(scenario) for scenario in definition.scenarios]
         self._stop_at_changes()

@@ -65,7 +65,7 @@ class SessionWithCapacity:
 
 
 @pytest.mark.parametrize(
-    ("capacity", "runs"), [(99, 2), (93, 3), (85, 5), (90, 5), (70, 7), (83, 7), (20, 11)]
+    ("capacity", "runs"), [(99, 2), (93, 3), (85, 5), (90, 5), (70, 7), (83, 7), (30, 10)]
 )
 def test_failed_confirmations_leave_no_gap_and_the_best_run_is_kept(tmp_path, capacity, runs):
     session = SessionWithCapacity(tmp_path, capacity)
@@ -80,7 +80,7 @@ def test_failed_confirmations_leave_no_gap_and_the_best_run_is_kept(tmp_path, ca
 
 @pytest.mark.parametrize(
     ("capacity", "error", "last"),
-    [(100, False, (100, "VALID")), (0, False, (1, "INVALID")), (0, True, (100, "INVALID"))],
+    [(100, False, (100, "VALID")), (0, False, (25, "INVALID")), (0, True, (100, "INVALID"))],
 )
 def test_confirming_ends_at_a_first_pass_at_the_least_rate_or_at_an_error(tmp_path, capacity, error, last):
     log = SessionWithCapacity(tmp_path, capacity, error).confirm()

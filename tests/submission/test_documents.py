@@ -11,11 +11,11 @@ from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
 from sut.model_files import ModelFiles
 from sut.records.measurements import Measurements
 from sut.records.storage import json_text
-from sut.submission import bandwidth, source
 from sut.submission.definition import Bandwidth, Definition
 from sut.submission.questions import Questions
-from sut.submission.tree import Tree
-from sut.submission.weights import Weights
+from sut.submission.tree import bandwidth, source
+from sut.submission.tree.layout import Tree
+from sut.submission.tree.weights import Weights
 
 SERVER = {"device": "endpoint", "endpoint": "http://server.invalid"}
 SERVED = {"engine": "vllm", "dtype": "unknown", "backend": {"servers": [{"model": "theirs"}]}}
@@ -141,6 +141,17 @@ def test_calibration_has_each_scenario_and_keeps_text_as_text(tree):
     _, offline, server = (tree.folder / "documentation/calibration.md").read_text().split("\n## ")
     assert offline.startswith("box / model / Offline\n\nint8\n")
     assert server.startswith("box / model / Server\n\n\\<b>fp8\\</b> ## \\[x](y)\n")
+
+
+def test_bandwidth_that_nobody_can_be_asked_for_is_marked_and_stops_nothing(definition, tmp_path):
+    questions = Questions(tmp_path / "answers.json", None, rehearsal=False)
+    stated = Definition.read(definition(bandwidth={"nics": "two"}))
+    system = {"system_type": "datacenter"}
+    found = bandwidth.inquire(stated, load_benchmark("llama3.1-8b"), "box", system, questions)
+    questions.require_answers()
+    assert found == Bandwidth(nics="two", data_path="not stated", evidence="not stated")
+    assert "for `data_path`, `evidence`" in bandwidth.reminder(found)
+    assert bandwidth.reminder(Bandwidth(nics="a", data_path="b", evidence="c")) is None
 
 
 def test_bandwidth_follows_the_rules_formula_and_keeps_other_results(tree, tmp_path):

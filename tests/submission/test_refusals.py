@@ -131,7 +131,7 @@ def test_all_that_cannot_be_known_is_asked_for_before_any_run(refusal, monkeypat
     wanted = yaml.safe_load(message.partition("\n")[2])
     unknown = dict.fromkeys(["quantisation", "retraining", "weight_dtype"])
     assert wanted["techniques"] == wanted["per_scenario"]["Server"]["techniques"] == unknown
-    assert {"data_path", "evidence"} <= set(wanted["bandwidth"])
+    assert "bandwidth" not in wanted
     assert "cooling" in wanted["system"]
 
 
@@ -177,6 +177,13 @@ def test_answers_that_only_the_official_script_scores_need_it(refusal, tiny_llam
     (model / "config.json").write_text(json.dumps(config))
     message = refusal(benchmark="mixtral-8x7b", round=6.0, dataset="code.json", model="long")
     assert "Set `scorer:` to your copy of language/mixtral-8x7b/" in message
+
+
+def test_the_closed_division_refuses_a_model_of_another_shape(definition, tmp_path):
+    for division, refused in (("closed", True), ("open", False)):
+        with pytest.raises(sut.InputError, match="add --rehearsal") as refusal:
+            sut.submit(definition(division=division, scenarios=None), tmp_path / "out")
+        assert ("The model is not llama3.1-8b's" in str(refusal.value)) == refused
 
 
 def test_pruned_weights_are_seen_in_a_dense_checkpoint(refusal, tiny_llama, tmp_path):

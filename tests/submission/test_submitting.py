@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import sut
-from sut.submission.tree import truncate
+from sut.submission.tree.layout import truncate
 
 REPLAY = {"device": "tests.backends:Replay"}
 LOGS = ("mlperf_log_detail.txt", "mlperf_log_summary.txt")
@@ -115,6 +115,7 @@ def test_a_kill_at_any_stage_costs_no_finished_run(definition, tiny_llama, tmp_p
             "refused",
             "uses ngram",
         ),
+        ({"hardware": {"device": "tests.backends:CutsShort"}}, "refused", "cut answers short"),
         ({"hardware": {"device": "tests.backends:Raises"}}, "failed", "fell off the bus"),
     ],
 )

@@ -10,6 +10,7 @@ from sut.options import RunOptions
 from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 
+CUT_SHORT = "The backend cut answers short."
 FREE_IN_OPEN = ("sample_concatenate_permutation",)  # of LoadGen's settings
 
 
@@ -51,7 +52,7 @@ def _bars_to_both(result: RunResult, options: RunOptions, inputs: Inputs, cut_sh
         if name not in FREE_IN_OPEN:
             yield f"{name} is not as the benchmark prescribes."
     if cut_short:
-        yield "The backend cut answers short."
+        yield CUT_SHORT
     if result.declarations.kv_reuse:
         yield "KV was reused across samples."
     if result.declarations.unknown:
@@ -81,4 +82,5 @@ def forbidden_in_closed(used: Declarations, benchmark: Benchmark, scenario: str)
     if used.speculation and used.speculation != listed:
         allowed = f"only {listed}" if listed else "no speculation"
         rule = f"The closed division allows {benchmark.name} {allowed} in {scenario}"
-        yield f"{rule}, and this uses {used.speculation}.", "Turn it off"
+        elsewhere = " here, with `per_scenario:`" if benchmark.closed_speculation and not listed else ""
+        yield f"{rule}, and this uses {used.speculation}.", f"Turn it off{elsewhere}"

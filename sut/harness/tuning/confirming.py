@@ -18,6 +18,8 @@ from sut.records.tuning import Probe
 
 # The probes' rate is seldom far too high, so the first steps down from it are small.
 BACK_OFFS = (1.03, 1.05, 1.1, 1.22)
+# Of the probes' rate. A fault that lasts down to here is not one of load, and lower rates take ever longer.
+LEAST_SHARE = 0.25
 
 
 class _Faulty(Exception):
@@ -65,7 +67,7 @@ def confirm(session: Session, start: float, least: float, record: Callable[[Prob
         return passed
 
     with cleanup, suppress(_Faulty):
-        rate = highest_passing(passes, start, min(least, start), start, BACK_OFFS)
+        rate = highest_passing(passes, start, min(max(least, LEAST_SHARE * start), start), start, BACK_OFFS)
         if best and rate != session.settings.rate:
             best.restore()
     return DetailLog.read(Path(session.result.out))

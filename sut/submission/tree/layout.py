@@ -13,11 +13,11 @@ from qsl import InputError
 from qsl.files import sha256_of
 from sut.records.measurements import MEASUREMENTS_FILE, Measurements
 from sut.records.storage import json_text, read_json, write_whole
-from sut.submission import bandwidth, documents
 from sut.submission.compliance import TEXT_LOGS
 from sut.submission.definition import Definition
 from sut.submission.runs import Measured
-from sut.submission.source import NAME_PATTERN, Source
+from sut.submission.tree import bandwidth, documents
+from sut.submission.tree.source import NAME_PATTERN, Source
 
 MARKER = "NOT-A-SUBMISSION.md"
 KEPT_BYTES = 4096  # of each end of an accuracy log

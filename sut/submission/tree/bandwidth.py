@@ -8,8 +8,8 @@ from pathlib import Path
 from sut.harness.logs.detail import DetailLog
 from sut.harness.workloads.benchmark import Benchmark
 from sut.submission.definition import Bandwidth, Definition
-from sut.submission.documents import plain
-from sut.submission.questions import Questions
+from sut.submission.questions import NOT_STATED, Questions
+from sut.submission.tree.documents import plain
 
 TOKEN_BYTES = 4
 _HINTS = {
@@ -35,8 +35,21 @@ def inquire(
     if not stated["nics"] and re.search(r"\d\s*[GM]", system["host_networking"], re.IGNORECASE):  # a speed
         stated["nics"] = f"{system['host_networking']} (count: {system['host_network_card_count']})"
     for name, hint in _HINTS.items():
-        stated[name] = stated[name] or questions.answer(("bandwidth", name), hint, subject=system_id)
+        stated[name] = stated[name] or questions.answer(
+            ("bandwidth", name), hint, subject=system_id, required=False
+        )
     return Bandwidth(**stated)
+
+
+def reminder(stated: Bandwidth) -> str | None:
+    """A missing statement changes no figure and needs no run repeated, so it stops nothing."""
+    missing = ", ".join(f"`{name}`" for name, text in stated if text == NOT_STATED)
+    remedy = "Add that under `bandwidth:` and repeat the command, which keeps the runs."
+    return (
+        f"bandwidth.md says `{NOT_STATED}` for {missing}, which the rules ask for. {remedy}"
+        if missing
+        else None
+    )
 
 
 def section(stated: Bandwidth, benchmark: Benchmark, logs: Path) -> str:

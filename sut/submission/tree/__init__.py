@@ -1,0 +1,1 @@
+"""The submission's folder tree, and the documents and source in it."""
