@@ -104,7 +104,7 @@ def test_scripts(tiny_llama, tiny_dataset, tmp_path):
         ("server", "Server, performance"),
         ("accuracy", "Offline, accuracy"),
     ):
-        assert script(f"scripts/run_{name}.sh", *flags).startswith(f"TRIAL: demo, {title}")
+        assert script(f"scripts/run_{name}.sh", *flags).startswith(f"TRIAL: rows.json, {title}")
     log = ["--mlperf-accuracy-file", tmp_path / "mlperf_log_accuracy.json", "--dataset-file", tiny_dataset]
     printed = script(
         sys.executable,
