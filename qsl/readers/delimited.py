@@ -73,7 +73,13 @@ def _find_header(path: Path, lines: list[str], wanted: frozenset[str]) -> tuple[
             continue
         known = [spelling(cell) in wanted for cell in cells]
         # A row of data may hold the word "text" too, but then the real header above it is no narrower.
-        if any(known) and (all(known) or all(len(title) < len(cells) for _, _, title in above)):
+        # A title's own commas are followed by a space, which sets it apart from a header that has none.
+        spaced = f"{separator} "
+        titles = (
+            len(title) < len(cells) or (spaced in lines[at - 1] and spaced not in line)
+            for at, _, title in above
+        )
+        if any(known) and (all(known) or all(titles)):
             return number, separator, [" ".join(title) for _, _, title in above]
         above.append((number, separator, cells))
         if len(above) > MAX_TITLE_LINES:
@@ -103,7 +109,8 @@ def _rows(path: Path, lines: list[str], header_line: int, separator: str) -> lis
         if last > first and _are_rows(lines[first - 1 : last], table_lines[0]):
             raise InputError(
                 f"{path}: lines {first} to {last} each look like a row, but quotes join them into one. "
-                'Put a cell that starts with " in quotes and double its own, or save the file as JSON Lines.'
+                "If they are one row, save the file as CSV or JSON Lines. If not, put each cell that starts "
+                'with " in quotes, and double its own.'
             )
     return rows
 

@@ -19,6 +19,7 @@ from qsl.files import sha256_of
 from sut import host
 
 ABSENT = "absent"
+MISSED = "import "  # starts the name under which an import that found nothing is recorded
 _OURS = ("sut", "qsl", "accuracy", "user_confs")
 _GENERATED = ("__main__", "transformers_modules", "_remote_module_non_scriptable")  # and not by the user
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -26,9 +27,8 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 class LoadedCode(NamedTuple):
     modules: dict[str, str]  # the user's own, each with its absolute path
-    digests: dict[
-        str, str
-    ]  # of those and of the user's shared libraries, by their place below the import root
+    # Of those and of the user's shared libraries, by their place below the import root. Also missed imports.
+    digests: dict[str, str]
     libraries: dict[str, str]  # each distribution's version
 
 
@@ -52,6 +52,7 @@ class ImportWatch:
     def __init__(self, device: str) -> None:
         self._module = device.partition(":")[0] if re.fullmatch(r"[\w.]+:(?!\d)\w+", device) else ""
         self._digests: dict[str, str] = {}
+        self._missed: set[str] = set()
         self._system = (*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages())
         self._import_path, self._started = _import_path(), time.time()
         if self._module:
@@ -64,6 +65,8 @@ class ImportWatch:
         spec = next(filter(None, specs), None)
         if spec and spec.has_location and spec.origin and self._is_own(name, spec.origin):
             self._digests.setdefault(spec.origin, digest_of(Path(spec.origin)))
+        if not spec:
+            self._missed.add(name)
         return spec
 
     def _is_own(self, name: str, file: str) -> bool:
@@ -93,6 +96,10 @@ class ImportWatch:
             if own and (name := self._name(module, path := _normal(file), root)):
                 code.modules[module] = str(path)
                 code.digests[name] = self._digests.get(file) or digest_of(path)
+        # Code often falls back when an import fails, so it is another run once that module is there.
+        for module in sorted(self._missed - sys.modules.keys()):
+            if not _find(module, self._import_path):
+                code.digests[MISSED + module] = ABSENT
         root = root.resolve()
         for path in _shared_libraries(root) - {Path(file).resolve() for file in code.modules.values()}:
             place = path.relative_to(root)
@@ -124,7 +131,11 @@ def own_code_now(device: str, modules: dict[str, str], names: Collection[str]) -
             name = _from_root(Path(path), old_root)
             file = beside if (beside := _normal(root / name)).is_file() else Path(path)
         code.modules[module], code.digests[name] = str(file or path), digest_of(file)
-    code.digests.update({name: digest_of(root / name) for name in names if name not in code.digests})
+    for name in names:
+        if name.startswith(MISSED):
+            code.digests[name] = "found" if _find(name.removeprefix(MISSED), import_path) else ABSENT
+        elif name not in code.digests:
+            code.digests[name] = digest_of(root / name)
     return code
 
 
@@ -159,14 +170,19 @@ def _finders() -> list[Any]:
     ]
 
 
-def _locate(module: str, import_path: list[str]) -> Path | None:
-    """The file that a new process would import. Nothing is imported, and `sys.modules` may be out of date."""
+def _find(module: str, import_path: list[str]) -> ModuleSpec | None:
+    """What a new process would import. Nothing is imported, and `sys.modules` may be out of date."""
     top, *parts = module.split(".")
     specs = (finder.find_spec(top, import_path if finder is PathFinder else None) for finder in _finders())
     spec = next(filter(None, specs), None)
     # Each part is looked for by itself, since a namespace package's spec asks for its imported parent.
     for part in parts:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
+    return spec
+
+
+def _locate(module: str, import_path: list[str]) -> Path | None:
+    spec = _find(module, import_path)
     return _normal(spec.origin) if spec and spec.has_location and spec.origin else None
 
 

@@ -31,7 +31,8 @@ from sut.submission.old_runs import was_made_from
 
 PREDATES = (
     "These performance and accuracy runs predate fingerprints and the source in this tree. "
-    "Nothing shows that they ran the same code as each other, or as that source."
+    "Nothing shows that they ran the same code as each other, or as that source. "
+    "Of an own SUT, that source may lack the modules that it imports."
 )
 _LOGGED_LIMITS = {"ttft_ms": "requested_server_ttft_latency", "tpot_ms": "requested_server_tpot_latency"}
 
@@ -205,8 +206,12 @@ class Runs:
             with contextlib.suppress(InputError):  # the result stands without it
                 write_report([out], out / REPORT_FILE)
         dataset, own_code = self._dataset(options), (result.fingerprint or Fingerprint()).own_code
+        ran = backend_of(result).backend  # the fingerprint's, where the two disagree
         return replace(
             result,
+            engine=ran["engine"],
+            dtype=ran["dtype"],
+            device=ran["device"],
             benchmark=self._inputs.benchmark.name,
             scenario=options.scenario,
             mode=options.mode,

@@ -36,6 +36,10 @@ class Card(SUT):
 
     def generate(self, batch):
         import late
+        try:
+            import exact
+        except ImportError:
+            pass
         for request in batch:
             request.extend([5, 6, *request.rules.eos])
 """
@@ -81,6 +85,8 @@ def test_a_run_records_the_code_that_its_backend_loaded(replicas, tiny_llama, tm
     for name in ("private/tables.py", "libcard.so", "unused.py"):
         (moved / name).write_text("")
     assert changes() == ["your code (./libcard.so, ./private/tables.py, parts/kernels.py)"]
+    (moved / "exact.py").touch()
+    assert changes() == ["your code (./libcard.so, ./private/tables.py, import exact, parts/kernels.py)"]
 
 
 @pytest.fixture

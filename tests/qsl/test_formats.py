@@ -122,6 +122,11 @@ def test_a_title_is_skipped_with_a_note(tmp_path, title):
     assert f"the title above line {len(title.splitlines()) + 1} is skipped" in note
 
 
+def test_a_title_with_a_comma_is_as_wide_as_the_header_and_still_skipped(tmp_path):
+    (path := tmp_path / "data.csv").write_text("Exported Jan 3, 2026\nid,output\n1,a\n2,b\n")
+    assert load_references(path) == ["a", "b"]
+
+
 def test_the_header_is_found_by_the_names_that_are_asked_for(tmp_path):
     (path := tmp_path / "data.csv").write_text("Quiz\nanswer\ntext\nb\n")
     assert load_references(path, Columns(reference="answer")) == ["text", "b"]

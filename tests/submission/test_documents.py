@@ -121,6 +121,12 @@ def test_nothing_is_claimed_of_a_server_or_an_own_sut_unless_stated(describe, ha
     assert describe(run, hardware, stored=FP8, techniques=stated)[1] == []
 
 
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_an_own_sut_that_takes_an_engines_name_gets_none_of_its_description(describe, engine):
+    text = describe({"engine": engine, "dtype": "int4", "device": "my:Card"}, OWN)[0].weight_transformations
+    assert text == "The submitter's own SUT, my:Card, loads the weights. The submitter states: GPTQ on C4"
+
+
 def test_retraining_that_a_sut_declares_is_reported(describe):
     measurements, _ = describe({"engine": "x", "dtype": "int8", "backend": {"retraining": True}}, OWN)
     assert measurements.retraining.startswith("Yes")

@@ -85,6 +85,7 @@ def test_a_resume_repeats_what_differs_and_nothing_else(work, tmp_path, monkeypa
     texts = tree_texts(first)
     for path in work.glob("out/runs/*/result.json"):
         edit(path, tokens_per_second=999_999, latency_ms={"ttft_p99": 1}, scores={"rouge1": 1})
+        edit(path, engine="native", dtype="int4")
     next(work.glob("out/runs/*/accuracy.txt")).write_text("Results\n\n{'rouge1': '1.0'}")
     again, made = submit()
     assert (again.results, tree_texts(again), made) == (first.results, texts, [])

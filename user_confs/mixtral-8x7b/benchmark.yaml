@@ -9,7 +9,8 @@ model_source: >-
   that revision on Hugging Face, whose files have changed since, or mixtral-8x7b-model-checkpoint at
   https://inference.mlcommons-storage.org
 dataset:
-  file_names: [09292024_mixtral_15k_mintoken2_v1.pkl]
+  file_names:  # the reference's scripts still name an earlier one
+    [09292024_mixtral_15k_mintoken2_v1.pkl, 2024_06_06_mixtral_15k_v4.pkl, 2024.06.06_mixtral_15k_v4.pkl]
   source: >-
     09292024_mixtral_15k_mintoken2_v1.pkl, in mixtral-8x7b-validation-dataset at
     https://inference.mlcommons-storage.org

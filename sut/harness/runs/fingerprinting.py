@@ -13,7 +13,7 @@ from typing import Any
 
 from qsl import InputError
 from qsl.files import MIB
-from sut.hardware.loaded_code import LoadedCode, digest_of, versions_now
+from sut.hardware.loaded_code import MISSED, LoadedCode, digest_of, versions_now
 from sut.harness.settings.conf import conf_text
 from sut.harness.settings.effective import Settings
 from sut.harness.workloads.benchmark import Benchmark
@@ -72,6 +72,8 @@ def add_backend(result: RunResult, own: LoadedCode, replicas: list[LoadedCode], 
         else:
             backend |= {f"{name} in replica {number}": each for name, each in replica.libraries.items()}
         for name, digest in replica.digests.items():
+            if elsewhere and name.startswith(MISSED):  # this machine may well have it
+                continue
             if name in own.digests or here == replica.modules:
                 digests[name].add(digest)
             else:  # a resume could not look at this file

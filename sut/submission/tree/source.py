@@ -75,7 +75,7 @@ class Source:
         own = {place: path for run in runs for place, path in _own_files(run).items()}
         for sut_class in filter(is_own, sut_classes):  # a run of an earlier release lists no modules
             path = Path(inspect.getfile(sut_class))
-            own[_place_of(sut_class.__module__, path)] = path
+            own.setdefault(_place_of(sut_class.__module__, path), path)
         return cls(build_files() | _package_files() | {OWN_FOLDER / place: own[place] for place in own})
 
     @property

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from sut.engine.weights.compression import Compression, is_compressed, quant_method
 from sut.hardware import SUT
 from sut.hardware.engines import EngineSUT
+from sut.hardware.gaudi import GaudiSUT
 from sut.model_files import ModelFiles
 from sut.records.measurements import Measurements
 from sut.records.result import RunResult
@@ -64,6 +65,7 @@ class Weights:
     definition: Definition  # the scenario's, with the submitter's answers among its techniques
     model: ModelFiles
     own_sut: bool
+    loaded_by_us: bool  # an own SUT may give its engine any name, ours included
     asked: tuple[str, ...]  # the techniques that only the submitter can know
 
     @classmethod
@@ -88,7 +90,8 @@ class Weights:
                 answer = questions.answer((*keys, "techniques", name), hint, subject=subject)
                 # What a rehearsal leaves open is no claim, so the rules have nothing to refuse in it.
                 setattr(techniques, name, None if answer == NOT_STATED else unless_denied(answer))
-        return cls(definition, model, own, tuple(unknown))
+        loaded_by_us = not served and (not own or issubclass(sut_class, EngineSUT | GaudiSUT))
+        return cls(definition, model, own, loaded_by_us, tuple(unknown))
 
     def measurements(self, result: RunResult) -> Measurements:
         retraining = self.definition.techniques.retraining
@@ -110,7 +113,7 @@ class Weights:
         reported = None if result.dtype == SUT.dtype else result.dtype
         if stated and (self.own_sut or self.definition.hardware.endpoint):
             return stated if reported in (None, stated) else f"{stated} (the run records {reported})"
-        if result.engine in _LIBRARIES and is_compressed(self.model.settings):
+        if self.loaded_by_us and result.engine in _LIBRARIES and is_compressed(self.model.settings):
             return f"as stored by {quant_method(self.model.settings)}, and otherwise {reported}"
         return reported or NOT_STATED
 
@@ -126,7 +129,7 @@ class Weights:
             yield f"The checkpoint is stored compressed, by {quant_method(self.model.settings)}{scheme}."
         if techniques.pruned or result.declarations.pruned:
             yield "The weights are pruned."
-        if not served:
+        if self.loaded_by_us:
             yield from self._at_load(result)
         if techniques.quantisation:
             yield f"The submitter states: {techniques.quantisation}"
@@ -136,7 +139,6 @@ class Weights:
             yield "The submitter states that nothing else was done to them, and no calibration data used."
 
     def _at_load(self, result: RunResult) -> Iterator[str]:
-        """Nothing for an engine that is not ours."""
         if result.engine == "native":
             yield from _native(result, self.model)
         elif settings := result.backend.get("quant_config"):
