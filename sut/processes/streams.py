@@ -53,11 +53,19 @@ class _Output(io.FileIO):
             return len(data)
 
 
+class _ChildOutput(_Output):
+    """What a backend prints. Its stderr is left alone, since a download draws its bars there."""
+
+    def write(self, data: Any) -> int:
+        return super().write(bytes(data).replace(b"\x1b", b"?"))
+
+
 def guard_streams(stdout_holds_results: bool) -> None:
     """For the start of a process of our own. A program that imports `sut` keeps its streams."""
     fill_closed_descriptors()
     sys.stdin = sys.stdin or io.StringIO()
-    sys.stdout = _text(_Output(1, stdout_holds_results), sys.stdout)
+    output = _Output if stdout_holds_results else _ChildOutput
+    sys.stdout = _text(output(1, stdout_holds_results), sys.stdout)
     sys.stderr = _text(_Output(2, holds_results=False), sys.stderr)
 
 

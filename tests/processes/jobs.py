@@ -14,7 +14,7 @@ def report(parent):
     parent.progress("Loading", 1, 3)
     parent.inform("A plan.")
     parent.notice("A warning.")
-    print("a line from the job")
+    print("a line from the job\x1b[2J")
     parent.end(parent.receive() * 2)
 
 

@@ -46,7 +46,7 @@ def test_a_child_reports_in_order_and_prints_to_standard_error(start, capfd):
         Notice("A warning.", warns=True),
         42,
     ]
-    assert capfd.readouterr() == ("", "a line from the job\n")
+    assert capfd.readouterr() == ("", "a line from the job?[2J\n")
     child.kill()
     assert child.exit_code(60) == -signal.SIGKILL
     send(connection, "to the dead")
