@@ -33,8 +33,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-def mxfp4_matrix(channels, width):
-    pairs = torch.randint(256, (channels, width // 2), dtype=torch.uint8)
+def mxfp4_matrix(channels, width, pairs=None):
+    pairs = torch.randint(256, (channels, width // 2), dtype=torch.uint8) if pairs is None else pairs
     exponents = torch.randint(117, 124, (channels, width // 32), dtype=torch.uint8)
     values = matrix(mxfp4_values(pairs, exponents), torch.randn(channels))
     return replace(values, read_mxfp4=lambda first, end: (pairs[first:end], exponents[first:end]))
@@ -51,6 +51,19 @@ def test_mxfp4_keeps_its_own_values_in_a_quarter_of_bfloat16s_bytes(isa, dtype):
     )
     torch.testing.assert_close(found.T, weights.read(0, 64), rtol=1e-6, atol=0)
     assert kernels.packed_bytes.total() == 64 * 192 * 4.25 / 8
+
+
+def test_the_largest_mxfp4_products_do_not_overflow(isa):
+    sixes = torch.tensor([[0x77, 0x77], [0xFF, 0xFF], [0x77, 0xFF], [0xF7, 0xF7]], dtype=torch.uint8)
+    weights, kernels = (
+        replace(mxfp4_matrix(4, 64, sixes.repeat(1, 16)), bias=None),
+        CpuKernels("int8", 1, isa),
+    )
+    inputs = weights.read(0, 4).sign()
+    found, _ = run(
+        kernels, inputs, lambda _, ops, rows: ops.linear(rows, kernels.pack(weights), None), whole(4)
+    )
+    torch.testing.assert_close(found, inputs @ weights.read(0, 4).T)
 
 
 def mixture(count, routing, hidden=96, width=160, weights=random_matrix, clamp=None, favour=None):

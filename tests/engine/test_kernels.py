@@ -118,6 +118,22 @@ def test_the_largest_sparse_products_do_not_saturate(isa):
     torch.testing.assert_close(found, inputs @ values.T)
 
 
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_the_largest_int4_products_do_not_overflow(isa, group):
+    ends = torch.tensor([[-8.0, -8, -8, -8], [7, 7, 7, 7], [-8, -8, 7, 7], [7, -8, -8, 7]]).repeat(3, 64)
+    zero_points = torch.tensor([-8.0, 0, 7]).repeat_interleave(4)[:, None].repeat(1, 256 // group)
+    quant = QuantParams("int4", group, torch.ones_like(zero_points), zero_points)
+    values = quant.dequantise(ends, 0)
+    signs = torch.tensor([[1.0, 1, 1, 1], [1, 1, 0, 0], [0, 0, 1, 1], [1, 1, -1, -1], [1, -1, -1, 1]])
+    inputs = torch.cat([signs, -signs]).repeat(1, 64)
+
+    def operation(kernels, ops, rows):
+        return ops.linear(rows, kernels.pack(replace(matrix(values), quant=quant)), None)
+
+    found, _ = run(CpuKernels("int4", 1, isa), inputs, operation, whole(10))
+    torch.testing.assert_close(found, inputs @ values.T, rtol=0.01, atol=0)
+
+
 @pytest.mark.parametrize("width", [64, 67])
 def test_one_weight_too_many_for_two_of_four_is_not_lost(isa, width, monkeypatch):
     monkeypatch.setattr("sut.engine.kernels.matrix.PIECE_VALUES", 1000)

@@ -27,6 +27,7 @@ from sut.engine.kernels.drawing import draw_tokens
 from sut.engine.kernels.formats import choose_format
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.kernels.rounding import (
+    group_for_short_sums,
     in_groups,
     inputs_in_strands,
     rounded,
@@ -100,7 +101,8 @@ class ReferenceKernels(Kernels):
             return exact
         if not form.keeps_quant:
             values = in_groups(values, form, to_int4) if form.name == "int4" else to_int8(values)
-        return ReferenceWeight(values, bias, partial(in_groups, form=form, rounding=to_int8))
+        rounding = group_for_short_sums if self._short_sums and form.name == "int4" else to_int8
+        return ReferenceWeight(values, bias, partial(in_groups, form=form, rounding=rounding))
 
     def pack_gated(self, gate: Matrix, up: Matrix) -> ReferenceWeight:
         return self.pack(gate, up)

@@ -81,6 +81,7 @@ struct ScaleAndZero {
 // Of one row's activations in one group of columns. Their sum takes the weights' zero out of a dot product.
 struct GroupScale {
   float scale, minus_sum;
+  uint32_t starts;  // short sums only: what each strand's begins at
 };
 
 // A linear layer's input in the form that its kernel reads: [tile][block][row in tile][value].

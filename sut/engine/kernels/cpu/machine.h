@@ -61,6 +61,7 @@ struct Machine {
     require(!is_grouped(format) ||
                 (group > 0 && group % (rotated ? kRotation : kPageTokens) == 0 && padded_width % group == 0),
             "a weight's width must be whole groups, and a group whole blocks");
+    require(!is_grouped(format) || group <= 128, "a group has at most 128 columns");
     size_t channel_bytes = padded_width * format_bytes(format);
     if (format == Format::int4) channel_bytes = padded_width / 2 + 4 * (padded_width / group);
     require(!is_mxfp4(format) || (group == kMxGroup && !rotated),
@@ -102,16 +103,15 @@ struct Machine {
   // exponents.
   void pack_mxfp4(const Weight& weight, const uint8_t* pairs, const uint8_t* exponents,
                   const std::vector<int>& channels) {
-    const int rows = static_cast<int>(channels.size()), panel = 2 * isa.lanes, quarter = isa.lanes / 4;
+    const int rows = static_cast<int>(channels.size()), panel = 2 * isa.lanes;
     const size_t groups = weight.width / kMxGroup;
     pool.run(divide_up(rows, kTaskRows), [&](int task, int) {
       for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
-        const int place = channels[row] % panel, lane = place % isa.lanes;
-        const int exponent_place = place - lane + lane % quarter * 4 + lane / quarter;
+        const int place = channels[row] % panel;
         char* to = weight.memory.get() + channels[row] / panel * weight.panel_bytes;
         weight.scales[channels[row]] = 0.5f;  // the kernel doubles the values
         for (size_t group = row * groups; group < (row + 1) * groups; ++group) {
-          to[exponent_place] = exponents[group];
+          to[place] = exponents[group];
           to += panel;
           for (int at = 0; at < kMxGroup / 2; at += 4, to += 4 * panel) {
             uint32_t word;  // its eight values go from the order 01234567 to 04152637

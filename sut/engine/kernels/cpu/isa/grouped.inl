@@ -7,10 +7,18 @@ struct ScalesAndZeros {
   Floats scales, zeros;
 };
 
+template <class F = Unsigned>
+INLINE Words low_nibbles(Words words) {
+  if constexpr (kShortSums<F>)
+    return F::low_nibbles(words);
+  else
+    return words & 0x0f0f0f0f;
+}
+
 // A panel of int4 is, for each group, a header word for each channel, and then words of eight weights.
 // A header word is the scale, with twice the zero in place of its last eight bits.
 struct Nibbles {
-  static constexpr int kShortColumns = kBlock;  // whose products with any inputs fit a word's two 16-bit sums
+  static constexpr int kMiddle = 8;  // no weight is further than this from it
   const char* at;
   INLINE ScalesAndZeros scales_and_zeros(int half) const {
     const Words words = load<Words>(at + half * sizeof(Words));
@@ -21,7 +29,7 @@ struct Nibbles {
   INLINE Words next(int half, bool odd_step) {
     const Words words = load<Words>(at + half * sizeof(Words));
     if (half && odd_step) advance();
-    return (odd_step ? words >> 4 : words) & 0x0f0f0f0f;
+    return low_nibbles(odd_step ? words >> 4 : words);
   }
   INLINE void advance() {
     UNROLL for (int line = 0; line < kStepBytes; line += 64)
@@ -30,26 +38,16 @@ struct Nibbles {
   }
 };
 
-template <size_t... Lane>
-INLINE Words repeated_quarter(const char* from, std::index_sequence<Lane...>) {
-  using Quarter = uint32_t __attribute__((vector_size(kLanes)));
-  const Quarter words = load<Quarter>(from);
-  return Words{words[Lane % (kLanes / 4)]...};
-}
-
 // A panel of MXFP4 is, for each group, an exponent byte for each channel, and then words as in int4. Twice a
 // value is a whole number, which `Zero` makes unsigned.
 template <int Zero>
 struct Minifloats : Nibbles {
-  static constexpr int kShortColumns = kBlock / 2;
+  static constexpr int kMiddle = Zero;
   static constexpr int8_t kDoubled[16] = {Zero,     Zero + 1,  Zero + 2, Zero + 3, Zero + 4, Zero + 6,
                                           Zero + 8, Zero + 12, Zero,     Zero - 1, Zero - 2, Zero - 3,
                                           Zero - 4, Zero - 6,  Zero - 8, Zero - 12};
-  // Channel i of a half has byte i / (kLanes / 4) of its word i % (kLanes / 4), so one load and shift find
-  // it.
   INLINE ScalesAndZeros scales_and_zeros(int half) const {
-    const Words shifts = (Words)lane_numbers(kEachLane) / (kLanes / 4) * 8;
-    return {(Floats)((repeated_quarter(at + half * kLanes, kEachLane) >> shifts & 0xff) << 23), splat(Zero)};
+    return {(Floats)(widen_bytes(at + half * kLanes) << 23), splat(Zero)};
   }
   INLINE void begin_group() {
     prefetch_to_l2(at + kCompressedAhead);
@@ -118,41 +116,30 @@ INLINE GroupScale* tile_groups(const Weight& weight, const Operand& operand, int
   return operand.groups + static_cast<size_t>(row - row % F::kRows) * weight.groups();
 }
 
-template <class F, int Columns, class Reader, int TileRows>
-INLINE void multiply_columns(Reader& reader, const char* first, typename F::Sum (&sums)[TileRows][2]) {
-  constexpr int kParts = sizeof(typename F::Value), kRowBytes = kBlockValues<F> * kParts,
-                kWordBytes = 4 * kParts;
-  PRAGMA(GCC unroll 1)
-  for (const char* input = first; input < first + Columns * kParts; input += 2 * kWordBytes) {
-    UNROLL for (int step = 0; step < 2; ++step) {
-      const Words left_words = reader.next(0, step), right_words = reader.next(1, step);
-      UNROLL for (int part = 0; part < kParts; ++part) {
-        const auto left = F::widen(left_words, part), right = F::widen(right_words, part);
-        UNROLL for (int row = 0; row < TileRows; ++row) {
-          const Words word = load<uint32_t>(input + row * kRowBytes + step * kWordBytes + part * 4) - Words{};
-          sums[row][0] = F::accumulate(sums[row][0], word, left);
-          sums[row][1] = F::accumulate(sums[row][1], word, right);
-        }
-      }
+template <class F, class Reader, int TileRows>
+INLINE void multiply_eight_columns(Reader& reader, const char* input, typename F::Sum (&sums)[TileRows][2]) {
+  constexpr int kParts = sizeof(typename F::Value), kRowBytes = kBlockValues<F> * kParts;
+  UNROLL for (int step = 0; step < 2; ++step) {
+    const Words left_words = reader.next(0, step), right_words = reader.next(1, step);
+    UNROLL for (int part = 0; part < kParts; ++part, input += 4) {
+      const auto left = F::widen(left_words, part), right = F::widen(right_words, part);
+      UNROLL for (int row = 0; row < TileRows; ++row)
+        accumulate_both<F>(sums[row], load<uint32_t>(input + row * kRowBytes) - Words{}, left, right);
     }
   }
 }
 
 template <class F, class Reader, int TileRows>
-INLINE void multiply_block(Reader& reader, const char* block, typename F::Sum (&sums)[TileRows][2]) {
+INLINE void multiply_block(Reader& reader, const typename F::Value* block,
+                           typename F::Sum (&sums)[TileRows][2]) {
   reader.begin_block();
-  if constexpr (kShortSums<F>) {
-    PRAGMA(GCC unroll 1)
-    for (const char* first = block; first < block + kBlock; first += Reader::kShortColumns) {
-      Ints shorts[TileRows][2] = {};
-      multiply_columns<F, Reader::kShortColumns>(reader, first, shorts);
-      UNROLL for (int row = 0; row < TileRows; ++row) {
-        sums[row][0] = F::add_shorts(sums[row][0], shorts[row][0]);
-        sums[row][1] = F::add_shorts(sums[row][1], shorts[row][1]);
-      }
-    }
+  if constexpr (kShortSums<F> && kLanes == 8) {  // the one tile that is small enough to gain by unrolling
+    UNROLL for (int column = 0; column < kBlock; column += 8)
+      multiply_eight_columns<F>(reader, reinterpret_cast<const char*>(block + column), sums);
   } else {
-    multiply_columns<F, kBlock>(reader, block, sums);
+    PRAGMA(GCC unroll 1)
+    for (const auto* input = block; input < block + kBlock; input += 8)
+      multiply_eight_columns<F>(reader, reinterpret_cast<const char*>(input), sums);
   }
 }
 
@@ -173,37 +160,53 @@ INLINE void multiply_pairs(Pairs& reader, const char* block, typename F::Sum (&s
   }
 }
 
+template <bool ZeroIsOut = false>
 INLINE void add_group(Floats& total, Floats sum, const ScalesAndZeros& weights, const GroupScale& inputs) {
-  const Floats product = multiply_add(weights.zeros, splat(inputs.minus_sum), sum);
+  const Floats product = ZeroIsOut ? sum : multiply_add(weights.zeros, splat(inputs.minus_sum), sum);
   total = multiply_add(product, weights.scales * inputs.scale, total);
 }
 
+// With short sums, a group of 4-bit weights is added up in 16 bits from end to end.
 template <class F, class Reader, int TileRows>
 void multiply_group_tile(const Weight& weight, const char* panel, const typename F::Value* inputs,
                          const GroupScale* groups, Floats (*out)[2]) {
+  constexpr bool kPairs = std::is_same_v<Reader, Pairs>, kShort = kShortSums<F> && !kPairs;
+  constexpr bool kMinifloats = std::is_same_v<Reader, Mxfp4::Reader>;
+  const int group_blocks = (kMinifloats ? kMxGroup : weight.group) / kBlock;
   unsigned column = 0;
-  const int group_blocks = weight.group / kBlock;
-  Floats totals[TileRows][2] = {};
+  Floats totals[TileRows][2];
+  UNROLL for (auto& row : totals)
+    row[0] = row[1] = Floats{};
   Reader reader = {};
   reader.at = panel;
-  for (int left = weight.groups(); left > 0; --left, groups += F::kRows) {
+  for (; column < static_cast<unsigned>(weight.padded_width); groups += F::kRows) {
     const Reader header = reader;
     reader.begin_group();
     typename F::Sum sums[TileRows][2] = {};
-    for (int blocks = group_blocks; blocks > 0; --blocks, column += kBlock) {
-      const char* block = reinterpret_cast<const char*>(inputs + tile_offset<F>(0, column));
-      if constexpr (std::is_same_v<Reader, Pairs>)
-        multiply_pairs<F>(reader, block, sums);
-      else
-        multiply_block<F>(reader, block, sums);
-    }
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const ScalesAndZeros stored = header.scales_and_zeros(half);
+    if constexpr (kShort) {
       UNROLL for (int row = 0; row < TileRows; ++row)
-        add_group(totals[row][half], F::total(sums[row][half], Ints{}), stored, groups[row]);
+        sums[row][0] = sums[row][1] = (Ints)(groups[row].starts - Words{});
+    }
+    int blocks = group_blocks;
+    do {
+      if constexpr (kPairs)
+        multiply_pairs<F>(reader, reinterpret_cast<const char*>(inputs + tile_offset<F>(0, column)), sums);
+      else
+        multiply_block<F>(reader, inputs + tile_offset<F>(0, column), sums);
+      column += kBlock;
+    } while (--blocks);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      ScalesAndZeros stored = header.scales_and_zeros(half);
+      if constexpr (kShort) stored.zeros -= Reader::kMiddle;
+      UNROLL for (int row = 0; row < TileRows; ++row) {
+        if constexpr (kShort) sums[row][half] = F::widen_shorts(sums[row][half]);
+        add_group<kShort && kMinifloats>(totals[row][half], F::total(sums[row][half], Ints{}), stored,
+                                         groups[row]);
+      }
     }
   }
-  std::memcpy(out, totals, sizeof totals);
+  UNROLL for (int row = 0; row < TileRows; ++row)
+    out[row][0] = totals[row][0], out[row][1] = totals[row][1];
 }
 
 template <class Reader>
@@ -247,13 +250,16 @@ void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, co
     typename F::Value* tile = operand_tile<F>(operand, row, weight.padded_width);
     GroupScale* group = tile_groups<F>(weight, operand, row) + row % F::kRows;
     for (int first = 0; first < weight.padded_width; first += weight.group, group += F::kRows) {
-      const float largest = std::max(
+      float largest = std::max(
           align_with(weight, values + first, gain ? gain + first : nullptr, weight.group, scratch), 1e-20f);
       if constexpr (std::is_same_v<F, Unrounded>) {
         std::copy_n(scratch, kMxGroup, tile + tile_offset<F>(row % F::kRows, first));
         *group = {1, 0};
         continue;
       }
+      if constexpr (kShortSums<F>)
+        if (weight.format == Format::int4)
+          largest = F::bound_group(scratch, weight.group, largest, Nibbles::kMiddle);
       Floats sum = {};
       for (int i = 0; i < weight.group; i += kLanes) {
         const Floats whole = nearest_whole(load<Floats>(scratch + i) * (127 / largest));
@@ -261,6 +267,8 @@ void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, co
         sum += whole;
       }
       *group = {largest / 127, -sum_lanes(sum)};
+      if constexpr (kShortSums<F>)
+        group->starts = F::starts(sum, is_mxfp4(weight.format) ? Mxfp4::Reader::kMiddle : Nibbles::kMiddle);
     }
   }
 }

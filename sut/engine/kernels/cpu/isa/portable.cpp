@@ -20,6 +20,10 @@ INLINE Words look_up(const int8_t (&table)[16], Words bytes) {
   for (int8_t& each : found) each = table[each];
   return load<Words>(found);
 }
+INLINE Words widen_bytes(const char* from) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(from), Words);
+}
 #include "exponent_bits.inl"
 
 using Float32 = Widened<1, 5>;

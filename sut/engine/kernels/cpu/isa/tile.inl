@@ -32,6 +32,16 @@ struct Matmul {
   int sums_stride;  // in vectors; 2 in linear layers
 };
 
+template <class F, class Weights>
+INLINE void accumulate_both(typename F::Sum (&sums)[2], Words inputs, Weights left, Weights right) {
+  if constexpr (kShortSums<F>) {
+    F::accumulate_both(sums, inputs, left, right);
+  } else {
+    sums[0] = F::accumulate(sums[0], inputs, left);
+    sums[1] = F::accumulate(sums[1], inputs, right);
+  }
+}
+
 template <class F, int TileRows>
 void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
   using Sum = typename F::Sum;
@@ -59,8 +69,7 @@ void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
           const auto right = F::widen(load<Words>(weights + sizeof(Words)), part);
           UNROLL for (int row = 0; row < TileRows; ++row) {
             const Words word = load<uint32_t>(input + row * kRowBytes + part * 4) - Words{};
-            sums[row][0] = F::accumulate(sums[row][0], word, left);
-            sums[row][1] = F::accumulate(sums[row][1], word, right);
+            accumulate_both<F>(sums[row], word, left, right);
           }
         }
         weights += kStepBytes;
@@ -68,8 +77,8 @@ void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
       if constexpr (kShortSums<F>) {
         UNROLL for (int row = 0; row < TileRows; ++row) {
           const uint32_t factors = load<uint32_t>(block + row * kRowBytes + kBlock + 4);
-          out[2 * row] = F::add_shorts(out[2 * row], sums[row][0], factors);
-          out[2 * row + 1] = F::add_shorts(out[2 * row + 1], sums[row][1], factors);
+          out[2 * row] += F::widen_shorts(sums[row][0], factors);
+          out[2 * row + 1] += F::widen_shorts(sums[row][1], factors);
         }
       }
     }

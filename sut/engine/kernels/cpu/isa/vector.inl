@@ -14,6 +14,7 @@ INLINE Floats maximum(Floats a, Floats b);
 INLINE bool any_at_least(Floats values, float bound);
 INLINE Floats rough_reciprocal(Floats values);                 // to 11 bits or better
 INLINE Words look_up(const int8_t (&table)[16], Words bytes);  // each byte is below 16
+INLINE Words widen_bytes(const char* from);                    // an unsigned one for each lane
 
 // x = whole + fraction, with the fraction in [0, 1].
 struct Exponent {
@@ -167,7 +168,7 @@ constexpr int kBlockColumns = kBlock;  // of one row, that lie together in a til
 template <class F>
 constexpr int kBlockValues = kBlockColumns<F>;  // the room that they take
 template <class F>
-constexpr bool kShortSums = false;  // `accumulate` adds in 16 bits, and `add_shorts` widens its sums
+constexpr bool kShortSums = false;  // `accumulate` adds in 16 bits, and `widen_shorts` widens its sums
 template <class F>
 constexpr int kRegisterRows = F::kRows;  // a tile with more is multiplied by a matrix unit
 template <class F>

@@ -13,6 +13,9 @@ INLINE Floats rough_reciprocal(Floats values) {
 INLINE Words look_up(const int8_t (&table)[16], Words bytes) {
   return (Words)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)bytes);
 }
+INLINE Words widen_bytes(const char* from) {
+  return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from)))));
+}
 #include "../exponent_bits.inl"
 
 // Adds to each lane the products of its four signed bytes. `inputs` has the same word in every lane.

@@ -17,12 +17,16 @@ INLINE bool any_at_least(Floats values, float bound) {
   return _mm256_movemask_ps(_mm256_cmp_ps(values, splat(bound), _CMP_GE_OQ));
 }
 INLINE Floats rough_reciprocal(Floats values) { return _mm256_rcp_ps(values); }
+// Written out, so that the table takes no register between its uses.
 INLINE Words look_up(const int8_t (&table)[16], Words bytes) {
-  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)bytes);
+  Words found;
+  asm("vbroadcasti128 %2, %0\n\tvpshufb %1, %0, %0" : "=&v"(found) : "v"(bytes), "m"(table));
+  return found;
 }
+INLINE Words widen_bytes(const char* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }
 #include "../exponent_bits.inl"
 
-constexpr int kTileRows = 6, kGroupedRows = 5;  // the latter leaves registers to unpack weights in
+constexpr int kTileRows = 6;  // 12 accumulators of the 16 registers
 
 using Float32 = Widened<1, kTileRows>;
 using BFloat16 = Widened<2, kTileRows>;

@@ -14,7 +14,6 @@ BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")
 #include "avx512_shared.inl"
 
 using BFloat16 = Widened<2, kTileRows>;
-constexpr int kGroupedRows = kTileRows;
 
 INLINE Words pick(const char* eight, Words places) {
   return (Words)_mm512_shuffle_epi8(_mm512_set1_epi64(load<int64_t>(eight)), (__m512i)places);

@@ -12,6 +12,7 @@ INLINE Floats rough_reciprocal(Floats values) { return _mm512_rcp14_ps(values); 
 INLINE Words look_up(const int8_t (&table)[16], Words bytes) {
   return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)bytes);
 }
+INLINE Words widen_bytes(const char* from) { return (Words)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
 INLINE Exponent split_exponent(Floats x) {
   return {x, _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC)};
 }

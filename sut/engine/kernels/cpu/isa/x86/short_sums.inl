@@ -3,6 +3,28 @@
 
 // The multiplies are written out, or the compiler regroups the additions and runs out of registers.
 
+using Four = float __attribute__((vector_size(16)));
+using FourInts = int32_t __attribute__((vector_size(16)));
+
+// One 16-bit sum takes a strand: the first two columns of every four, or the last two. Here the first two
+// lanes get the first strand's, and the next two the second's.
+INLINE Four sum_strands(Floats values) {
+  if constexpr (kLanes > 8) values += exchange<kLanes / 2>(values, kEachLane);
+  values += exchange<4>(values, kEachLane);
+  values += exchange<1>(values, kEachLane);
+  return load<Four>(&values);
+}
+INLINE Four max_strands(Floats values) {
+  if constexpr (kLanes > 8) values = maximum(values, exchange<kLanes / 2>(values, kEachLane));
+  values = maximum(values, exchange<4>(values, kEachLane));
+  values = maximum(values, exchange<1>(values, kEachLane));
+  return load<Four>(&values);
+}
+template <size_t... Lane>
+INLINE Floats repeat(Four values, std::index_sequence<Lane...>) {
+  return Floats{values[Lane % 4]...};
+}
+
 // Keys and values meet 16-bit activations.
 struct Int16 : ShortPairs<kTileRows> {
   static INLINE void put(Value* to, Floats values) { put_shorts<kOrder>(to, values); }
@@ -15,7 +37,7 @@ struct Int16 : ShortPairs<kTileRows> {
 using Int8 = Int16;
 
 struct Unsigned {
-  static constexpr int kRows = kGroupedRows;
+  static constexpr int kRows = kTileRows;
   using Value = int8_t;
   using Sum = Ints;
   static INLINE void put(Value* to, Floats values) { put_bytes(to, values); }
@@ -28,10 +50,39 @@ struct Unsigned {
         : "v"(inputs), "v"(weights));
     return shorts;
   }
-  static INLINE Sum add_shorts(Sum sum, Sum shorts, uint32_t factors = 0x00010001) {
+  static INLINE void accumulate_both(Sum (&shorts)[2], Words inputs, Words left, Words right) {
     Words products;
-    asm("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(shorts), "v"(factors - Words{}));
-    return sum + (Ints)products;
+    asm("vpmaddubsw %3, %4, %2\n\tvpmaddubsw %3, %5, %3\n\tvpaddw %2, %0, %0\n\tvpaddw %3, %1, %1"
+        : "+v"(shorts[0]), "+v"(shorts[1]), "=&v"(products), "+&v"(inputs)
+        : "v"(left), "v"(right));
+  }
+  // AVX2's tile has no register to spare for the mask.
+  static INLINE Words low_nibbles(Words words) {
+    static constexpr Words kMask = 0x0f0f0f0f - Words{};
+    if constexpr (kLanes > 8) return words & kMask;
+    asm("vpand %2, %1, %0" : "=v"(words) : "v"(words), "m"(kMask));
+    return words;
+  }
+  // For 4-bit weights, each strand's sum starts at what takes their `middle` out of it. It may wrap on the
+  // way, but it ends within `middle` times the sum of its inputs' magnitudes.
+  static INLINE uint32_t starts(Floats input_sums, int middle) {
+    const __m128i ints = _mm_cvtps_epi32(sum_strands(input_sums) * static_cast<float>(-middle));
+    return _mm_cvtsi128_si32(_mm_shufflelo_epi16(_mm_shuffle_epi32(ints, 0b10'00), 0b10'00));
+  }
+  // What the largest of a group of inputs must count as, for that to fit. Few groups are flat enough to need
+  // it.
+  static INLINE float bound_group(const float* values, int count, float largest, int middle) {
+    if (count / 2 * 127 * middle <= 0x7fff) return largest;
+    const float inverse = 1 / largest, room = 0x7fff / middle - count / 4;  // each of a strand may round up
+    Floats sum = {};
+    for (int i = 0; i < count; i += kLanes) sum += magnitude(load<Floats>(values + i)) * inverse;
+    const Four strands = sum_strands(sum);
+    return largest * std::max(1.f, std::max(strands[0], strands[2]) * 127 / room);
+  }
+  static INLINE Sum widen_shorts(Sum shorts, uint32_t factors = 0x00010001) {
+    Sum sum;
+    asm("vpmaddwd %2, %1, %0" : "=v"(sum) : "v"(shorts), "v"(factors - Words{}));
+    return sum;
   }
   // Signed weights, each with the one of eight inputs that `places` names. Their signs move to the inputs,
   // and two magnitudes then just fit a 16-bit sum.
@@ -45,36 +96,16 @@ struct Unsigned {
   }
 };
 
-// int8 in linear layers. One 16-bit sum takes a strand of a block: the first two columns of every four, or
-// the last two. A dot product is at most the product of its vectors' lengths, so strands of weights and of
-// activations are scaled to lengths whose product fits, and no input can overflow the sum.
-// Weights carry an offset of 128. A row's block ends with what takes that out of each strand's sum, and with
-// a whole-number factor for each: the scale of its own that gives back the precision lost to the bound.
+// int8 in linear layers. A 16-bit sum takes a strand of one block. A dot product is at most the product of
+// its vectors' lengths, so strands of weights and of activations are scaled to lengths whose product fits,
+// and no input can overflow the sum. Weights carry an offset of 128. A row's block ends with what takes that
+// out of each strand's sum, and with a whole-number factor for each: the scale of its own that gives back the
+// precision lost to the bound.
 struct Strands : Unsigned {
-  static constexpr int kPerWord = 4, kRows = kTileRows;
+  static constexpr int kPerWord = 4;
   static constexpr float kWeightLength = 200, kInputLength = 160;  // rounding adds at most 2 to each
   static constexpr float kPairSum = 126.9f;                        // more, rounded, saturates the multiply
   static constexpr int kVectors = kBlock / kLanes;
-  using Four = float __attribute__((vector_size(16)));
-  using FourInts = int32_t __attribute__((vector_size(16)));
-
-  // The first two lanes get the first strand's, and the next two the second's.
-  static INLINE Four sum_strands(Floats values) {
-    if constexpr (kLanes > 8) values += exchange<kLanes / 2>(values, kEachLane);
-    values += exchange<4>(values, kEachLane);
-    values += exchange<1>(values, kEachLane);
-    return load<Four>(&values);
-  }
-  static INLINE Four max_strands(Floats values) {
-    if constexpr (kLanes > 8) values = maximum(values, exchange<kLanes / 2>(values, kEachLane));
-    values = maximum(values, exchange<4>(values, kEachLane));
-    values = maximum(values, exchange<1>(values, kEachLane));
-    return load<Four>(&values);
-  }
-  template <size_t... Lane>
-  static INLINE Floats repeat(Four values, std::index_sequence<Lane...>) {
-    return Floats{values[Lane % 4]...};
-  }
 
   // What the largest of some rotated weights must count as, for their strands to be short enough.
   static INLINE float bound_weights(const float* rotated, int padded_width, float largest) {
