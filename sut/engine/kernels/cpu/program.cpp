@@ -94,10 +94,12 @@ void Program::require_input(const Handle& input, const Weight& weight) {
 }
 
 int Program::prepare_rows(const Weight& weight, const Rows& rows, const Norm& norm, int count) {
-  return spread(divide_up(count, kRowsWorthSharing), [&](int task, int thread) {
-    const int first = task * kRowsWorthSharing;
-    isa_.prepare(weight, rows, norm, operand_, first, std::min(first + kRowsWorthSharing, count),
-                 scratch(thread));
+  // A tile's rows share cache lines, so a small tile is left to one thread.
+  const int tile_rows = isa_.tile_rows(weight.format);
+  const int task_rows = tile_rows < 2 * kRowsWorthSharing ? tile_rows : kRowsWorthSharing;
+  return spread(divide_up(count, task_rows), [&](int task, int thread) {
+    const int first = task * task_rows;
+    isa_.prepare(weight, rows, norm, operand_, first, std::min(first + task_rows, count), scratch(thread));
   });
 }
 

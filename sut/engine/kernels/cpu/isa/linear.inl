@@ -69,12 +69,13 @@ void prepare_as(const Rows& rows, const Norm& norm, const Operand& operand, int 
     if constexpr (F::kPerWord == 4) {
       const Quantiser quantiser(rotate(values, gain, width, scratch), input_steps<F>(width));
       operand.scales[row] = factor * quantiser.scale;
-      for (int i = 0; i < width; i += kBlock) {
-        UNROLL for (int j = 0; j < kBlock; j += 16)
-          __builtin_prefetch(values + rows.stride + i + j);  // another core may have written it
-        if constexpr (kShortSums<F>) {
-          F::put_block(to + tile_offset<F>(0, i), scratch + i, quantiser.steps);
-        } else {
+      const float* next = values + rows.stride;  // another core may have written it
+      if constexpr (kShortSums<F>) {
+        F::put_row(to, scratch, width, quantiser.steps, next);
+      } else {
+        for (int i = 0; i < width; i += kBlock) {
+          UNROLL for (int j = 0; j < kBlock; j += 16)
+            __builtin_prefetch(next + i + j);
           UNROLL for (int j = 0; j < kBlock; j += kLanes)
             F::put(to + tile_offset<F>(0, i) + j, load<Floats>(scratch + i + j) * quantiser.steps);
         }

@@ -49,7 +49,10 @@ void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
   Sum sums[TileRows][2] = {};
   Sum* const out = static_cast<Sum*>(matmul.sums);
   const size_t ahead_bytes = matmul.ahead_bytes, stride = matmul.sums_stride;
-  if constexpr (kShortSums<F>) std::memset(out, 0, sizeof sums);
+  if constexpr (kShortSums<F>) {
+    // Not memset: GCC makes a string instruction of that, which waits for all the stores before it.
+    UNROLL for (int row = 0; row < TileRows; ++row) out[2 * row] = out[2 * row + 1] = Sum{};
+  }
   unsigned column = 0;
   for (const Span* span = matmul.spans; span < matmul.spans + matmul.span_count; ++span) {
     const char *weights = span->weights, *ahead = span->ahead;

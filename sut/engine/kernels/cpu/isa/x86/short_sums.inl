@@ -4,7 +4,6 @@
 // The multiplies are written out, or the compiler regroups the additions and runs out of registers.
 
 using Four = float __attribute__((vector_size(16)));
-using FourInts = int32_t __attribute__((vector_size(16)));
 
 // One 16-bit sum takes a strand: the first two columns of every four, or the last two. Here the first two
 // lanes get the first strand's, and the next two the second's.
@@ -19,6 +18,10 @@ INLINE Four max_strands(Floats values) {
   values = maximum(values, exchange<4>(values, kEachLane));
   values = maximum(values, exchange<1>(values, kEachLane));
   return load<Four>(&values);
+}
+// The low 16 bits of each strand's whole number, in the first word.
+INLINE __m128i strand_shorts(Four values) {
+  return _mm_shufflelo_epi16(_mm_shuffle_epi32(_mm_cvtps_epi32(values), 0b10'00), 0b10'00);
 }
 template <size_t... Lane>
 INLINE Floats repeat(Four values, std::index_sequence<Lane...>) {
@@ -66,8 +69,7 @@ struct Unsigned {
   // For 4-bit weights, each strand's sum starts at what takes their `middle` out of it. It may wrap on the
   // way, but it ends within `middle` times the sum of its inputs' magnitudes.
   static INLINE uint32_t starts(Floats input_sums, int middle) {
-    const __m128i ints = _mm_cvtps_epi32(sum_strands(input_sums) * static_cast<float>(-middle));
-    return _mm_cvtsi128_si32(_mm_shufflelo_epi16(_mm_shuffle_epi32(ints, 0b10'00), 0b10'00));
+    return _mm_cvtsi128_si32(strand_shorts(sum_strands(input_sums) * static_cast<float>(-middle)));
   }
   // What the largest of a group of inputs must count as, for that to fit. Few groups are flat enough to need
   // it.
@@ -127,27 +129,40 @@ struct Strands : Unsigned {
     return (1 << 20) / padded_width * (0.999f * kInputLength / 4);
   }
 
-  static INLINE void put_block(Value* to, const float* rotated, float steps) {
-    Floats x[kVectors], squares = {}, pairs = {};
-    UNROLL for (int i = 0; i < kVectors; ++i) {
-      x[i] = load<Floats>(rotated + i * kLanes) * steps;
-      squares = multiply_add(x[i], x[i], squares);
-      const Floats pair = maximum(magnitude(x[i]), magnitude(x[i] + exchange<1>(x[i], kEachLane)));
-      pairs = i ? maximum(pairs, pair) : pair;
+  // A block's factors wait for a square root and a division. Finding all of a row's before using any lets
+  // those overlap.
+  static INLINE void put_row(Value* to, const float* rotated, int padded_width, float steps, const float* next_row) {
+    constexpr int kBlockStride = kRows * (kBlock + 8);
+    Value* block = to;
+    for (int first = 0; first < padded_width; first += kBlock, block += kBlockStride) {
+      UNROLL for (int i = 0; i < kBlock; i += 16)
+        __builtin_prefetch(next_row + first + i);
+      Floats squares = {}, pairs = {};
+      UNROLL for (int i = 0; i < kVectors; ++i) {
+        const Floats x = load<Floats>(rotated + first + i * kLanes) * steps;
+        squares = i ? multiply_add(x, x, squares) : x * x;
+        const Floats pair = maximum(magnitude(x), magnitude(x + exchange<1>(x, kEachLane)));
+        pairs = i ? maximum(pairs, pair) : pair;
+      }
+      const Four least = _mm_max_ps(_mm_sqrt_ps(sum_strands(squares)) * (1 / kInputLength),
+                                    max_strands(pairs) * (1 / kPairSum));
+      store(block, least + 0.501f + kRounder - kRounder);
     }
-    const Four least = _mm_max_ps(_mm_sqrt_ps(sum_strands(squares)) * (1 / kInputLength),
-                                  max_strands(pairs) * (1 / kPairSum));
-    const Four factors = least + 0.501f + kRounder - kRounder;
-    const Floats inverses = repeat(1 / factors, kEachLane);
-    Floats sum = {};
-    UNROLL for (int i = 0; i < kVectors; ++i) {
-      const Floats whole = nearest_whole(x[i] * inverses);
-      put(to + i * kLanes, whole);
-      sum += whole;
+    block = to;
+    for (int first = 0; first < padded_width; first += kBlock, block += kBlockStride) {
+      const Four factors = load<Four>(block);
+      const Floats inverses = repeat(steps / factors, kEachLane);
+      Floats x[kVectors];
+      UNROLL for (int i = 0; i < kVectors; ++i) x[i] = load<Floats>(rotated + first + i * kLanes) * inverses;
+      const __m256i bytes = to_bytes(x);
+      store(block, bytes);
+      const __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
+      __m128i sum = _mm_add_epi16(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+      sum = _mm_add_epi16(sum, _mm_shuffle_epi32(sum, 0b11'10));
+      sum = _mm_add_epi16(sum, _mm_shuffle_epi32(sum, 0b01));
+      const __m128i starts = _mm_mullo_epi16(sum, _mm_set1_epi16(-128));
+      _mm_storeu_si64(block + kBlock, _mm_unpacklo_epi32(starts, strand_shorts(factors)));
     }
-    const __m128 ends = _mm_shuffle_ps(sum_strands(sum) * -128, factors, 0b10'00'10'00);
-    using FourShorts = int16_t __attribute__((vector_size(8)));
-    store(to + kBlock, __builtin_convertvector((FourInts)_mm_cvtps_epi32(ends), FourShorts));
   }
 };
 
