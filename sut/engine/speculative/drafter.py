@@ -27,7 +27,7 @@ class DraftRequest(NamedTuple):
 
 
 class DraftCost(NamedTuple):
-    least_chance: float  # of acceptance, at which a drafted token pays for its row
+    least_chance: float  # of acceptance, at which a first drafted token pays for its row
     step_seconds: float  # without drafts
 
 
@@ -54,13 +54,17 @@ class AcceptanceRates:
                 return
 
     def worth_drafting(self, first_kind: int, tokens: int, least_chance: float) -> list[float]:
-        """Each token's chance of acceptance, as far as that is at least `least_chance`."""
-        chances, chance = [], 1.0
+        """Each token's chance of acceptance, as far as drafting it raises the step's tokens per second.
+
+        The first needs `least_chance`. The more that a draft is expected to gain, the more the next needs.
+        """
+        chances, chance, expected = [], 1.0, 1.0
         for depth in range(tokens):
             kind = min(first_kind + depth, len(self._right) - 1)
             chance *= self._right[kind] / self._guessed[kind]
-            if chance < least_chance:
+            if chance * (1 + depth * least_chance) < expected * least_chance:
                 break
+            expected += chance
             chances.append(chance)
         return chances
 

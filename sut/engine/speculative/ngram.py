@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sut.engine.speculative.drafter import AcceptanceRates, DraftCost, Drafter, DraftRequest, History
 
 BLOCK_SIZE = 12  # the rows of one register tile
-LONGEST_MATCH = 8
+LONGEST_MATCH = 16
 
 
 class NgramDrafter(Drafter):
@@ -21,7 +21,7 @@ class NgramDrafter(Drafter):
         return [self.continuation(request.history, request.tokens, cost.least_chance) for request in requests]
 
     def continuation(self, history: History, tokens: list[int], least_chance: float) -> list[int]:
-        """The tokens that are each at least this likely to be accepted."""
+        """As many of the likely tokens as are worth their rows."""
         new = tokens[history.known :]
         self._rates.learn(history.matched, history.guess, new)
         history.text = text = history.text + "".join(map(chr, new))
