@@ -39,7 +39,8 @@ INLINE void store(void* to, T value) {
 // For streams from memory: L2 can wait on more lines at once than L1.
 INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
-constexpr size_t kStreamAhead = 2048, kCompressedAhead = 4096;
+// How far ahead, in bytes. Zen 3, the one AVX2 processor measured, reads a sixth slower if it looks further.
+constexpr size_t kStreamAhead = kLanes == 8 ? 768 : 2048, kCompressedAhead = kLanes == 8 ? 2048 : 4096;
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
