@@ -2,7 +2,7 @@ import pytest
 
 from qsl import InputError
 from sut import StopRules
-from sut.engine.speculative.drafter import History
+from sut.engine.speculative.drafter import AcceptanceRates, History
 from sut.engine.speculative.ngram import NgramDrafter
 from sut.request import Decoding
 from tests import drafts, tiny
@@ -36,6 +36,15 @@ def test_the_drafter_backs_off_while_it_is_wrong_and_comes_back():
         drafter.continuation(history, [fresh, 1, fresh], 1)
         drafter.continuation(history, [fresh, 1, fresh, 1], 1)
     assert drafter.continuation(History(), [5, 6, 5], 0.1)[:1] == [6]
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.3, 0.6, 0.8, 0.97])
+@pytest.mark.parametrize("row_cost", [0.02, 0.13, 0.5, 0.9])
+def test_a_draft_has_the_length_that_gives_most_tokens_per_second(rate, row_cost):
+    def speed(length):
+        return sum(rate**depth for depth in range(length + 1)) / (1 + length * row_cost)
+
+    assert len(AcceptanceRates([rate]).worth_drafting(0, 11, row_cost)) == max(range(12), key=speed)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

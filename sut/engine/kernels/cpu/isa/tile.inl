@@ -32,6 +32,7 @@ struct Matmul {
   int sums_stride;  // in vectors; 2 in linear layers
 };
 
+// A word of one row's inputs, times both halves of a panel.
 template <class F, class Weights>
 INLINE void accumulate_both(typename F::Sum (&sums)[2], Words inputs, Weights left, Weights right) {
   if constexpr (kShortSums<F>) {
@@ -51,7 +52,8 @@ void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
   const size_t ahead_bytes = matmul.ahead_bytes, stride = matmul.sums_stride;
   if constexpr (kShortSums<F>) {
     // Not memset: GCC makes a string instruction of that, which waits for all the stores before it.
-    UNROLL for (int row = 0; row < TileRows; ++row) out[2 * row] = out[2 * row + 1] = Sum{};
+    UNROLL for (int row = 0; row < TileRows; ++row)
+      out[2 * row] = out[2 * row + 1] = Sum{};
   }
   unsigned column = 0;
   for (const Span* span = matmul.spans; span < matmul.spans + matmul.span_count; ++span) {

@@ -39,10 +39,12 @@ INLINE void put_bytes(void* to, Floats values) {
   const __m128i shorts = to_shorts(values);
   _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
 }
+INLINE Floats repeat(__m128 four) { return _mm256_set_m128(four, four); }
 INLINE __m256i to_bytes(const Floats (&block)[4]) {
   const __m256i low = _mm256_packs_epi32(_mm256_cvtps_epi32(block[0]), _mm256_cvtps_epi32(block[1])),
                 high = _mm256_packs_epi32(_mm256_cvtps_epi32(block[2]), _mm256_cvtps_epi32(block[3]));
-  return _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  return _mm256_permutevar8x32_epi32(_mm256_packs_epi16(low, high),
+                                     _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 }
 template <int Order>
 INLINE void put_shorts(void* to, Floats values) {

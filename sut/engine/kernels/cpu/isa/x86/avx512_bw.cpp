@@ -15,8 +15,10 @@ BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")
 
 using BFloat16 = Widened<2, kTileRows>;
 
+INLINE Floats repeat(__m128 four) { return _mm512_broadcast_f32x4(four); }
 INLINE __m256i to_bytes(const Floats (&block)[2]) {
-  return _mm256_set_m128i(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(block[1])), _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(block[0])));
+  return _mm256_set_m128i(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(block[1])),
+                          _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(block[0])));
 }
 INLINE Words pick(const char* eight, Words places) {
   return (Words)_mm512_shuffle_epi8(_mm512_set1_epi64(load<int64_t>(eight)), (__m512i)places);

@@ -23,10 +23,6 @@ INLINE Four max_strands(Floats values) {
 INLINE __m128i strand_shorts(Four values) {
   return _mm_shufflelo_epi16(_mm_shuffle_epi32(_mm_cvtps_epi32(values), 0b10'00), 0b10'00);
 }
-template <size_t... Lane>
-INLINE Floats repeat(Four values, std::index_sequence<Lane...>) {
-  return Floats{values[Lane % 4]...};
-}
 
 // Keys and values meet 16-bit activations.
 struct Int16 : ShortPairs<kTileRows> {
@@ -53,6 +49,7 @@ struct Unsigned {
         : "v"(inputs), "v"(weights));
     return shorts;
   }
+  // Both multiplies come first, which Zen 3 schedules better.
   static INLINE void accumulate_both(Sum (&shorts)[2], Words inputs, Words left, Words right) {
     Words products;
     asm("vpmaddubsw %3, %4, %2\n\tvpmaddubsw %3, %5, %3\n\tvpaddw %2, %0, %0\n\tvpaddw %3, %1, %1"
@@ -107,7 +104,7 @@ struct Strands : Unsigned {
   static constexpr int kPerWord = 4;
   static constexpr float kWeightLength = 200, kInputLength = 160;  // rounding adds at most 2 to each
   static constexpr float kPairSum = 126.9f;                        // more, rounded, saturates the multiply
-  static constexpr int kVectors = kBlock / kLanes;
+  static constexpr int kVectors = kBlock / kLanes, kBlockBytes = kBlock + 8;
 
   // What the largest of some rotated weights must count as, for their strands to be short enough.
   static INLINE float bound_weights(const float* rotated, int padded_width, float largest) {
@@ -129,10 +126,11 @@ struct Strands : Unsigned {
     return (1 << 20) / padded_width * (0.999f * kInputLength / 4);
   }
 
-  // A block's factors wait for a square root and a division. Finding all of a row's before using any lets
-  // those overlap.
-  static INLINE void put_row(Value* to, const float* rotated, int padded_width, float steps, const float* next_row) {
-    constexpr int kBlockStride = kRows * (kBlock + 8);
+  // A block's factors take long to find. Finding all of a row's first, and parking each in its block, lets
+  // that work overlap.
+  static INLINE void put_row(Value* to, const float* rotated, int padded_width, float steps,
+                             const float* next_row) {
+    constexpr int kBlockStride = kRows * kBlockBytes;
     Value* block = to;
     for (int first = 0; first < padded_width; first += kBlock, block += kBlockStride) {
       UNROLL for (int i = 0; i < kBlock; i += 16)
@@ -151,11 +149,13 @@ struct Strands : Unsigned {
     block = to;
     for (int first = 0; first < padded_width; first += kBlock, block += kBlockStride) {
       const Four factors = load<Four>(block);
-      const Floats inverses = repeat(steps / factors, kEachLane);
+      const Floats inverses = repeat(steps / factors);
       Floats x[kVectors];
-      UNROLL for (int i = 0; i < kVectors; ++i) x[i] = load<Floats>(rotated + first + i * kLanes) * inverses;
+      UNROLL for (int i = 0; i < kVectors; ++i)
+        x[i] = load<Floats>(rotated + first + i * kLanes) * inverses;
       const __m256i bytes = to_bytes(x);
       store(block, bytes);
+      // Neighbours add up to a word of both strands.
       const __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes);
       __m128i sum = _mm_add_epi16(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
       sum = _mm_add_epi16(sum, _mm_shuffle_epi32(sum, 0b11'10));
@@ -171,7 +171,7 @@ constexpr bool kShortSums<Unsigned> = true;
 template <>
 constexpr bool kShortSums<Strands> = true;
 template <>
-constexpr int kBlockValues<Strands> = kBlock + 8;
+constexpr int kBlockValues<Strands> = Strands::kBlockBytes;
 template <>
 struct InLinearLayers<Int8> {
   using Type = Strands;
