@@ -40,11 +40,12 @@ def test_the_drafter_backs_off_while_it_is_wrong_and_comes_back():
 
 @pytest.mark.parametrize("rate", [0.05, 0.3, 0.6, 0.8, 0.97])
 @pytest.mark.parametrize("row_cost", [0.02, 0.13, 0.5, 0.9])
-def test_a_draft_has_the_length_that_gives_most_tokens_per_second(rate, row_cost):
+@pytest.mark.parametrize("overhead", [0, 0.45])
+def test_a_draft_has_the_length_that_gives_most_tokens_per_second(rate, row_cost, overhead):
     def speed(length):
-        return sum(rate**depth for depth in range(length + 1)) / (1 + length * row_cost)
+        return sum(rate**depth for depth in range(length + 1)) / (1 + overhead + length * row_cost)
 
-    assert len(AcceptanceRates([rate]).worth_drafting(0, 11, row_cost)) == max(range(12), key=speed)
+    assert len(AcceptanceRates([rate]).worth_drafting(0, 11, row_cost, overhead)) == max(range(12), key=speed)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

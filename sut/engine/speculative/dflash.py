@@ -84,7 +84,8 @@ class DFlashDrafter(Drafter):
         for history, tokens, _, _ in requests:
             self._rates.learn(0, history.guess, tokens[history.known :])
             history.guess = []
-        chances = self._rates.worth_drafting(0, self.block_size - 1, cost.least_chance)
+        overhead = self._seconds / cost.step_seconds if cost.step_seconds else 0
+        chances = self._rates.worth_drafting(0, self.block_size - 1, cost.least_chance, overhead)
         saved = sum(chance - cost.least_chance for chance in chances) * cost.step_seconds
         if saved < self._seconds:
             self._credit += PROBING_SHARE * cost.step_seconds

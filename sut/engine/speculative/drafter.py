@@ -53,16 +53,19 @@ class AcceptanceRates:
             if guessed != token:
                 return
 
-    def worth_drafting(self, first_kind: int, tokens: int, least_chance: float) -> list[float]:
+    def worth_drafting(
+        self, first_kind: int, tokens: int, least_chance: float, overhead: float = 0
+    ) -> list[float]:
         """Each token's chance of acceptance, as far as drafting it raises the step's tokens per second.
 
         The first needs `least_chance`. The more that a draft is expected to gain, the more the next needs.
+        `overhead` is the share of a step that guessing takes. A batch's other drafts are taken to be alike.
         """
         chances, chance, expected = [], 1.0, 1.0
         for depth in range(tokens):
             kind = min(first_kind + depth, len(self._right) - 1)
             chance *= self._right[kind] / self._guessed[kind]
-            if chance * (1 + depth * least_chance) < expected * least_chance:
+            if chance * (1 + overhead + depth * least_chance) < expected * least_chance:
                 break
             expected += chance
             chances.append(chance)
