@@ -1,5 +1,6 @@
 """The AMX kernels without the hardware: on a stand-in for its tiles, and compiled with real intrinsics."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -52,3 +53,9 @@ def test_the_real_intrinsics_compile(compiler):
     assembly = subprocess.check_output(command, text=True)
     for instruction in ("ldtilecfg", "tileloadd", "tdpbusd", "tdpbsud", "tdpbf16ps", "tilestored"):
         assert instruction in assembly
+
+
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_avx2s_assembly_holds_where_the_compiler_may_use_avx512s_registers(compiler):
+    source = ROOT / KERNELS / "isa/x86/avx2.cpp"
+    subprocess.run([compiler, *FLAGS, "-O2", "-march=x86-64-v4", "-c", source, "-o", os.devnull], check=True)

@@ -66,6 +66,18 @@ def test_the_largest_mxfp4_products_do_not_overflow(isa):
     torch.testing.assert_close(found, inputs @ weights.read(0, 4).T)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int4", "bfloat16"])
+@pytest.mark.parametrize("make", [random_matrix, mxfp4_matrix])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_one_bad_input_spoils_its_whole_row_even_without_a_norm(isa, dtype, make, bad):
+    weights, kernels, inputs = make(4, 256), CpuKernels(dtype, 1, isa), torch.randn(8, 256)
+    inputs[range(7), [0, 5, 63, 64, 130, 200, 255]] = bad
+    found, _ = run(
+        kernels, inputs, lambda _, ops, rows: ops.linear(rows, kernels.pack(weights), None), whole(8)
+    )
+    assert not found[:7].isfinite().any() and found[7].isfinite().all()
+
+
 def mixture(count, routing, hidden=96, width=160, weights=random_matrix, clamp=None, favour=None):
     router, norm = random_matrix(count, hidden), random_norm(hidden)
     if favour is not None:

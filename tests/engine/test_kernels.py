@@ -134,6 +134,21 @@ def test_the_largest_int4_products_do_not_overflow(isa, group):
     torch.testing.assert_close(found, inputs @ values.T, rtol=0.01, atol=0)
 
 
+@pytest.mark.parametrize("size", [1, 1e38])
+def test_a_flat_group_of_inputs_to_int4_is_rounded_as_the_reference_says(isa, size):
+    quant = QuantParams("int4", 128, torch.full((2, 1), 2.0**-12), torch.zeros(2, 1))
+    weights = replace(
+        matrix(quant.dequantise(torch.stack([torch.full((128,), -8.0), torch.eye(128)[0]]), 0)), quant=quant
+    )
+    inputs, kernels = size * (1 - torch.rand(6, 128) / 4), CpuKernels("int4", 1, isa)
+
+    def operation(kernels, ops, rows):
+        return ops.linear(rows, kernels.pack(weights), None)
+
+    expected, _ = run(ReferenceKernels("int4", short_sums=kernels.short_sums), inputs, operation, whole(6))
+    torch.testing.assert_close(run(kernels, inputs, operation, whole(6))[0], expected, rtol=1e-4, atol=0)
+
+
 @pytest.mark.parametrize("width", [64, 67])
 def test_one_weight_too_many_for_two_of_four_is_not_lost(isa, width, monkeypatch):
     monkeypatch.setattr("sut.engine.kernels.matrix.PIECE_VALUES", 1000)

@@ -82,7 +82,7 @@ class ReferenceKernels(Kernels):
     ) -> None:
         """With `wide_inputs`, activations that meet int8 have so many steps that they count as exact.
 
-        With `short_sums`, linear layers round int8 as x86 without VNNI does.
+        With `short_sums`, linear layers round int8, and the inputs of int4, as x86 without VNNI does.
         """
         self._short_sums = short_sums
         self.dtype, self._plain_dtype = dtype, "int8" if dtype == "int4" else dtype

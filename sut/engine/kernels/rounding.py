@@ -44,8 +44,8 @@ def to_int8(values: Tensor) -> Tensor:
 def group_for_short_sums(values: Tensor) -> Tensor:
     """int8, with fewer steps where a strand's products with int4 weights could overflow 16 bits."""
     count, largest = values.shape[-1], values.abs().amax(-1, keepdim=True).clamp(min=1e-30)
-    strand = values.abs().unflatten(-1, (-1, 2, 2)).sum((-3, -1)).amax(-1, keepdim=True)
-    scale = torch.maximum(largest / 127, strand / (4095 - count // 4) * (count > 64))
+    strand = (values / largest).abs().unflatten(-1, (-1, 2, 2)).sum((-3, -1)).amax(-1, keepdim=True)
+    scale = largest * (strand / (4095 - count // 4) * (count > 64)).clamp(min=1 / 127)
     return (values / scale).round() * scale
 
 

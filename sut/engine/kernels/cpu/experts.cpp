@@ -155,11 +155,11 @@ void Program::add_experts(const Handle& residual, Experts given, Norm norm) {
 
   record_linear("router", residual, experts->router, norm, Epilogue::store, logits->rows);
   record("routing", [=, rows = residual->rows, logits = logits->rows, norm = padded(norm, gate_up->width)] {
-    const int total = row_count(sampled);
+    const int total = row_count(sampled), task_rows = rows_to_prepare(*gate_up);
     dispatch_.experts.resize(total * top_k);
     dispatch_.weights.resize(total * top_k);
-    spread(divide_up(total, kRowsWorthSharing), [&](int task, int thread) {
-      const int first = task * kRowsWorthSharing, end = std::min(first + kRowsWorthSharing, total);
+    spread(divide_up(total, task_rows), [&](int task, int thread) {
+      const int first = task * task_rows, end = std::min(first + task_rows, total);
       isa_.prepare(*gate_up, rows, norm, operand_, first, end, scratch(thread));
       for (int row = first; row < end; ++row)
         route(experts->routing, logits.row(row), count, &dispatch_.experts[row * top_k],

@@ -93,10 +93,14 @@ void Program::require_input(const Handle& input, const Weight& weight) {
   reserve_scratch(weight.padded_width);
 }
 
-int Program::prepare_rows(const Weight& weight, const Rows& rows, const Norm& norm, int count) {
-  // A tile's rows share cache lines, so a small tile is left to one thread.
+// In one task. A tile's rows share cache lines, so a small tile is left to one thread.
+int Program::rows_to_prepare(const Weight& weight) const {
   const int tile_rows = isa_.tile_rows(weight.format);
-  const int task_rows = tile_rows < 2 * kRowsWorthSharing ? tile_rows : kRowsWorthSharing;
+  return tile_rows < 2 * kRowsWorthSharing ? tile_rows : kRowsWorthSharing;
+}
+
+int Program::prepare_rows(const Weight& weight, const Rows& rows, const Norm& norm, int count) {
+  const int task_rows = rows_to_prepare(weight);
   return spread(divide_up(count, task_rows), [&](int task, int thread) {
     const int first = task * task_rows;
     isa_.prepare(weight, rows, norm, operand_, first, std::min(first + task_rows, count), scratch(thread));

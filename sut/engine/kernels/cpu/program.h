@@ -156,6 +156,7 @@ class Program {
   size_t best_stride() const { return max_rows_ + kApartBytes / sizeof(Best); }
   Best* best(int thread) const { return best_.get() + thread * best_stride(); }
   int gated_width(const Weight& weight) const;
+  int rows_to_prepare(const Weight& weight) const;
   int prepare_rows(const Weight& weight, const Rows& rows, const Norm& norm, int count);
   int multiply_rows(const Linear& linear, int count);
   void sort_by_expert(int rows, int experts, int top_k, int alignment);

@@ -266,7 +266,9 @@ void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, co
         F::put(tile + tile_offset<F>(row % F::kRows, first + i), whole);
         sum += whole;
       }
-      *group = {largest / 127, -sum_lanes(sum)};
+      const float total = sum_lanes(sum);
+      *group = {largest / 127 + 0 * total,
+                -total};  // a NaN must reach the scale, since the sum may go unused
       if constexpr (kShortSums<F>)
         group->starts = F::starts(sum, is_mxfp4(weight.format) ? Mxfp4::Reader::kMiddle : Nibbles::kMiddle);
     }

@@ -136,7 +136,7 @@ INLINE void hadamard(Floats (&group)[kRotationVectors]) {
 
 // Rotates values * gain into `rotated`, which may be `values`, and returns the largest magnitude there.
 INLINE float rotate(const float* values, const float* gain, int padded_width, float* rotated) {
-  Floats largest = {};
+  Floats largest = {}, spoilt = {};
   for (int first = 0; first < padded_width; first += kRotation) {
     Floats group[kRotationVectors], group_largest = {};
     UNROLL for (int i = 0; i < kRotationVectors; ++i) {
@@ -149,8 +149,9 @@ INLINE float rotate(const float* values, const float* gain, int padded_width, fl
       group_largest = i ? maximum(group_largest, magnitude(group[i])) : magnitude(group[i]);
     }
     largest = maximum(largest, group_largest);
+    spoilt = multiply_add(group[0], Floats{}, spoilt);  // `maximum` may drop a NaN, which fills its group
   }
-  return max_lanes(largest);
+  return max_lanes(largest + spoilt);
 }
 
 // How rotated values become int8, and how those get back their size.

@@ -20,7 +20,7 @@ INLINE Floats rough_reciprocal(Floats values) { return _mm256_rcp_ps(values); }
 // Written out, so that the table takes no register between its uses.
 INLINE Words look_up(const int8_t (&table)[16], Words bytes) {
   Words found;
-  asm("vbroadcasti128 %2, %0\n\tvpshufb %1, %0, %0" : "=&v"(found) : "v"(bytes), "m"(table));
+  asm("vbroadcasti128 %2, %0\n\tvpshufb %1, %0, %0" : "=&x"(found) : "x"(bytes), "m"(table));
   return found;
 }
 INLINE Words widen_bytes(const char* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }

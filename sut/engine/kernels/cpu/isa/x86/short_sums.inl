@@ -1,5 +1,5 @@
 // The integer formats of x86 without VNNI. Its byte multiply gives 16-bit sums, and widening each of them
-// would cost as much again. So they are added up in 16 bits, and widened once for a block.
+// would cost as much again. So they are added up in 16 bits, and widened once for a block or a group.
 
 // The multiplies are written out, or the compiler regroups the additions and runs out of registers.
 
@@ -59,8 +59,10 @@ struct Unsigned {
   // AVX2's tile has no register to spare for the mask.
   static INLINE Words low_nibbles(Words words) {
     static constexpr Words kMask = 0x0f0f0f0f - Words{};
-    if constexpr (kLanes > 8) return words & kMask;
-    asm("vpand %2, %1, %0" : "=v"(words) : "v"(words), "m"(kMask));
+    if constexpr (kLanes == 8)
+      asm("vpand %2, %1, %0" : "=x"(words) : "x"(words), "m"(kMask));
+    else
+      words &= kMask;
     return words;
   }
   // For 4-bit weights, each strand's sum starts at what takes their `middle` out of it. It may wrap on the
@@ -72,11 +74,11 @@ struct Unsigned {
   // it.
   static INLINE float bound_group(const float* values, int count, float largest, int middle) {
     if (count / 2 * 127 * middle <= 0x7fff) return largest;
-    const float inverse = 1 / largest, room = 0x7fff / middle - count / 4;  // each of a strand may round up
+    const float steps = 127 / largest, room = 0x7fff / middle - count / 4;  // each of a strand may round up
     Floats sum = {};
-    for (int i = 0; i < count; i += kLanes) sum += magnitude(load<Floats>(values + i)) * inverse;
+    for (int i = 0; i < count; i += kLanes) sum += magnitude(load<Floats>(values + i)) * steps;
     const Four strands = sum_strands(sum);
-    return largest * std::max(1.f, std::max(strands[0], strands[2]) * 127 / room);
+    return largest * std::max(1.f, std::max(strands[0], strands[2]) / room);
   }
   static INLINE Sum widen_shorts(Sum shorts, uint32_t factors = 0x00010001) {
     Sum sum;
