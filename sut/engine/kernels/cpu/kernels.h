@@ -238,7 +238,7 @@ struct Isa {
   int (*draw_token)(float* logits, int count, const Draw&);
   void (*add_scaled)(float* to, const float* values, float factor, int count);
   double (*burn)(Format, int rounds);  // multiplies in registers alone; returns the operations done
-  float (*read)(const char* memory, size_t bytes);
+  float (*read)(const char* memory, size_t bytes, bool in_streams);
 };
 
 #if defined(__x86_64__)

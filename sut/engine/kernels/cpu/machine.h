@@ -162,14 +162,17 @@ struct Machine {
            best_seconds(tasks, [&](int, int) { isa.burn(format, kRounds); });
   }
 
-  // Bytes per second read from a buffer of `bytes`, on all threads.
+  // Bytes per second read from a buffer of `bytes`, on all threads, in the faster of two ways.
   double peak_bandwidth(size_t bytes) {
     const int tasks = 16 * pool.threads();
     const size_t share = bytes / tasks / 4096 * 4096;
     const Memory memory = map_memory(bytes);
     pool.run(tasks, [&](int task, int) { std::memset(memory.get() + task * share, 1, share); });
-    return tasks * share /
-           best_seconds(tasks, [&](int task, int) { isa.read(memory.get() + task * share, share); });
+    const auto seconds = [&](bool in_streams) {
+      return best_seconds(tasks,
+                          [&](int task, int) { isa.read(memory.get() + task * share, share, in_streams); });
+    };
+    return tasks * share / std::min(seconds(false), seconds(true));
   }
 
  private:

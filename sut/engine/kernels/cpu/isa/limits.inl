@@ -30,12 +30,20 @@ double burn_as(int rounds) {
 
 double burn(Format format, int rounds) { return FOR_FORMAT(format, burn_as, rounds); }
 
-float read(const char* memory, size_t bytes) {
+// One stream is prefetched, as a matmul's is. Several are left to the processor, which may then read faster.
+template <int Streams>
+float read_streams(const char* memory, size_t bytes) {
   Words seen = {};
-  for (size_t line = 0; line + 64 <= bytes; line += 64) {
-    prefetch_to_l2(memory + line + kStreamAhead);
-    UNROLL for (size_t at = 0; at < 64; at += sizeof(Words))
-      seen |= load<Words>(memory + line + at);
+  for (size_t line = 0, length = bytes / Streams; line + 64 <= length; line += 64) {
+    if (Streams == 1) prefetch_to_l2(memory + line + kStreamAhead);
+    UNROLL for (int stream = 0; stream < Streams; ++stream) {
+      UNROLL for (size_t at = 0; at < 64; at += sizeof(Words))
+        seen |= load<Words>(memory + stream * length + line + at);
+    }
   }
   return sum_lanes((Floats)seen);
+}
+
+float read(const char* memory, size_t bytes, bool in_streams) {
+  return in_streams ? read_streams<4>(memory, bytes) : read_streams<1>(memory, bytes);
 }
