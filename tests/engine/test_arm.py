@@ -24,7 +24,7 @@ QUICK = (
     "(test_linear[ or gated_linear) and not 230- and not 25-64 or linear_is_the_same and random_matrix"
     " or attention and (case1 or case3 and not is_the_same or 5-37) or silu or argmax or embed and 130"
     " or widest or own_integers and int4-32 or mxfp4_keeps and not bfloat16- or test_experts[clamped and int8"
-    " or draws and not 9000 or nan or largest_mxfp4"
+    " or draws and not 9000 or nan or largest_mxfp4 or lone_one"
 )
 # What another processor has run the same code for.
 REPEATED = {

@@ -183,6 +183,22 @@ def test_a_checkpoints_own_integers_are_kept_exactly(isa, dtype, group):
     torch.testing.assert_close(found.T, values, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("odd_channel", [None, 0, 36])
+def test_int4_with_no_zero_point_or_a_lone_one_is_exact_in_every_size_of_tile(isa, odd_channel, monkeypatch):
+    monkeypatch.setattr("sut.engine.kernels.matrix.PIECE_VALUES", 1000)
+    quant = QuantParams("int4", 64, torch.ones(37, 2), torch.zeros(37, 2))
+    if odd_channel is not None:
+        quant.zero_points[odd_channel, 1] = 3
+    values, kernels = quant.dequantise(torch.randint(-8, 8, (37, 128)).float(), 0), CpuKernels("int4", 1, isa)
+    weight, inputs = kernels.pack(replace(matrix(values), quant=quant)), torch.randint(-127, 128, (13, 128))
+    inputs[:, ::64] = 127  # so that no group is rounded
+
+    for rows in range(1, 14):
+        some = inputs[:rows].float()
+        found, _ = run(kernels, some, lambda _, ops, held: ops.linear(held, weight, None), whole(rows))
+        assert torch.equal(found, some @ values.T)
+
+
 @each_dtype
 def test_silu_holds_at_extremes(isa, dtype):
     bias = torch.tensor([-1e30, -1e4, -200, -88, -20, -1, 0, 1, 20, 88, 200, 1e4, 1e30])

@@ -101,6 +101,8 @@ class ReferenceKernels(Kernels):
             return exact
         if not form.keeps_quant:
             values = in_groups(values, form, to_int4) if form.name == "int4" else to_int8(values)
+        if form.rotated and not self._short_sums:
+            return ReferenceWeight(values, bias, partial(rounded, dtype="int8"))
         rounding = group_for_short_sums if self._short_sums and form.name == "int4" else to_int8
         return ReferenceWeight(values, bias, partial(in_groups, form=form, rounding=rounding))
 

@@ -72,9 +72,10 @@ def inputs_in_strands(values: Tensor) -> Tensor:
 
 
 def to_int4(values: Tensor) -> Tensor:
-    """Sixteen steps around zero, over the share of the range that leaves the least error."""
-    largest = values.abs().amax(-1, keepdim=True).clamp(min=1e-30)
-    scales = torch.stack([largest * twentieths / 150 for twentieths in range(20, 11, -1)])
-    tries = ((values / scales + 7.5).clamp(0, 15).round() - 7.5) * scales
+    """Steps from -8, at the end with the largest value, to 7. The range that leaves least error is used."""
+    largest = values.abs().amax(-1, keepdim=True)
+    signed = largest.clamp(min=1e-30) * torch.where(values.amax(-1, keepdim=True) == largest, -1, 1)
+    scales = torch.stack([signed * twentieths / 160 for twentieths in range(20, 11, -1)])
+    tries = (values / scales).clamp(-8, 7).round() * scales
     best = (tries - values).square().sum(-1, keepdim=True).argmin(0, keepdim=True)
     return tries.take_along_dim(best, 0)[0]

@@ -73,7 +73,7 @@ void pack_channels(Machine& machine, const Weight& weight, const std::vector<int
   }
 }
 
-void pack(Machine& machine, const Weight& weight, const std::vector<int>& channels, const FloatArray& bias,
+void pack(Machine& machine, Weight& weight, const std::vector<int>& channels, const FloatArray& bias,
           float factor, const FloatArray& values, const std::optional<FloatArray>& scales_and_zeros) {
   const auto rows = static_cast<py::ssize_t>(channels.size());
   require(!is_mxfp4(weight.format), "MXFP4 is packed from a checkpoint's own bytes");

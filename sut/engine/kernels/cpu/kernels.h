@@ -35,6 +35,7 @@ constexpr int kMaxHeadDim = 576;  // DeepSeek's latent with its rotary key
 constexpr int kMxGroup = 32;      // the MXFP4 values that share an exponent
 constexpr int kNoWindow = 1 << 30;
 constexpr int kMostTileRows = 32;
+constexpr int kInt4Zero = 8;      // of all int4 weights but an asymmetric checkpoint's
 constexpr int kSparseZero = 128;  // sparse weights are unsigned, with this offset
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
@@ -53,6 +54,7 @@ struct Weight {
   Memory exact;  // null, or the same matrix row by row in bfloat16, for the few rows that a step reads whole
   std::vector<size_t> starts;            // once squeezed, where each panel begins and the last one ends
   std::shared_ptr<Weight> for_sampling;  // of an lm_head that is fine enough only to find the best few tokens
+  bool has_zeros = false;                // int4: whether some group's zero is not kInt4Zero
 
   int groups() const { return padded_width / group; }
   size_t start(int panel) const { return starts.empty() ? panel * panel_bytes : starts[panel]; }
@@ -81,7 +83,7 @@ struct ScaleAndZero {
 // Of one row's activations in one group of columns. Their sum takes the weights' zero out of a dot product.
 struct GroupScale {
   float scale, minus_sum;
-  uint32_t starts;  // short sums only: what each strand's begins at
+  int32_t starts;  // what a sum begins at, to take the weights' middle out; of each strand in short sums
 };
 
 // A linear layer's input in the form that its kernel reads: [tile][block][row in tile][value].

@@ -87,9 +87,12 @@ struct Machine {
 
   // Packs row i of `values` as channel channels[i]. `stored` is null, or has an entry for each of a row's
   // `groups`.
-  void pack(const Weight& weight, const float* values, const std::vector<int>& channels,
-            const ScaleAndZero* stored, size_t groups) {
+  void pack(Weight& weight, const float* values, const std::vector<int>& channels, const ScaleAndZero* stored,
+            size_t groups) {
     const int rows = static_cast<int>(channels.size());
+    if (stored && weight.format == Format::int4)
+      weight.has_zeros |= std::any_of(stored, stored + rows * groups,
+                                      [](ScaleAndZero each) { return each.zero != kInt4Zero; });
     std::vector<float> scratch(static_cast<size_t>(pool.threads()) * weight.padded_width);
     pool.run(divide_up(rows, kTaskRows), [&](int task, int thread) {
       for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row)

@@ -16,13 +16,13 @@ INLINE Words low_nibbles(Words words) {
 }
 
 // A panel of int4 is, for each group, a header word for each channel, and then words of eight weights.
-// A header word is the scale, with twice the zero in place of its last eight bits.
+// A header word is the scale, with the zero in place of its last eight bits.
 struct Nibbles {
-  static constexpr int kMiddle = 8;  // no weight is further than this from it
+  static constexpr int kMiddle = kInt4Zero;  // the usual zero; no weight is further than this from it
   const char* at;
   INLINE ScalesAndZeros scales_and_zeros(int half) const {
     const Words words = load<Words>(at + half * sizeof(Words));
-    return {(Floats)(words & ~0xffu), __builtin_convertvector((Ints)(words & 0xff), Floats) * 0.5f};
+    return {(Floats)(words & ~0xffu), __builtin_convertvector((Ints)(words & 0xff), Floats)};
   }
   INLINE void begin_group() { advance(); }
   INLINE void begin_block() {}
@@ -58,6 +58,7 @@ struct Minifloats : Nibbles {
 
 // A panel of sparse int8 is, for each block, a bit for each weight, and then those that are not zero.
 struct Bitmasks {
+  static constexpr int kMiddle = kSparseZero;
   const char *at, *masks = nullptr;
   INLINE ScalesAndZeros scales_and_zeros(int) const { return {splat(1), splat(kSparseZero)}; }
   INLINE void begin_group() {}
@@ -77,6 +78,7 @@ struct Bitmasks {
 // A panel of 2:4 int8 is, for each block, a word of places for each channel, and then four words of weights.
 // Those are the two that are kept of every four columns. Byte b of word w has its place in bits 2w of byte b.
 struct Pairs {
+  static constexpr int kMiddle = 0;
   const char* at;
   INLINE ScalesAndZeros scales_and_zeros(int) const { return {splat(1), splat(0)}; }
   INLINE void begin_group() {}
@@ -160,14 +162,19 @@ INLINE void multiply_pairs(Pairs& reader, const char* block, typename F::Sum (&s
   }
 }
 
-template <bool ZeroIsOut = false>
+// What a group's sum needs beside the weights' scale. Each costs as much as multiplying four more columns.
+// To apply one that is not needed changes no bit of the result.
+enum class Needs { nothing, input_scale, input_scale_and_zeros };
+
+template <Needs N = Needs::input_scale_and_zeros>
 INLINE void add_group(Floats& total, Floats sum, const ScalesAndZeros& weights, const GroupScale& inputs) {
-  const Floats product = ZeroIsOut ? sum : multiply_add(weights.zeros, splat(inputs.minus_sum), sum);
-  total = multiply_add(product, weights.scales * inputs.scale, total);
+  if (N == Needs::input_scale_and_zeros) sum = multiply_add(weights.zeros, splat(inputs.minus_sum), sum);
+  total = multiply_add(sum, N == Needs::nothing ? weights.scales : weights.scales * inputs.scale, total);
 }
 
-// With short sums, a group of 4-bit weights is added up in 16 bits from end to end.
-template <class F, class Reader, int TileRows>
+// Sums start at what takes the weights' middle out of them. Short sums of 4-bit weights stay in 16 bits for a
+// whole group.
+template <class F, class Reader, Needs N, int TileRows>
 void multiply_group_tile(const Weight& weight, const char* panel, const typename F::Value* inputs,
                          const GroupScale* groups, Floats (*out)[2]) {
   constexpr bool kPairs = std::is_same_v<Reader, Pairs>, kShort = kShortSums<F> && !kPairs;
@@ -183,9 +190,9 @@ void multiply_group_tile(const Weight& weight, const char* panel, const typename
     const Reader header = reader;
     reader.begin_group();
     typename F::Sum sums[TileRows][2] = {};
-    if constexpr (kShort) {
+    if constexpr (Reader::kMiddle > 0) {
       UNROLL for (int row = 0; row < TileRows; ++row)
-        sums[row][0] = sums[row][1] = (Ints)(groups[row].starts - Words{});
+        sums[row][0] = sums[row][1] = __builtin_convertvector(groups[row].starts - Ints{}, typename F::Sum);
     }
     int blocks = group_blocks;
     do {
@@ -197,11 +204,10 @@ void multiply_group_tile(const Weight& weight, const char* panel, const typename
     } while (--blocks);
     UNROLL for (int half = 0; half < 2; ++half) {
       ScalesAndZeros stored = header.scales_and_zeros(half);
-      if constexpr (kShort) stored.zeros -= Reader::kMiddle;
+      stored.zeros -= Reader::kMiddle;
       UNROLL for (int row = 0; row < TileRows; ++row) {
         if constexpr (kShort) sums[row][half] = F::widen_shorts(sums[row][half]);
-        add_group<kShort && kMinifloats>(totals[row][half], F::total(sums[row][half], Ints{}), stored,
-                                         groups[row]);
+        add_group<N>(totals[row][half], F::total(sums[row][half], Ints{}), stored, groups[row]);
       }
     }
   }
@@ -213,18 +219,46 @@ template <class Reader>
 void multiply_group_matrices(int rows, const Weight& weight, const char* panel, const int8_t* inputs,
                              const GroupScale* groups, Floats (*out)[2]);
 
-template <class F, size_t... Index>
+// Rotated inputs have no outliers to confine, so a row's groups share a scale. Short sums bound each group.
+template <class F>
+INLINE bool one_scale_per_row(const Weight& weight) {
+  return weight.rotated && !kShortSums<F>;
+}
+
+template <class F, class Reader, Needs N, size_t... Index>
+INLINE void multiply_group_rows(int rows, const Weight& weight, const char* panel,
+                                const typename F::Value* inputs, const GroupScale* groups, Floats (*out)[2],
+                                std::index_sequence<Index...>) {
+  static constexpr decltype(&multiply_group_tile<F, Reader, N, 1>) kTiles[] = {
+      multiply_group_tile<F, Reader, N, Index + 1>...};
+  static_assert(kRegisterRows<F> <= 2 * sizeof...(Index));
+  const int first = rows > static_cast<int>(sizeof...(Index)) ? rows / 2 : 0;
+  if (first) kTiles[first - 1](weight, panel, inputs, groups, out);
+  kTiles[rows - first - 1](weight, panel, inputs + tile_offset<F>(first, 0), groups + first, out + first);
+}
+
+template <class F>
 INLINE void multiply_groups(int rows, const Weight& weight, const char* panel, const Operand& operand,
-                            int first_row, Floats (*out)[2], std::index_sequence<Index...>) {
+                            int first_row, Floats (*out)[2]) {
   using A = typename F::Arithmetic;
+  using Reader = typename F::Reader;
   const auto* inputs = operand_tile<F>(operand, first_row, weight.padded_width);
   const GroupScale* groups = tile_groups<F>(weight, operand, first_row);
   if constexpr (kRegisterRows<A> < A::kRows)
     if (rows > kRegisterRows<A>)
-      return multiply_group_matrices<typename F::Reader>(rows, weight, panel, inputs, groups, out);
-  static constexpr decltype(&multiply_group_tile<A, Nibbles, 1>) kTiles[] = {
-      multiply_group_tile<A, typename F::Reader, Index + 1>...};
-  kTiles[rows - 1](weight, panel, inputs, groups, out);
+      return multiply_group_matrices<Reader>(rows, weight, panel, inputs, groups, out);
+  constexpr auto kEachRow =
+      std::make_index_sequence<std::is_base_of_v<Nibbles, Reader> ? kFourBitRows<A> : kRegisterRows<A>>();
+  if constexpr (std::is_same_v<Reader, Nibbles>) {
+    if (weight.has_zeros)
+      return multiply_group_rows<A, Reader, Needs::input_scale_and_zeros>(rows, weight, panel, inputs, groups,
+                                                                          out, kEachRow);
+    if constexpr (!kShortSums<A>)
+      if (one_scale_per_row<A>(weight))
+        return multiply_group_rows<A, Reader, Needs::nothing>(rows, weight, panel, inputs, groups, out,
+                                                              kEachRow);
+  }
+  multiply_group_rows<A, Reader, Needs::input_scale>(rows, weight, panel, inputs, groups, out, kEachRow);
 }
 
 // Like `rotate`, for weights that are rotated and for those that are not.
@@ -243,35 +277,45 @@ template <class F>
 void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, const Operand& operand,
                     int first_row, int end_row, float* scratch) {
   const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
+  const int middle = is_mxfp4(weight.format)         ? Mxfp4::Reader::kMiddle
+                     : weight.format == Format::int4 ? Nibbles::kMiddle
+                                                     : Bitmasks::kMiddle;
   for (int row = first_row; row < end_row; ++row) {
     const float* values = rows.row(row);
     const float factor = gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
     operand.scales[row] = weight.rotated ? factor / (kRotationGain * kRotationGain) : factor;
     typename F::Value* tile = operand_tile<F>(operand, row, weight.padded_width);
     GroupScale* group = tile_groups<F>(weight, operand, row) + row % F::kRows;
+    const bool one_scale = one_scale_per_row<F>(weight);
+    const int span = one_scale ? weight.padded_width : weight.group;  // the columns that share a scale
+    float largest = 0;
     for (int first = 0; first < weight.padded_width; first += weight.group, group += F::kRows) {
-      float largest = std::max(
-          align_with(weight, values + first, gain ? gain + first : nullptr, weight.group, scratch), 1e-20f);
+      float* const aligned = scratch + first;
+      if (first == 0 || !one_scale)
+        largest = std::max(align_with(weight, values + first, gain ? gain + first : nullptr, span, aligned),
+                           1e-20f);
       if constexpr (std::is_same_v<F, Unrounded>) {
-        std::copy_n(scratch, kMxGroup, tile + tile_offset<F>(row % F::kRows, first));
+        std::copy_n(aligned, kMxGroup, tile + tile_offset<F>(row % F::kRows, first));
         *group = {1, 0};
         continue;
       }
       if constexpr (kShortSums<F>)
-        if (weight.format == Format::int4)
-          largest = F::bound_group(scratch, weight.group, largest, Nibbles::kMiddle);
+        if (weight.format == Format::int4) largest = F::bound_group(aligned, weight.group, largest, middle);
       Floats sum = {};
       for (int i = 0; i < weight.group; i += kLanes) {
-        const Floats whole = nearest_whole(load<Floats>(scratch + i) * (127 / largest));
+        const Floats whole = nearest_whole(load<Floats>(aligned + i) * (127 / largest));
         F::put(tile + tile_offset<F>(row % F::kRows, first + i), whole);
         sum += whole;
       }
       const float total = sum_lanes(sum);
-      *group = {largest / 127 + 0 * total,
-                -total};  // a NaN must reach the scale, since the sum may go unused
+      // A NaN must reach a scale, since the sum may go unused. `rotate` has put it in `largest`.
+      *group = {one_scale ? 1 : largest / 127 + 0 * total, -total};
       if constexpr (kShortSums<F>)
-        group->starts = F::starts(sum, is_mxfp4(weight.format) ? Mxfp4::Reader::kMiddle : Nibbles::kMiddle);
+        group->starts = F::starts(sum, middle);
+      else
+        group->starts = std::isfinite(total) ? -middle * static_cast<int>(total) : 0;
     }
+    if (one_scale) operand.scales[row] *= largest / 127;
   }
 }
 
@@ -280,12 +324,16 @@ INLINE Floats quantise(Floats values, const ScaleAndZero& quant, float top) {
   return nearest_whole(steps < top ? steps : splat(top));
 }
 
-// Sixteen steps around zero. Clipping the largest values a little usually serves all the others better.
+// Steps from -8 to 7, turned so that the longer side has the largest value. Clipping that a little usually
+// serves all the others better.
 INLINE ScaleAndZero best_scale(const float* values, int count, float largest) {
+  Floats highest = {};
+  for (int i = 0; i < count; i += kLanes) highest = maximum(highest, load<Floats>(values + i));
+  const float range = std::max(largest, 1e-20f) * (max_lanes(highest) == largest ? -1 : 1);
   ScaleAndZero best = {};
   float least_error = INFINITY;
   for (int twentieths = 20; twentieths >= 12; --twentieths) {
-    const ScaleAndZero quant = {std::max(largest, 1e-20f) * twentieths / 150, 7.5f};
+    const ScaleAndZero quant = {range * twentieths / 160, kInt4Zero};
     Floats squares = {};
     for (int i = 0; i < count; i += kLanes) {
       const Floats x = load<Floats>(values + i);
@@ -306,7 +354,7 @@ void pack_int4(const Weight& weight, int channel, float* row, const ScaleAndZero
   for (int group = 0; group < weight.groups(); ++group, row += weight.group) {
     const float largest = align_with(weight, row, nullptr, weight.group, row);
     const ScaleAndZero quant = stored ? stored[group] : best_scale(row, weight.group, largest);
-    store(to, (load<uint32_t>(&quant.scale) & ~0xffu) | static_cast<uint32_t>(2 * quant.zero));
+    store(to, (load<uint32_t>(&quant.scale) & ~0xffu) | static_cast<uint32_t>(quant.zero));
     to += kStepBytes;
     for (int i = 0; i < weight.group; i += kLanes)
       store(row + i, __builtin_convertvector(quantise(load<Floats>(row + i), quant, 15), Ints));

@@ -158,8 +158,7 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
       }
     }
     if constexpr (kGrouped<F>)
-      multiply_groups<F>(rows, weight, weights, linear.input, first, sums,
-                         std::make_index_sequence<kRegisterRows<typename F::Arithmetic>>());
+      multiply_groups<F>(rows, weight, weights, linear.input, first, sums);
     else
       multiply_rows<F>(rows, operand_tile<F>(linear.input, first, weight.padded_width), matmul);
     const Ints weight_sums[2] = {load<Ints>(weight.sums + channel),

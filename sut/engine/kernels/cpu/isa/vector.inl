@@ -174,6 +174,8 @@ constexpr bool kShortSums = false;  // `accumulate` adds in 16 bits, and `widen_
 template <class F>
 constexpr int kRegisterRows = F::kRows;  // a tile with more is multiplied by a matrix unit
 template <class F>
+constexpr int kFourBitRows = kRegisterRows<F>;  // a tile of 4-bit weights with more is multiplied in halves
+template <class F>
 struct InLinearLayers {
   using Type = F;
 };

@@ -11,6 +11,10 @@ BEGIN_TARGET("popcnt,avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx5
 #include "avx512_shared.inl"
 #include "vnni.inl"
 
+// The groups' totals then stay in registers too. Zen unpacks the weights twice on pipes that would be idle.
+template <>
+constexpr int kFourBitRows<Unsigned> = kTileRows / 2;
+
 struct BFloat16 {
   static constexpr int kPerWord = 2, kRows = kTileRows;
   using Value = uint16_t;
