@@ -199,6 +199,34 @@ def test_int4_with_no_zero_point_or_a_lone_one_is_exact_in_every_size_of_tile(is
         assert torch.equal(found, some @ values.T)
 
 
+@pytest.mark.parametrize("zero_point", [0.5, 0.25, -9, 300])
+def test_a_zero_point_that_is_no_int4_sends_its_matrix_to_int8(isa, zero_point):
+    quant = QuantParams("int4", 64, torch.ones(5, 1), torch.full((5, 1), float(zero_point)))
+    kernels = CpuKernels("int4", 1, isa, stored_int4=True)
+    kernels.pack(replace(matrix(quant.dequantise(torch.randint(-8, 8, (5, 64)).float(), 0)), quant=quant))
+    assert list(kernels.packed_bytes) == ["int8"]
+
+
+def test_int4_keeps_a_lone_weight(isa):
+    def operation(kernels, ops, rows):
+        return ops.linear(rows, kernels.pack(matrix(torch.eye(64))), None)
+
+    found, _ = run(CpuKernels("int4", 1, isa), torch.eye(64), operation, whole(64))
+    torch.testing.assert_close(found, torch.eye(64), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_a_row_that_overflows_in_the_rotation_gives_no_plausible_number(isa, dtype):
+    inputs = torch.randn(2, 128)
+    inputs[0, :64] = 1e37
+
+    def operation(kernels, ops, rows):
+        return ops.linear(rows, kernels.pack(random_matrix(9, 128)), None)
+
+    found, _ = run(CpuKernels(dtype, 1, isa), inputs, operation, whole(2))
+    assert found.isfinite().sum(dim=1).tolist() == [0, 9]
+
+
 @each_dtype
 def test_silu_holds_at_extremes(isa, dtype):
     bias = torch.tensor([-1e30, -1e4, -200, -88, -20, -1, 0, 1, 20, 88, 200, 1e4, 1e30])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sut.engine.kernels.matrix import MXFP4_GROUP, Matrix
+from sut.engine.kernels.matrix import MXFP4_GROUP, Matrix, QuantParams
 
 INTEGERS = ("int8", "int4")
 ROTATION = 64
@@ -42,7 +42,7 @@ def choose_format(
     kinds = {quant.dtype for quant in quants} if len(quants) == len(matrices) else set()
     if dtype == "int4":
         shared = math.gcd(group, *(quant.group for quant in quants if quant.group < width))
-        if kinds == {"int4"} and shared >= LEAST_GROUP:
+        if kinds == {"int4"} and shared >= LEAST_GROUP and all(map(zero_points_are_int4, quants)):
             return WeightFormat("int4", shared, keeps_quant=True)
         return WeightFormat("int8") if stored_int4 else WeightFormat("int4", group, rotated=True)
     keeps_quant = kinds == {"int8"} and all(quant.by_channel for quant in quants)
@@ -51,6 +51,11 @@ def choose_format(
     if dtype == "int8" and gathers_sparse and all(map(is_two_of_four, matrices)):
         return WeightFormat("two_of_four", group, keeps_quant=keeps_quant)
     return WeightFormat(dtype)
+
+
+def zero_points_are_int4(quant: QuantParams) -> bool:
+    """A checkpoint may store them as any numbers."""
+    return quant.zero_points.equal(quant.zero_points.round().clamp(-8, 7))
 
 
 def is_sparse(matrix: Matrix) -> bool:

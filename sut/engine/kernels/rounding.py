@@ -72,10 +72,10 @@ def inputs_in_strands(values: Tensor) -> Tensor:
 
 
 def to_int4(values: Tensor) -> Tensor:
-    """Steps from -8, at the end with the largest value, to 7. The range that leaves least error is used."""
+    """Steps from -8 to 7, with the largest magnitude at the lower end and the scale of least error."""
     largest = values.abs().amax(-1, keepdim=True)
     signed = largest.clamp(min=1e-30) * torch.where(values.amax(-1, keepdim=True) == largest, -1, 1)
-    scales = torch.stack([signed * twentieths / 160 for twentieths in range(20, 11, -1)])
+    scales = torch.stack([signed * twentieths / 160 for twentieths in range(23, 13, -1)])
     tries = (values / scales).clamp(-8, 7).round() * scales
     best = (tries - values).square().sum(-1, keepdim=True).argmin(0, keepdim=True)
     return tries.take_along_dim(best, 0)[0]

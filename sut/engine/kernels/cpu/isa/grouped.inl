@@ -1,6 +1,6 @@
 // Weights that stay compressed in memory, as int4, MXFP4 or sparse int8, until they are in registers.
-// None can rely on the rotation: it would fill in the zeros, and lose a checkpoint's own 4-bit values. So
-// activations get a scale for each group of columns, which confines an outlier to its group.
+// The rotation would fill in the zeros, and lose a checkpoint's own 4-bit values. Without it, activations get
+// a scale for each group of columns, which confines an outlier to its group.
 
 // What a vector of channels' unsigned weights stand for within one group: (weight - zero) * scale.
 struct ScalesAndZeros {
@@ -219,7 +219,7 @@ template <class Reader>
 void multiply_group_matrices(int rows, const Weight& weight, const char* panel, const int8_t* inputs,
                              const GroupScale* groups, Floats (*out)[2]);
 
-// Rotated inputs have no outliers to confine, so a row's groups share a scale. Short sums bound each group.
+// After the rotation one scale is enough, as in int8. But short sums must bound each group.
 template <class F>
 INLINE bool one_scale_per_row(const Weight& weight) {
   return weight.rotated && !kShortSums<F>;
@@ -231,10 +231,11 @@ INLINE void multiply_group_rows(int rows, const Weight& weight, const char* pane
                                 std::index_sequence<Index...>) {
   static constexpr decltype(&multiply_group_tile<F, Reader, N, 1>) kTiles[] = {
       multiply_group_tile<F, Reader, N, Index + 1>...};
-  static_assert(kRegisterRows<F> <= 2 * sizeof...(Index));
-  const int first = rows > static_cast<int>(sizeof...(Index)) ? rows / 2 : 0;
-  if (first) kTiles[first - 1](weight, panel, inputs, groups, out);
-  kTiles[rows - first - 1](weight, panel, inputs + tile_offset<F>(first, 0), groups + first, out + first);
+  constexpr int kMostRows = sizeof...(Index);
+  static_assert(kRegisterRows<F> <= 2 * kMostRows);
+  const int half = rows > kMostRows ? rows / 2 : 0;
+  if (half) kTiles[half - 1](weight, panel, inputs, groups, out);
+  kTiles[rows - half - 1](weight, panel, inputs + tile_offset<F>(half, 0), groups + half, out + half);
 }
 
 template <class F>
@@ -277,9 +278,10 @@ template <class F>
 void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, const Operand& operand,
                     int first_row, int end_row, float* scratch) {
   const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
-  const int middle = is_mxfp4(weight.format)         ? Mxfp4::Reader::kMiddle
-                     : weight.format == Format::int4 ? Nibbles::kMiddle
-                                                     : Bitmasks::kMiddle;
+  const int middle = is_mxfp4(weight.format)                ? Mxfp4::Reader::kMiddle
+                     : weight.format == Format::int4        ? Nibbles::kMiddle
+                     : weight.format == Format::sparse_int8 ? Bitmasks::kMiddle
+                                                            : Pairs::kMiddle;
   for (int row = first_row; row < end_row; ++row) {
     const float* values = rows.row(row);
     const float factor = gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
@@ -324,15 +326,15 @@ INLINE Floats quantise(Floats values, const ScaleAndZero& quant, float top) {
   return nearest_whole(steps < top ? steps : splat(top));
 }
 
-// Steps from -8 to 7, turned so that the longer side has the largest value. Clipping that a little usually
-// serves all the others better.
+// Steps from -8 to 7, with the scale's sign putting the largest magnitude at the lower end. Clipping that a
+// little usually serves all the others better. A lone outlier rotates to equal magnitudes, and needs -7 to 7.
 INLINE ScaleAndZero best_scale(const float* values, int count, float largest) {
   Floats highest = {};
   for (int i = 0; i < count; i += kLanes) highest = maximum(highest, load<Floats>(values + i));
   const float range = std::max(largest, 1e-20f) * (max_lanes(highest) == largest ? -1 : 1);
   ScaleAndZero best = {};
   float least_error = INFINITY;
-  for (int twentieths = 20; twentieths >= 12; --twentieths) {
+  for (int twentieths = 23; twentieths >= 14; --twentieths) {
     const ScaleAndZero quant = {range * twentieths / 160, kInt4Zero};
     Floats squares = {};
     for (int i = 0; i < count; i += kLanes) {
@@ -342,7 +344,7 @@ INLINE ScaleAndZero best_scale(const float* values, int count, float largest) {
     }
     // The whole range stands even if its error overflows, or huge weights would be packed as zeros.
     const float error = sum_lanes(squares);
-    if (error < least_error || twentieths == 20) least_error = error, best = quant;
+    if (error < least_error || twentieths == 23) least_error = error, best = quant;
   }
   return best;
 }

@@ -149,9 +149,9 @@ INLINE float rotate(const float* values, const float* gain, int padded_width, fl
       group_largest = i ? maximum(group_largest, magnitude(group[i])) : magnitude(group[i]);
     }
     largest = maximum(largest, group_largest);
-    spoilt = multiply_add(group[0], Floats{}, spoilt);  // `maximum` may drop a NaN, which fills its group
+    spoilt = multiply_add(group[0], Floats{}, spoilt);  // `maximum` may drop a NaN; this vector has them all
   }
-  return max_lanes(largest + spoilt);
+  return max_lanes(largest) + sum_lanes(spoilt);
 }
 
 // How rotated values become int8, and how those get back their size.

@@ -11,7 +11,7 @@ BEGIN_TARGET("popcnt,avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx5
 #include "avx512_shared.inl"
 #include "vnni.inl"
 
-// The groups' totals then stay in registers too. Zen unpacks the weights twice on pipes that would be idle.
+// The groups' totals then stay in registers too. Chosen on Zen 4, which has idle pipes to unpack twice on.
 template <>
 constexpr int kFourBitRows<Unsigned> = kTileRows / 2;
 
