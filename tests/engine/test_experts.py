@@ -23,8 +23,8 @@ PROMPTS = tiny.prompts(4, longest=90)
 FAMILIES = ["granite-moe", "mixtral-windowed", "qwen3-moe", "gpt-oss-odd", "deepseek-yarn"]
 
 
-def native_answers(folder, **options):
-    return tiny.answers(tiny.load_sut(folder, RULES, engine="native", **options), PROMPTS)
+def native_answers(folder, prompts=PROMPTS, **options):
+    return tiny.answers(tiny.load_sut(folder, RULES, engine="native", **options), prompts)
 
 
 def rewrite(folder, change, **settings):
@@ -60,8 +60,9 @@ def test_tokens_do_not_depend_on_batch_threads_drafts_or_a_full_cache(family, dt
 def test_lower_precisions_mostly_agree_with_float32(family, tmp_path):
     """A random model's logits are nearly level, and so are its routers'. Chance is 0.5%."""
     oracle = load_model(ModelFiles(str(tiny.save_model(tmp_path, family))), "float32")
+    prompts = tiny.prompts(32, longest=90)  # over four, luck moves int4's share by a tenth
     for dtype, least in (("bfloat16", 0.8), ("int8", 0.6), ("int4", 0.15)):
-        assert agreement(oracle, PROMPTS, native_answers(tmp_path, dtype=dtype), RULES) >= least
+        assert agreement(oracle, prompts, native_answers(tmp_path, prompts, dtype=dtype), RULES) >= least
 
 
 def test_an_expert_that_gets_no_row_and_one_that_gets_all(tmp_path):
