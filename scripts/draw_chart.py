@@ -25,7 +25,9 @@ def main() -> None:
         names = sorted(speeds, key=speeds.__getitem__)
         colours = [OURS if name.startswith("llm-sut") else PEER for name in names]
         panel.bar_label(
-            panel.barh(names, [speeds[name] for name in names], color=colours), fmt="%.0f", padding=3
+            panel.barh(names, [speeds[name] for name in names], color=colours),
+            fmt="%.3g" if max(speeds.values()) < 100 else "%.0f",
+            padding=3,
         )
         subject = f"{Path(report['model']).name}, {report['scenario']}, {report['isa']}"
         panel.set_title(f"{subject}: output tokens/s", loc="left", fontsize=11)

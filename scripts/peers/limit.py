@@ -17,7 +17,9 @@ class Peaks:
 
     @classmethod
     def measure(cls, kernels: CpuKernels) -> Peaks:
-        return cls(kernels.peak_operations(), kernels.peak_bandwidth())
+        # Twice, some seconds apart: a shared machine may give half its speed for all of one try.
+        operations, bandwidth = kernels.peak_operations(), kernels.peak_bandwidth()
+        return cls(max(operations, kernels.peak_operations()), bandwidth)
 
 
 def keys_seen(model: ModelConfig, context: float) -> float:
