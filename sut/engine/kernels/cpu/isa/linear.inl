@@ -145,6 +145,12 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
   const int steps = weight.panel_bytes / kStepBytes, tiles = divide_up(end_row - first_row, F::kRows);
   const char* weights = weight.memory.get() + weight.start(panel);
   typename F::Sum sums[F::kRows][2];
+  // The epilogue would wait for these, which takes long beside a narrow panel's few rows.
+  for (int i = channel; i < channel + kPanel; i += 16) {
+    __builtin_prefetch(weight.sums + i);
+    __builtin_prefetch(weight.scales + i);
+    __builtin_prefetch(weight.bias + i);
+  }
   // The tiles share out the prefetching of the next panel, which keeps memory busy at an even pace. A lone
   // tile is bound by memory, and does best looking only as far ahead as its rows need to hide the latency.
   Span span = {weights, weights + (tiles == 1 ? kStreamAhead * (end_row - first_row) : weight.panel_bytes)};
