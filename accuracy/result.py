@@ -36,9 +36,6 @@ class ScoredAnswer:
     why: str | None = None  # its program failed, or was not run
 
 
-Answer = ScoredAnswer  # its name in release 0.1.0
-
-
 @dataclass(frozen=True)
 class Score:
     scores: dict[str, float | int]

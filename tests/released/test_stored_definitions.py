@@ -1,5 +1,6 @@
 """The benchmark and submission files of 82d8c5a, and a submission that it left half finished."""
 
+import dataclasses
 import fnmatch
 import json
 import os
@@ -44,7 +45,9 @@ def test_a_benchmark_has_the_same_values_and_defaults(command, file):
 
 @pytest.mark.parametrize(("accuracy", "rows"), [(False, 12), (True, 8)])
 def test_a_benchmark_gives_each_mode_its_own_data(accuracy, rows):
-    found = sut.check(sut.RunOptions("benchmark.yaml", device="words_sut:FirstWords", accuracy=accuracy))
+    found = sut.check(
+        sut.RunOptions(benchmark="benchmark.yaml", device="words_sut:FirstWords", accuracy=accuracy)
+    )
     assert (found.benchmark, found.rows) == ("words", rows)
     assert_holds(found.settings, {"loadgen_model": "words-for-loadgen", "min_duration_ms": 0})
 
@@ -94,11 +97,7 @@ def test_a_submissions_values_reach_its_runs(first_run, stored):
 def test_a_submission_has_the_same_defaults(first_run):
     options = first_run("least-submission.yaml")
     assert options.round == "v6.1"
-    names = [
-        name
-        for name in INTERFACE["objects"]["sut.RunOptions"]["fields"]
-        if name not in ("benchmark", "round")
-    ]
+    names = {field.name for field in dataclasses.fields(sut.RunOptions)} - {"benchmark", "round"}
     plain = sut.RunOptions()
     assert {name: getattr(options, name) for name in names} == {name: getattr(plain, name) for name in names}
 
