@@ -15,6 +15,10 @@ import numpy as np
 DECODINGS = ("greedy", "beams", "sampling", "a repetition penalty")
 
 
+class BrokenAnswer(RuntimeError):
+    """The backend's output cannot be what was asked for."""
+
+
 @dataclass(frozen=True, slots=True)
 class Decoding:
     """How tokens are chosen. The default is greedy."""
@@ -119,7 +123,7 @@ class Request:
             self.first_token_at = time.perf_counter()
             self._listener.first_token(self)
         if self.rules.ends(self.output):
-            self.finish()
+            self._end()
         else:
             self._listener.token()
 
@@ -141,7 +145,20 @@ class Request:
         self._listener.alive()
 
     def finish(self) -> None:
-        """End the output here, if no stop rule has ended it yet."""
+        """The hardware has no more tokens for it. That is a failure, unless a stop rule has ended it."""
+        if not self.done:
+            fault = (
+                f"the answer ended after {len(self.output)} tokens of at most {self.rules.max_new_tokens}, "
+                "with no EOS or stop sequence, so it was cut short. If the backend keeps its EOS to itself, "
+                "add one of request.rules.eos."
+            )
+            self.fail(BrokenAnswer(fault))
+
+    def cancel(self) -> None:
+        """End the output here, since nobody waits for the rest."""
+        self._end()
+
+    def _end(self) -> None:
         if not self.done:
             self.done = True
             self._listener.finished(self)

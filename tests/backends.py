@@ -33,14 +33,13 @@ class Samples(Echo):
     decodings = ("greedy", "sampling")
 
 
+class InHalves(Echo):
+    dtype = "torch.float16"
+
+
 class Endless(Echo):
     def answer(self, request):
         request.extend([EOS] * request.rules.max_new_tokens)
-
-
-class CutsShort(Echo):
-    def answer(self, request):
-        request.extend([20, 21, 22])
 
 
 class NeedsACard(Echo):
@@ -81,6 +80,7 @@ class FasterAfterWarmUp(Echo):
 class OneToken(Echo):
     def answer(self, request):
         request.add(20)
+        request.cancel()  # past the harness's own check, so that LoadGen is the one to object
 
     def describe(self):
         return {"a vendor's own type": Echo}
@@ -160,6 +160,11 @@ class LosesOneAndLooksBusy(LosesOne):
 class AnswersOnlyEos(_Faulty):
     def fault(self, request):
         request.add(EOS)
+
+
+class CutsShort(_Faulty):
+    def fault(self, request):
+        request.extend([20, 21, 22])
 
 
 class AnswersNothing(_Faulty):

@@ -38,3 +38,14 @@ def test_tokens_at_once_equal_tokens_one_by_one():
 def test_a_float_is_no_token():
     with pytest.raises(TypeError):
         Request(0, np.array([1]), StopRules(4)).add(10.0)
+
+
+def test_only_a_stop_rule_or_a_cancel_may_end_an_answer():
+    whole, cancelled, short = (Request(0, np.array([1]), StopRules(4, eos=frozenset([2]))) for _ in range(3))
+    whole.extend([5, 2])
+    cancelled.cancel()
+    for request in (whole, cancelled):
+        request.finish()
+    short.extend([5, 6, 7])
+    with pytest.raises(RuntimeError, match="after 3 tokens of at most 4"):
+        short.finish()

@@ -43,7 +43,7 @@ class Backend(asyncio.Protocol):
         if isinstance(message, Tokens):
             for request_id, tokens, last in message.answers:
                 if entry := (self._open.pop if last else self._open.get)(request_id, None):
-                    entry[0].receive(tokens, last)
+                    entry[0].receive(tokens)
                     entry[1].set()
         elif isinstance(message, RequestFailed):
             self._fail(message.request_id, ApiError(f"The backend failed: {message.error.cause}", status=500))

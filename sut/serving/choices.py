@@ -22,7 +22,6 @@ class Choice:
         self.finish_reason: str | None = None
         self.error: ApiError | None = None
         self._unread: list[int] = []
-        self._ended = False
         self._vocab_size, self._asked = vocabulary.size, asked
         self._text = TextStream(vocabulary, asked.skip_special_tokens)
         self._stops = StopStrings(asked.stop, asked.include_stop_str_in_output) if asked.stop else None
@@ -31,9 +30,8 @@ class Choice:
         if asked.include_stop_str_in_output:
             self._unspoken.clear()
 
-    def receive(self, tokens: list[int], last: bool) -> None:
+    def receive(self, tokens: list[int]) -> None:
         self._unread += tokens
-        self._ended = last
 
     def read(self) -> Iterator[tuple[str, list[int]]]:
         """Each new token's text, with that token. `finish_reason` is set before the last is given."""
@@ -56,15 +54,8 @@ class Choice:
                 self._end(piece, "stop" if stopped or len(output) < rules.max_new_tokens else "length"),
                 [token],
             )
-        if self.finish_reason:
-            return
-        if self.error:
+        if self.error and not self.finish_reason:
             raise self.error
-        if self._ended:  # by the SUT, which may keep its EOS to itself
-            least = rules.max_new_tokens if self._asked.ignore_eos else rules.min_new_tokens
-            if len(output) < least:
-                raise _broken(f"ended its answer after {len(output)} tokens, and at least {least} were due")
-            yield self._end("", "stop"), []
 
     def _until_stop(self, piece: str) -> str:
         if not (self._stops and piece):

@@ -14,7 +14,7 @@ from sut.engine.weights.compression import states_pruning
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons, invalid_reasons
 from sut.harness.runs.checking import Inputs
-from sut.harness.runs.division import CUT_SHORT, DRAFT_STEPS, FREE_IN_OPEN, TEXT_ONLY, forbidden_in_closed
+from sut.harness.runs.division import DRAFT_STEPS, FREE_IN_OPEN, TEXT_ONLY, forbidden_in_closed
 from sut.harness.workloads.benchmark import Benchmark
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
@@ -153,8 +153,6 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
                 "Change or remove its `target_qps:`. " if result.scenario in definition.target_qps else ""
             )
             yield f"{title} is INVALID. {' '.join(reasons)} {target}{again}"
-    if CUT_SHORT in result.division_reasons:
-        yield f"In {title.lower()} the backend cut answers short, so its figures are false. {again}"
     if result.declarations.unknown:
         yield f"{title} declares nothing, since its SUT's describe() failed. {again}"
     if result.declarations.kv_reuse:

@@ -218,8 +218,8 @@ def test_a_request_that_is_ended_from_outside_frees_its_pages_at_the_next_step()
     running, queued, last = (Request(row, np.ones(9, int), StopRules(4)) for row in range(3))
     inbox = Inbox.holding([running, queued, last])
     scheduler.advance(scheduler.schedule(inbox, 6))
-    running.finish()
-    queued.finish()
+    running.cancel()
+    queued.cancel()
     assert [sequence.request for sequence, _ in scheduler.schedule(inbox, 6)] == [last]
     assert scheduler.pages.free == 5
 

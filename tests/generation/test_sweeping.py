@@ -163,11 +163,11 @@ def test_a_failed_curve_has_no_figure(sweep, backend, cause):
     assert cause in Path(outcome.out, "sweep.html").read_text()
 
 
-def test_short_and_unstreamed_answers_are_pointed_out(sweep, tiny_dataset):
+def test_unstreamed_answers_are_pointed_out(sweep, tiny_dataset):
     given = {"input_tokens": None, "dataset": tiny_dataset, "concurrency": [1], "min_duration": 0.05}
-    outcome = sweep("tests.backends:CutsShort", **given)
+    outcome = sweep("tests.backends:Echo", output_tokens=None, **given)
     assert outcome.points[0].tokens_per_second_per_user is None
-    assert re.search("answers early.*in one piece", " ".join(outcome.answer.notes))
+    assert "in one piece" in " ".join(outcome.answer.notes)
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,8 @@ def test_a_batch_that_ends_as_one_is_followed_by_a_whole_batch():
     async def generate(batch):
         sizes.append(len(batch))
         await asyncio.sleep(0)
+        for request in batch:
+            request.extend([5, 6])
 
     assert all(request.done for request in serve(generate, 200, 64))
     assert sizes == [64, 64, 64, 8]

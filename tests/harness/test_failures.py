@@ -41,6 +41,7 @@ def rows_before_the_fatal_one(dataset):
         ("HoldsTheGil", "Server", "silent for 1 s"),
         ("LosesOne", "Offline", "silent for 1 s"),
         ("AnswersOnlyEos", "SingleStream", "the minimum is 1"),
+        ("CutsShort", "Server", "after 3 tokens of at most"),
         ("AnswersNothing", "Offline", "ended after 0 tokens"),
         ("AnswersOutsideTheVocabulary", "Server", "outside the vocabulary"),
     ],

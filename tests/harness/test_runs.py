@@ -116,7 +116,6 @@ def test_an_error_in_the_detail_log_is_no_valid_run(run):
     assert "Result is : VALID" in Path(result.out, "mlperf_log_summary.txt").read_text()
     assert (result.status, result.tokens_per_second) == ("invalid", None)
     assert "Number of tokens" in result.reasons[0]
-    assert "ended 1 of 1 answers before any EOS" in result.notes[0]
     assert result.backend == {"a vendor's own type": "<class 'tests.backends.Echo'>"}
 
 

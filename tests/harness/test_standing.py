@@ -31,12 +31,12 @@ MIXTRAL = load_benchmark("mixtral-8x7b")
 
 @pytest.fixture
 def judged(tiny_llama, tiny_dataset, tmp_path):
-    def judged(layers=3, backend=None, cut_short=0, status="valid", **given):
+    def judged(layers=3, backend=None, status="valid", **given):
         (benchmark := tmp_path / "mine.yaml").write_text(OFFICIAL % layers)
         options = sut.RunOptions(benchmark=benchmark, model=tiny_llama, dataset=tiny_dataset, **given)
         named = {"benchmark": "mine", "mode": "performance", "device": "cpu", "out": "", "started": ""}
         result = sut.RunResult(**named, scenario=options.scenario, status=status, backend=backend or {})
-        judge_division(result, options, Inputs.load(options, sut.Watcher()), cut_short)
+        judge_division(result, options, Inputs.load(options, sut.Watcher()))
         return result
 
     return judged
@@ -52,7 +52,6 @@ def judged(tiny_llama, tiny_dataset, tmp_path):
         ({"layers": 32}, "open", "num_hidden_layers is 3, and not 32"),
         ({"backend": {"pruned": True}}, "open", "forbids pruning"),
         ({"scenario": "Server"}, "open", "no Server in the closed division"),
-        ({"cut_short": 1}, None, "cut answers short"),
         ({"status": "invalid"}, None, "not VALID"),
         ({"backend": {"kv_reuse": True}}, None, "KV was reused"),
         ({"max_new_tokens": 19}, None, "--max-new-tokens"),
@@ -69,22 +68,17 @@ def test_the_division_that_a_result_could_enter(judged, given, division, reason)
     assert [reason in why for why in result.division_reasons] == ([True] if reason else [])
 
 
-def test_a_run_whose_answers_are_cut_short_says_that_it_enters_no_division(run, tmp_path):
-    (benchmark := tmp_path / "mine.yaml").write_text(OFFICIAL % 3)
-    result = run("CutsShort", benchmark=benchmark, accuracy=True)
-    assert (result.status, result.submittable, result.division) == ("valid", False, None)
-    assert "cut answers short" in run_summary(result)
-    assert "cut answers short" in (tmp_path / "out/report.html").read_text()
-
-
-def test_a_run_on_ones_own_data_has_its_name_and_notes_an_ignored_dtype(run, tmp_path):
-    result = run("Echo", samples=2, dtype="int8")
+def test_a_run_on_ones_own_data_has_its_name(run, tmp_path):
+    result = run("Echo", samples=2)
     assert run_summary(result).startswith("TRIAL: rows.json, Offline")
     assert "rows.json, Offline, performance</h1>" in (tmp_path / "out/report.html").read_text()
     assert result.benchmark == "demo"
-    assert result.notes == [
-        "--dtype int8 seems to be ignored: tests.backends:Echo does not say its precision."
-    ]
+
+
+@pytest.mark.parametrize(("backend", "cause"), [("Echo", "does not say"), ("InHalves", "float16, not int8")])
+def test_a_backend_that_does_not_run_the_precision_asked_for_is_refused(run, backend, cause):
+    with pytest.raises(sut.InputError, match=cause):
+        run(backend, samples=2, dtype="int8")
 
 
 def test_the_references_mixtral_command_is_told_which_flag_it_lacks(tiny_llama, tiny_dataset, tmp_path):

@@ -115,7 +115,7 @@ def test_a_kill_at_any_stage_costs_no_finished_run(definition, tiny_llama, tmp_p
             "refused",
             "uses ngram",
         ),
-        ({"hardware": {"device": "tests.backends:CutsShort"}}, "refused", "cut answers short"),
+        ({"hardware": {"device": "tests.backends:CutsShort"}}, "failed", "cut short"),
         ({"hardware": {"device": "tests.backends:Raises"}}, "failed", "fell off the bus"),
     ],
 )

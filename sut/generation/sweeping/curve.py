@@ -27,7 +27,7 @@ WHOLE_ANSWERS = "The backend gives each answer in one piece, so its TTFT is the 
 def measure_curve(session: Session) -> None:
     options, result, reporter = cast(SweepOptions, session.options), session.result, session.reporter
     session.claim_folder()
-    prompts, points, cut_short, start = endless_prompts(session), list[Point](), 0, time.perf_counter()
+    prompts, points, start = endless_prompts(session), list[Point](), time.perf_counter()
     with Path(result.out, POINTS_FILE).open("w", buffering=1) as lines:  # a failure loses no line
         for count in options.concurrency or chosen_concurrencies(points, options):
             reporter.enter(Phase.RUNNING, f"Holding concurrency {count:,}")
@@ -39,14 +39,8 @@ def measure_curve(session: Session) -> None:
                 f"Concurrency {count:,}: {figure(point.tokens_per_second)} tokens/s, with p99 TTFT "
                 f"{figure(point.ttft_p99_ms)} ms and TPOT {figure(point.tpot_p99_ms)} ms."
             )
-            cut_short += users.cut_short
             for answer in users.answers:
                 result.add_sample(answer.input_tokens, answer.output_tokens)
-    if cut_short:
-        reporter.notice(
-            f"The backend ended {cut_short:,} of {result.samples:,} answers early, so the figures are those "
-            "of shorter answers than were asked for."
-        )
     if not all(point.tokens_per_second_per_user for point in points):
         reporter.notice(WHOLE_ANSWERS)
     session.conclude_trial(time.perf_counter() - start)

@@ -54,7 +54,6 @@ class Users:
         self._session, self._prompts, self._count = session, prompts, count
         self._least, self._most = durations
         self.answers: list[Answered] = []
-        self.cut_short = 0
         self._sending, self._opening = True, count
         self._start = self._burst_end = time.perf_counter()
         self._last_mark: Mark | None = None
@@ -82,7 +81,6 @@ class Users:
                 query.issued_at, query.finished_at, ttft_ms, tpot_ms, len(query.prompt), len(query.output)
             )
         )
-        self.cut_short += not query.rules.ends(query.output)
         if not self._sending:
             return
         row, prompt = next(self._prompts)

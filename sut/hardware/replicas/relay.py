@@ -106,7 +106,7 @@ class RemoteInbox(Inbox):
         if isinstance(message, Cancel):
             if request := self._relay.find(message.request_id):
                 self.withdraw(request)
-                request.finish()
+                request.cancel()
             return
         with self._changed:
             if isinstance(message, Grant):

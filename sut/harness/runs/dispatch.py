@@ -27,11 +27,7 @@ from sut.processes.messages import Failed
 from sut.processes.streams import print_error
 from sut.records.result import REQUESTS_FILE
 from sut.records.samples import RequestRecord
-from sut.request import Inbox, Listener, Request, StopRules
-
-
-class BrokenAnswer(RuntimeError):
-    """The backend's output cannot be what the benchmark asked for."""
+from sut.request import BrokenAnswer, Inbox, Listener, Request, StopRules
 
 
 class Query(Request):
@@ -57,7 +53,6 @@ class Totals:
     samples: int
     input_tokens: int
     output_tokens: int
-    cut_short: int  # answers that no stop rule ended
 
 
 class Dispatcher(Listener):
@@ -74,7 +69,7 @@ class Dispatcher(Listener):
         self._pass_rows = len(workload.dataset)
         self._reports_first_tokens = False
         self._log: TextIO | None = None
-        self._cut_short, self._start = 0, 0.0
+        self._start = 0.0
         self._closing = False
         # Hears of each answer outside LoadGen, on the backend's thread, and may `send` more.
         self.on_answer: Callable[[Query], None] | None = None
@@ -120,7 +115,7 @@ class Dispatcher(Listener):
         rows = len(self._workload.dataset)
         self._pass_rows = settings.loaded_rows(rows)
         self._reports_first_tokens = settings.token_latencies and settings.scenario != "Offline"
-        self._cut_short, self._start = 0, time.perf_counter()
+        self._start = time.perf_counter()
         self._counters[TEST_TOTALS] = array("q", [0, 0, 0])
         logs = loadgen.LogSettings()
         logs.enable_trace = False
@@ -138,8 +133,7 @@ class Dispatcher(Listener):
         loadgen.DestroyQSL(qsl)
         loadgen.DestroySUT(sut)
         require_whole_logs(out)
-        samples, input_tokens, output_tokens = self._counters[TEST_TOTALS]
-        return Totals(samples, input_tokens, output_tokens, self._cut_short)
+        return Totals(*self._counters[TEST_TOTALS])
 
     def _issue(self, samples: Sequence[Any]) -> None:
         try:
@@ -190,7 +184,7 @@ class Dispatcher(Listener):
             elif not (request.done or request in self._in_flight):
                 self._cancelled.add(request)  # until it is taken, it must still count as waiting
                 return
-        request.finish()
+        request.cancel()
 
     def _post(self) -> None:
         oldest = next(iter(self._in_flight), None) or self._inbox.peek()
@@ -205,7 +199,7 @@ class Dispatcher(Listener):
             self._post()
         if request in self._cancelled:
             self._cancelled.remove(request)
-            request.finish()
+            request.cancel()
 
     def alive(self) -> None:
         self._counters[Counter.ACTIVITY] += 1
@@ -264,7 +258,6 @@ class Dispatcher(Listener):
 
     def _record(self, query: Query) -> None:
         count = len(query.output)
-        self._cut_short += not query.rules.ends(query.output)
         record = RequestRecord(
             qsl_idx=query.index,
             input_tokens=len(query.prompt),

@@ -10,24 +10,22 @@ from sut.options import RunOptions
 from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 
-CUT_SHORT = "The backend cut answers short."
 TEXT_ONLY = "The server gave text, so the answers' token ids and counts are not known to be the model's."
 DRAFT_STEPS = 3  # speculative-num-steps, wherever the rules allow speculation
 FREE_IN_OPEN = ("sample_concatenate_permutation",)  # of LoadGen's settings
 
 
-def judge_division(result: RunResult, options: RunOptions, inputs: Inputs, cut_short: int) -> None:
-    """`cut_short` counts the answers that the backend ended before any stop rule did."""
+def judge_division(result: RunResult, options: RunOptions, inputs: Inputs) -> None:
     if not inputs.benchmark.official:
         return
-    barred = list(_bars_to_both(result, options, inputs, cut_short))
+    barred = list(_bars_to_both(result, options, inputs))
     not_closed = list(_bars_to_closed(result, inputs))
     result.division = None if barred else "open" if not_closed else "closed"
     result.division_reasons = barred + not_closed
     result.submittable = result.division == "closed"
 
 
-def _bars_to_both(result: RunResult, options: RunOptions, inputs: Inputs, cut_short: int) -> Iterator[str]:
+def _bars_to_both(result: RunResult, options: RunOptions, inputs: Inputs) -> Iterator[str]:
     benchmark, settings, workload = inputs.benchmark, inputs.settings, inputs.workload
     if result.status != "valid":
         yield "It is a trial." if result.status == "trial" else "It is not VALID."
@@ -55,8 +53,6 @@ def _bars_to_both(result: RunResult, options: RunOptions, inputs: Inputs, cut_sh
     for name in settings.deviations:
         if name not in FREE_IN_OPEN:
             yield f"{name} is not as the benchmark prescribes."
-    if cut_short:
-        yield CUT_SHORT
     if result.declarations.kv_reuse:
         yield "KV was reused across samples."
     if result.declarations.text_only:

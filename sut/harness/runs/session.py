@@ -9,10 +9,10 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from qsl import InputError
 from sut import host
 from sut.hardware import SUT, CpuSUT, CudaSUT, choose_sut
 from sut.hardware.coroutines import complete
-from sut.hardware.engines import EngineSUT
 from sut.hardware.facts import facts_of
 from sut.hardware.loaded_code import ImportWatch
 from sut.hardware.replicas.placement import ResourceRequest
@@ -28,7 +28,7 @@ from sut.harness.supervision.counters import Counter
 from sut.harness.supervision.messages import Fail, Phase, Reporter
 from sut.harness.workloads import traffic
 from sut.options import RunOptions
-from sut.options.run import SHORT_DTYPES
+from sut.options.run import DTYPES, SHORT_DTYPES
 from sut.progress import Watcher
 from sut.records.result import RunResult, claim_folder
 from sut.wording import figure, in_full
@@ -92,8 +92,7 @@ class Session:
         result.load_seconds = round(time.perf_counter() - start, 3)
         result.engine, result.dtype = str(self._sut.engine), str(self._sut.dtype)
         logger.debug("Loaded %s in %s, in %g s.", result.engine, result.dtype, result.load_seconds)
-        if not issubclass(sut_class, EngineSUT):  # which says for itself when it falls back
-            self._note_ignored_dtype()
+        self._require_dtype()
         # Latency counts from LoadGen's schedule, so its thread must not wait on a collection or for the GIL.
         gc.freeze()
         sys.setswitchinterval(0.0005)
@@ -106,12 +105,19 @@ class Session:
         """Those that a request may ask for, now that the SUT is loaded."""
         return tuple(self._sut.decodings)
 
-    def _note_ignored_dtype(self) -> None:
+    def _require_dtype(self) -> None:
+        """A vendor's own name for a precision, such as w8a8, gainsays nothing."""
         asked, device = self.options.dtype, self.result.device
         ran = str(self.result.dtype).lower().removeprefix("torch.")
-        if asked not in ("auto", SHORT_DTYPES.get(ran, ran)):
-            says = "does not say its precision" if ran == SUT.dtype else f"says that it runs in {ran}"
-            self.reporter.notice(f"--dtype {asked} seems to be ignored: {device} {says}.")
+        if asked in ("auto", ran := SHORT_DTYPES.get(ran, ran)):
+            return
+        if ran in DTYPES:
+            raise InputError(f"{device} runs in {ran}, not {asked}. Give --dtype {ran}, or leave it out.")
+        if ran == SUT.dtype:
+            raise InputError(
+                f"{device} does not say its precision, so nothing shows that it follows --dtype {asked}. "
+                "Leave that out, or have the class set `self.dtype` to what it runs."
+            )
 
     def _waiting(self) -> int:
         counters = self.reporter.counters
@@ -177,12 +183,6 @@ class Session:
         result.seconds = round(time.perf_counter() - start, 3)
         result.samples = totals.samples
         result.input_tokens, result.output_tokens = totals.input_tokens, totals.output_tokens
-        self._cut_short = totals.cut_short
-        if totals.cut_short:
-            self.reporter.notice(
-                f"The backend ended {totals.cut_short} of {totals.samples} answers before any EOS, stop "
-                "sequence or the maximum. If it cuts answers short, the figures are not the benchmark's."
-            )
         return DetailLog.read(Path(result.out))
 
     def close(self) -> None:
@@ -228,13 +228,13 @@ class Session:
             result.samples_per_second, result.latency_ms = log.samples_per_second, log.latency_ms
         result.status = "invalid" if reasons else "trial" if trial else "valid"
         result.reasons = reasons
-        judge_division(result, options, self.inputs, self._cut_short)
+        judge_division(result, options, self.inputs)
 
     def _keep_unscored(self, reasons: list[str]) -> None:
         """Programs can run for an hour. Whatever ends that must not make the answers look lost."""
         result = self.result
         result.status = "invalid"
         result.reasons = [*reasons, "Scoring did not finish. `sut score` on this folder goes on with it."]
-        judge_division(result, self.options, self.inputs, self._cut_short)
+        judge_division(result, self.options, self.inputs)
         result.save()
         self.reporter.send_result()

@@ -207,7 +207,7 @@ def test_the_servers_word_on_its_precision_stands(start, load, server, asked, dt
 def test_a_request_that_is_given_up_is_hung_up_on(start, load):
     class Impatient(Listener):
         def first_token(self, request):
-            request.finish()
+            request.cancel()
 
     sut = load(server := start(Vllm()), rules=StopRules(200))
     server.pause = 0.02  # the rest would take 4 s
