@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from accuracy.rouge import rouge1, stems
+from accuracy.stats import standard_error, student_t
 
 _FEWEST_PAIRS = 30  # with fewer, a weak model's real answers would often look unrelated
 _MOST_PAIRS = 512
-_STANDARD_ERRORS = 2
 
 
 def unrelated_warning(pairs: list[tuple[str, str]]) -> str | None:
@@ -25,7 +25,7 @@ def unrelated_warning(pairs: list[tuple[str, str]]) -> str | None:
         return None
     own_scores, other_scores = 100 * np.array(scores).T
     gains = own_scores - other_scores
-    if gains.mean() > _STANDARD_ERRORS * gains.std(ddof=1) / np.sqrt(len(gains)):
+    if gains.mean() > student_t(len(gains) - 1) * standard_error(gains):
         return None
     return (
         "The answers match their own references hardly better than other rows' "

@@ -11,8 +11,8 @@ import numpy as np
 
 from accuracy.graders import Grader, grader_named
 from accuracy.grading import Grade
-from accuracy.intervals import interval
 from accuracy.scheme import Scheme
+from accuracy.stats import score_interval
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def totals(rows: list[Row], entries: int, scheme: Scheme) -> Totals:
         own = [row for row in among if metric in row.grade.figures]
         figures = [row.grade.figures[metric] * row.grader.scale for row in own]
         scores[name] = _rounded(_mean(among, metric, repeats), decimals)
-        if ends := interval(figures, [1 / repeats.get(row.kind.lower(), 1) for row in own]):
+        if ends := score_interval(figures, [1 / repeats.get(row.kind.lower(), 1) for row in own]):
             intervals[name] = ends
 
     for metric in scheme.graded_metrics:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from accuracy.intervals import student_t
+from accuracy.stats import student_t
 from sut.comparison.outcome import AnswerChanges, ChangedAnswer, PairedScore
 from sut.comparison.sides import DifferentWork, Side
 from sut.records.samples import AnswerRecord

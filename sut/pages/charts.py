@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from accuracy.stats import percentile
 from sut.pages.folder import Requests, Run
 from sut.pages.plot import Axis, Chart, Dot, Rule, Series
 from sut.records.tuning import outcome_of
@@ -34,7 +35,7 @@ def _distribution(runs: Sequence[Run], name: str) -> Chart | None:
         return None
     limits = {colour: limit for colour in columns if (limit := runs[colour].limit_ms(name))}
     # The axis leaves out the fastest 1% of samples, which would stretch it. They count in its first bin.
-    ends = [end for column in columns.values() for end in np.percentile(column, [1, 100])]
+    ends = [end for column in columns.values() for end in (percentile(column, 1), column.max())]
     x = Axis.spanning("ms", [*ends, *limits.values()])
     edges, series, captions = x.edges(LATENCY_BINS), [], []
     for colour, column in columns.items():

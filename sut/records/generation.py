@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from accuracy.stats import percentile
 from sut.records.result import RunResult
 from sut.records.storage import json_text, read_json, write_whole
 
@@ -51,7 +52,7 @@ class Spread:
         if not (known := [value for value in values if value is not None]):
             return None
         deviation = np.std(known, ddof=1) if len(known) > 1 else 0
-        return cls(*map(float, (np.mean(known), np.median(known), deviation, np.percentile(known, 99))))
+        return cls(*map(float, (np.mean(known), np.median(known), deviation, percentile(known, 99))))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import pytest
 
 import sut
 from accuracy import Scheme, matching, score_log
-from accuracy.intervals import interval
 from accuracy.readiness import unreadable_references
+from accuracy.stats import score_interval
 from qsl import InputError
 from sut.cli import main
 from tests import tiny
@@ -139,4 +139,4 @@ def test_what_ones_own_grader_gives_is_checked(write_log, tokenizer, tmp_path, m
     ],
 )
 def test_an_interval(scores, weight, expected):
-    assert interval(scores, [weight] * len(scores)) == (expected and pytest.approx(expected, abs=0.05))
+    assert score_interval(scores, [weight] * len(scores)) == (expected and pytest.approx(expected, abs=0.05))

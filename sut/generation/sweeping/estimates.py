@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from accuracy.intervals import student_t
+from accuracy.stats import student_t
 from sut.records.sweep import Interval
 
 TOLERANCE = 0.05  # of a steady throughput: its interval's half width, and the gap between its halves

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-import math
+
+from accuracy.stats import binomial_cdf
 
 DOUBT = 0.01
 
@@ -11,16 +12,7 @@ DOUBT = 0.01
 def passes(queries: int, late: int, percentile: float) -> bool:
     """Whether a system that only just meets the percentile would rarely have as few late queries."""
     share = 1 - percentile
-    if late >= queries * share:
-        return False
-    ways = math.lgamma(queries + 1) - math.lgamma(late + 1) - math.lgamma(queries - late + 1)
-    total = term = math.exp(ways + late * math.log(share) + (queries - late) * math.log(percentile))
-    for count in range(late, 0, -1):  # the binomial distribution's lower tail, whose terms soon vanish
-        term *= count * percentile / ((queries - count + 1) * share)
-        total += term
-        if term <= 1e-12 * total:
-            break
-    return total < DOUBT
+    return late < queries * share and binomial_cdf(late, queries, share) < DOUBT
 
 
 def fewest_queries(late: int, percentile: float) -> int:
