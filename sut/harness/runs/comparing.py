@@ -20,7 +20,7 @@ from sut.comparison.parts import side_of, side_of_lists
 from sut.comparison.sides import Side, by_row, limits_text, names_of
 from sut.harness.logs.explain import explain, read_logs
 from sut.harness.logs.files import find_logs
-from sut.harness.runs.scoring import score
+from sut.harness.runs.scoring import benchmark_of, score
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.progress import Watcher
 from sut.records.generation import BENCH_FILE
@@ -70,7 +70,7 @@ def compare(
 
 
 def _scorer_of(ours: RunResult, scorer: Callable[..., Score]) -> Callable[[Path], Score]:
-    benchmark, dataset = ours.options.get("benchmark") or ours.benchmark, ours.dataset.get("path")
+    benchmark, dataset = benchmark_of(ours), ours.dataset.get("path")
     if load_benchmark(benchmark).for_mode(accuracy=True).scoring.runs_programs:
         raise InputError("that runs the programs in its answers. To do so, give --benchmark and --dataset.")
     return partial(scorer, benchmark=benchmark, dataset=dataset, model=ours.model, revision=ours.revision)

@@ -11,6 +11,7 @@ from pathlib import Path
 import platformdirs
 
 from accuracy import Score, score_log
+from accuracy.graders import OWN
 from accuracy.log import LOG_NAME
 from qsl import InputError, load_answer_key
 from qsl.files import sha256_of, user_path
@@ -58,7 +59,7 @@ def score(
     with contextlib.suppress(InputError):  # another SUT's log has no result.json of ours beside it
         own_run = RunResult.load(log if log.is_dir() else log.parent)
     if own_run:
-        benchmark = benchmark or own_run.options.get("benchmark")
+        benchmark = benchmark or benchmark_of(own_run, dataset)
         revision = revision or (own_run.revision if model in (None, own_run.model) else None)
         model, dataset = model or own_run.model, dataset or own_run.dataset.get("path")
         livecodebench = livecodebench or own_run.options.get("livecodebench")
@@ -107,6 +108,20 @@ def score(
         )
         return replace(scored, warnings=[warning, *scored.warnings], passed=scored.passed and False)
     return scored
+
+
+def benchmark_of(run: RunResult, dataset: Path | str | None = None) -> str:
+    """The folder may be another's, so what its result.json names is used only if that runs no code."""
+    name = run.options.get("benchmark") or run.benchmark
+    definition = load_benchmark(name).for_mode(accuracy=True)
+    if own := next(filter(OWN.fullmatch, definition.scoring.graders.values()), None):
+        raise InputError(
+            f"The run's benchmark has the grader {own}, which is Python code that would run as you. "
+            f"If you trust it, add --benchmark {shlex.quote(name)}."
+        )
+    if not (dataset or run.dataset.get("path")):  # making the demo's would run the model's chat template
+        raise InputError("The run's result.json names no dataset. Give --dataset.")
+    return name
 
 
 def score_workload(folder: Path, inputs: Inputs, options: RunOptions, watcher: Watcher) -> Score:
