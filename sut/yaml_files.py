@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from qsl import InputError
 from qsl.files import MAX_SETTINGS_BYTES, read_text, reading
+from sut.redaction import remember
 
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
@@ -67,7 +68,8 @@ def read_yaml(path: Path, schema: type[Schema], kind: str) -> Schema:
             root = loader.get_single_node()
             if not isinstance(root, yaml.MappingNode):
                 raise InputError(f"{path} is no valid {kind}: the file must hold `key: value` lines.")
-            return schema.model_validate(loader.construct_document(root))
+            remember(content := loader.construct_document(root))
+            return schema.model_validate(content)
         except yaml.MarkedYAMLError as error:
             parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
             causes = (f"line {mark.line + 1}: {cause}" if mark else cause for cause, mark in parts if cause)

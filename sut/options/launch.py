@@ -11,7 +11,6 @@ PORT = "{port}"
 SERVER_ENGINES = ("vllm", "sglang", "llama.cpp")
 _SHELLS_OWN = re.compile(r"\|\|?|&&?|;|<|\d?>.*|&>.*")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*=")
-_SECRET = re.compile(r"(--([\w-]*api[-_]key|hf[-_]token)|-hft)(=|$)|\w*(_TOKEN|API_KEY|SECRET|PASSWORD)=")
 
 
 def split_command(text: str | None, flag: str) -> list[str]:
@@ -23,11 +22,6 @@ def split_command(text: str | None, flag: str) -> list[str]:
     for word in words:
         if _SHELLS_OWN.fullmatch(word):
             raise InputError(f"{flag} is given to no shell, so {word} has no meaning. Put it in a script.")
-        if secret := next(filter(None, map(_SECRET.match, word.split())), None):
-            raise InputError(
-                f"{flag} takes no {secret[0].rstrip('=')}, because results record the command. "
-                "Set the secret in the environment, which the server inherits."
-            )
     return [os.path.expanduser(word) if word.startswith("~/") else word for word in words]  # noqa: PTH111
 
 

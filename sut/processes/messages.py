@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from qsl import InputError
 from sut.progress import Watcher
+from sut.redaction import redact_output
 
 LOGGERS = ("sut", "qsl", "accuracy")  # ours. A child relays their records, and those of the loggers below
 
@@ -36,4 +37,4 @@ class Failed(NamedTuple):
     def of(cls, error: BaseException) -> Failed:
         refusal = isinstance(error, InputError)
         cause = str(error) if refusal else f"{type(error).__name__}: {error}"
-        return cls(cause, "".join(traceback.format_exception(error)), refusal)
+        return cls(redact_output(cause), redact_output("".join(traceback.format_exception(error))), refusal)

@@ -11,16 +11,17 @@ from typing import Any, TypeVar
 
 from qsl import InputError
 from qsl.files import open_bytes, read_text, reading
+from sut.redaction import redact, redact_record
 
 Record = TypeVar("Record")
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A full disk, or a process killed meanwhile, leaves the file as it was."""
-    unfinished = path.with_name(f"{path.name}.part")
+    """A full disk, or a process killed meanwhile, leaves the file as it was. Secrets are left out."""
+    unfinished = path.with_name(f".{path.name}.sut-part")
     try:
         # A model may write half a surrogate pair, which UTF-8 cannot hold.
-        unfinished.write_text(text, encoding="utf-8", errors="replace")
+        unfinished.write_text(redact(text), encoding="utf-8", errors="replace")
         unfinished.replace(path)
     except OSError as error:
         unfinished.unlink(missing_ok=True)
@@ -35,11 +36,11 @@ def plain(value: Any) -> Any:
 
 
 def json_text(record: Any) -> str:
-    return json.dumps(plain(record), indent=2)
+    return json.dumps(redact_record(plain(record)), indent=2)
 
 
 def json_line(record: Any) -> str:
-    return json.dumps(plain(record)) + "\n"
+    return json.dumps(redact_record(plain(record))) + "\n"
 
 
 def read_json(path: Path, schema: type[Record], file_format: int | None = None) -> Record:

@@ -20,6 +20,7 @@ from sut.hardware.endpoint.protocols import ServerFailure
 from sut.host import cause_of_death
 from sut.options.launch import PORT, split_variables
 from sut.processes.programs import KeptProgram
+from sut.redaction import redact
 
 POLL_SECONDS = 0.1
 DYING_SECONDS = 2  # a server's connections close before its process has ended
@@ -44,7 +45,7 @@ class LaunchedServer:
         self._setup, self._credentials = setup, credentials
         check_command(setup)
         words, port = server_command(setup), _free_port()
-        self.command = credentials.hide(shlex.join(words))  # with {port}, so that it is the same in each run
+        self.command = redact(shlex.join(words))  # with {port}, so that it is the same in each run
         self.urls = list(dict.fromkeys(map(base_url, setup.options.endpoint))) or [f"http://{HOST}:{port}"]
         if taken := asyncio.run(self._listening()):
             raise InputError(

@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 
 from sut.hardware.endpoint.access import Credentials
 from sut.hardware.endpoint.protocols import Json, ServerFailure, WrongProtocol
+from sut.redaction import redact_output
 
 # Servers close a connection that idles for 5 s, and a request sent at that moment would be lost.
 IDLE_SECONDS = 2
@@ -97,7 +98,7 @@ class Link:
             raise ServerFailure(f"{self.url}, asked for {subject}, {self.quote(error)}") from None
 
     def quote(self, error: Exception) -> str:
-        return " ".join(self.credentials.hide(_cause(error)).split())[:MOST_QUOTED]
+        return " ".join(redact_output(_cause(error)).split())[:MOST_QUOTED]
 
 
 def _cause(error: Exception) -> str:

@@ -23,6 +23,7 @@ from sut.hardware.endpoint.protocols import (
 )
 from sut.hardware.endpoint.protocols.base import MODEL_CARD, SERVERS_LOG
 from sut.hardware.endpoint.server import Server
+from sut.redaction import redact_output
 from sut.request import Request
 
 PROBE_WORDS = 64
@@ -114,7 +115,7 @@ class Preflight:
             return next(iter(cards.values()))
         if card := cards.get(name or self._setup.options.model or self._setup.model.name):
             return card
-        listed = self._link.credentials.hide(", ".join(map(str, cards)))
+        listed = redact_output(", ".join(map(str, cards)))
         fault = f"has no model {name}" if name else "has several models"
         raise InputError(f"{self._link.url} {fault}. Give one of these as --api-model-name: {listed}.")
 

@@ -15,6 +15,7 @@ from sut.hardware.endpoint.answer import AnswerBuilder
 from sut.hardware.endpoint.link import Link
 from sut.hardware.endpoint.protocols import Facts, Json, Protocol, ServerFailure, Speculation, WrongProtocol
 from sut.hardware.endpoint.text_answer import TextAnswerBuilder
+from sut.redaction import redact_output
 from sut.request import Request
 
 LOOK_SECONDS = 1.0
@@ -112,7 +113,7 @@ class Server:
                         link.heard_at = time.monotonic()
 
     def quoted(self, said: object) -> str | None:
-        return None if said is None else self.link.credentials.hide(str(said))
+        return None if said is None else redact_output(str(said))
 
     def describe(self) -> dict[str, Any]:
         facts = self.facts

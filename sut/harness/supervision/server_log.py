@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from sut.hardware.endpoint.access import Credentials
 from sut.processes.streams import inert
 from sut.records.result import SERVER_LOG_FILE
+from sut.redaction import redact_file, redact_output
 
 LAST_LINES, FIRST_ERRORS, LINE_CHARACTERS = 15, 3, 300
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
@@ -17,10 +17,9 @@ _ERROR = re.compile(r"\b\w+(Error|Exception): |\berror: ")
 
 
 def _lines(log: Path) -> Iterator[str]:
-    credentials = Credentials.from_environment()
     with log.open(errors="replace") as file:
         for line in file:
-            yield credentials.hide(_COLOURS.sub("", line))
+            yield _COLOURS.sub("", line)
 
 
 def end_of(log: Path) -> str:
@@ -28,17 +27,19 @@ def end_of(log: Path) -> str:
     errors: list[str] = []
     last: deque[str] = deque(maxlen=LAST_LINES)
     for whole in _lines(log):
-        if line := inert(whole.rstrip()[:LINE_CHARACTERS]):
+        if line := whole.rstrip():
             last.append(line)
             if len(errors) < FIRST_ERRORS and _ERROR.search(line) and "WARNING" not in line:
                 errors.append(line)
     if not last:
         return "The server's log is empty."
     earlier = [line for line in errors if line not in last]
-    return "\n".join(["The server's log ends:", *earlier, *["..."] * bool(earlier), *last])
+    shown = redact_output("\n".join(["The server's log ends:", *earlier, *["..."] * bool(earlier), *last]))
+    return "\n".join(inert(line[:LINE_CHARACTERS]) for line in shown.split("\n"))
 
 
 def move_into(log: Path, folder: Path) -> None:
+    redact_file(log)
     with (folder / SERVER_LOG_FILE).open("w") as kept:
         kept.writelines(_lines(log))
     log.unlink()

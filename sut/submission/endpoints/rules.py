@@ -9,6 +9,8 @@ from accuracy import missed_bounds
 from sut.harness.workloads.benchmark import Benchmark
 from sut.model_files import ModelFiles
 from sut.records.declarations import Declarations
+from sut.records.storage import plain
+from sut.redaction import redact_record
 from sut.submission.endpoints.config import ClientConfig, changed_keys
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.plan import LONG_SECONDS
@@ -29,6 +31,11 @@ def faults_of_definition(definition: CurveDefinition, config: ClientConfig) -> I
     for key, value in changed_keys(config.fixed(0, 0, [], "", Path()), settings):
         if value is not None or key in ("model_params", "settings", "endpoint_config", "report_dir"):
             yield f"`client_settings:` changes {key}, which each point sets for itself. Remove it."
+    if redact_record(plain(settings)) != plain(settings):
+        yield (
+            "`client_settings:` holds a key or password, and the client's config is submitted. Set it in the "
+            "environment: as SUT_API_KEY, or under a NAME that the setting gives as ${NAME}."
+        )
     datasets = settings.get("datasets", [])
     if not (isinstance(datasets, list) and all(isinstance(each, dict) for each in datasets)):
         yield "`datasets` under `client_settings:` must be a list of the client's datasets."

@@ -16,6 +16,8 @@ from sut.harness.runs.fingerprinting import text_digest
 from sut.processes.child import Parent
 from sut.processes.parent import receive, start
 from sut.progress import Watcher
+from sut.records.storage import write_whole
+from sut.redaction import redact_file, redact_output
 
 LOOK_SECONDS = 0.5
 _FIND = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
@@ -82,6 +84,8 @@ class Client:
             child.kill()
             child.exit_code(wait_seconds=1)
             connection.close()
+            for written in filter(Path.is_file, config.parent.rglob("*")):
+                redact_file(written)
         last_words = " ".join(" ".join(_tail(log).splitlines()[-6:]).split())[-600:]
         return None if code == 0 else f"The client ended with exit code {code}. {log} ends: {last_words}"
 
@@ -108,7 +112,7 @@ class Checker:
             [self._python, "-c", _CHECK, tree], capture_output=True, text=True, cwd=self._python.parent
         )
         if done.returncode:
-            log.write_text(done.stderr, encoding="utf-8")
+            write_whole(log, redact_output(done.stderr))
             return [("crash", f"It ended with exit code {done.returncode}.")]
         errors, warnings = json.loads(done.stdout.splitlines()[-1])
         lines = [
@@ -116,5 +120,5 @@ class Checker:
             for kind, found in (("ERROR", errors), ("WARNING", warnings))
             for rule, text in found
         ]
-        log.write_text("".join(lines), encoding="utf-8")
+        write_whole(log, "".join(lines))
         return [(rule, text) for rule, text in errors]

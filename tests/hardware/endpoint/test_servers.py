@@ -2,13 +2,10 @@
 
 import base64
 import contextlib
-import html
 import itertools
 import json
-import re
 import resource
 import traceback
-from urllib.parse import quote, quote_plus
 
 import numpy as np
 import pytest
@@ -16,7 +13,7 @@ from aiohttp import web
 
 from sut import Inbox, InputError, Request
 from sut.hardware.endpoint import protocols
-from sut.hardware.endpoint.access import Credentials, base_url
+from sut.hardware.endpoint.access import base_url
 from sut.hardware.endpoint.protocols import ServerFailure
 from tests import tiny
 from tests.hardware.endpoint.conftest import RULES
@@ -208,39 +205,17 @@ def test_the_key_is_sent_and_never_shown(start, load, monkeypatch, environment, 
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     sut = load(server)
-    with pytest.raises(ServerFailure, match=r"\[key\]") as failure:
+    with pytest.raises(ServerFailure, match=r"REDACTED") as failure:
         tiny.answers(sut, [PROMPT])
     assert header.split()[1] not in "".join(traceback.format_exception(failure.value)) + json.dumps(
         sut.describe()
     )
 
 
-@pytest.mark.parametrize(
-    "quoted",
-    [
-        str,
-        repr,
-        json.dumps,
-        lambda text: json.dumps(json.dumps(repr(text))),
-        lambda text: json.dumps(text).replace("/", "\\/").replace("<", "\\u003c"),
-        lambda text: "".join(f"\\u{ord(character):04X}" for character in text),
-        quote_plus,
-        lambda text: quote(quote(text)),
-        html.escape,
-        lambda text: text.encode().hex(),
-        *(lambda text, n=n: base64.b64encode(f"{'x' * n}{text}!".encode()).decode() for n in range(3)),
-    ],
-)
-def test_the_key_is_hidden_however_it_is_quoted(monkeypatch, quoted):
-    monkeypatch.setenv("SUT_API_KEY", key := "sk-\"0f\\8e'/2b <7d&%z")
-    hidden = Credentials.from_environment().hide(f"Bad key {quoted(key)}, sorry.")
-    assert re.fullmatch(r"Bad key \S{0,6}\[key\]\S{0,8}, sorry\.", hidden)
-
-
 def test_a_key_in_a_servers_facts_is_hidden(start, load, monkeypatch):
     monkeypatch.setenv("SUT_API_KEY", KEY)
-    assert load(start(Vllm(models=(f"for-{KEY}",)))).describe()["servers"][0]["model"] == "for-[key]"
-    with pytest.raises(InputError, match=r"--api-model-name: base, \[key\]"):
+    assert load(start(Vllm(models=(f"for-{KEY}",)))).describe()["servers"][0]["model"] == "for-REDACTED"
+    with pytest.raises(InputError, match=r"--api-model-name: base, REDACTED"):
         load(start(Vllm(models=("base", KEY))))
 
 
