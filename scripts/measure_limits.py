@@ -16,7 +16,7 @@ import numpy as np
 from peers.contestants import checked_run
 from peers.limit import decode_bytes, kv_values, prefill_operations
 
-from sut import Request, RunOptions, StopRules
+from sut import Inbox, Request, RunOptions, StopRules
 from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
 from sut.engine.kernels.cpu import VALUE_BYTES, CpuKernels
@@ -99,7 +99,7 @@ def sampling(config: Path, dtype: str, rounds: int) -> None:
     for _ in range(1 + rounds):  # the first warms up
         for name, own in ways.items():
             start = time.perf_counter()
-            engine.generate([Request(row, np.array([row]), own) for row in range(SAMPLED_BATCH)])
+            engine.serve(Inbox.holding(Request(row, np.array([row]), own) for row in range(SAMPLED_BATCH)))
             speeds[name].append(SAMPLED_BATCH * SAMPLED_STEPS / (time.perf_counter() - start))
             print(f"{name}: {speeds[name][-1]:.1f} tokens/s", file=sys.stderr)
     greedy, drawn = (np.array(each[1:]) for each in speeds.values())

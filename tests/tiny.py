@@ -7,7 +7,8 @@ import tokenizers
 import torch
 import transformers
 
-from sut import CpuSUT, Inbox, Request, RunOptions, Setup, Watcher
+from sut import Inbox, Request, RunOptions, Setup, Watcher
+from sut.hardware import CpuSUT
 from sut.model_files import ModelFiles
 
 VOCAB = 211
@@ -142,7 +143,13 @@ class Notices(Watcher):
 def load_sut(model, rules, longest=300, watcher=None, **options):
     files = model if isinstance(model, ModelFiles) else ModelFiles(str(model))
     sut = CpuSUT(
-        Setup(RunOptions(**options), files, rules, np.array([longest]), watcher=watcher or Watcher())
+        Setup(
+            options=RunOptions(**options),
+            model=files,
+            rules=rules,
+            prompt_lengths=np.array([longest]),
+            watcher=watcher or Watcher(),
+        )
     )
     sut.load()
     return sut

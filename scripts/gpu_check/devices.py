@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from sut import SUT, CudaSUT, InputError, RunOptions
-from sut.hardware import find_sut
+from sut import SUT, InputError, RunOptions
+from sut.hardware import CudaSUT, find_sut
 
 from .plan import UNUSABLE, Findings, Settings, Skipped
 

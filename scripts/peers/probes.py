@@ -4,8 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from peers.limit import Peaks
-from sut import SUT, CpuSUT, Request, host
+from sut import SUT, Request, host
 from sut.engine.kernels.cpu import CpuKernels
+from sut.hardware import CpuSUT
 
 
 class InstantSUT(SUT):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-import sut.report
+import sut
 from qsl import InputError
 from sut.cli import flags
 from sut.options import Flag
@@ -39,11 +39,14 @@ def _as_comma_list(flag: Flag) -> Flag:
 @flags.with_flags(list(map(_as_comma_list, _BENCH_FLAGS)))
 def bench(given: flags.Given, json: flags.Json = False) -> None:
     """Time prefill and decode at a fixed shape, without LoadGen."""
+    from sut.report.bench import bench_summary
+    from sut.report.progress import ProgressDisplay
+
     lists = _take_lists(given, _BENCH_FLAGS)
     options = sut.BenchOptions(**given)
-    with sut.report.ProgressDisplay() as display:
+    with ProgressDisplay() as display:
         outcome = sut.bench(options, lists, display)
-    print(outcome.to_json() if json else sut.report.bench_summary(outcome))
+    print(outcome.to_json() if json else bench_summary(outcome))
     raise Exit(outcome.exit_code)
 
 
@@ -52,16 +55,19 @@ def sweep(
     given: flags.Given, concurrency: Concurrency = None, json: flags.Json = False, csv: flags.Csv = False
 ) -> None:
     """Measure throughput against latency, and name the best configuration within your limits."""
+    from sut.report.progress import ProgressDisplay
+    from sut.report.sweep import sweep_summary
+
     flags.require_one_format(json, csv)
     lists = _take_lists(given, _SWEEP_FLAGS)
     users = () if concurrency is None else _values(Flag("", name="concurrency", type=int), concurrency)
     options = sut.SweepOptions(**given, concurrency=users)
-    with sut.report.ProgressDisplay() as display:
+    with ProgressDisplay() as display:
         outcome = sut.sweep(options, lists, display)
     if csv:
         print(outcome.to_csv(), end="")
     else:
-        print(outcome.to_json() if json else sut.report.sweep_summary(outcome))
+        print(outcome.to_json() if json else sweep_summary(outcome))
     raise Exit(outcome.exit_code)
 
 

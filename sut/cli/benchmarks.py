@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument
 
-import sut.report
 from sut.cli import flags
 from sut.records.storage import json_text
+from sut.wording import bound_text
 
 if TYPE_CHECKING:
     from sut.harness.workloads.benchmark import Benchmark, Generation
@@ -24,6 +24,7 @@ def benchmarks(
 ) -> None:
     """List the benchmarks, and where their models and data come from."""
     from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
+    from sut.report.layout import table
 
     chosen = [load_benchmark(name)] if name else bundled_benchmarks()
     if json:
@@ -32,7 +33,7 @@ def benchmarks(
     for benchmark in chosen:
         rows = _overview(benchmark) + (_details(benchmark) if name else [])
         print(
-            sut.report.table(benchmark.name, [(label, _wrapped(text)) for label, text in rows if text]),
+            table(benchmark.name, [(label, _wrapped(text)) for label, text in rows if text]),
             end="\n\n",
         )
     if not name:
@@ -73,7 +74,7 @@ def _details(benchmark: Benchmark) -> Rows:
     others = [variant for variant in benchmark.variants if variant != benchmark.checker_name]
     choice = f"; for others, ask for {' or '.join(others)}" if others else ""
     rows.append(("Bounds", f"those of {benchmark.checker_name}{choice}" if benchmark.bounds else "none"))
-    return rows + [(metric, sut.report.bound_text(bound)) for metric, bound in benchmark.bounds.items()]
+    return rows + [(metric, bound_text(bound)) for metric, bound in benchmark.bounds.items()]
 
 
 def _answers(generation: Generation) -> str:

@@ -1,6 +1,6 @@
 from typer import Exit
 
-import sut.report
+import sut
 from sut.cli import flags
 from sut.records.storage import json_text
 
@@ -8,8 +8,11 @@ from sut.records.storage import json_text
 @flags.with_flags(flags.offered(sut.RunOptions))
 def check(given: flags.Given, json: flags.Json = False) -> None:
     """Say what `sut run` would do with these flags, and what is wrong, without loading weights."""
+    from sut.report.progress import ProgressDisplay
+    from sut.report.summaries import check_summary
+
     options = sut.RunOptions(**given)
-    with sut.report.ProgressDisplay() as display:
+    with ProgressDisplay() as display:
         found = sut.check(options, display)
-    print(json_text(found) if json else sut.report.check_summary(found))
+    print(json_text(found) if json else check_summary(found))
     raise Exit(found.exit_code)

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
-import sut.report
+import sut
 from sut.cli import flags
 from sut.records.storage import json_text
 
@@ -37,8 +37,11 @@ def compare(
     csv: flags.Csv = False,
 ) -> None:
     """Say how a run differs from an earlier one, in speed or in its answers."""
+    from sut.report.comparison import comparison_csv, comparison_summary
+    from sut.report.progress import ProgressDisplay
+
     flags.require_one_format(json, csv)
-    with sut.report.ProgressDisplay() as display:
+    with ProgressDisplay() as display:
         comparison = sut.compare(
             old,
             new,
@@ -52,7 +55,7 @@ def compare(
             watcher=display,
         )
     if csv:
-        print(sut.report.comparison_csv(comparison), end="")
+        print(comparison_csv(comparison), end="")
     else:
-        print(json_text(comparison) if json else sut.report.comparison_summary(comparison))
+        print(json_text(comparison) if json else comparison_summary(comparison))
     raise Exit(comparison.exit_code)

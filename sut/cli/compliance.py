@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-import sut.report
+import sut
 from sut.cli import flags
 from sut.records.storage import json_text
 
@@ -17,16 +17,19 @@ def compliance(
     json: flags.Json = False,
 ) -> None:
     """Run a compliance test, verify it, and write the files that the checker reads."""
+    from sut.report.progress import ProgressDisplay
+    from sut.report.summaries import compliance_summary
+    from sut.report.terminal import run_summary
     from sut.submission.compliance import compliance_run  # here, since --help needs none of it
 
     options = sut.RunOptions(**given)
     with (
-        sut.report.ProgressDisplay() as display,
+        ProgressDisplay() as display,
         nullcontext() if logs else compliance_run(test, options, display) as result,
     ):
         if result and result.status == "failed":
-            print(result.to_json() if json else sut.report.run_summary(result))
+            print(result.to_json() if json else run_summary(result))
             raise Exit(result.exit_code)
         verdict = sut.verify_compliance(test, result.out if result else str(logs), options, display)
-    print(json_text(verdict) if json else sut.report.compliance_summary(verdict))
+    print(json_text(verdict) if json else compliance_summary(verdict))
     raise Exit(0 if verdict.passed else 1)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit
 
-import sut.report
+import sut
 from sut.cli import flags
 from sut.records.storage import json_text
 
@@ -14,9 +14,11 @@ def explain(
     json: flags.Json = False,
 ) -> None:
     """Say why a LoadGen run, anyone's, is VALID or not, and what to change."""
+    from sut.report.terminal import explanation_summary
+
     explanation = sut.explain(path)
     if json:
         print(json_text(asdict(explanation) | {"reasons": explanation.reasons}))
     else:
-        print(sut.report.explanation_summary(explanation))
+        print(explanation_summary(explanation))
     raise Exit(explanation.exit_code)

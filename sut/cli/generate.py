@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-import sut.report
+import sut
 from sut.cli import flags
 from sut.options.generation import PROMPTS
 from sut.records.storage import json_text
@@ -21,9 +21,12 @@ def generate(
     json: flags.Json = False,
 ) -> None:
     """Answer prompts, chats or a dataset without LoadGen, and write an MLPerf accuracy log."""
+    from sut.report.progress import ProgressDisplay
+    from sut.report.summaries import generate_summary
+
     options = sut.GenerateOptions(**given, prompts=[prompts] if chat and prompts else prompts or [])
-    with sut.report.ProgressDisplay() as display:
+    with ProgressDisplay() as display:
         answers, result = sut.generate(options, display)
     facts = asdict(result) | {"answers": list(map(asdict, answers))}
-    print(json_text(facts) if json else sut.report.generate_summary(answers, result))
+    print(json_text(facts) if json else generate_summary(answers, result))
     raise Exit(result.exit_code)

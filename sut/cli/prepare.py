@@ -5,7 +5,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 import qsl
-import sut.report
 from qsl.wording import counted
 from sut.cli import flags
 from sut.model_files import ModelFiles
@@ -35,7 +34,9 @@ def prepare(
     json: flags.Json = False,
 ) -> None:
     """Turn rows of text into a tokenised pickle."""
-    with sut.report.ProgressDisplay() as display:
+    from sut.report.progress import ProgressDisplay
+
+    with ProgressDisplay() as display:
         display.progress("Loading the tokenizer")
         dataset = qsl.prepare(
             source,

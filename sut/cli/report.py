@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import sut.report
+import sut
 from qsl import InputError
 from sut.cli import flags
 
@@ -18,10 +18,12 @@ def report(
     json: flags.Json = False,
 ) -> None:
     """Write one HTML page for a run, or for several side by side."""
+    from sut.report.progress import ProgressDisplay
+
     out = out or (folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html"))
     if out.suffix.lower() not in (".html", ".htm"):  # a slip must not replace a log or a dataset
         raise InputError(f"--out must name an .html file, not {out}.")
-    with sut.report.ProgressDisplay() as display:
+    with ProgressDisplay() as display:
         display.progress("Writing the report")
         sut.write_report(folders, out)
     print(dumps({"out": str(out)}) if json else out)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-import sut.report
+import sut
 from sut.cli import flags
 from sut.options import choose
 from sut.records.storage import json_text
@@ -28,8 +28,11 @@ def score(
     json: flags.Json = False,
 ) -> None:
     """Score an accuracy log from any SUT. What it prints on stdout is an accuracy.txt."""
+    from sut.report.progress import ProgressDisplay
+    from sut.report.scores import score_summary
+
     dtype = choose("dtype", dtype, ("auto", "int32", "int64"))
-    with sut.report.ProgressDisplay() as display:
+    with ProgressDisplay() as display:
         scored = sut.score(
             log,
             dataset=dataset,
@@ -49,5 +52,5 @@ def score(
     facts = asdict(replace(scored, answers=[]))
     del facts["answers"], facts["form"]
     print(json_text(facts) if json else scored.accuracy_txt().rstrip("\n"), flush=True)
-    print(sut.report.score_summary(scored), file=sys.stderr)
+    print(score_summary(scored), file=sys.stderr)
     raise Exit(1 if scored.passed is False else 0)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-import sut.report
+import sut
 from sut.cli import flags
 from sut.records.storage import json_text
 
@@ -23,7 +23,10 @@ def submit(
     json: flags.Json = False,
 ) -> None:
     """Make every run of a submission, and its tree. Run it again to resume."""
-    with sut.report.ProgressDisplay() as display:
+    from sut.report.progress import ProgressDisplay
+    from sut.report.summaries import submit_summary
+
+    with ProgressDisplay() as display:
         outcome = sut.submit(
             file,
             out,
@@ -33,5 +36,5 @@ def submit(
             ask=display.ask if sys.stdin.isatty() else None,
             watcher=display,
         )
-    print(json_text(outcome) if json else sut.report.submit_summary(outcome))
+    print(json_text(outcome) if json else submit_summary(outcome))
     raise Exit(outcome.exit_code)

@@ -2,7 +2,7 @@ from dataclasses import asdict
 
 from typer import Exit
 
-import sut.report
+import sut
 from sut.cli import flags
 from sut.records.storage import json_text
 
@@ -10,9 +10,12 @@ from sut.records.storage import json_text
 @flags.with_flags(flags.offered(sut.RunOptions, without=("accuracy", "samples", "audit_conf")))
 def tune(given: flags.Given, json: flags.Json = False) -> None:
     """Find the highest VALID target QPS, confirm it with a real run, and write the user.conf."""
+    from sut.report.progress import ProgressDisplay
+    from sut.report.summaries import tune_summary
+
     options = sut.RunOptions(**given)
-    with sut.report.ProgressDisplay() as display:
+    with ProgressDisplay() as display:
         tuning, result = sut.tune(options, display)
     facts = asdict(tuning) | {"status": result.status, "reasons": result.reasons}
-    print(json_text(facts) if json else sut.report.tune_summary(tuning, result))
+    print(json_text(facts) if json else tune_summary(tuning, result))
     raise Exit(result.exit_code)

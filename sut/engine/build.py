@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from sut.engine.config import EngineConfig, NativeConfig
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
-from sut.request import Inbox, Request
+from sut.request import Inbox
 
 logger = logging.getLogger(__name__)
 
@@ -18,9 +18,6 @@ logger = logging.getLogger(__name__)
 class Engine(Protocol):
     def serve(self, inbox: Inbox) -> None:
         """Answer requests until the inbox is closed and empty."""
-
-    def generate(self, batch: list[Request]) -> None:
-        """Answer these requests, together if it can."""
 
     def describe(self) -> dict[str, Any]:
         """Facts for the result."""

@@ -23,7 +23,7 @@ from sut.engine.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from sut.engine.weights.compressed import CompressedTensors
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
-from sut.request import Inbox, Request
+from sut.request import Inbox
 
 logger = logging.getLogger(__name__)
 
@@ -63,9 +63,6 @@ class NativeEngine:
     def serve(self, inbox: Inbox) -> None:
         self.config.device.select()
         self._loop.serve(inbox)
-
-    def generate(self, batch: list[Request]) -> None:
-        self.serve(Inbox.holding(batch))
 
     def describe(self) -> dict[str, Any]:
         config, page_bytes = self.config, memory.page_bytes(self.config)

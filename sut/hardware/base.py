@@ -20,7 +20,7 @@ WARM_UP_SAMPLES = 2  # for each replica, and every replica gets them before any 
 SPECIAL_FLAGS = tuple(flag.name for flag in flags_of(RunOptions) if flag.special)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Setup:
     """What the hardware may know before the first request."""
 
@@ -28,9 +28,9 @@ class Setup:
     model: ModelFiles
     rules: StopRules  # a request's own may add stop sequences
     prompt_lengths: np.ndarray  # of every row
+    ttft: float | None = None  # the Server limit, in seconds
     tpot: float | None = None  # the Server limit, in seconds
     watcher: Watcher = field(default_factory=Watcher)
-    ttft: float | None = None  # the Server limit, in seconds
     out: Path | None = None  # the run's folder. It is not the run's own until after `load`
     logs_answers: bool = False  # whether LoadGen keeps any answer's tokens, in its accuracy log
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -36,10 +35,6 @@ class _Tracing(Listener):
     token = alive
 
 
-def _is_ours(sut_class: type) -> bool:
-    return sut_class.__module__.startswith("sut.hardware.")
-
-
 class EngineSUT(SUT):
     needs_weights = True
     decodings: tuple[str, ...] = DECODINGS
@@ -60,9 +55,6 @@ class EngineSUT(SUT):
     @classmethod
     def check_setup(cls, setup: Setup) -> None:
         super().check_setup(setup)
-        own = [vars(each) for each in cls.__mro__[: cls.__mro__.index(EngineSUT)] if not _is_ours(each)]
-        if any("__init__" in members or "load" in members for members in own):
-            return  # a subclass may yet change the setup, and `load` refuses the same
         config = cls._resolve(setup, cls.batch_size)
         setup.watcher.inform(f"The {config.engine} engine would run, in {config.dtype}.")
         if not setup.options.ray_address:  # a cluster's nodes have memory of their own
@@ -71,28 +63,13 @@ class EngineSUT(SUT):
     def load(self) -> None:
         config = self._resolve(self.setup, self.batch_size)
         self.engine, self.dtype, self.batch_size = config.engine, config.dtype, config.batch_size
-        self._config, self.threads = config, config.device.threads
+        self.threads = config.device.threads
         if self.engine == "native":
             self.sorts_by_length = False  # there is no padding to save
         self._engine = build_engine(config, self.setup.model, self.setup.watcher)
 
-    def generate(self, batch: list[Request]) -> None:
-        # The longest answer first, since it decides how long the batch runs.
-        waiting = sorted(batch, key=lambda request: -request.rules.max_new_tokens)
-        while waiting := [request for request in waiting if not request.done]:
-            # Finished rows are computed too, and must not run past the end of a table of positions.
-            room = (self.setup.model.context or math.inf) - waiting[0].rules.max_new_tokens
-            fitting = [waiting[0], *(request for request in waiting[1:] if len(request.prompt) <= room)]
-            self._engine.generate(fitting)
-            for request in fitting:
-                request.finish()
-
     def serve(self, inbox: Inbox) -> None:
-        if self.engine == "native":
-            self._engine.serve(inbox)
-        else:  # batch by batch, through a `generate` that a subclass may have wrapped
-            self._config.device.select()
-            super().serve(inbox)
+        self._engine.serve(inbox)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | self._engine.describe()

@@ -17,7 +17,7 @@ _prompts = partial(Flag, panel=PROMPTS)
 _sampling = partial(Flag, panel=SAMPLING)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _WithoutLoadGen(RunOptions):
     uses_loadgen: ClassVar = False
 
@@ -26,7 +26,7 @@ class _WithoutLoadGen(RunOptions):
             raise InputError("Scenarios, accuracy mode and audit.config are LoadGen's: use `sut run`.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class GenerateOptions(_WithoutLoadGen):
     max_new_tokens: Annotated[int | None, Flag("Overrides the benchmark's.", within=(1, MAX_TOKENS))] = None
     prompts: Sequence[str | Sequence[str]] = ()  # each a text, or the user's turns of a chat
@@ -75,7 +75,7 @@ class GenerateOptions(_WithoutLoadGen):
             raise InputError("--random-weights gives meaningless answers. To time them, use `sut bench`.")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class BenchOptions(_WithoutLoadGen):
     input_tokens: Annotated[int | str, length_flag("The prompts' length, such as 500 or 500+-150.")] = 128
     max_new_tokens: Annotated[

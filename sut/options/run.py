@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -36,8 +36,9 @@ _latency = partial(_loadgen, metavar="MS", within=(1e-3, 1000 * _YEAR))
 length_flag = partial(Flag, metavar="MEAN[+-SD]", within=(1, MAX_TOKENS), lengths=True)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunOptions:
+    # What runs
     benchmark: Annotated[
         str, Flag("A bundled benchmark's name, or a YAML file.", alias="--lg-model-name")
     ] = DEMO
@@ -45,13 +46,79 @@ class RunOptions:
         str | None,
         Flag("Hub id or folder. Overrides the benchmark's.", alias="--model-path", submission="top"),
     ] = None
+    revision: Annotated[
+        str | None,
+        Flag("The model's commit, branch or tag on the hub. Default: the benchmark's.", submission="top"),
+    ] = None
     dataset: Annotated[
         Path | None,
         Flag("Dataset file. Overrides the benchmark's.", alias="--dataset-path", submission="top"),
     ] = None
+    samples: Annotated[
+        int | None, Flag("A trial: the first N rows, once each.", metavar="N", within=(1, _MAX_ROWS))
+    ] = None
+    # LoadGen logs an error for an output of one token.
+    max_new_tokens: Annotated[int | None, Flag("Overrides the benchmark's.", within=(2, MAX_TOKENS))] = None
+    random_weights: Annotated[bool, Flag("Build the model from its config alone, and ignore EOS.")] = False
+    input_tokens: Annotated[
+        int | str | None, length_flag("Made-up prompts of this length, such as 500+-150.")
+    ] = None
+    output_tokens: Annotated[
+        int | str | None,
+        length_flag(
+            "Answers of exactly this length, such as 200+-50. EOS is ignored.", within=(2, MAX_TOKENS)
+        ),
+    ] = None
+    trust_pickle: Annotated[
+        bool,
+        Flag("Let a pickle load any class, and so run any code.", submission="top", changes_result=False),
+    ] = False
+    trust_remote_code: Annotated[
+        bool, Flag("Run the Python code that comes with the model or its tokenizer.", submission="top")
+    ] = False
+
+    # Where the result goes
+    out: Annotated[
+        Path | None,
+        Flag("Default: a new folder in results/.", alias="--output-log-dir", changes_result=False),
+    ] = None
+    overwrite: Annotated[bool, Flag("Replace an earlier result at --out.", changes_result=False)] = False
+
+    # LoadGen's test
     scenario: Annotated[str, _loadgen("How queries arrive.", choices=SCENARIOS)] = "Offline"
     accuracy: Annotated[bool, _loadgen("Answer every row once, and score the answers.")] = False
+    user_conf: Annotated[Path | None, _loadgen("Read after the benchmark's.", submission="top")] = None
+    audit_conf: Annotated[Path | None, _loadgen("A compliance test's audit.config.")] = None
+    round: Annotated[
+        str | None,
+        _loadgen("Whose seeds to use. Default: LoadGen's.", choices=ROUNDS, short_forms=_SHORT_ROUNDS),
+    ] = None
+    target_qps: Annotated[
+        float | None, _loadgen("Default: user.conf's, or measured in warm-up.", within=(1e-6, 1e7))
+    ] = None
+    min_duration: Annotated[
+        float | None,
+        _loadgen("The shortest VALID test.", metavar="SECONDS", within=(0, _YEAR), submission="top"),
+    ] = None
+    ttft: Annotated[float | None, _latency("Limit on time to first token.")] = None
+    tpot: Annotated[float | None, _latency("Limit on time per output token.")] = None
+    total_sample_count: Annotated[
+        int | None, _loadgen("Use only this many of the dataset's rows.", within=(1, _MAX_ROWS))
+    ] = None
+    livecodebench: Annotated[
+        Path | None,
+        _loadgen(
+            "LiveCodeBench's tests: a file or folder. Default: the hub's.",
+            submission="top",
+            changes_result=False,
+        ),
+    ] = None
+
+    # The hardware
     device: Annotated[str, _hardware("auto, cpu, cuda, cuda:N, hpu or module:Class.")] = "auto"
+    sut_option: Annotated[
+        Pairs, _hardware("A setting for your own SUT class. May repeat.", metavar="KEY=VALUE")
+    ] = None
     engine: Annotated[
         str,
         _hardware(
@@ -71,32 +138,9 @@ class RunOptions:
             sweeps=True,
         ),
     ] = "auto"
-    user_conf: Annotated[Path | None, _loadgen("Read after the benchmark's.", submission="top")] = None
-    audit_conf: Annotated[Path | None, _loadgen("A compliance test's audit.config.")] = None
-    round: Annotated[
-        str | None,
-        _loadgen("Whose seeds to use. Default: LoadGen's.", choices=ROUNDS, short_forms=_SHORT_ROUNDS),
-    ] = None
-    target_qps: Annotated[
-        float | None, _loadgen("Default: user.conf's, or measured in warm-up.", within=(1e-6, 1e7))
-    ] = None
-    min_duration: Annotated[
-        float | None,
-        _loadgen("The shortest VALID test.", metavar="SECONDS", within=(0, _YEAR), submission="top"),
-    ] = None
-    ttft: Annotated[float | None, _latency("Limit on time to first token.")] = None
-    tpot: Annotated[float | None, _latency("Limit on time per output token.")] = None
-    samples: Annotated[
-        int | None, Flag("A trial: the first N rows, once each.", metavar="N", within=(1, _MAX_ROWS))
-    ] = None
-    total_sample_count: Annotated[
-        int | None, _loadgen("Use only this many of the dataset's rows.", within=(1, _MAX_ROWS))
-    ] = None
     batch_size: Annotated[
         int | None, _hardware("The most sequences in flight.", within=(1, 2**16), sweeps=True)
     ] = None
-    # LoadGen logs an error for an output of one token.
-    max_new_tokens: Annotated[int | None, Flag("Overrides the benchmark's.", within=(2, MAX_TOKENS))] = None
     threads: Annotated[
         int | None, _hardware("Default: one per usable core.", within=(1, 4096), local=True)
     ] = None
@@ -113,25 +157,16 @@ class RunOptions:
         float | None,
         _hardware("A cap on the native engine's KV cache.", metavar="GIB", within=(1e-6, 10**6), local=True),
     ] = None
-    random_weights: Annotated[bool, Flag("Build the model from its config alone, and ignore EOS.")] = False
-    input_tokens: Annotated[
-        int | str | None, length_flag("Made-up prompts of this length, such as 500+-150.")
+    draft: Annotated[
+        str | None,
+        _hardware(
+            "Speculate from the sample's own text, or a DFlash draft.", metavar="ngram|PATH", special=True
+        ),
     ] = None
-    trust_pickle: Annotated[
-        bool,
-        Flag("Let a pickle load any class, and so run any code.", submission="top", changes_result=False),
-    ] = False
-    timeout: Annotated[float, _timeout("Fail if the backend is silent this long.")] = 120
-    load_timeout: Annotated[float, _timeout("Fail if loading takes this long.")] = 1800
-    out: Annotated[
-        Path | None,
-        Flag("Default: a new folder in results/.", alias="--output-log-dir", changes_result=False),
+    block_size: Annotated[
+        int | None,
+        _hardware("With --draft: the most tokens that a step gives.", within=(1, 64), sweeps=True),
     ] = None
-    overwrite: Annotated[bool, Flag("Replace an earlier result at --out.", changes_result=False)] = False
-    endpoint: Annotated[
-        Sequence[str], _hardware("May repeat.", panel=SERVER, metavar="URL", alias="--api-server")
-    ] = ()
-    api_model_name: Annotated[str | None, _hardware("Default: the server's only model.", panel=SERVER)] = None
     replicas: Annotated[
         int | str | None,
         _hardware(
@@ -155,33 +190,14 @@ class RunOptions:
         Path | None, _hardware("A JSON file that measures for FP8, or quantises.", panel=GAUDI, special=True)
     ] = None
     profile: Annotated[bool, Flag("Afterwards, trace a short batch.", panel=HARDWARE, special=True)] = False
-    draft: Annotated[
-        str | None,
-        _hardware(
-            "Speculate from the sample's own text, or a DFlash draft.", metavar="ngram|PATH", special=True
-        ),
-    ] = None
-    block_size: Annotated[
-        int | None,
-        _hardware("With --draft: the most tokens that a step gives.", within=(1, 64), sweeps=True),
-    ] = None
-    trust_remote_code: Annotated[
-        bool, Flag("Run the Python code that comes with the model or its tokenizer.", submission="top")
-    ] = False
-    _: KW_ONLY  # New fields go below, where they move no positional argument of this class or a subclass.
-    revision: Annotated[
-        str | None,
-        Flag("The model's commit, branch or tag on the hub. Default: the benchmark's.", submission="top"),
-    ] = None
-    sut_option: Annotated[
-        Pairs, _hardware("A setting for your own SUT class. May repeat.", metavar="KEY=VALUE")
-    ] = None
-    output_tokens: Annotated[
-        int | str | None,
-        length_flag(
-            "Answers of exactly this length, such as 200+-50. EOS is ignored.", within=(2, MAX_TOKENS)
-        ),
-    ] = None
+    timeout: Annotated[float, _timeout("Fail if the backend is silent this long.")] = 120
+    load_timeout: Annotated[float, _timeout("Fail if loading takes this long.")] = 1800
+
+    # A server
+    endpoint: Annotated[
+        Sequence[str], _hardware("May repeat.", panel=SERVER, metavar="URL", alias="--api-server")
+    ] = ()
+    api_model_name: Annotated[str | None, _hardware("Default: the server's only model.", panel=SERVER)] = None
     launch: Annotated[
         str | None,
         _hardware("Start this server. {port} becomes a free port.", panel=SERVER, metavar="COMMAND"),
@@ -196,14 +212,6 @@ class RunOptions:
     stream_interval: Annotated[
         int | None,
         _hardware("Tokens in each event from vLLM or SGLang.", panel=SERVER, within=(1, MAX_TOKENS)),
-    ] = None
-    livecodebench: Annotated[
-        Path | None,
-        _loadgen(
-            "LiveCodeBench's tests: a file or folder. Default: the hub's.",
-            submission="top",
-            changes_result=False,
-        ),
     ] = None
 
     uses_loadgen: ClassVar[bool] = True

@@ -15,41 +15,24 @@ FORMAT = 1
 CONF_FILE = "user.conf"
 
 
-@dataclass(frozen=True)
-class Probe:
+class Probe(TypedDict):
     """The outcome of trying one rate."""
-
-    target_qps: float
-    samples: int
-    seconds: float
-    p99_ms: dict[str, float]  # of each latency that has a limit
-    tokens_per_second: float | None
-    missed: str | None  # if it failed, the latency that was furthest over its limit
-    abandoned: bool = False
-    confirmation: bool = False  # whether it was a real LoadGen test
-
-    @property
-    def passed(self) -> bool:
-        return self.missed is None
-
-
-class ProbeRecord(TypedDict):
-    """A probe as tune.json holds it. It is a dict because users of `Tuning.probes` index it."""
 
     target_qps: FiniteFloat
     samples: int
     seconds: float
     tokens_per_second: float | None
-    missed: NotRequired[str | None]
+    missed: NotRequired[str | None]  # if it failed, the latency that was furthest over its limit
     abandoned: bool
-    confirmation: bool
+    confirmation: bool  # whether it was a real LoadGen test
     passed: bool
+    # Each is None unless that latency has a limit.
     ttft_p99_ms: FiniteFloat | None
     tpot_p99_ms: FiniteFloat | None
-    latency_p99_ms: NotRequired[FiniteFloat]  # where the limit is on the whole answer
+    latency_p99_ms: NotRequired[FiniteFloat | None]  # of the whole answer
 
 
-def outcome_of(probe: ProbeRecord) -> str:
+def outcome_of(probe: Probe) -> str:
     return "passed" if probe["passed"] else "abandoned" if probe["abandoned"] else "failed"
 
 
@@ -65,25 +48,8 @@ class Tuning:
     binding: str = ""
     ttft_ms: FiniteFloat | None = None
     tpot_ms: FiniteFloat | None = None
-    probes: list[ProbeRecord] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
     out: str = ""
-
-    def add(self, probe: Probe) -> None:
-        record = ProbeRecord(
-            target_qps=probe.target_qps,
-            samples=probe.samples,
-            seconds=probe.seconds,
-            tokens_per_second=probe.tokens_per_second,
-            missed=probe.missed,
-            abandoned=probe.abandoned,
-            confirmation=probe.confirmation,
-            passed=probe.passed,
-            ttft_p99_ms=probe.p99_ms.get("ttft"),
-            tpot_p99_ms=probe.p99_ms.get("tpot"),
-        )
-        if "latency" in probe.p99_ms:
-            record["latency_p99_ms"] = probe.p99_ms["latency"]
-        self.probes.append(record)
 
     def save(self) -> None:
         write_whole(Path(self.out, TUNING_FILE), json_text(self) + "\n")

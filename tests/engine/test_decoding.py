@@ -126,4 +126,11 @@ def test_hardware_that_would_decode_greedily_is_refused(tiny_llama):
     with pytest.raises(InputError, match="asks for beams"):
         tiny.load_sut(tiny_llama, BEAMS, engine="native")
     with pytest.raises(InputError, match="listing 'beams' in its `decodings`"):
-        SUT(Setup(RunOptions(), ModelFiles(str(tiny_llama)), BEAMS, np.array([1])))
+        SUT(
+            Setup(
+                options=RunOptions(),
+                model=ModelFiles(str(tiny_llama)),
+                rules=BEAMS,
+                prompt_lengths=np.array([1]),
+            )
+        )

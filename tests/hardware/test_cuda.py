@@ -9,14 +9,14 @@ import transformers
 
 from qsl import InputError
 from scripts.peers.agreement import agreement
-from sut import CpuSUT, CudaSUT, RunOptions, Setup, StopRules
+from sut import RunOptions, Setup, StopRules
 from sut.engine.devices import cuda as device
 from sut.engine.devices import cuda_check as check
 from sut.engine.hf import placement
 from sut.engine.hf.engine import TransformersEngine
 from sut.engine.hf.loading import load_model
 from sut.engine.kernels.cuda.graphs import CudaPass
-from sut.hardware import cuda, find_sut
+from sut.hardware import CpuSUT, CudaSUT, cuda, find_sut
 from sut.model_files import ModelFiles
 from sut.request import Decoding
 from tests import drafts, gpus, tiny
@@ -47,7 +47,11 @@ def load(gpu, monkeypatch):
 
     def load(model, rules=RULES, longest=70, **options):
         setup = Setup(
-            RunOptions(**options), ModelFiles(str(model)), rules, np.array([longest]), watcher=tiny.Notices()
+            options=RunOptions(**options),
+            model=ModelFiles(str(model)),
+            rules=rules,
+            prompt_lengths=np.array([longest]),
+            watcher=tiny.Notices(),
         )
         sut = CudaSUT(setup)
         sut.load()
@@ -307,7 +311,12 @@ def test_auto_takes_a_usable_gpu_and_cuda_refuses_any_other(monkeypatch, tmp_pat
 def test_checking_takes_no_context_on_the_gpu(load, gpu, tiny_llama, engine):
     gpu.select = gpu.free_bytes = gpu.free_bytes_of_all = None
     gpu.total_bytes, gpu.total_bytes_of_all = 10**5, lambda: [10**5] * 2
-    setup = Setup(RunOptions(engine=engine), ModelFiles(str(tiny_llama)), RULES, np.array([70]))
+    setup = Setup(
+        options=RunOptions(engine=engine),
+        model=ModelFiles(str(tiny_llama)),
+        rules=RULES,
+        prompt_lengths=np.array([70]),
+    )
     with pytest.raises(InputError, match="the weights need"):
         CudaSUT.check_setup(setup)
 

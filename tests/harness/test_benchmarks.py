@@ -101,7 +101,14 @@ def test_a_server_run_of_each_mixture_of_experts(tmp_path, name):
     model = tiny.save_model(tmp_path / "model", name.rpartition("-")[0])
     options = {"scenario": "Server", "samples": 10, "target_qps": 50, "max_new_tokens": 40, "threads": 1}
     result = sut.run(
-        RunOptions(name, model, dataset(tmp_path, name), dtype="int8", out=tmp_path / "out", **options)
+        RunOptions(
+            benchmark=name,
+            model=model,
+            dataset=dataset(tmp_path, name),
+            dtype="int8",
+            out=tmp_path / "out",
+            **options,
+        )
     )
     assert (result.status, result.engine, result.dtype, result.samples) == ("trial", "native", "int8", 10)
     assert any(key.startswith("tpot") for key in result.latency_ms)
@@ -109,7 +116,11 @@ def test_a_server_run_of_each_mixture_of_experts(tmp_path, name):
 
 def test_gptj_is_timed_by_whole_answers(model, tmp_path):
     options = {"scenario": "Server", "samples": 3, "target_qps": 50, "max_new_tokens": 31, "threads": 1}
-    result = sut.run(RunOptions("gptj", model, dataset(tmp_path, "gptj"), out=tmp_path / "out", **options))
+    result = sut.run(
+        RunOptions(
+            benchmark="gptj", model=model, dataset=dataset(tmp_path, "gptj"), out=tmp_path / "out", **options
+        )
+    )
     assert (result.status, result.samples) == ("trial", 3)
     assert result.latency_ms
     assert not [key for key in result.latency_ms if key.startswith(("ttft", "tpot"))]
@@ -142,7 +153,7 @@ def test_a_run_stops_each_row_by_its_own_rules(model, tmp_path):
     (tmp_path / "mine.yaml").write_text(json.dumps(definition))
     rows = dataset(tmp_path, "mixtral-8x7b", [[30, 31, 32, 33]] * 3)
     options = {"device": "tests.backends:Echo", "accuracy": True, "out": tmp_path / "out"}
-    result = sut.run(RunOptions(str(tmp_path / "mine.yaml"), model, rows, **options))
+    result = sut.run(RunOptions(benchmark=str(tmp_path / "mine.yaml"), model=model, dataset=rows, **options))
     answers = Path(result.out, "answers.jsonl").read_text().splitlines()
     assert [json.loads(line)["answer"] for line in answers] == ["w30 w31 w32 w33"] * 2 + ["w30 w31 w32"]
 

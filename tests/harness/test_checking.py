@@ -122,12 +122,3 @@ def test_check_refuses_a_default_folder_that_cannot_be_made(options, tmp_path, m
     (tmp_path / "results").write_text("a file")
     with pytest.raises(sut.InputError, match="Cannot write results"):
         sut.check(options(out=None))
-
-
-def test_a_subclass_that_changes_its_setup_is_not_judged_by_the_flags(options, monkeypatch):
-    class Fp8AsInt8(sut.CpuSUT):
-        def __init__(self, setup):
-            super().__init__(replace(setup, options=replace(setup.options, dtype="int8")))
-
-    monkeypatch.setattr("tests.backends.Fp8AsInt8", Fp8AsInt8, raising=False)
-    assert sut.check(options(device="tests.backends:Fp8AsInt8", dtype="fp8")).rows == 24

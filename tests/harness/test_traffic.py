@@ -8,7 +8,7 @@ import pytest
 import sut
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.harness.workloads.workload import load_workload
-from sut.report import run_summary
+from sut.report.terminal import run_summary
 
 
 def workload(**options):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import sut
-import sut.report
 from sut.harness.logs.detail import DetailLog
 from sut.harness.settings.early_stopping import most_late
 from sut.harness.settings.schedule import arrivals
 from sut.harness.tuning.confirming import confirm
 from sut.harness.tuning.search import highest_passing
+from sut.report.summaries import tune_summary
 
 
 def simulated_server(capacity):
@@ -61,7 +61,7 @@ class SessionWithCapacity:
         return DetailLog.read(self.out)
 
     def confirm(self):
-        return confirm(self, 100, 1, lambda probe: self.probes.append(probe) or probe.passed).values
+        return confirm(self, 100, 1, lambda probe: self.probes.append(probe) or probe["passed"]).values
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,8 @@ def test_failed_confirmations_leave_no_gap_and_the_best_run_is_kept(tmp_path, ca
     log = session.confirm()
     rate = session.settings.rate
     assert (log["result_validity"], len(session.probes)) == ("VALID", runs)
-    assert rate <= capacity < min(probe.target_qps for probe in session.probes if probe.missed) < rate / 0.95
+    lowest_failure = min(probe["target_qps"] for probe in session.probes if probe["missed"])
+    assert rate <= capacity < lowest_failure < rate / 0.95
     assert log["rate"] == session.result.settings["target_qps"] == rate
     assert float((tmp_path / "requests.jsonl").read_text()) == rate
     assert len(list(tmp_path.iterdir())) == 2
@@ -98,7 +99,7 @@ def test_a_high_rate_is_printed_without_an_exponent():
         started="",
         seconds=1,
     )
-    assert "12,340" in sut.report.tune_summary(sut.Tuning(target_qps=12340.0), result)
+    assert "12,340" in tune_summary(sut.Tuning(target_qps=12340.0), result)
 
 
 @pytest.fixture

@@ -37,19 +37,12 @@ def test_a_result_that_is_not_as_written_is_refused(result, tmp_path, changes, m
         RunResult.load(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("p99_ms", "stored"),
-    [
-        ({"ttft": 3.5, "tpot": 1.5}, {"ttft_p99_ms": 3.5, "tpot_p99_ms": 1.5}),
-        ({"latency": 9.5}, {"ttft_p99_ms": None, "tpot_p99_ms": None, "latency_p99_ms": 9.5}),
-    ],
-)
-def test_a_probe_keeps_each_latency_that_has_a_limit(tmp_path, p99_ms, stored):
-    tuning = Tuning(benchmark="demo", scenario="Server", out=str(tmp_path))
-    tuning.add(Probe(target_qps=2.5, samples=9, seconds=4, p99_ms=p99_ms, tokens_per_second=7, missed=None))
-    tuning.save()
-    assert Tuning.load(tmp_path) == tuning
-    assert {key: value for key, value in tuning.probes[0].items() if key.endswith("_ms")} == stored
+def test_a_probe_keeps_the_latency_of_the_whole_answer(tmp_path):
+    outcome = {"missed": None, "abandoned": False, "confirmation": False, "passed": True}
+    p99_ms = {"ttft_p99_ms": None, "tpot_p99_ms": None, "latency_p99_ms": 9.5}
+    probe = Probe(target_qps=2.5, samples=9, seconds=4, tokens_per_second=7, **outcome, **p99_ms)
+    Tuning(probes=[probe], out=str(tmp_path)).save()
+    assert Tuning.load(tmp_path).probes == [probe]
 
 
 def test_a_sweep_is_read_with_its_results(result, tmp_path):

@@ -21,7 +21,12 @@ RULES = sut.StopRules(max_new_tokens=8, eos=frozenset(tiny.EOS))
 
 def test_a_users_own_sut_answers_as_transformers_does(tiny_llama):
     prompts = tiny.prompts(3, longest=20)
-    setup = sut.Setup(sut.RunOptions(), ModelFiles(str(tiny_llama)), RULES, np.array([20]))
+    setup = sut.Setup(
+        options=sut.RunOptions(),
+        model=ModelFiles(str(tiny_llama)),
+        rules=RULES,
+        prompt_lengths=np.array([20]),
+    )
     own = runpy.run_path(str(MANUAL / "my_module.py"))["MySUT"](setup)
     own.load()
     requests = [sut.Request(row, np.array(prompt, np.int32), RULES) for row, prompt in enumerate(prompts)]

@@ -12,7 +12,8 @@ import pytest
 import accuracy
 import qsl
 import sut
-import sut.report
+from sut.report.bench import bench_summary
+from sut.report.summaries import tune_summary
 from tests.released.comparing import assert_holds, read_json
 
 FOLDERS = ["performance", "accuracy", "tune", "generate", "bench/block-size-1", "bench/block-size-4"]
@@ -147,7 +148,7 @@ def test_every_field_of_a_tuning_comes_back():
     written = read_json("runs/tune/tune.json")
     tuning = sut.Tuning(**written)
     assert {name: getattr(tuning, name) for name in written} == written
-    assert "519.2" in sut.report.tune_summary(tuning, sut.RunResult.load("runs/tune"))
+    assert "519.2" in tune_summary(tuning, sut.RunResult.load("runs/tune"))
     Path("runs/tune/tune.json").unlink()
     tuning.save()
     assert_holds(read_json("runs/tune/tune.json"), written)
@@ -174,7 +175,7 @@ def test_every_field_of_a_bench_comes_back():
     assert_holds(json.loads(bench.to_json()), written)
     assert [timing.label for timing in bench.timings] == ["block size 1", "block size 4"]
     assert bench.timings[1].per_token_ms.median == pytest.approx(0.102, abs=0.001)
-    assert "0.45x" in sut.report.bench_summary(bench)
+    assert "0.45x" in bench_summary(bench)
 
 
 def test_every_field_of_a_generated_answer_comes_back():

@@ -1,5 +1,4 @@
-from sut.report import table
-from sut.report.layout import columns
+from sut.report.layout import columns, table
 
 
 def test_a_table_keeps_its_texts_whole_and_literal():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -82,6 +83,7 @@ class _Choose(transformers.LogitsProcessor):
 class TransformersEngine:
     def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
         self._batch_size, self._device = config.batch_size, config.device
+        self._context = files.context or math.inf
         self._facts: dict[str, Any] = {}
         if isinstance(config.device, Cuda):
             model = load_on_gpus(files, config.dtype, config.random_weights, config.device)
@@ -97,7 +99,7 @@ class TransformersEngine:
 
     def serve(self, inbox: Inbox) -> None:
         self._device.select()
-        serve_in_batches(inbox, self._batch_size, self.generate)
+        serve_in_batches(inbox, self._batch_size, self._answer)
 
     def describe(self) -> dict[str, Any]:
         return self._device.describe() | self._facts
@@ -105,7 +107,18 @@ class TransformersEngine:
     def trace(self, path: Path) -> AbstractContextManager[None]:
         return torch_trace(self.model, "forward", path)
 
-    def generate(self, batch: list[Request]) -> None:
+    def _answer(self, batch: list[Request]) -> None:
+        # The longest answer first, since it decides how long the batch runs.
+        waiting = sorted(batch, key=lambda request: -request.rules.max_new_tokens)
+        while waiting := [request for request in waiting if not request.done]:
+            # Finished rows are computed too, and must not run past the end of a table of positions.
+            room = self._context - waiting[0].rules.max_new_tokens
+            fitting = [waiting[0], *(request for request in waiting[1:] if len(request.prompt) <= room)]
+            self._generate(fitting)
+            for request in fitting:
+                request.finish()
+
+    def _generate(self, batch: list[Request]) -> None:
         """Each request may have rules of its own, except in a beam search."""
         rules, width = batch[0].rules, max(len(request.prompt) for request in batch)
         tokens, mask = torch.zeros(2, len(batch), width, dtype=torch.long)

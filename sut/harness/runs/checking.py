@@ -84,10 +84,10 @@ class Inputs:
     def setup(self, options: RunOptions, watcher: Watcher, out: Path | None) -> Setup:
         settings, workload = self.settings, self.workload
         return Setup(
-            options,
-            workload.model,
-            workload.rules,
-            workload.prompt_lengths,
+            options=options,
+            model=workload.model,
+            rules=workload.rules,
+            prompt_lengths=workload.prompt_lengths,
             tpot=settings.limits.get("tpot") or None,
             watcher=watcher,
             ttft=settings.limits.get("ttft") or None,

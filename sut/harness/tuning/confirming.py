@@ -77,12 +77,17 @@ def _outcome(session: Session, rate: float, log: DetailLog) -> Probe:
     limits = session.settings.limits
     p99_ms = {name: log.percentile_ms(name, 99) or 0 for name in limits}
     nearest = max(limits, key=lambda name: p99_ms[name] / limits[name])
+    passed = not invalid_reasons(log)
     return Probe(
         target_qps=rate,
         samples=session.result.samples,
         seconds=session.result.seconds or 0,
-        p99_ms=p99_ms,
         tokens_per_second=log.tokens_per_second,
-        missed=nearest if invalid_reasons(log) else None,
+        missed=None if passed else nearest,
+        abandoned=False,
         confirmation=True,
+        passed=passed,
+        ttft_p99_ms=p99_ms.get("ttft"),
+        tpot_p99_ms=p99_ms.get("tpot"),
+        latency_p99_ms=p99_ms.get("latency"),
     )

@@ -78,14 +78,20 @@ def probe(session: Session, rate: float) -> Probe:
     dispatcher.drain()
     seconds, late = time.perf_counter() - start, tally.late()
     worst = max(late, key=late.__getitem__)
+    passed = sent == count and late[worst] <= allowed
+    p99_ms = {name: 1000 * float(np.quantile(values, 0.99)) for name, values in tally.latencies.items()}
     return Probe(
         target_qps=rate,
         samples=sent,
         seconds=round(seconds, 3),
-        p99_ms={name: 1000 * float(np.quantile(values, 0.99)) for name, values in tally.latencies.items()},
         tokens_per_second=tally.tokens / seconds if sent == count else None,
-        missed=worst if sent < count or late[worst] > allowed else None,
+        missed=None if passed else worst,
         abandoned=sent < count,
+        confirmation=False,
+        passed=passed,
+        ttft_p99_ms=p99_ms.get("ttft"),
+        tpot_p99_ms=p99_ms.get("tpot"),
+        latency_p99_ms=p99_ms.get("latency"),
     )
 
 

@@ -58,13 +58,13 @@ def _tune_server(session: Session, tuning: Tuning) -> DetailLog | None:
             return None
 
     def record(tried: Probe) -> bool:
-        tuning.add(tried)
-        verdict = outcome_of(tuning.probes[-1])
-        latencies = ", ".join(f"{name.upper()} {value:,.1f} ms" for name, value in tried.p99_ms.items())
-        session.reporter.inform(f"{in_full(tried.target_qps)} queries/s: {verdict}, with p99 {latencies}.")
-        if tried.missed:  # the last failure is the nearest to the final rate, so its limit is reported
-            tuning.binding = named[tried.missed]
-        return tried.passed
+        tuning.probes.append(tried)
+        latencies = ", ".join(f"{name.upper()} {tried.get(f'{name}_p99_ms'):,.1f} ms" for name in limits)
+        verdict = f"{outcome_of(tried)}, with p99 {latencies}"
+        session.reporter.inform(f"{in_full(tried['target_qps'])} queries/s: {verdict}.")
+        if missed := tried["missed"]:  # the last failure is the nearest to the final rate
+            tuning.binding = named[missed]
+        return tried["passed"]
 
     ceiling = session.measure_rate()
     start = min(max(settings.rate or FIRST_SHARE * ceiling, LEAST_FIRST_SHARE * ceiling), ceiling)

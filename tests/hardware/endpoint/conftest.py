@@ -40,7 +40,12 @@ def load(tiny_files):
         defaults = {"scenario": "Server", "endpoint": [server.url for server in servers]}
         options = sut.RunOptions(**defaults | options)
         setup = sut.Setup(
-            options, model, rules, np.array([longest]), watcher=tiny.Notices(), logs_answers=logs_answers
+            options=options,
+            model=model,
+            rules=rules,
+            prompt_lengths=np.array([longest]),
+            watcher=tiny.Notices(),
+            logs_answers=logs_answers,
         )
         loaded = EndpointSUT(setup)
         loaded.load()

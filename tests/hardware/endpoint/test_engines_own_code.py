@@ -56,7 +56,12 @@ def bodies(protocol):
 def test_its_parser_and_schemas_take_our_flags_and_bodies(engine, tiny_files, smol):
     commands = []
     for model, flags in [*((tiny_files, flags) for flags in FLAGS), (smol, {})]:
-        setup = sut.Setup(sut.RunOptions(engine=engine, **flags), model, RULES, np.array([300]))
+        setup = sut.Setup(
+            options=sut.RunOptions(engine=engine, **flags),
+            model=model,
+            rules=RULES,
+            prompt_lengths=np.array([300]),
+        )
         words = [word.replace("{port}", "8000") for word in server_command(setup)]
         commands.append(words[words.index("serve") :])
     protocol = next(kind for kind in PROTOCOLS if kind.name == engine)(tiny_files)

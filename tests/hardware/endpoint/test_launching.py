@@ -53,7 +53,9 @@ def survivors(folder):
 
 
 def setup_of(model, **options):
-    return sut.Setup(sut.RunOptions(**options), model, RULES, np.array([5, 300]))
+    return sut.Setup(
+        options=sut.RunOptions(**options), model=model, rules=RULES, prompt_lengths=np.array([5, 300])
+    )
 
 
 def test_a_run_starts_records_and_ends_its_server(start, command, launch, inputs, tmp_path, monkeypatch):

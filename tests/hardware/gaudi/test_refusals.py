@@ -15,7 +15,12 @@ MEASURE, QUANTIZE = ({"mode": mode, "dump_stats_path": "./stats/measure"} for mo
 
 def load(model, **options):
     find_sut("hpu")[1](
-        Setup(RunOptions(**options), ModelFiles(str(model)), StopRules(8), np.array([9]))
+        Setup(
+            options=RunOptions(**options),
+            model=ModelFiles(str(model)),
+            rules=StopRules(8),
+            prompt_lengths=np.array([9]),
+        )
     ).load()
 
 

@@ -37,7 +37,13 @@ def serve(tmp_path):
 
     def serve(device, rows=24, meanwhile=lambda requests: None, replicas=2, **options):
         options = RunOptions(device=device, replicas=replicas, out=tmp_path, **options)
-        setup = Setup(options, ModelFiles(str(tmp_path)), RULES, np.array([2]), watcher=Notices())
+        setup = Setup(
+            options=options,
+            model=ModelFiles(str(tmp_path)),
+            rules=RULES,
+            prompt_lengths=np.array([2]),
+            watcher=Notices(),
+        )
         requests, inbox = (
             [Request(row, np.array([30 + row, 99]), RULES) for row in range(rows)],
             CountingInbox(),

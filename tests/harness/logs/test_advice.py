@@ -6,7 +6,7 @@ from sut import explain
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import invalid_findings
 from sut.harness.logs.rerun import forecast
-from sut.report import explanation_summary
+from sut.report.terminal import explanation_summary
 from tests.conftest import SHARED_DATA
 from tests.harness.logs.test_explain import ACCURACY, DETAIL, SUMMARY, alone, checks
 from tests.sleeping_sut import run_test

@@ -109,7 +109,7 @@ def test_check_needs_no_weights_and_lists_every_ignored_line(tiny_llama, tiny_da
     conf.write_text(
         "*.server.target_qps = 2\nllama3.1-8b.*.min_duration = 5\nresnet50.*.x=1\n*.*.target_qps=3"
     )
-    monkeypatch.setattr(sut.CpuSUT, "load", None)
+    monkeypatch.setattr("sut.hardware.CpuSUT.load", None)
     inputs = {"benchmark": "llama3.1-8b", "model": tiny_llama, "dataset": tiny_dataset, "user_conf": conf}
     found = sut.check(sut.RunOptions(**inputs, target_qps=2))
     assert [line.split(": ")[1][:6] for line in found.ignored_lines] == ["line 1", "line 2", "line 4"]
