@@ -12,9 +12,10 @@ _TITLES = {
     "hardware": "the hardware",
     "weights": "the weights",
     "data": "the data",
+    "files": "the files that options name",
     "backend": "what the backend reports",
 }
-_DIGESTS = ("code", "own_code", "weights", "data")  # their values mean nothing to a reader
+_DIGESTS = ("code", "own_code", "weights", "data", "files")  # their values mean nothing to a reader
 _AS_NEEDED = ("own_code", "libraries", "backend")  # one run may load what another never needs
 _MOST_NAMED = 5
 
@@ -30,6 +31,7 @@ class Fingerprint:
     hardware: dict[str, str] = field(default_factory=dict)
     weights: dict[str, str] = field(default_factory=dict)
     data: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
     backend: dict[str, str] = field(default_factory=dict)
 
     def differences(self, later: Fingerprint) -> list[str]:

@@ -48,14 +48,17 @@ def checker_faults(
 def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result: RunResult) -> str:
     """What the user's scorer prints for an accuracy run.
 
-    Scoring code can take hours, so that is kept, with a checksum which tells if it or the log has changed.
+    Scoring code can take hours, so that is kept, with checksums of it and of what made it.
     """
     assert definition.scorer and result.model
     folder = Path(result.out, f"scorer-{sha256_of(definition.scorer)[:8]}")
     printed, checksums = folder / SCORES_FILE, folder / "checksums.txt"
 
+    python = str(definition.scorer_python or sys.executable)
+    sources = [Path(result.out, LOG_NAME), printed, *sorted(definition.scorer.parent.glob("*.py"))]
+
     def sums() -> str:
-        return "".join(f"{sha256_of(path)}  {path.name}\n" for path in (Path(result.out, LOG_NAME), printed))
+        return "".join(f"{sha256_of(path)}  {path.name}\n" for path in sources) + f"{python}\n"
 
     if printed.exists() and checksums.exists() and checksums.read_bytes() == sums().encode():
         return printed.read_text(encoding="utf-8")
@@ -66,7 +69,7 @@ def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result
         model=result.model,
         folder=folder,
     )
-    command = [str(definition.scorer_python or sys.executable), str(definition.scorer), *arguments]
+    command = [python, str(definition.scorer), *arguments]
     # Its progress and errors go to our stderr.
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd=folder)
     if done.returncode:

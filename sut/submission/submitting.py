@@ -31,6 +31,7 @@ from sut.submission.endpoints.tools import Checker
 from sut.submission.outcome import Stopped, Submission, refuse, slug, stop_at
 from sut.submission.questions import Ask, Questions
 from sut.submission.runs import Measured, Runs
+from sut.submission.store import RunStore
 from sut.submission.tree import bandwidth
 from sut.submission.tree.layout import Tree
 from sut.submission.tree.source import Source, build_files
@@ -81,7 +82,7 @@ class _Job:
     ) -> None:
         self.definition, self.outcome, self.watcher = definition, outcome, watcher
         self.root, self.folder = root, folder
-        self.runs: list[Runs] = []
+        self.stores: list[RunStore] = []  # a scenario may have a backend of its own
         self.benchmark = benchmark = load_benchmark(definition.benchmark)
         if not (benchmark.official and benchmark.user_conf and benchmark.user_conf.is_relative_to(BUNDLED)):
             refuse(
@@ -184,33 +185,28 @@ class _Job:
         if scenario == "Offline" and inputs.workload.size_fault:
             options = self._one_pass(options, len(inputs.workload.dataset))
             inputs = Inputs.load(options, Watcher())
-        self.runs.append(runs := Runs(self.folder, inputs, self.watcher))
-        try:
-            while not (measured := self._run_all(scenario, options, runs)):
-                pass
-        finally:
-            self.outcome.notes += runs.notes
+        self.stores.append(store := RunStore(self.folder, self.watcher, self.outcome.notes))
+        while not (measured := self._run_all(scenario, options, Runs(store, inputs, self.watcher))):
+            store.start_over()
         return measured
 
     def _run_all(self, scenario: str, options: RunOptions, runs: Runs) -> Measured | None:
         """None if a run shows that the backend has changed since a kept one, which must then be repeated."""
         definition = self.definition
         accuracy_options = definition.options(scenario, accuracy=True)
-        performance = self._judged(runs.performance(options, accuracy_options))
+        performance = self._judged(runs.performance(options))
         user_conf = Path(performance.out, CONF_FILE)
         accuracy = self._judged(runs.accuracy(accuracy_options, user_conf))
-        if runs.outdated:
+        if runs.store.outdated:
             return None
-        stop_at(rules.faults_of_pair(performance, accuracy))
         accuracy_txt = self._accuracy_txt(accuracy)
         measured = Measured(performance, accuracy, user_conf, accuracy_txt, figures_in(accuracy_txt))
         stop_at(rules.faults_of_scores(definition, self.benchmark, scenario, measured.scores))
         for test in rules.compliance_tests(definition, self.benchmark):
             own = replace(options, dataset=definition.test07_dataset) if test == "TEST07" else options
             tested = self._finished(runs.compliance(test, own, user_conf))
-            if runs.outdated:
+            if runs.store.outdated:
                 return None
-            stop_at(rules.faults_of_pair(performance, tested))
             logs = Path(tested.out)
             measured.compliance.append(verdict := verify_compliance(test, logs, own, self.watcher))
             again = f"Mend the cause, and delete {logs} to have it run again."
@@ -227,7 +223,7 @@ class _Job:
 
     def _stop_at_changes(self) -> None:
         """Earlier scenarios count too, since the tree has one source and one system."""
-        stop_at(fault for runs in self.runs for fault in runs.faults())
+        stop_at(fault for store in self.stores for fault in store.misfits())
 
     def _finished(self, result: RunResult) -> RunResult:
         if result.status == "failed":

@@ -11,7 +11,7 @@ import sut
 from qsl.pickles import write_pickle
 from sut import host
 from sut.hardware.loaded_code import own_code_now, versions_now
-from sut.harness.runs import fingerprinting
+from sut.harness.runs import fingerprinting, named_files
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.model_files import ModelFiles
 from sut.records.fingerprint import Fingerprint
@@ -106,7 +106,7 @@ def test_a_copy_of_a_model_is_the_same_model(model, tmp_path):
 
 
 def test_large_weights_count_by_their_samples_and_their_time(model, monkeypatch):
-    monkeypatch.setattr(fingerprinting, "WHOLE_BYTES", 2**20)
+    monkeypatch.setattr(named_files, "WHOLE_BYTES", 2**20)
     (shard := model / "shard.bin").write_bytes(bytes(2**21))
     os.utime(shard, (1, 1))
     before = taken(model)
@@ -126,6 +126,47 @@ def test_a_draft_counts_by_its_content(model, tmp_path):
 
 def test_a_draft_that_only_the_sut_can_find_counts_by_its_name(model):
     assert taken(model, draft="./on-the-card").weights["draft"] == "./on-the-card"
+
+
+@pytest.mark.parametrize(
+    ("flags", "name"),
+    [
+        ({"sut_option": {"table": "kept/a b.bin"}}, "kept/a b.bin"),
+        ({"sut_option": {"engines": "kept,other"}}, "kept"),
+        ({"launch": "serve --port {port} --template=kept/deep/chat.jinja"}, "kept/deep/chat.jinja"),
+        ({"launch": "docker run -p {port}:80 -v ./kept:/model image"}, "./kept"),
+        ({"engine": "vllm", "engine_args": """--speculative-config '{"model": "kept/deep"}'"""}, "kept/deep"),
+    ],
+)
+def test_what_an_option_names_counts_by_its_content(flags, name, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kept/deep").mkdir(parents=True)
+    files = [tmp_path / "kept/a b.bin", tmp_path / "kept/deep/chat.jinja"]
+    for path in files:
+        path.write_text("first")
+    before = taken(model, **flags)
+    for other in ("kept/server.log", "unnamed.bin"):
+        (tmp_path / other).write_text("no input")
+    assert taken(model, **flags) == before
+    for path in files:
+        path.write_text("second")
+    assert before.differences(taken(model, **flags)) == [f"the files that options name ({name})"]
+
+
+def test_the_measurements_of_a_quant_config_count(model, tmp_path):
+    (config := tmp_path / "quant.json").write_text(f'{{"dump_stats_path": "{tmp_path}/measure"}}')
+    (measured := tmp_path / "measure_hooks_maxabs.npz").write_text("first")
+    before = taken(model, quant_config=config)
+    measured.write_text("second")
+    assert measured.name in before.differences(taken(model, quant_config=config))[0]
+
+
+def test_a_launched_servers_variables_count_but_not_its_key(model, monkeypatch):
+    before = taken(model, engine="vllm")
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    assert taken(model, engine="vllm") == before
+    monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "FLASHINFER")
+    assert "VLLM_ATTENTION_BACKEND" in before.differences(taken(model, engine="vllm"))[0]
 
 
 def test_a_changed_setting_is_named(model, monkeypatch):

@@ -1,16 +1,15 @@
 """The benchmark and submission files of 82d8c5a, and a submission that it left half finished."""
 
 import dataclasses
+import filecmp
 import fnmatch
 import json
-import os
 from pathlib import Path
 
 import pytest
 import yaml
 
 import sut
-from sut import host
 from tests.released.comparing import INTERFACE, assert_holds, read_json
 
 BENCHMARKS = ["benchmark.yaml", "beams.yaml", "accuracy-mode.yaml", "least-benchmark.yaml"]
@@ -111,33 +110,26 @@ def test_a_submissions_other_files_are_looked_for_beside_it(first_run, stored, k
     assert str(path) in str(refused.value)
 
 
-def test_a_half_finished_submission_resumes(command, stored, monkeypatch):
-    # A run is rightly made again for another processor or a changed model file, and git keeps no file times.
-    described = host.describe() | {"processor": "Example processor"}
-    monkeypatch.setattr(host, "describe", lambda: described)
-    for path in Path("model").iterdir():
-        os.utime(path, ns=(0, 0))
+def test_a_half_finished_submissions_runs_stay_whole_and_are_repeated(command, stored):
     file, tree = "half-finished/submission.yaml", stored / "half-finished/tree"
-    accuracy, performance = sorted(tree.glob("runs/llama*"))
+    old = set(tree.glob("runs/llama*"))
     finished = {path: path.read_bytes() for path in tree.glob("runs/llama*/*")}
 
     code, printed, complaint = command("submit", file, "--out", tree, "--rehearsal", "--json")
 
     assert code == 0, printed + complaint
-    (added,) = {path.parent for path in tree.glob("runs/*/result.json")} - {accuracy, performance}
-    assert "test06" in added.name
+    accuracy, performance, _ = sorted(set(tree.glob("runs/llama*")) - old)
+    assert sum("having no fingerprint" in note for note in json.loads(printed)["notes"]) == 2
     assert {path: path.read_bytes() for path in finished} == finished
 
     submitter = tree / "open/Example"
     folder = submitter / "results/example-system/words-model/Offline"
-    result = {"scenario": "Offline", "target_qps": 459, "tokens_per_second": 2767.08, "folder": str(folder)}
+    result = {"scenario": "Offline", "folder": str(folder)}
     result |= {"scores": {"rouge1": 100, "gen_num": 6}, "compliance": ["TEST06"]}
     assert_holds(json.loads(printed), {"status": "done", "rehearsal": True, "results": [result]})
     for place, run in (("performance/run_1", performance), ("accuracy", accuracy)):
-        assert (folder / place / "mlperf_log_detail.txt").read_bytes() == finished[
-            run / "mlperf_log_detail.txt"
-        ]
-    assert (folder / "user.conf").read_bytes() == finished[performance / "user.conf"]
+        assert filecmp.cmp(folder / place / "mlperf_log_detail.txt", run / "mlperf_log_detail.txt", False)
+    assert filecmp.cmp(folder / "user.conf", performance / "user.conf", False)
 
     definition = read_yaml(file)
     stated = {name: str(value) for name, value in definition["system"].items()}

@@ -1,24 +1,21 @@
 """A tree's runs are of one and the same system, and its figures are LoadGen's."""
 
 import json
-import os
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import yaml
 
 import sut
 from sut import host
-from sut.harness.runs.checking import Inputs
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.progress import Watcher
+from sut.records.fingerprint import Fingerprint
 from sut.submission import official
-from sut.submission import runs as runs_module
 from sut.submission.definition import Definition
-from sut.submission.runs import PREDATES, Runs
-from tests.released.conftest import stored  # noqa: F401
+from sut.submission.store import RunStore
 from tests.submission.made_up import write_dataset
 
 OWN_SUT = """
@@ -130,52 +127,59 @@ def test_kept_runs_are_repeated_once_a_new_run_shows_another_backend(work, monke
     assert "| Engine | second," in tree_texts(outcome)[0]
 
 
-@pytest.fixture
-def half_finished(stored, monkeypatch):  # noqa: F811
-    """Runs without fingerprints, on the processor and with the file times that they were made with."""
-    described = host.describe() | {"processor": "Example processor"}
-    monkeypatch.setattr(host, "describe", lambda: described)
-    for path in Path("model").iterdir():
-        os.utime(path, ns=(0, 0))
-    return stored / "half-finished"
-
-
-def old_performance_run(folder):
-    definition = Definition.read(folder / "submission.yaml")
-    options = replace(definition.options("Offline"), user_conf=folder / "tree/runs/rehearsal.conf")
-    runs = Runs(folder / "tree/runs", Inputs.load(options, Watcher()), Watcher())
-    return runs.performance(options, definition.options("Offline", accuracy=True)), runs.notes
-
-
-def test_an_old_pair_is_kept_with_a_note_and_with_loadgens_figures(half_finished):
-    (path,) = half_finished.glob("tree/runs/*performance*/result.json")
-    edit(path, tokens_per_second=999_999, mode="accuracy", settings={"target_qps": 1, "ttft_ms": 1})
-    run, (note,) = old_performance_run(half_finished)
-    assert (run.tokens_per_second, run.mode, run.settings) == (2767.08, "performance", {"target_qps": 459})
-    assert PREDATES in note
-
-
-def test_an_old_performance_run_gets_no_new_accuracy_run(half_finished, monkeypatch):
-    def tune(options, watcher):
-        return None, sut.RunResult(benchmark="", scenario="", mode="", device="", out=options.out, started="")
-
-    monkeypatch.setattr(runs_module, "tune", tune)
-    accuracy, performance = sorted(half_finished.glob("tree/runs/llama*"))
-    shutil.rmtree(accuracy)
-    run, (note,) = old_performance_run(half_finished)
-    assert run.out != performance
-    assert f"{performance.name} differs in having no fingerprint" in note
-
-
 @pytest.mark.slow
-def test_an_old_pair_is_marked_in_the_tree_and_dropped_once_the_sut_is_seen_to_change(half_finished):
-    def resume():
-        return sut.submit(half_finished / "submission.yaml", half_finished / "tree", rehearsal=True)
+def test_a_file_that_an_option_names_is_an_input_unless_each_run_writes_it(work):
+    (work / "helper.py").write_text(
+        "WORDS = int(open('words.txt').read())\nwith open('trace.txt', 'a') as file: file.write('x')"
+    )
+    (work / "words.txt").write_text("120")
+    stated = yaml.safe_load((work / "submission.yaml").read_text())
+    stated["hardware"]["sut_option"] = {"words": "words.txt", "trace": "trace.txt"}
+    (work / "submission.yaml").write_text(yaml.safe_dump(stated))
+    assert submit()[0].status == "done"
+    assert submit()[1] == []
+    (work / "words.txt").write_text("60")
+    mended, made = submit()
+    assert (mended.results[0]["scores"]["rouge1"], made) == (66.6667, ["performance", "accuracy", "TEST06"])
+    assert "differs in the files that options name (words.txt)." in mended.notes[0]
 
-    assert PREDATES in tree_texts(resume())[0]
-    with Path("words_sut.py").open("a") as file:
-        file.write("# mended\n")
-    assert PREDATES not in tree_texts(resume())[0]
+
+def finished(store, step, files):
+    out = store.new_folder(step)
+    result = sut.RunResult(
+        status="valid", benchmark="", scenario="", mode="", device="", out=str(out), started=""
+    )
+    result.fingerprint = None if files is None else Fingerprint(files=files)
+    result.save()
+    return result
+
+
+def test_a_file_that_was_edited_during_a_run_is_not_taken_for_its_output(tmp_path):
+    def expect():
+        return Fingerprint(files={"table": "new"})
+
+    store = RunStore(tmp_path, Watcher(), [])
+    store.add("first", finished(store, "first", {"table": "old"}), expect)
+    store.add("second", finished(store, "second", {"table": "new"}), expect)
+    (misfit,) = store.misfits()
+    assert misfit.startswith("The first run does not fit")
+
+    store = RunStore(tmp_path, Watcher(), notes := [])
+    assert store.find("first", "first", expect) and store.find("second", "second", expect)
+    assert store.outdated
+    store.start_over()
+    assert store.find("first", "first", expect) is None
+    assert "table changed during the run" in notes[0]
+
+
+def test_runs_that_prove_nothing_neither_serve_nor_are_written_over(tmp_path):
+    store = RunStore(tmp_path, Watcher(), notes := [])
+    finished(store, "step", None)
+    (store.new_folder("step") / "result.json").write_text("{")
+    (store.new_folder("step") / "mlperf_log_detail.txt").write_text("of a killed run")
+    assert store.find("Step", "step", Fingerprint) is None
+    assert "step-001 differs in having no fingerprint" in notes[0]
+    assert store.new_folder("step").name == "step-004"
 
 
 def test_a_scorers_output_is_kept_until_it_is_edited(definition, tmp_path):
@@ -195,3 +199,5 @@ def test_a_scorers_output_is_kept_until_it_is_edited(definition, tmp_path):
     assert (score(), score()) == (1, 1)
     next(tmp_path.glob("scorer-*/accuracy.txt")).write_text("Results\n{'rouge1': 99}")
     assert score() == 2
+    (tmp_path / "its_helper.py").touch()
+    assert score() == 3

@@ -6,33 +6,33 @@ import collections
 import hashlib
 import os
 import platform
+import re
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from qsl import InputError
-from qsl.files import MIB
-from sut.hardware.loaded_code import MISSED, LoadedCode, digest_of, versions_now
+from qsl.files import MIB, read_text
+from sut.hardware.loaded_code import MISSED, LoadedCode, digest_of, own_code_now, versions_now
+from sut.harness.runs.named_files import may_be_input, named_by, named_in, sampled
 from sut.harness.settings.conf import conf_text
 from sut.harness.settings.effective import Settings
 from sut.harness.workloads.benchmark import Benchmark
 from sut.model_files import ModelFiles
 from sut.options import RunOptions, flags_of
-from sut.options.launch import split_command
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
 
-WHOLE_BYTES = 32 * MIB  # a larger file of a model is sampled
-SAMPLES, SAMPLE_BYTES = 64, 4096
 _CODE_SUFFIXES = (".py", ".so", ".cpp", ".h", ".inl")
-_SERVERS_SUFFIXES = (".gguf", ".sh", ".py", ".yaml", ".yml", ".json", ".toml")
 _AROUND_RUNS = ("sut/cli/", "sut/comparison/", "sut/pages/", "sut/report/", "sut/submission/")
 # These count by what they hold or bring about, and not by their spelling.
 _BY_CONTENT = ("benchmark", "model", "revision", "dataset", "user_conf", "audit_conf", "draft", "sut_option")
 _PACE = ("target_qps", "min_duration_ms", "min_query_count")
-_VARIABLES = ("SUT_ISA", "OMP_NUM_THREADS")
+_VARIABLES = ("SUT_ISA", "SUT_CUDA_SWITCHES", "SUT_MEMORY_BYTES", "OMP_NUM_THREADS")
+_SERVERS_VARIABLE = re.compile(r"(VLLM|SGLANG|LLAMA_ARG|GGML)_(?!\w*(KEY|TOKEN|SECRET|PASSWORD)$)\w+")
+_CREATED, _CHANGED = "created by the run", "changed during the run"  # in place of a named file's digest
 # Gaudi's ranks load theirs in processes of their own.
 _LIBRARIES = ("mlcommons-loadgen", "numpy", "torch", "transformers", "optimum-habana", "habana-torch-plugin")
 _BACKEND_FACTS = ("gpu", "cuda", "isa", "kv_dtype", "checkpoint", "speculation", "versions")
@@ -50,7 +50,12 @@ def before_loading(
     weights["configuration"] = text_digest(repr(model.settings))
     if options.draft and options.draft != "ngram":
         weights |= _draft_weights(options.draft)
-    weights |= _servers_files(options)
+    files = named_by(options)
+    if options.quant_config:  # its measurements are in files whose names start with a path that it gives
+        stems = re.findall(r'"dump_stats_path"\s*:\s*"([^"]+)"', read_text(options.quant_config, MIB))
+        files |= named_in(
+            str(path) for stem in map(Path, stems) for path in stem.parent.glob(f"{stem.name}_hooks_*")
+        )
     return Fingerprint(
         code=_code(),
         settings=_settings(options, benchmark),
@@ -58,7 +63,42 @@ def before_loading(
         hardware=machine,
         weights=weights,
         data={"dataset": dataset_sha256},
+        files=files,
     )
+
+
+def changes_since(result: RunResult, expected: Fingerprint) -> list[str]:
+    """What keeps a stored run from standing for one made now. `expected` is from `before_loading`."""
+    if not (stored := result.fingerprint):
+        return ["having no fingerprint, so that nothing shows what it ran"]
+    # Only the run knows which modules and libraries it loads, so those that it names are looked up.
+    own_code = own_code_now(result.device, result.own_modules, stored.own_code).digests
+    libraries = versions_now(stored.libraries) | expected.libraries
+    files = expected.files | {
+        name: mark for name, mark in stored.files.items() if mark in (_CREATED, _CHANGED)
+    }
+    return stored.differences(replace(expected, own_code=own_code, libraries=libraries, files=files))
+
+
+def mark_outputs(result: RunResult, after: Fingerprint) -> bool:
+    """An option may name a file to write, which is then no input. Returns whether there is any."""
+    assert result.fingerprint
+    before = result.fingerprint.files
+    marks = {
+        name: _CHANGED if name in before else _CREATED
+        for name in before | after.files
+        if before.get(name) != after.files.get(name)
+    }
+    result.fingerprint = replace(result.fingerprint, files=before | marks)
+    return bool(marks)
+
+
+def backend_of(result: RunResult) -> Fingerprint:
+    """What shows only in a run. A file that changes in one run and not in the next is no output."""
+    assert result.fingerprint
+    files = result.fingerprint.files.items()
+    changed = {f"{name} {_CHANGED}": str(mark == _CHANGED) for name, mark in files if mark != _CREATED}
+    return Fingerprint(backend=result.fingerprint.backend | changed)
 
 
 def add_backend(result: RunResult, own: LoadedCode, replicas: list[LoadedCode], elsewhere: bool) -> None:
@@ -121,6 +161,9 @@ def _settings(options: RunOptions, benchmark: Benchmark) -> dict[str, str]:
     data = benchmark.dataset.model_dump(exclude={"path", "source"})
     facts |= {f"dataset.{name}": value for name, value in data.items()}
     facts |= loadgen.describe() | {name: os.environ.get(name) for name in _VARIABLES}
+    if options.starts_server:  # which inherits them. A value may be a URL with a password
+        names = filter(_SERVERS_VARIABLE.fullmatch, os.environ)
+        facts |= {name: text_digest(os.environ[name]) for name in names}
     if loadgen.audit is not None:
         facts["audit.config"] = text_digest(conf_text(loadgen.audit))
     if loadgen.accuracy or loadgen.audit is not None:  # these runs are judged by their answers alone
@@ -134,11 +177,7 @@ def _weights(model: ModelFiles) -> dict[str, str]:
     if not model.is_local:
         return {"hub commit": model.folder.name}
     files = (path for path in sorted(model.folder.iterdir()) if path.is_file())
-    return {
-        path.name: _sampled(path)
-        for path in files
-        if not path.name.startswith(".") and path.suffix not in (".md", ".log")
-    }
+    return {path.name: sampled(path) for path in files if may_be_input(path.name)}
 
 
 def _draft_weights(draft: str) -> dict[str, str]:
@@ -146,24 +185,3 @@ def _draft_weights(draft: str) -> dict[str, str]:
         return {f"draft/{name}": digest for name, digest in _weights(ModelFiles(draft)).items()}
     except InputError:  # the user's own SUT may know it by a name that the hub does not
         return {"draft": draft}
-
-
-def _servers_files(options: RunOptions) -> dict[str, str]:
-    """The weights, scripts and settings that a server's command names."""
-    words = split_command(options.launch, "--launch") + split_command(options.engine_args, "--engine-args")
-    paths = (Path(word.rpartition("=")[2]) for word in words)
-    files = (path for path in paths if path.suffix in _SERVERS_SUFFIXES and os.path.isfile(path))  # noqa: PTH113
-    return {f"server/{path}": _sampled(path) for path in files}
-
-
-def _sampled(path: Path) -> str:
-    """The time tells of an edit between the samples, and they of a swap that kept the time."""
-    status = path.stat()
-    if status.st_size <= WHOLE_BYTES or not os.access(path, os.R_OK):
-        return digest_of(path)
-    digest = hashlib.sha256(f"{status.st_size} {int(status.st_mtime)}".encode())
-    with path.open("rb", buffering=0) as file:
-        for number in range(SAMPLES):
-            file.seek((status.st_size - SAMPLE_BYTES) * number // (SAMPLES - 1))
-            digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()[:16]

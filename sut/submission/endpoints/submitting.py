@@ -23,7 +23,7 @@ from sut.submission.endpoints.system import describe_power, describe_system
 from sut.submission.endpoints.tools import Checker, Client
 from sut.submission.outcome import Submission, refuse, slug, stop_at
 from sut.submission.questions import Ask, Questions
-from sut.submission.runs import backend_of
+from sut.submission.store import RunStore
 from sut.submission.tree.source import Source, build_files
 
 UNOFFICIAL_NAME = "model-name-valid"  # the checker's rule
@@ -48,6 +48,7 @@ class CurveJob:
             outcome,
             watcher,
         )
+        self.beside = beside
         watcher.progress("Checking the submission")
         highest = definition.max_concurrency
         self.plan = (
@@ -121,6 +122,7 @@ class CurveJob:
 
     def _measure(self) -> list[PointRun]:
         definition, shares_cores = self.definition, self.device == "cpu" or self.outcome.rehearsal
+        store = RunStore(self.folder, self.watcher, self.outcome.notes)
         points = Points(
             self.options,
             self.benchmark,
@@ -128,9 +130,9 @@ class CurveJob:
             self.client,
             definition.min_passes,
             shares_cores,
-            self.folder,
+            self.beside,
+            store,
             self.watcher,
-            self.outcome.notes,
         )
 
         def measure(concurrency: int) -> PointRun:
@@ -139,13 +141,13 @@ class CurveJob:
             )
             run = points.measure(concurrency, seconds, concurrency in self.plan.scored)
             stop_at(rules.faults_of_run(definition, run, None if self.stand_ins else self.benchmark))
-            stop_at(_misfits([run], points))
+            stop_at(store.misfits())
             return run
 
         runs = list(map(measure, self.plan.concurrencies))
-        # Only a new run shows what the backend is now, which may no longer be that of the kept ones.
-        runs = [measure(run.concurrency) if points.backend_changes(run) else run for run in runs]
-        stop_at(_misfits(runs, points))
+        while store.outdated:
+            store.start_over()
+            runs = list(map(measure, self.plan.concurrencies))
         return runs
 
     def _check(self, checker: Checker, tree: Path) -> None:
@@ -157,13 +159,3 @@ class CurveJob:
         elif errors:
             heading = f"The official checker refuses the folder. Its output is in {log}."
             stop_at([heading, *(f"{rule}: {message}" for rule, message in errors[:10])])
-
-
-def _misfits(runs: list[PointRun], points: Points) -> list[str]:
-    backend = backend_of(runs[-1].result)
-    return [
-        f"Concurrency {run.concurrency} does not fit the rest, because of a change in {'; '.join(changes)}. "
-        f"Run the command again. If it then repeats nothing, delete {run.result.out}."
-        for run in runs
-        if (changes := points.changes(run) or backend_of(run.result).differences(backend))
-    ]

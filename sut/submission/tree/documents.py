@@ -71,7 +71,6 @@ def result_readme(definition: Definition, measured: Measured, source: str, rehea
     }
     rows = "".join(f"| {name} | {plain(value)} |\n" for name, value in facts.items() if value is not None)
     warning = f"{REHEARSAL}\n\n" if rehearsal else ""
-    warning += f"{measured.note}\n\n" if measured.note else ""
     commands = [f"pip install ../../../../{source}"]
     if ":" in run.device and not run.device.startswith("cuda:"):
         commands.append(f'export PYTHONPATH="$PWD/../../../../{source}/{OWN_FOLDER}"')
