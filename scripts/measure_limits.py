@@ -19,7 +19,8 @@ from peers.limit import decode_bytes, kv_values, prefill_operations
 from sut import Inbox, Request, RunOptions, StopRules
 from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
-from sut.engine.kernels.cpu import VALUE_BYTES, CpuKernels
+from sut.engine.kernels.cpu import CpuKernels
+from sut.engine.kernels.formats import VALUE_BYTES
 from sut.engine.models import read_config
 from sut.engine.resolving import Traffic, resolve_config
 from sut.model_files import ModelFiles

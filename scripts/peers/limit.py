@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sut.engine.devices.cpu import layer_bytes
-from sut.engine.kernels.cpu import VALUE_BYTES, CpuKernels
+from sut.engine.kernels.cpu import CpuKernels
+from sut.engine.kernels.formats import VALUE_BYTES
 from sut.engine.models.config import ModelConfig
 
 

@@ -36,6 +36,7 @@ FP8 = compressed("float", 8, 8, "float-quantized")
 
 def result_of(**facts):
     plain = {"benchmark": "llama3.1-8b", "scenario": "Offline", "mode": "performance", "device": "cpu"}
+    facts["backend"] = {"isa": "portable"} | facts.get("backend", {})
     return sut.RunResult(**plain | {"out": "", "started": "", "engine": "native", "model": "m"} | facts)
 
 

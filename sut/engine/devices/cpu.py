@@ -9,6 +9,7 @@ from typing import Any
 from sut import host
 from sut.engine.devices.base import Device
 from sut.engine.kernels import Kernels, cpu, plain_dtype
+from sut.engine.kernels.formats import INTEGERS, VALUE_BYTES
 from sut.engine.models.config import ModelConfig
 from sut.engine.tracing import cpu_trace
 from sut.progress import Watcher
@@ -21,15 +22,13 @@ def layer_bytes(model: ModelConfig, dtype: str, expert_share: float = 1) -> floa
     """The layers' weights, with this share of the experts."""
     experts, routers = model.expert_parameters, model.router_parameters
     expert_dtype = "mxfp4" if model.experts and model.experts.mxfp4 else dtype
-    rest = (model.layer_parameters - experts - routers) * cpu.VALUE_BYTES[dtype]
-    return (
-        rest + expert_share * experts * cpu.VALUE_BYTES[expert_dtype] + routers * cpu.VALUE_BYTES["float32"]
-    )
+    rest = (model.layer_parameters - experts - routers) * VALUE_BYTES[dtype]
+    return rest + expert_share * experts * VALUE_BYTES[expert_dtype] + routers * VALUE_BYTES["float32"]
 
 
 class Cpu(Device):
     name = "the CPU"
-    quantised_dtypes = ("int8", "int4")
+    quantised_dtypes = INTEGERS
     kv_dtypes = ("float32", "bfloat16", "int8")
     has_float16 = False
     kv_share = 0.8
@@ -54,14 +53,14 @@ class Cpu(Device):
     def page_bytes(self, model: ModelConfig, kv_dtype: str) -> int:
         native = cpu.extension()
         return model.kv_heads * native.head_page_bytes(
-            getattr(native.Format, kv_dtype), model.head_dim, bool(model.latent)
+            getattr(native.KvFormat, kv_dtype), model.head_dim, bool(model.latent)
         )
 
     def weight_bytes(self, model: ModelConfig, dtype: str) -> int:
         table = model.vocab * model.hidden
-        matmuls = layer_bytes(model, dtype) + table * cpu.VALUE_BYTES[dtype]
-        embedding = 0 if model.tied else table * cpu.VALUE_BYTES[plain_dtype(dtype)]
-        exact_head = 2 * table if dtype in cpu.INTEGERS else 0  # a bfloat16 copy, to settle close logits
+        matmuls = layer_bytes(model, dtype) + table * VALUE_BYTES[dtype]
+        embedding = 0 if model.tied else table * VALUE_BYTES[plain_dtype(dtype)]
+        exact_head = 2 * table if dtype in INTEGERS else 0  # a bfloat16 copy, to settle close logits
         return int(matmuls + embedding + exact_head)
 
     def working_bytes(

@@ -18,6 +18,7 @@ from sut.engine.kernels import Kernels, plain_dtype
 from sut.engine.kernels.cuda.gpu import Gpu
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS
 from sut.engine.kernels.cuda.switches import Switches
+from sut.engine.kernels.formats import VALUE_BYTES
 from sut.engine.models.config import ModelConfig
 from sut.engine.tracing import torch_trace
 from sut.progress import Watcher
@@ -26,7 +27,6 @@ from sut.progress import Watcher
 STEP_TOKENS = 4096
 SEQUENCES = 1024
 NATIVE_CAPABILITY, FP8_CAPABILITY = (8, 0), (8, 9)
-VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 
 
 class Cuda(Device):
@@ -88,11 +88,11 @@ class Cuda(Device):
 
     def page_bytes(self, model: ModelConfig, kv_dtype: str) -> int:
         scale = 4 if kv_dtype == "fp8" else 0
-        return 2 * PAGE_TOKENS * model.kv_heads * (model.head_dim * VALUE_BYTES[kv_dtype] + scale)
+        return 2 * PAGE_TOKENS * model.kv_heads * int(model.head_dim * VALUE_BYTES[kv_dtype] + scale)
 
     def weight_bytes(self, model: ModelConfig, dtype: str) -> int:
         vocabulary = model.parameters - model.layer_parameters
-        return model.layer_parameters * VALUE_BYTES[dtype] + vocabulary * VALUE_BYTES[plain_dtype(dtype)]
+        return int(model.layer_parameters * VALUE_BYTES[dtype] + vocabulary * VALUE_BYTES[plain_dtype(dtype)])
 
     def working_bytes(
         self, model: ModelConfig, dtype: str, rows: int, sampled_rows: int, greedy: bool
@@ -101,7 +101,7 @@ class Cuda(Device):
         values = rows * per_row + sampled_rows * model.vocab
         scores = 0 if greedy else 4 * sampled_rows * model.vocab
         # Twice, for the graphs' pool and for the pass before each capture. Then the graphs and kernels.
-        return 2 * (values * VALUE_BYTES[plain_dtype(dtype)] + scores) + (512 + 32 * model.layers) * 2**20
+        return 2 * int(values * VALUE_BYTES[plain_dtype(dtype)] + scores) + (512 + 32 * model.layers) * 2**20
 
     def free_bytes(self) -> int:
         self.select()

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from sut.engine.kernels.formats import plain_dtype as plain_dtype
 from sut.progress import Watcher
 
 if TYPE_CHECKING:
@@ -22,11 +23,6 @@ Rows = Any  # activations in the device's own layout
 
 class NotOnThisDevice(RuntimeError):
     """An operation that a device's kernels lack. The device refuses the models that need it."""
-
-
-def plain_dtype(dtype: str) -> str:
-    """int4 and FP8 are for the layers' matmuls. This is the precision of the rest, the KV cache included."""
-    return {"int4": "int8", "fp8": "bfloat16"}.get(dtype, dtype)
 
 
 class Draw(NamedTuple):

@@ -24,7 +24,7 @@ from sut.engine.kernels import (
     Routing,
 )
 from sut.engine.kernels.drawing import draw_tokens
-from sut.engine.kernels.formats import choose_format
+from sut.engine.kernels.formats import INTEGERS, choose_format
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.kernels.rounding import (
     group_for_short_sums,
@@ -85,7 +85,7 @@ class ReferenceKernels(Kernels):
         With `short_sums`, linear layers round int8, and the inputs of int4, as x86 without VNNI does.
         """
         self._short_sums = short_sums
-        self.dtype, self._plain_dtype = dtype, "int8" if dtype == "int4" else dtype
+        self.dtype, self._plain_dtype = dtype, "int8" if dtype in INTEGERS else dtype
         self.kv_dtype = kv_dtype or self._plain_dtype
         self._wide_inputs, self._sparse_kernels = wide_inputs, (expands_sparse, gathers_sparse)
 

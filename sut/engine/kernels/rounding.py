@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sut.engine.kernels.formats import ROTATION, WeightFormat
+from sut.engine.kernels.formats import ROTATION, Packing
 
 
 def rotate(values: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ def rounded(values: Tensor, dtype: str) -> Tensor:
     return rotate(to_int8(rotate(values)))[..., : values.shape[-1]]
 
 
-def in_groups(values: Tensor, form: WeightFormat, rounding: Callable[[Tensor], Tensor]) -> Tensor:
+def in_groups(values: Tensor, form: Packing, rounding: Callable[[Tensor], Tensor]) -> Tensor:
     """Applies `rounding` to each group of columns, where the format has them: rotated or not."""
     padded = rotate(values) if form.rotated else functional.pad(values, (0, -values.shape[-1] % ROTATION))
     result = rounding(padded.unflatten(-1, (-1, form.group))).flatten(-2)

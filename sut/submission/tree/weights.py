@@ -7,6 +7,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sut.engine.kernels.cpu import account
+from sut.engine.kernels.formats import INTEGERS, LEAST_GROUP, mxfp4_format
 from sut.engine.models import read_config
 from sut.engine.weights.compression import MXFP4, Compression, is_compressed, quant_method
 from sut.hardware import SUT
@@ -26,24 +28,6 @@ _HINTS = {
 }
 _LIBRARIES = ("transformers", "optimum-habana")  # the engines that leave loading to transformers
 _DECIDING = {"device", "dtype", "endpoint", "api_model_name", "quant_config"}  # which weights run
-_INT8 = (
-    "each row is rotated by a 64-point Hadamard transform and rounded to nearest, with one scale per output "
-    "channel. Their activations get the same rotation, and are rounded with one scale per token."
-)
-_INT4 = (
-    "At load the weights are quantised to int4: each row is rotated by a 64-point Hadamard transform and "
-    "rounded to 16 levels around zero, in groups of up to 128 columns. A group's scale is the one with the "
-    "least squared error, of nine that span 100% to 60% of its largest value."
-)
-_KEPT_INT4 = (
-    "The matrices keep the checkpoint's own 4-bit values, and are not rotated. Those that it left out, or "
-    f"whose groups are no multiple of 32 columns, are quantised to int8 at load: {_INT8}"
-)
-_GROUPED_ACTIVATIONS = "are 8-bit, with a scale for each group of up to 128 columns."
-_SPARSE = (
-    "Pruned matrices are not rotated, so that their zeros stay. They keep the checkpoint's own int8 values "
-    f"where it has one scale per channel, and their activations {_GROUPED_ACTIVATIONS}"
-)
 _VOCABULARY = (
     "The mean of their vectors is subtracted from the embedding and lm_head before they are quantised. In "
     "greedy decoding, lm_head's four highest logits are computed again from a bfloat16 copy of it, from "
@@ -181,25 +165,27 @@ def _conversion(stored: str, dtype: str | None) -> str:
 
 def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
     compression, dtype, backend = Compression.of(model.settings), result.dtype, result.backend
-    stored = compression.dtype if compression else None
+    stored, isa = compression.dtype if compression else None, str(backend.get("isa"))
     if stored == MXFP4:
-        inputs = (
-            "8-bit, with a scale for each group of 32 columns" if dtype in ("int8", "int4") else "not rounded"
-        )
-        yield f"The experts keep the checkpoint's own MXFP4 values, and their activations are {inputs}."
+        yield account(mxfp4_format(str(dtype)), isa, kept=True)
         yield "The rest of this is about the other weights."
         stored = None
     if stored and not stored == dtype == "int4":
         yield "Its values are first multiplied by their scales."
-    if dtype == "int8":
-        yield f"At load the weights are quantised to int8: {_INT8}"
+    if dtype in INTEGERS:
+        if stored == dtype == "int4":
+            yield account(dtype, isa, kept=True)
+            yield (
+                f"Matrices that the checkpoint left out, or whose groups are no multiple of {LEAST_GROUP} "
+                f"columns, are quantised to int8 at load: {account('int8', isa)}"
+            )
+        else:
+            yield f"At load the weights are quantised to {dtype}: {account(dtype, isa)}"
         if backend.get("pruned"):
-            yield _SPARSE
+            yield account("sparse_int8", isa, kept=True)
+        if dtype != "int8":
+            yield "The embedding is int8, and so is lm_head when sampling."
         yield _VOCABULARY
-    elif dtype == "int4":
-        yield _KEPT_INT4 if stored == "int4" else _INT4
-        yield f"The activations of 4-bit weights {_GROUPED_ACTIVATIONS}"
-        yield f"The embedding is int8, and so is lm_head when sampling. {_VOCABULARY}"
     elif dtype == "fp8":
         yield _FP8
         if stored == "fp8":
@@ -211,7 +197,7 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
     config = read_config(model.settings)
     if config.experts:
         yield "The routers are held in float32."
-    if config.latent and dtype == "int4":
+    if config.latent and dtype in INTEGERS and dtype != "int8":
         yield "The weights that expand attention's latent are int8."
     if result.declarations.speculation not in (None, "ngram"):
         yield f"The draft model is held in {dtype} too."

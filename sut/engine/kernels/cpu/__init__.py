@@ -27,10 +27,11 @@ from sut.engine.kernels import (
     plain_dtype,
 )
 from sut.engine.kernels.formats import (
+    FORMATS,
     INTEGERS,
-    SPARSE_FORMATS,
     SPARSE_ZEROS,
-    WeightFormat,
+    Packing,
+    Rounding,
     choose_format,
     stored_scales,
 )
@@ -40,8 +41,6 @@ from sut.progress import Watcher
 
 if TYPE_CHECKING:
     import torch
-
-VALUE_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1, "int4": 4.25 / 8, "mxfp4": 4.25 / 8}
 
 
 def extension() -> Any:
@@ -79,6 +78,15 @@ def chosen_isa() -> str:
     return isa
 
 
+def account(name: str, isa: str, kept: bool = False) -> str:
+    """What an instruction set's kernels do to the weights of a format, in words for a submission."""
+    words = FORMATS[name].kept if kept else FORMATS[name].rounded
+    assert words
+    if missing() or not (constants := extension().rounding(isa, name)):
+        return f"(The {isa} kernels are not built on this machine, so their {name} is not described.)"
+    return words(Rounding(**constants))
+
+
 class CpuKernels(Kernels):
     steps_ahead = 0
 
@@ -100,7 +108,7 @@ class CpuKernels(Kernels):
         self._machine = self._native.Machine(self.isa, threads)
         if nodes := host.nodes_spanned(threads):
             self._machine.interleave(nodes)
-        self._kv_format = getattr(self._native.Format, self.kv_dtype)
+        self._kv_format = getattr(self._native.KvFormat, self.kv_dtype)
         self.short_sums: bool = self._machine.short_sums
         self.expands_sparse: bool = self._machine.expands_sparse()
         self.gathers_sparse: bool = self._machine.gathers_sparse()
@@ -110,14 +118,15 @@ class CpuKernels(Kernels):
         ends = np.cumsum([matrix.channels for matrix in matrices])
         return self._pack(matrices, np.split(np.arange(ends[-1]), ends[:-1]), self._format(matrices))
 
-    def pack_gated(self, gate: Matrix, up: Matrix, form: WeightFormat | None = None) -> Weight:
-        # A vector of gate channels, then the same channels of up: one tile then holds both factors.
-        lanes, channels = self._machine.lanes, np.arange(gate.channels)
-        places = channels + channels // lanes * lanes
-        return self._pack([gate, up], [places, places + lanes], form or self._format([gate, up]))
+    def pack_gated(self, gate: Matrix, up: Matrix, form: Packing | None = None) -> Weight:
+        # Half a panel of gate channels, then the same channels of up: one tile then holds both factors.
+        form = form or self._format([gate, up])
+        half, channels = self._machine.panel(form.name) // 2, np.arange(gate.channels)
+        places = channels + channels // half * half
+        return self._pack([gate, up], [places, places + half], form)
 
     def pack_vocabulary(self, matrix: Matrix, is_head: bool) -> Weight:
-        plain = WeightFormat(self._plain_dtype)
+        plain = Packing(self._plain_dtype)
         form = self._format([matrix]) if is_head else plain
         weight = self._pack_one(matrix, form, exact=is_head and self.dtype in INTEGERS)
         # Argmax computes its best logits again. Sampling takes them all as they are, and 4 bits are too few.
@@ -130,18 +139,18 @@ class CpuKernels(Kernels):
     ) -> tuple[Weight, list[Weight], list[Weight]]:
         gate_form, down_form = self._format([*gates, *ups]), self._format(downs)
         return (
-            self._pack_one(router, WeightFormat("float32")),
+            self._pack_one(router, Packing("float32")),
             [self.pack_gated(gate, up, gate_form) for gate, up in zip(gates, ups, strict=True)],
             [self._pack_one(down, down_form) for down in downs],
         )
 
     def pack_heads(self, matrices: Sequence[Matrix]) -> list[Weight]:
-        return [self._pack_one(matrix, WeightFormat(self._plain_dtype)) for matrix in matrices]
+        return [self._pack_one(matrix, Packing(self._plain_dtype)) for matrix in matrices]
 
-    def _pack_one(self, matrix: Matrix, form: WeightFormat, exact: bool = False) -> Weight:
+    def _pack_one(self, matrix: Matrix, form: Packing, exact: bool = False) -> Weight:
         return self._pack([matrix], [np.arange(matrix.channels)], form, exact)
 
-    def _format(self, matrices: Sequence[Matrix]) -> WeightFormat:
+    def _format(self, matrices: Sequence[Matrix]) -> Packing:
         return choose_format(
             self.dtype, matrices, self._stored_int4, self.expands_sparse, self.gathers_sparse
         )
@@ -150,13 +159,11 @@ class CpuKernels(Kernels):
         self,
         matrices: Sequence[Matrix],
         places: Sequence[np.ndarray],
-        form: WeightFormat,
+        form: Packing,
         exact: bool = False,
     ) -> Weight:
         machine, size = self._machine, (places[-1][-1] + 1, matrices[0].width)
-        weight = machine.new_weight(
-            getattr(self._native.Format, form.name), *size, form.group, form.rotated, exact
-        )
+        weight = machine.new_weight(form.name, *size, form.group, form.rotated, exact)
         for matrix, channels in zip(matrices, places, strict=True):
             bias = np.zeros(matrix.channels) if matrix.bias is None else matrix.bias.numpy()
             for first, end in matrix.spans():
@@ -179,12 +186,12 @@ class CpuKernels(Kernels):
 
     def describe(self) -> dict[str, Any]:
         sizes = self.packed_bytes
-        pruned = is_pruned((size, SPARSE_ZEROS * (name in SPARSE_FORMATS)) for name, size in sizes.items())
+        pruned = is_pruned((size, SPARSE_ZEROS * FORMATS[name].sparse) for name, size in sizes.items())
         return {"isa": self.isa, "weight_bytes": sizes.total(), "pruned": pruned}
 
     def peak_operations(self) -> float:
         """Operations per second when this dtype's multiply instruction runs on registers alone."""
-        return self._machine.peak_operations(getattr(self._native.Format, self._plain_dtype))
+        return self._machine.peak_operations(self._plain_dtype)
 
     def peak_bandwidth(self) -> float:
         """Bytes per second read from a buffer larger than any cache."""

@@ -127,7 +127,7 @@ int Program::cut_tiles(int tile_queries) {
 // then by query.
 void Program::plan_attention() {
   const int threads = machine_->pool.threads();
-  int tile_queries = isa_.tile_rows(cache_spec_.format);
+  int tile_queries = isa_.tile_queries(cache_spec_.format);
   while (cut_tiles(tile_queries) < threads && tile_queries > 1) tile_queries /= 2;
   if (threads == 1 || tiles_.size() > finished_.size()) return;
 

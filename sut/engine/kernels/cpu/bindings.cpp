@@ -59,7 +59,7 @@ std::shared_ptr<Machine> new_machine(const std::string& name, int threads) {
 template <class Pack>
 void pack_channels(Machine& machine, const Weight& weight, const std::vector<int>& channels,
                    const FloatArray& bias, float factor, const Pack& pack) {
-  require(weight.lanes == machine.isa.lanes && weight.starts.empty(),
+  require(machine.owns(weight) && weight.starts.empty(),
           "the weight belongs to another instruction set, or is squeezed already");
   require(static_cast<size_t>(bias.size()) == channels.size(), "pack takes a bias for each channel");
   for (int channel : channels)
@@ -76,10 +76,10 @@ void pack_channels(Machine& machine, const Weight& weight, const std::vector<int
 void pack(Machine& machine, Weight& weight, const std::vector<int>& channels, const FloatArray& bias,
           float factor, const FloatArray& values, const std::optional<FloatArray>& scales_and_zeros) {
   const auto rows = static_cast<py::ssize_t>(channels.size());
-  require(!is_mxfp4(weight.format), "MXFP4 is packed from a checkpoint's own bytes");
+  require(weight.format->pack, "MXFP4 is packed from a checkpoint's own bytes");
   require(values.ndim() == 2 && values.shape(0) == rows && values.shape(1) == weight.width,
           "pack takes a row of the weight's width for each channel");
-  const int count = weight.format == Format::int4 ? weight.groups() : 1;
+  const int count = weight.format->group_bytes ? weight.groups() : 1;
   require(!scales_and_zeros || scales_and_zeros->size() == 2 * rows * count,
           "pack takes a scale and a zero for each group");
   const auto* stored =
@@ -91,11 +91,24 @@ void pack(Machine& machine, Weight& weight, const std::vector<int>& channels, co
 void pack_mxfp4(Machine& machine, const Weight& weight, const std::vector<int>& channels,
                 const FloatArray& bias, float factor, const ByteArray& pairs, const ByteArray& exponents) {
   const auto values = static_cast<py::ssize_t>(channels.size()) * weight.width;
-  require(is_mxfp4(weight.format) && weight.width % kMxGroup == 0 && pairs.size() * 2 == values &&
+  require(!weight.format->pack && weight.width % kMxGroup == 0 && pairs.size() * 2 == values &&
               exponents.size() * kMxGroup == values,
           "MXFP4 takes whole groups of values, each with its exponent");
   pack_channels(machine, weight, channels, bias, factor,
                 [&] { machine.pack_mxfp4(weight, pairs.data(), exponents.data(), channels); });
+}
+
+// The fields of Python's Rounding. This processor need not run the instruction set.
+std::optional<py::dict> rounding(const std::string& isa_name, const std::string& format_name) {
+  using namespace py::literals;
+  std::vector<int> percents;
+  for (int each = kMostTwentieths; each >= kLeastTwentieths; --each) percents.push_back(5 * each);
+  for (const Isa* isa : compiled_isas())
+    if (const WeightFormat* format = isa_name == isa->name ? isa->format(format_name) : nullptr)
+      return py::dict("rotation"_a = kRotation, "int4_scales"_a = percents,
+                      "input_bits"_a = format->input_bits, "input_group"_a = format->input_group,
+                      "short_sums"_a = isa->short_sums);
+  return {};
 }
 
 }  // namespace
@@ -108,17 +121,13 @@ PYBIND11_MODULE(_native, module) {
     return names;
   });
 
+  module.def("rounding", &rounding);
   module.def("amx_obstacle", &amx_obstacle);
 
-  py::enum_<Format>(module, "Format")
-      .value("float32", Format::float32)
-      .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4)
-      .value("sparse_int8", Format::sparse_int8)
-      .value("two_of_four", Format::two_of_four)
-      .value("mxfp4", Format::mxfp4)
-      .value("mxfp4_floats", Format::mxfp4_floats);
+  py::enum_<KvFormat>(module, "KvFormat")
+      .value("float32", KvFormat::float32)
+      .value("bfloat16", KvFormat::bfloat16)
+      .value("int8", KvFormat::int8);
 
   module.def("head_page_bytes", &head_page_bytes);
 
@@ -133,7 +142,8 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Machine, std::shared_ptr<Machine>>(module, "Machine")
       .def(py::init(&new_machine))
-      .def_property_readonly("lanes", [](const Machine& machine) { return machine.isa.lanes; })
+      .def("panel",
+           [](const Machine& machine, const std::string& name) { return machine.format(name).panel; })
       .def_property_readonly("short_sums", [](const Machine& machine) { return machine.isa.short_sums; })
       .def("interleave", [](Machine& machine, std::vector<int> nodes) { machine.arena.nodes = nodes; })
       .def("new_weight", &Machine::new_weight)
@@ -146,9 +156,9 @@ PYBIND11_MODULE(_native, module) {
       .def("peak_bandwidth", &Machine::peak_bandwidth);
 
   py::class_<Program>(module, "Program")
-      .def(py::init([](std::shared_ptr<Machine> machine, int max_rows, Format format, int heads, int kv_heads,
-                       int head_dim, int pages, const FloatArray& rotary, bool causal, int latent,
-                       int window_pages) {
+      .def(py::init([](std::shared_ptr<Machine> machine, int max_rows, KvFormat format, int heads,
+                       int kv_heads, int head_dim, int pages, const FloatArray& rotary, bool causal,
+                       int latent, int window_pages) {
              return std::make_unique<Program>(machine, max_rows,
                                               CacheSpec{format, heads, kv_heads, head_dim, pages,
                                                         to_vector(rotary), causal, latent, window_pages});

@@ -100,22 +100,22 @@ void Program::sort_by_expert(int rows, int experts, int top_k, int alignment) {
 // expert has a few rows or one has them all.
 int Program::multiply_experts(const std::vector<WeightHandle>& weights, Epilogue epilogue, Rows output,
                               Clamp clamp) {
-  const int panels = weights[0]->panels, tile_rows = isa_.tile_rows(weights[0]->format);
+  const int panels = weights[0]->panels;
   expert_rows_.clear();
   for (size_t expert = 0; expert < weights.size(); ++expert) {
     const int start = dispatch_.starts[expert], count = dispatch_.counts[expert];
     if (count == 0) continue;
     const int threads =
         divide_up<int64_t>(int64_t{count} * machine_->pool.threads(), dispatch_.filled.size());
-    const int task_rows = rows_per_task(*weights[expert], count, tile_rows, threads);
+    const int task_rows = rows_per_task(*weights[expert], count, threads);
     for (int first = 0; first < count; first += task_rows)
       expert_rows_.push_back(
           {weights[expert].get(), start + first, start + std::min(first + task_rows, count)});
   }
   return spread(static_cast<int>(expert_rows_.size()) * panels, [&](int task, int) {
     const ExpertRows& own = expert_rows_[task / panels];
-    isa_.multiply({own.weight, expert_operand_, epilogue, output, clamp}, task % panels, own.first, own.end,
-                  nullptr);
+    own.weight->format->multiply({own.weight, expert_operand_, epilogue, output, clamp}, task % panels,
+                                 own.first, own.end, nullptr);
   });
 }
 
@@ -139,7 +139,7 @@ void Program::add_experts(const Handle& residual, Experts given, Norm norm) {
           "an expert's two weights do not fit each other");
 
   const bool sampled = residual->sampled;
-  const int alignment = std::lcm(isa_.tile_rows(gate_up->format), isa_.tile_rows(down->format));
+  const int alignment = std::lcm(gate_up->format->tile_rows, down->format->tile_rows);
   const int slots = max_rows_ * top_k + count * alignment;
   expert_operand_.reserve(*machine_, slots, std::max(gate_up->padded_width, down->padded_width));
   reserve_scratch(down->padded_width);
@@ -160,21 +160,22 @@ void Program::add_experts(const Handle& residual, Experts given, Norm norm) {
     dispatch_.weights.resize(total * top_k);
     spread(divide_up(total, task_rows), [&](int task, int thread) {
       const int first = task * task_rows, end = std::min(first + task_rows, total);
-      isa_.prepare(*gate_up, rows, norm, operand_, first, end, scratch(thread));
+      gate_up->format->prepare(*gate_up, rows, norm, operand_, first, end, scratch(thread));
       for (int row = first; row < end; ++row)
         route(experts->routing, logits.row(row), count, &dispatch_.experts[row * top_k],
               &dispatch_.weights[row * top_k]);
     });
     sort_by_expert(total, count, top_k, alignment);
-    return for_each_slot(
-        [&](int slot, int row, int) { isa_.copy_row(*gate_up, operand_, row, expert_operand_, slot); });
+    return for_each_slot([&](int slot, int row, int) {
+      gate_up->format->copy_row(*gate_up, operand_, row, expert_operand_, slot);
+    });
   });
   record("gated experts", [=, gated = gated->rows] {
     return multiply_experts(experts->gate_ups, Epilogue::gate, gated, experts->clamp);
   });
   record("norm and quantise", [=, gated = gated->rows, none = Norm{}] {
     return for_each_slot([&](int slot, int, int thread) {
-      isa_.prepare(*down, gated, none, expert_operand_, slot, slot + 1, scratch(thread));
+      down->format->prepare(*down, gated, none, expert_operand_, slot, slot + 1, scratch(thread));
     });
   });
   record("down experts", [=, results = results->rows] {
@@ -197,7 +198,7 @@ Program::Handle Program::head_linear(const Handle& input, std::vector<WeightHand
   require_own(input);
   require_alike(*machine_, weights);
   const Weight* shape = weights[0].get();
-  const int heads = static_cast<int>(weights.size()), task_rows = kTaskTiles * isa_.tile_rows(shape->format);
+  const int heads = static_cast<int>(weights.size()), task_rows = kTaskTiles * shape->format->tile_rows;
   const int slots = machine_->pool.threads() * task_rows;
   require(input->rows.width == heads * shape->width, "the heads' width differs from their input's");
   operand_.reserve(*machine_, slots, shape->padded_width);
@@ -215,10 +216,10 @@ Program::Handle Program::head_linear(const Handle& input, std::vector<WeightHand
              const int own = thread * task_rows;
              for (int i = 0; i < rows; ++i)
                std::copy_n(from.row(first + i) + head * copies.width, copies.width, copies.row(own + i));
-             isa_.prepare(*shape, copies, {}, operand_, own, own + rows, scratch(thread));
+             shape->format->prepare(*shape, copies, {}, operand_, own, own + rows, scratch(thread));
              for (int panel = 0; panel < shape->panels; ++panel)
-               isa_.multiply({weights[head].get(), operand_, Epilogue::store, results}, panel, own,
-                             own + rows, nullptr);
+               shape->format->multiply({weights[head].get(), operand_, Epilogue::store, results}, panel, own,
+                                       own + rows, nullptr);
              for (int i = 0; i < rows; ++i)
                std::copy_n(results.row(own + i), results.width, to.row(first + i) + head * results.width);
            });

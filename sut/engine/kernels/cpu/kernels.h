@@ -5,26 +5,17 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "memory.h"
 
-// MXFP4 meets 8-bit activations, and as mxfp4_floats unrounded ones.
-enum class Format { float32, bfloat16, int8, int4, sparse_int8, two_of_four, mxfp4, mxfp4_floats };
+enum class KvFormat { float32, bfloat16, int8 };
 
-constexpr bool is_mxfp4(Format format) { return format == Format::mxfp4 || format == Format::mxfp4_floats; }
-
-// These are for weights alone.
-constexpr bool is_grouped(Format format) {
-  return format == Format::int4 || format == Format::sparse_int8 || format == Format::two_of_four ||
-         is_mxfp4(format);
-}
-
-// Of a value as the matmuls read it.
-constexpr int format_bytes(Format format) {
-  return format == Format::float32 || format == Format::mxfp4_floats ? 4 : format == Format::bfloat16 ? 2 : 1;
+constexpr int value_bytes(KvFormat format) {
+  return format == KvFormat::float32 ? 4 : format == KvFormat::bfloat16 ? 2 : 1;
 }
 
 constexpr int kRotation = 64;     // int8 values are Hadamard-rotated in groups of this many; rows pad to it
@@ -33,17 +24,23 @@ constexpr int kSegmentPages = 4;  // softmax is taken per segment, at fixed posi
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
 constexpr int kMaxHeadDim = 576;  // DeepSeek's latent with its rotary key
 constexpr int kMxGroup = 32;      // the MXFP4 values that share an exponent
+constexpr int kMostGroup = 128;   // columns that share a scale
 constexpr int kNoWindow = 1 << 30;
 constexpr int kMostTileRows = 32;
 constexpr int kInt4Zero = 8;      // of all int4 weights but an asymmetric checkpoint's
 constexpr int kSparseZero = 128;  // sparse weights are unsigned, with this offset
+// The scales that int4 tries for a group: its lowest step stands for this many twentieths of the largest
+// value.
+constexpr int kMostTwentieths = 23, kLeastTwentieths = 14;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-// A matrix [channels, width] cut into panels of two vectors of channels: [panel][word][channel], where a
+struct WeightFormat;
+
+// A matrix [channels, width] cut into panels of a few vectors of channels: [panel][word][channel], where a
 // 32-bit word holds 1, 2 or 4 neighbouring values of one channel. Matmuls then need no horizontal sums.
 struct Weight {
-  Format format;
-  int channels, width, padded_width, panels, lanes;
+  const WeightFormat* format;
+  int channels, width, padded_width, panels;
   int group;     // grouped formats: the columns that share a scale
   bool rotated;  // grouped formats; plain int8 always is
   size_t panel_bytes;
@@ -158,16 +155,16 @@ struct PageScales {
   float log_values[kPageTokens], inverse_values[kPageTokens];
 };
 
-constexpr int padded_head(Format format, int head_dim) {
-  return round_up(head_dim, format == Format::int8 ? kRotation : kPageTokens);
+constexpr int padded_head(KvFormat format, int head_dim) {
+  return round_up(head_dim, format == KvFormat::int8 ? kRotation : kPageTokens);
 }
 
 // One KV head's part of a page: its keys as panels of tokens, its values as panels of dimensions, and for
 // int8 their scales. Both of attention's matmuls then run on the linear layers' tile.
 // A latent is its own value, so only keys are kept.
-constexpr size_t head_page_bytes(Format format, int head_dim, bool latent) {
-  return size_t{latent ? 1u : 2u} * kPageTokens * padded_head(format, head_dim) * format_bytes(format) +
-         (format == Format::int8 ? sizeof(PageScales) : 0);
+constexpr size_t head_page_bytes(KvFormat format, int head_dim, bool latent) {
+  return size_t{latent ? 1u : 2u} * kPageTokens * padded_head(format, head_dim) * value_bytes(format) +
+         (format == KvFormat::int8 ? sizeof(PageScales) : 0);
 }
 
 // What the model asks of one layer's attention: the fields of Python's AttentionSpec.
@@ -180,7 +177,7 @@ struct AttentionSpec {
 
 // One layer's attention, with the memory that it works on.
 struct Attention : AttentionSpec {
-  Format format;
+  KvFormat format;
   int heads, kv_heads, head_dim, padded_dim;
   int latent;  // the first values of a key, which RoPE leaves and which are its value too; 0 for none
   bool causal, recycled;  // the latter if its pages are the windows' own
@@ -223,24 +220,48 @@ struct QueryTile {
   int segments;
 };
 
+// One format of weights on one instruction set. isa/formats.inl lists them all.
+struct WeightFormat {
+  std::string_view name;
+  int panel;              // channels. In a gated weight, the first half are the gate's and the rest are up's
+  int tile_rows;          // at most kMostTileRows
+  int input_bytes;        // of an activation, as `rows_per_task` counts it
+  bool grouped;           // whether it needs Weight::group
+  int bits, group_bytes;  // a channel takes these for each column, and for each group
+  // How a rotated row of activations is rounded: to how many bits, and how many of its values have a scale of
+  // their own. That is 0 where the whole row has one, and kMostGroup where each of the weight's groups has.
+  int input_bits, input_group;
+  // `row` is padded, and may be overwritten. Null where a checkpoint's own bytes are packed.
+  void (*pack)(const Weight&, int channel, float* row, const ScaleAndZero* stored);
+  void (*unpack)(const Weight&, int channel, float* values);  // null unless it can hold the embedding
+  void (*prepare)(const Weight&, const Rows&, const Norm&, const Operand&, int first_row, int end_row,
+                  float* scratch);
+  void (*copy_row)(const Weight&, const Operand& from, int row, const Operand& to, int to_row);
+  // It must write no column of the output beyond the padding of Rows.
+  void (*multiply)(const Linear&, int panel, int first_row, int end_row, Best*);
+  double (*burn)(int rounds);  // multiplies in registers alone; returns the operations done. May be null
+};
+
 struct Isa {
   const char* name;
   bool (*supported)();
   int lanes;
   bool short_sums;  // see isa/x86/short_sums.inl
-  int (*tile_rows)(Format);
+  const WeightFormat* formats;
+  int format_count;
   void (*pack)(const Weight&, int channel, const float* values, const ScaleAndZero* stored, float* scratch);
-  void (*unpack)(const Weight&, int channel, float* values);
-  void (*prepare)(const Weight&, const Rows&, const Norm&, const Operand&, int first_row, int end_row,
-                  float* scratch);
-  void (*copy_row)(const Weight&, const Operand& from, int row, const Operand& to, int to_row);
-  void (*multiply)(const Linear&, int panel, int first_row, int end_row, Best*);
+  int (*tile_queries)(KvFormat);
   void (*store_kv)(const Attention&, const PagePiece&, int kv_head);
   void (*attend)(const Attention&, const QueryTile&, const QueryTile& next);
   int (*draw_token)(float* logits, int count, const Draw&);
   void (*add_scaled)(float* to, const float* values, float factor, int count);
-  double (*burn)(Format, int rounds);  // multiplies in registers alone; returns the operations done
   float (*read)(const char* memory, size_t bytes, bool in_streams);
+
+  const WeightFormat* format(std::string_view wanted) const {
+    for (int at = 0; at < format_count; ++at)
+      if (formats[at].name == wanted) return formats + at;
+    return nullptr;
+  }
 };
 
 #if defined(__x86_64__)
@@ -269,6 +290,8 @@ const char* amx_obstacle();  // why a processor that has AMX cannot use it, or n
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL PRAGMA(GCC unroll 16)
 
-#define ISA_TABLE(name, supported)                                                                 \
-  {name,     supported, kLanes, kShortSums<Unsigned>, tile_rows,  pack, unpack, prepare, copy_row, \
-   multiply, store_kv,  attend, draw_token,           add_scaled, burn, read}
+#define ISA_TABLE(name, supported)                                                                    \
+  {                                                                                                   \
+    name, supported, kLanes, kShortSums<Unsigned>, kFormats, std::size(kFormats), pack, tile_queries, \
+        store_kv, attend, draw_token, add_scaled, read                                                \
+  }

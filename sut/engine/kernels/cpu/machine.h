@@ -12,14 +12,18 @@ inline void require(bool condition, const char* message) {
 }
 
 // Best first.
-inline std::vector<const Isa*> supported_isas() {
+inline std::vector<const Isa*> compiled_isas() {
 #if defined(__x86_64__)
-  std::vector<const Isa*> isas = {&kAmx, &kAvx512, &kAvx512Vnni, &kAvx512Bw, &kAvx2, &kPortable};
+  return {&kAmx, &kAvx512, &kAvx512Vnni, &kAvx512Bw, &kAvx2, &kPortable};
 #elif defined(__aarch64__)
-  std::vector<const Isa*> isas = {&kNeonI8mm, &kNeonDot, &kNeon, &kPortable};
+  return {&kNeonI8mm, &kNeonDot, &kNeon, &kPortable};
 #else
-  std::vector<const Isa*> isas = {&kPortable};
+  return {&kPortable};
 #endif
+}
+
+inline std::vector<const Isa*> supported_isas() {
+  std::vector<const Isa*> isas = compiled_isas();
   isas.erase(std::remove_if(isas.begin(), isas.end(), [](const Isa* isa) { return !isa->supported(); }),
              isas.end());
   return isas;
@@ -49,27 +53,30 @@ struct Machine {
 
   bool gathers_sparse() const { return isa.short_sums; }
 
-  Weight new_weight(Format format, int channels, int width, int group, bool rotated, bool exact) {
+  const WeightFormat& format(const std::string& name) const {
+    require(isa.format(name), "the kernels have no such format");
+    return *isa.format(name);
+  }
+
+  Weight new_weight(const std::string& name, int channels, int width, int group, bool rotated, bool exact) {
     require(channels > 0 && width > 0 && width <= 1 << 17,
             "a weight needs channels, and a width from 1 to 131,072");
-    const int panel = 2 * isa.lanes, padded_width = round_up(width, kRotation),
-              panels = divide_up(channels, panel);
-    const bool sparse = format == Format::sparse_int8;
+    const WeightFormat& own = format(name);
+    const int padded_width = round_up(width, kRotation), panels = divide_up(channels, own.panel);
+    const bool sparse = name == "sparse_int8";
     require(!sparse || (expands_sparse() && !rotated), "sparse weights need VBMI2, and are not rotated");
-    require(format != Format::two_of_four || (gathers_sparse() && !rotated),
+    require(name != "two_of_four" || (gathers_sparse() && !rotated),
             "2:4 weights are for x86 without VNNI, and are not rotated");
-    require(!is_grouped(format) ||
+    require(!own.grouped ||
                 (group > 0 && group % (rotated ? kRotation : kPageTokens) == 0 && padded_width % group == 0),
             "a weight's width must be whole groups, and a group whole blocks");
-    require(!is_grouped(format) || group <= 128, "a group has at most 128 columns");
-    size_t channel_bytes = padded_width * format_bytes(format);
-    if (format == Format::int4) channel_bytes = padded_width / 2 + 4 * (padded_width / group);
-    require(!is_mxfp4(format) || (group == kMxGroup && !rotated),
-            "MXFP4 has groups of 32, and is not rotated");
-    if (is_mxfp4(format)) channel_bytes = padded_width / 2 + padded_width / kMxGroup;
-    if (format == Format::two_of_four) channel_bytes = padded_width / 8 * 5;
-    const size_t panel_bytes = panel * channel_bytes, padded_channels = static_cast<size_t>(panels) * panel;
-    Weight weight = {format, channels, width, padded_width, panels, isa.lanes, group, rotated, panel_bytes};
+    require(group <= kMostGroup, "a group has at most 128 columns");
+    require(own.pack || (group == kMxGroup && !rotated), "MXFP4 has groups of 32, and is not rotated");
+    const size_t channel_bytes =
+        padded_width / 8 * own.bits + (own.grouped ? padded_width / group * own.group_bytes : 0);
+    const size_t panel_bytes = own.panel * channel_bytes,
+                 padded_channels = static_cast<size_t>(panels) * own.panel;
+    Weight weight = {&own, channels, width, padded_width, panels, group, rotated, panel_bytes};
     // The arena never gives memory back, and sparse weights are dense only until they are squeezed.
     weight.memory = sparse ? map_memory(panels * panel_bytes) : arena.allocate(panels * panel_bytes);
     weight.vectors = arena.allocate(3 * padded_channels * sizeof(float));
@@ -80,9 +87,11 @@ struct Machine {
     return weight;
   }
 
+  bool owns(const Weight& weight) const { return weight.format == isa.format(weight.format->name); }
+
   void require_ready(const Weight& weight) const {
-    require(weight.lanes == isa.lanes, "the weight belongs to another instruction set");
-    require(weight.format != Format::sparse_int8 || !weight.starts.empty(), "the weight is not yet squeezed");
+    require(owns(weight), "the weight belongs to another instruction set");
+    require(weight.format->name != "sparse_int8" || !weight.starts.empty(), "the weight is not yet squeezed");
   }
 
   // Packs row i of `values` as channel channels[i]. `stored` is null, or has an entry for each of a row's
@@ -90,7 +99,7 @@ struct Machine {
   void pack(Weight& weight, const float* values, const std::vector<int>& channels, const ScaleAndZero* stored,
             size_t groups) {
     const int rows = static_cast<int>(channels.size());
-    if (stored && weight.format == Format::int4)
+    if (stored && weight.format->group_bytes)
       weight.has_zeros |= std::any_of(stored, stored + rows * groups,
                                       [](ScaleAndZero each) { return each.zero != kInt4Zero; });
     std::vector<float> scratch(static_cast<size_t>(pool.threads()) * weight.padded_width);
@@ -106,7 +115,7 @@ struct Machine {
   // exponents.
   void pack_mxfp4(const Weight& weight, const uint8_t* pairs, const uint8_t* exponents,
                   const std::vector<int>& channels) {
-    const int rows = static_cast<int>(channels.size()), panel = 2 * isa.lanes;
+    const int rows = static_cast<int>(channels.size()), panel = weight.format->panel;
     const size_t groups = weight.width / kMxGroup;
     pool.run(divide_up(rows, kTaskRows), [&](int task, int) {
       for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row) {
@@ -130,7 +139,7 @@ struct Machine {
 
   // Takes the zeros out of a sparse weight whose channels are all packed.
   void squeeze(Weight& weight) {
-    require(weight.format == Format::sparse_int8 && weight.starts.empty(),
+    require(weight.format->name == "sparse_int8" && weight.starts.empty(),
             "the weight has nothing to squeeze");
     std::lock_guard<std::mutex> lock(busy);
     const auto dense = [&](int panel) { return weight.memory.get() + panel * weight.panel_bytes; };
@@ -158,11 +167,12 @@ struct Machine {
   }
 
   // Operations per second of the format's multiply instruction, on all threads.
-  double peak_operations(Format format) {
+  double peak_operations(const std::string& name) {
+    const auto burn = format(name).burn;
+    require(burn, "this format has no multiply of its own");
     constexpr int kRounds = 200'000;
     const int tasks = 16 * pool.threads();
-    return tasks * isa.burn(format, kRounds) /
-           best_seconds(tasks, [&](int, int) { isa.burn(format, kRounds); });
+    return tasks * burn(kRounds) / best_seconds(tasks, [&](int, int) { burn(kRounds); });
   }
 
   // Bytes per second read from a buffer of `bytes`, on all threads, in the faster of two ways.

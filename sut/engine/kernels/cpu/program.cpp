@@ -9,15 +9,15 @@ Norm padded(Norm norm, int width) {
 
 // Rows per task of a linear layer: few enough to stay in L2 while panels stream past and to give every thread
 // several tasks, yet enough that multiplying a panel takes longer than fetching it.
-int rows_per_task(const Weight& weight, int rows, int tile_rows, int threads) {
+int rows_per_task(const Weight& weight, int rows, int threads) {
   constexpr int kCachedBytes = 256 << 10, kLeastRows = 96, kTasksPerThread = 16;
-  const int cached_rows = kCachedBytes / (weight.padded_width * format_bytes(weight.format));
+  const int cached_rows = kCachedBytes / (weight.padded_width * weight.format->input_bytes);
   const int for_cache = divide_up(rows, std::max(cached_rows, kLeastRows));
   const int for_balance = std::min(divide_up(kTasksPerThread * threads, weight.panels), rows / kLeastRows);
   const int for_threads = divide_up(threads, weight.panels);
   const int parts =
       std::min(std::max({for_cache, for_balance, for_threads}), Pool::kMostTasks / weight.panels);
-  return round_up(divide_up(rows, std::max(parts, 1)), tile_rows);
+  return round_up(divide_up(rows, std::max(parts, 1)), weight.format->tile_rows);
 }
 
 Program::Program(std::shared_ptr<Machine> machine, int max_rows, CacheSpec cache_spec)
@@ -32,10 +32,9 @@ Program::Program(std::shared_ptr<Machine> machine, int max_rows, CacheSpec cache
   const int latent = cache_spec_.latent, rotary = cache_spec_.head_dim - latent;
   require(latent >= 0 && rotary > 0 && rotary % 2 == 0 && cache_spec_.head_dim <= kMaxHeadDim,
           "a head needs an even number of rotary values, and holds at most 576 in all");
-  require(!latent || (cache_spec_.kv_heads == 1 && cache_spec_.format != Format::int8),
+  require(!latent || (cache_spec_.kv_heads == 1 && cache_spec_.format != KvFormat::int8),
           "all heads share one latent, and it is never int8");
   require(cache_spec_.window_pages >= 0, "the windows' pages cannot be negative");
-  require(!is_grouped(cache_spec_.format), "the KV cache has no such format");
   best_ = machine_->allocate<Best>(machine_->pool.threads() * best_stride());
   cached_tokens_ = machine_->allocate<int>(static_cast<size_t>(cache_spec_.pages) * kPageTokens);
 }
@@ -65,13 +64,16 @@ Program::Handle Program::new_rows(int width, bool sampled, int capacity) {
 
 Program::Handle Program::embed(WeightHandle table, std::vector<float> offset, float scale) {
   require(static_cast<int>(offset.size()) == table->width, "the offset's width differs from the table's");
-  require(table->exact || !is_grouped(table->format), "a grouped table needs its exact copy");
+  require(table->exact || table->format->unpack, "a grouped table needs its exact copy");
   machine_->require_ready(*table);
   vocabulary_ = std::min(vocabulary_, table->channels);
   const Handle output = new_rows(table->width, false);
   record("embed", [this, table, offset, scale, rows = output->rows] {
     return spread(row_count(false), [&](int row, int) {
-      isa_.unpack(*table, tokens_[row], rows.row(row));
+      if (table->exact)
+        for (int i = 0; i < rows.width; ++i) rows.row(row)[i] = table->exact_value(tokens_[row], i);
+      else
+        table->format->unpack(*table, tokens_[row], rows.row(row));
       for (int i = 0; i < rows.width; ++i) rows.row(row)[i] = (rows.row(row)[i] + offset[i]) * scale;
     });
   });
@@ -94,8 +96,8 @@ void Program::require_input(const Handle& input, const Weight& weight) {
 }
 
 // In one task. A tile's rows share cache lines, so a small tile is left to one thread.
-int Program::rows_to_prepare(const Weight& weight) const {
-  const int tile_rows = isa_.tile_rows(weight.format);
+int rows_to_prepare(const Weight& weight) {
+  const int tile_rows = weight.format->tile_rows;
   return tile_rows < 2 * kRowsWorthSharing ? tile_rows : kRowsWorthSharing;
 }
 
@@ -103,7 +105,8 @@ int Program::prepare_rows(const Weight& weight, const Rows& rows, const Norm& no
   const int task_rows = rows_to_prepare(weight);
   return spread(divide_up(count, task_rows), [&](int task, int thread) {
     const int first = task * task_rows;
-    isa_.prepare(weight, rows, norm, operand_, first, std::min(first + task_rows, count), scratch(thread));
+    weight.format->prepare(weight, rows, norm, operand_, first, std::min(first + task_rows, count),
+                           scratch(thread));
   });
 }
 
@@ -111,10 +114,11 @@ int Program::multiply_rows(const Linear& linear, int count) {
   if (count == 0) return 0;
   const Weight& weight = *linear.weight;
   const int threads = machine_->pool.threads();
-  const int task_rows = rows_per_task(weight, count, isa_.tile_rows(weight.format), threads);
+  const int task_rows = rows_per_task(weight, count, threads);
   return spread(divide_up(count, task_rows) * weight.panels, [&](int task, int thread) {
     const int first = task / weight.panels * task_rows;
-    isa_.multiply(linear, task % weight.panels, first, std::min(first + task_rows, count), best(thread));
+    weight.format->multiply(linear, task % weight.panels, first, std::min(first + task_rows, count),
+                            best(thread));
   });
 }
 
@@ -137,11 +141,10 @@ Program::Handle Program::linear(const Handle& input, WeightHandle weight, Norm n
   return output;
 }
 
-// Each panel of the weight holds a vector of gate channels and the matching vector of up channels.
-int Program::gated_width(const Weight& weight) const {
-  const int last_panel = weight.channels - (weight.panels - 1) * 2 * isa_.lanes;
-  require(last_panel > isa_.lanes, "a gated weight ends with up channels");
-  return weight.channels - weight.panels * isa_.lanes;
+int gated_width(const Weight& weight) {
+  const int half = weight.format->panel / 2, last_panel = weight.channels - (weight.panels - 1) * 2 * half;
+  require(last_panel > half, "a gated weight ends with up channels");
+  return weight.channels - weight.panels * half;
 }
 
 Program::Handle Program::gated_linear(const Handle& input, WeightHandle weight, Norm norm) {

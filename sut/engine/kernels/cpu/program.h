@@ -18,7 +18,7 @@ struct Activations {
 };
 
 struct CacheSpec {
-  Format format;
+  KvFormat format;
   int heads, kv_heads, head_dim, pages;
   std::vector<float> rotary;  // [position][cosines, sines]
   bool causal;
@@ -69,7 +69,9 @@ constexpr int kTilesPerThread = 4;
 constexpr int kRowsWorthSharing = 4;
 
 Norm padded(Norm norm, int width);
-int rows_per_task(const Weight& weight, int rows, int tile_rows, int threads);
+int gated_width(const Weight& weight);
+int rows_to_prepare(const Weight& weight);
+int rows_per_task(const Weight& weight, int rows, int threads);
 
 // The fields of Python's Draw, and of its Chunk.
 using DrawRequest = std::tuple<float, int, float, float, double>;
@@ -155,8 +157,6 @@ class Program {
   float* scratch(int thread) const { return scratch_.get() + static_cast<size_t>(thread) * scratch_width_; }
   size_t best_stride() const { return max_rows_ + kApartBytes / sizeof(Best); }
   Best* best(int thread) const { return best_.get() + thread * best_stride(); }
-  int gated_width(const Weight& weight) const;
-  int rows_to_prepare(const Weight& weight) const;
   int prepare_rows(const Weight& weight, const Rows& rows, const Norm& norm, int count);
   int multiply_rows(const Linear& linear, int count);
   void sort_by_expert(int rows, int experts, int top_k, int alignment);

@@ -395,6 +395,17 @@ void attend_as(const Attention& attention, const QueryTile& tile, const QueryTil
     write_head<F>(attention, totals[query], heads[query], outputs[query]);
 }
 
+#define FOR_KV_FORMAT(format, function, ...)                        \
+  (format == KvFormat::int8       ? function<Int8>(__VA_ARGS__)     \
+   : format == KvFormat::bfloat16 ? function<BFloat16>(__VA_ARGS__) \
+                                  : function<Float32>(__VA_ARGS__))
+
+int tile_queries(KvFormat format) {
+  return format == KvFormat::int8       ? Int8::kRows
+         : format == KvFormat::bfloat16 ? BFloat16::kRows
+                                        : Float32::kRows;
+}
+
 void store_kv(const Attention& attention, const PagePiece& piece, int kv_head) {
   FOR_KV_FORMAT(attention.format, store_kv_as, attention, piece, kv_head);
 }

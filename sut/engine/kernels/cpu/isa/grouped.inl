@@ -32,8 +32,7 @@ struct Nibbles {
     return low_nibbles(odd_step ? words >> 4 : words);
   }
   INLINE void advance() {
-    UNROLL for (int line = 0; line < kStepBytes; line += 64)
-      prefetch_to_l2(at + kCompressedAhead + line);
+    UNROLL for (int line = 0; line < kStepBytes; line += 64) prefetch_to_l2(at + kCompressedAhead + line);
     at += kStepBytes;
   }
 };
@@ -126,7 +125,7 @@ INLINE void multiply_eight_columns(Reader& reader, const char* input, typename F
     UNROLL for (int part = 0; part < kParts; ++part, input += 4) {
       const auto left = F::widen(left_words, part), right = F::widen(right_words, part);
       UNROLL for (int row = 0; row < TileRows; ++row)
-        accumulate_both<F>(sums[row], load<uint32_t>(input + row * kRowBytes) - Words{}, left, right);
+          accumulate_both<F>(sums[row], load<uint32_t>(input + row * kRowBytes) - Words{}, left, right);
     }
   }
 }
@@ -137,7 +136,7 @@ INLINE void multiply_block(Reader& reader, const typename F::Value* block,
   reader.begin_block();
   if constexpr (kShortSums<F> && kLanes == 8) {  // the one tile that is small enough to gain by unrolling
     UNROLL for (int column = 0; column < kBlock; column += 8)
-      multiply_eight_columns<F>(reader, reinterpret_cast<const char*>(block + column), sums);
+        multiply_eight_columns<F>(reader, reinterpret_cast<const char*>(block + column), sums);
   } else {
     PRAGMA(GCC unroll 1)
     for (const auto* input = block; input < block + kBlock; input += 8)
@@ -149,15 +148,13 @@ INLINE void multiply_block(Reader& reader, const typename F::Value* block,
 template <class F, int TileRows>
 INLINE void multiply_pairs(Pairs& reader, const char* block, typename F::Sum (&sums)[TileRows][2]) {
   const char* at = std::exchange(reader.at, reader.at + kPairBlockBytes);
-  UNROLL for (int line = 0; line < kPairBlockBytes; line += 64)
-    prefetch_to_l2(at + kCompressedAhead + line);
+  UNROLL for (int line = 0; line < kPairBlockBytes; line += 64) prefetch_to_l2(at + kCompressedAhead + line);
   UNROLL for (int half = 0; half < 2; ++half, at += sizeof(Words)) {
     UNROLL for (int word = 0; word < kPairWords; ++word) {
       const Words places = (load<Words>(at) >> 2 * word & 0x03030303) | 0x04040000;
       const Words weights = load<Words>(at + (1 + word) * kStepBytes);
-      UNROLL for (int row = 0; row < TileRows; ++row)
-        sums[row][half] =
-            F::accumulate_picked(sums[row][half], block + row * kBlock + 8 * word, places, weights);
+      UNROLL for (int row = 0; row < TileRows; ++row) sums[row][half] =
+          F::accumulate_picked(sums[row][half], block + row * kBlock + 8 * word, places, weights);
     }
   }
 }
@@ -182,8 +179,7 @@ void multiply_group_tile(const Weight& weight, const char* panel, const typename
   const int group_blocks = (kMinifloats ? kMxGroup : weight.group) / kBlock;
   unsigned column = 0;
   Floats totals[TileRows][2];
-  UNROLL for (auto& row : totals)
-    row[0] = row[1] = Floats{};
+  UNROLL for (auto& row : totals) row[0] = row[1] = Floats{};
   Reader reader = {};
   reader.at = panel;
   for (; column < static_cast<unsigned>(weight.padded_width); groups += F::kRows) {
@@ -191,8 +187,8 @@ void multiply_group_tile(const Weight& weight, const char* panel, const typename
     reader.begin_group();
     typename F::Sum sums[TileRows][2] = {};
     if constexpr (Reader::kMiddle > 0) {
-      UNROLL for (int row = 0; row < TileRows; ++row)
-        sums[row][0] = sums[row][1] = __builtin_convertvector(groups[row].starts - Ints{}, typename F::Sum);
+      UNROLL for (int row = 0; row < TileRows; ++row) sums[row][0] = sums[row][1] =
+          __builtin_convertvector(groups[row].starts - Ints{}, typename F::Sum);
     }
     int blocks = group_blocks;
     do {
@@ -211,8 +207,7 @@ void multiply_group_tile(const Weight& weight, const char* panel, const typename
       }
     }
   }
-  UNROLL for (int row = 0; row < TileRows; ++row)
-    out[row][0] = totals[row][0], out[row][1] = totals[row][1];
+  UNROLL for (int row = 0; row < TileRows; ++row) out[row][0] = totals[row][0], out[row][1] = totals[row][1];
 }
 
 template <class Reader>
@@ -221,8 +216,10 @@ void multiply_group_matrices(int rows, const Weight& weight, const char* panel, 
 
 // After the rotation one scale is enough, as in int8. But short sums must bound each group.
 template <class F>
+constexpr int kRotatedInputGroup = kShortSums<F> ? kMostGroup : 0;
+template <class F>
 INLINE bool one_scale_per_row(const Weight& weight) {
-  return weight.rotated && !kShortSums<F>;
+  return weight.rotated && !kRotatedInputGroup<F>;
 }
 
 template <class F, class Reader, Needs N, size_t... Index>
@@ -248,8 +245,9 @@ INLINE void multiply_groups(int rows, const Weight& weight, const char* panel, c
   if constexpr (kRegisterRows<A> < A::kRows)
     if (rows > kRegisterRows<A>)
       return multiply_group_matrices<Reader>(rows, weight, panel, inputs, groups, out);
-  constexpr auto kEachRow =
-      std::make_index_sequence<std::is_base_of_v<Nibbles, Reader> ? kFourBitRows<A> : kRegisterRows<A>>();
+  constexpr auto kEachRow = std::make_index_sequence < std::is_base_of_v<Nibbles, Reader>
+                                ? kFourBitRows<A>
+                                : kRegisterRows < A >> ();
   if constexpr (std::is_same_v<Reader, Nibbles>) {
     if (weight.has_zeros)
       return multiply_group_rows<A, Reader, Needs::input_scale_and_zeros>(rows, weight, panel, inputs, groups,
@@ -274,14 +272,12 @@ INLINE float align_with(const Weight& weight, const float* values, const float* 
   return max_lanes(largest);
 }
 
-template <class F>
+template <class Held>
 void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, const Operand& operand,
                     int first_row, int end_row, float* scratch) {
+  using F = typename Held::Arithmetic;
+  constexpr int kMiddle = Held::Reader::kMiddle;
   const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
-  const int middle = is_mxfp4(weight.format)                ? Mxfp4::Reader::kMiddle
-                     : weight.format == Format::int4        ? Nibbles::kMiddle
-                     : weight.format == Format::sparse_int8 ? Bitmasks::kMiddle
-                                                            : Pairs::kMiddle;
   for (int row = first_row; row < end_row; ++row) {
     const float* values = rows.row(row);
     const float factor = gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
@@ -301,8 +297,8 @@ void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, co
         *group = {1, 0};
         continue;
       }
-      if constexpr (kShortSums<F>)
-        if (weight.format == Format::int4) largest = F::bound_group(aligned, weight.group, largest, middle);
+      if constexpr (kShortSums<F> && std::is_same_v<Held, Int4>)
+        largest = F::bound_group(aligned, weight.group, largest, kMiddle);
       Floats sum = {};
       for (int i = 0; i < weight.group; i += kLanes) {
         const Floats whole = nearest_whole(load<Floats>(aligned + i) * (127 / largest));
@@ -313,9 +309,9 @@ void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, co
       // A NaN must reach a scale, since the sum may go unused. `rotate` has put it in `largest`.
       *group = {one_scale ? 1 : largest / 127 + 0 * total, -total};
       if constexpr (kShortSums<F>)
-        group->starts = F::starts(sum, middle);
+        group->starts = F::starts(sum, kMiddle);
       else
-        group->starts = std::isfinite(total) ? -middle * static_cast<int>(total) : 0;
+        group->starts = std::isfinite(total) ? -kMiddle * static_cast<int>(total) : 0;
     }
     if (one_scale) operand.scales[row] *= largest / 127;
   }
@@ -334,7 +330,7 @@ INLINE ScaleAndZero best_scale(const float* values, int count, float largest) {
   const float range = std::max(largest, 1e-20f) * (max_lanes(highest) == largest ? -1 : 1);
   ScaleAndZero best = {};
   float least_error = INFINITY;
-  for (int twentieths = 23; twentieths >= 14; --twentieths) {
+  for (int twentieths = kMostTwentieths; twentieths >= kLeastTwentieths; --twentieths) {
     const ScaleAndZero quant = {range * twentieths / 160, kInt4Zero};
     Floats squares = {};
     for (int i = 0; i < count; i += kLanes) {
@@ -344,7 +340,7 @@ INLINE ScaleAndZero best_scale(const float* values, int count, float largest) {
     }
     // The whole range stands even if its error overflows, or huge weights would be packed as zeros.
     const float error = sum_lanes(squares);
-    if (error < least_error || twentieths == 23) least_error = error, best = quant;
+    if (error < least_error || twentieths == kMostTwentieths) least_error = error, best = quant;
   }
   return best;
 }
@@ -362,8 +358,7 @@ void pack_int4(const Weight& weight, int channel, float* row, const ScaleAndZero
       store(row + i, __builtin_convertvector(quantise(load<Floats>(row + i), quant, 15), Ints));
     for (int first = 0; first < weight.group; first += 8, to += kStepBytes) {
       uint32_t word = 0;
-      UNROLL for (int i = 0; i < 8; ++i)
-        word |= load<uint32_t>(row + first + i) << (i % 4 * 8 + i / 4 * 4);
+      UNROLL for (int i = 0; i < 8; ++i) word |= load<uint32_t>(row + first + i) << (i % 4 * 8 + i / 4 * 4);
       store(to, word);
     }
   }

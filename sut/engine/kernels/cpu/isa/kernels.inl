@@ -6,3 +6,5 @@
 #include "limits.inl"
 #include "linear.inl"
 #include "sampling.inl"
+// This lists what they define.
+#include "formats.inl"

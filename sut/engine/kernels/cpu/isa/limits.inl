@@ -21,14 +21,12 @@ double burn_registers(int rounds) {
 }
 
 template <class F>
-double burn_as(int rounds) {
+double burn(int rounds) {
   if constexpr (kRegisterRows<F> < F::kRows)
     return burn_matrices<F>(rounds);
   else
     return burn_registers<F>(rounds);
 }
-
-double burn(Format format, int rounds) { return FOR_FORMAT(format, burn_as, rounds); }
 
 // One stream is prefetched, as a matmul's is. Several are left to the processor, which may then read faster.
 template <int Streams>
@@ -37,8 +35,8 @@ float read_streams(const char* memory, size_t bytes) {
   for (size_t line = 0, length = bytes / Streams; line + 64 <= length; line += 64) {
     if (Streams == 1) prefetch_to_l2(memory + line + kStreamAhead);
     UNROLL for (int stream = 0; stream < Streams; ++stream) {
-      UNROLL for (size_t at = 0; at < 64; at += sizeof(Words))
-        seen |= load<Words>(memory + stream * length + line + at);
+      UNROLL for (size_t at = 0; at < 64; at += sizeof(Words)) seen |=
+          load<Words>(memory + stream * length + line + at);
     }
   }
   return sum_lanes((Floats)seen);

@@ -5,7 +5,7 @@ template <class F>
 constexpr uint32_t kWeightOffset = kShortSums<F> ? 0x80808080 : 0;
 
 template <class F>
-void pack_as(const Weight& weight, int channel, float* scratch) {
+void pack_plain(const Weight& weight, int channel, float* scratch, const ScaleAndZero*) {
   const Narrowed narrowed = narrow<F::kPerWord, F>(scratch, weight.padded_width);
   weight.scales[channel] = narrowed.scale;
   weight.sums[channel] = narrowed.sum;
@@ -25,32 +25,25 @@ void pack(const Weight& weight, int channel, const float* values, const ScaleAnd
     std::memcpy(weight.exact.get() + size_t{2} * weight.width * channel, scratch, 2 * weight.width);
   }
   pad();
-  if (weight.format == Format::int4) return pack_int4(weight, channel, scratch, stored);
-  if (weight.format == Format::sparse_int8) return pack_sparse(weight, channel, scratch, stored);
-  if (weight.format == Format::two_of_four) return pack_pairs(weight, channel, scratch, stored);
-  FOR_FORMAT(weight.format, pack_as, weight, channel, scratch);
+  weight.format->pack(weight, channel, scratch, stored);
 }
 
 // One channel as float32 again: an embedding is a row of a packed matrix, which lm_head may share.
+template <class F>
 void unpack(const Weight& weight, int channel, float* values) {
-  if (weight.exact) {
-    for (int i = 0; i < weight.width; ++i) values[i] = weight.exact_value(channel, i);
-    return;
-  }
   const char* from = first_word(weight, channel);
   for (size_t word = 0; word < weight.panel_bytes / kStepBytes; ++word, from += kStepBytes) {
-    if (weight.format == Format::float32) {
+    if constexpr (F::kPerWord == 1) {
       values[word] = load<float>(from);
-    } else if (weight.format == Format::bfloat16) {
+    } else if constexpr (F::kPerWord == 2) {
       store(values + 2 * word, load<uint32_t>(from) << 16);
       store(values + 2 * word + 1, load<uint32_t>(from) & 0xffff0000);
     } else {
-      const uint32_t bytes = load<uint32_t>(from) ^ kWeightOffset<InLinearLayers<Int8>::Type>;
-      UNROLL for (int i = 0; i < 4; ++i)
-        values[4 * word + i] = static_cast<int8_t>(bytes >> 8 * i);
+      const uint32_t bytes = load<uint32_t>(from) ^ kWeightOffset<F>;
+      UNROLL for (int i = 0; i < 4; ++i) values[4 * word + i] = static_cast<int8_t>(bytes >> 8 * i);
     }
   }
-  if (weight.format != Format::int8) return;
+  if (F::kPerWord != 4) return;
   rotate(values, nullptr, weight.padded_width, values);
   for (int i = 0; i < weight.width; ++i) values[i] *= weight.scales[channel] / kRotationGain;
   std::fill(values + weight.width, values + weight.padded_width, 0.f);
@@ -58,8 +51,8 @@ void unpack(const Weight& weight, int channel, float* values) {
 
 // RMSNorm, rotation and quantising in one visit to each row.
 template <class F>
-void prepare_as(const Rows& rows, const Norm& norm, const Operand& operand, int first_row, int end_row,
-                float* scratch) {
+void prepare_plain(const Weight&, const Rows& rows, const Norm& norm, const Operand& operand, int first_row,
+                   int end_row, float* scratch) {
   const int width = round_up(rows.width, kRotation);
   const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
   for (int row = first_row; row < end_row; ++row) {
@@ -74,10 +67,9 @@ void prepare_as(const Rows& rows, const Norm& norm, const Operand& operand, int 
         F::put_row(to, scratch, width, quantiser.steps, next);
       } else {
         for (int i = 0; i < width; i += kBlock) {
-          UNROLL for (int j = 0; j < kBlock; j += 16)
-            __builtin_prefetch(next + i + j);
+          UNROLL for (int j = 0; j < kBlock; j += 16) __builtin_prefetch(next + i + j);
           UNROLL for (int j = 0; j < kBlock; j += kLanes)
-            F::put(to + tile_offset<F>(0, i) + j, load<Floats>(scratch + i + j) * quantiser.steps);
+              F::put(to + tile_offset<F>(0, i) + j, load<Floats>(scratch + i + j) * quantiser.steps);
         }
       }
     } else {
@@ -89,17 +81,9 @@ void prepare_as(const Rows& rows, const Norm& norm, const Operand& operand, int 
   }
 }
 
-void prepare(const Weight& weight, const Rows& rows, const Norm& norm, const Operand& operand, int first_row,
-             int end_row, float* scratch) {
-  if (weight.format == Format::mxfp4_floats)
-    return prepare_groups<Unrounded>(weight, rows, norm, operand, first_row, end_row, scratch);
-  if (is_grouped(weight.format))
-    return prepare_groups<Unsigned>(weight, rows, norm, operand, first_row, end_row, scratch);
-  FOR_FORMAT(weight.format, prepare_as, rows, norm, operand, first_row, end_row, scratch);
-}
-
+// A row that several experts take is prepared once.
 template <class F>
-void copy_row_as(const Weight& weight, const Operand& from, int row, const Operand& to, int to_row) {
+void copy_row(const Weight& weight, const Operand& from, int row, const Operand& to, int to_row) {
   const int width = weight.padded_width;
   const auto* source = operand_tile<F>(from, row, width) + tile_offset<F>(row % F::kRows, 0);
   auto* target = operand_tile<F>(to, to_row, width) + tile_offset<F>(to_row % F::kRows, 0);
@@ -111,13 +95,6 @@ void copy_row_as(const Weight& weight, const Operand& from, int row, const Opera
     GroupScale* to_groups = tile_groups<F>(weight, to, to_row) + to_row % F::kRows;
     for (int at = 0, end = weight.groups() * F::kRows; at < end; at += F::kRows) to_groups[at] = groups[at];
   }
-}
-
-// A row that several experts take is prepared once.
-void copy_row(const Weight& weight, const Operand& from, int row, const Operand& to, int to_row) {
-  if (weight.format == Format::mxfp4_floats) return copy_row_as<Mxfp4Floats>(weight, from, row, to, to_row);
-  if (is_grouped(weight.format)) return copy_row_as<Int4>(weight, from, row, to, to_row);
-  FOR_FORMAT(weight.format, copy_row_as, weight, from, row, to, to_row);
 }
 
 // Both are padded to whole vectors.
@@ -200,7 +177,7 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
 }
 
 template <class F>
-void multiply_as(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
+void multiply(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
   switch (linear.epilogue) {
     case Epilogue::store:
       return multiply_panel<F, Epilogue::store>(linear, panel, first_row, end_row, best);
@@ -211,15 +188,4 @@ void multiply_as(const Linear& linear, int panel, int first_row, int end_row, Be
     case Epilogue::argmax:
       return multiply_panel<F, Epilogue::argmax>(linear, panel, first_row, end_row, best);
   }
-}
-
-void multiply(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
-  const Format format = linear.weight->format;
-  if (format == Format::int4) return multiply_as<Int4>(linear, panel, first_row, end_row, best);
-  if (format == Format::mxfp4) return multiply_as<Mxfp4>(linear, panel, first_row, end_row, best);
-  if (format == Format::mxfp4_floats)
-    return multiply_as<Mxfp4Floats>(linear, panel, first_row, end_row, best);
-  if (format == Format::sparse_int8) return multiply_as<Sparse>(linear, panel, first_row, end_row, best);
-  if (format == Format::two_of_four) return multiply_as<TwoOfFour>(linear, panel, first_row, end_row, best);
-  FOR_FORMAT(format, multiply_as, linear, panel, first_row, end_row, best);
 }

@@ -52,8 +52,7 @@ void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
   const size_t ahead_bytes = matmul.ahead_bytes, stride = matmul.sums_stride;
   if constexpr (kShortSums<F>) {
     // Not memset: GCC makes a string instruction of that, which waits for all the stores before it.
-    UNROLL for (int row = 0; row < TileRows; ++row)
-      out[2 * row] = out[2 * row + 1] = Sum{};
+    UNROLL for (int row = 0; row < TileRows; ++row) out[2 * row] = out[2 * row + 1] = Sum{};
   }
   unsigned column = 0;
   for (const Span* span = matmul.spans; span < matmul.spans + matmul.span_count; ++span) {
@@ -61,8 +60,8 @@ void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
     for (int blocks = matmul.span_blocks; blocks > 0; --blocks, column += kBlock) {
       const char* block = reinterpret_cast<const char*>(inputs + tile_offset<F>(0, column));
       if constexpr (kShortSums<F>) {
-        UNROLL for (int row = 0; row < TileRows; ++row)
-          sums[row][0] = sums[row][1] = load<int32_t>(block + row * kRowBytes + kBlock) - Ints{};
+        UNROLL for (int row = 0; row < TileRows; ++row) sums[row][0] = sums[row][1] =
+            load<int32_t>(block + row * kRowBytes + kBlock) - Ints{};
       }
       PRAGMA(GCC unroll 2)
       for (const char* input = block; input < block + kBlock * sizeof *inputs; input += kParts * 4) {
@@ -110,19 +109,6 @@ template <class F>
 INLINE void multiply_rows(int rows, const typename F::Value* inputs, const Matmul& matmul) {
   if constexpr (kRegisterRows<F> < F::kRows)
     if (rows > kRegisterRows<F>) return multiply_matrices<F>(rows, inputs, matmul);
-  if constexpr (kRegisterRows<F> > 0)
+  if constexpr (kRegisterRows < F >> 0)
     multiply_rows<F>(rows, inputs, matmul, std::make_index_sequence<kRegisterRows<F>>());
-}
-
-#define FOR_FORMATS(Bytes, format, function, ...)                 \
-  (format == Format::int8       ? function<Bytes>(__VA_ARGS__)    \
-   : format == Format::bfloat16 ? function<BFloat16>(__VA_ARGS__) \
-                                : function<Float32>(__VA_ARGS__))
-#define FOR_KV_FORMAT(...) FOR_FORMATS(Int8, __VA_ARGS__)
-#define FOR_FORMAT(...) FOR_FORMATS(InLinearLayers<Int8>::Type, __VA_ARGS__)
-
-int tile_rows(Format format) {
-  static_assert(InLinearLayers<Int8>::Type::kRows == Int8::kRows);
-  if (is_grouped(format) && format != Format::mxfp4_floats) return Unsigned::kRows;
-  return format == Format::int8 ? Int8::kRows : format == Format::bfloat16 ? BFloat16::kRows : Float32::kRows;
 }

@@ -1,0 +1,53 @@
+"""What a submission says of the rounding, held to what each instruction set's kernels do."""
+
+import re
+
+import pytest
+import torch
+
+from sut.engine.kernels.cpu import CpuKernels, account, extension, supported_isas
+from sut.engine.kernels.formats import FORMATS, INTEGERS
+from sut.engine.kernels.rounding import rotate
+from tests.engine.operations import matrix, run, whole
+
+each_isa = pytest.mark.parametrize("isa", supported_isas())
+
+
+def product(isa, dtype, inputs, weights):
+    """Both are given, and rounded, as they are after the rotation."""
+
+    def operation(kernels, ops, rows):
+        return ops.linear(rows, kernels.pack(matrix(rotate(weights))), None)
+
+    return run(CpuKernels(dtype, 1, isa), rotate(inputs), operation, whole(len(inputs)))[0]
+
+
+@each_isa
+def test_int4_tries_the_scales_that_it_states(isa):
+    stated = re.search(r"of (\d+) that put level -8 at (\d+)% to (\d+)%", account("int4", isa))
+    count, most, least = map(int, stated.groups())
+    # Each channel has a largest value of -1, and its others lie on the levels of one scale.
+    percents = torch.arange(50, 116, 5)
+    weights = (torch.arange(128) % 14 - 6) * percents[:, None] / 800
+    weights[:, 0] = -1
+    held = product(isa, "int4", torch.eye(128), weights).T
+    steps = [row[row > 1e-3].min() for row in held]
+    chosen = {5 * round(160 * float(step)) for step in steps}  # the rounded inputs are a little off
+    assert chosen == set(torch.linspace(least, most, count).round().int().tolist())
+
+
+@each_isa
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_small_activations_are_lost_only_where_a_token_is_said_to_have_one_scale_of_8_bits(isa, dtype):
+    inputs, weights = torch.zeros(1, 256), torch.zeros(1, 256)
+    inputs[0, 0], inputs[0, 200], weights[0, 8::64] = 1, 1 / 300, 1
+    lost = float(product(isa, dtype, inputs, weights)) < 0.5 / 300
+    assert lost == bool(re.search(r"\b8.bits?, with one scale per token\.", account(dtype, isa)))
+
+
+def test_every_format_of_the_cpu_has_kernels():
+    assert {name for name in FORMATS if not extension().rounding("portable", name)} == {"float16", "fp8"}
+
+
+def test_kernels_of_another_machine_are_not_described():
+    assert "not described" in account("int8", "risc-v")
