@@ -13,6 +13,7 @@ from qsl.files import sha256_of
 from sut.harness.workloads.benchmark import OfficialScorer
 from sut.records.result import SCORES_FILE, RunResult
 from sut.records.storage import write_whole
+from sut.redaction import redact_file
 from sut.submission.definition import Definition
 
 CHECKER = Path("tools/submission/submission_checker/main.py")
@@ -36,6 +37,7 @@ def checker_faults(
     command += ["--skip-dataset-size-check"] if skip_dataset_size else []
     with log.open("wb") as file:
         code = subprocess.run(list(map(str, command)), stdout=file, stderr=file, cwd=log.parent).returncode
+    redact_file(log)
     output = log.read_text(errors="replace")
     counted = re.search(r"\bResults=(\d+), NoResults", output)
     if code == 0 and counted and int(counted[1]) == expected:

@@ -24,6 +24,7 @@ from sut.options import RunOptions, flags_of
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
+from sut.redaction import redact_record
 
 _CODE_SUFFIXES = (".py", ".so", ".cpp", ".h", ".inl")
 _AROUND_RUNS = ("sut/cli/", "sut/comparison/", "sut/pages/", "sut/report/", "sut/submission/")
@@ -134,7 +135,7 @@ def _reported(result: RunResult) -> dict[str, str]:
             facts[name] = sorted(
                 " ".join(str(each.get(key)) for key in keys) for each in listed if isinstance(each, dict)
             )
-    return {name: str(value) for name, value in facts.items()}
+    return redact_record({name: str(value) for name, value in facts.items()})
 
 
 def _code() -> dict[str, str]:
@@ -170,7 +171,7 @@ def _settings(options: RunOptions, benchmark: Benchmark) -> dict[str, str]:
         facts |= dict.fromkeys(_PACE)
     else:
         facts["user.conf"] = text_digest(loadgen.user_conf())
-    return {name: str(value) for name, value in facts.items() if value is not None}
+    return redact_record({name: str(value) for name, value in facts.items() if value is not None})
 
 
 def _weights(model: ModelFiles) -> dict[str, str]:
