@@ -1,4 +1,7 @@
-"""The verdicts so far, kept as they come, so that scoring which was interrupted goes on where it was."""
+"""The programs that have passed, kept as they come, so that interrupted scoring does not run them again.
+
+No failure is kept. A limit, a busy machine or a missing library can cause one that looks like any other.
+"""
 
 from __future__ import annotations
 
@@ -12,24 +15,20 @@ from accuracy.programs.languages import Program
 
 
 class Journal:
-    """A verdict is "" for a pass, or why the program failed. A file that cannot be used costs only time."""
+    """A line for each key. A file that cannot be used costs only time."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self.verdicts: dict[str, str] = {}
+        self.passed: set[str] = set()
         if path:
             with suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                for line in path.read_bytes().splitlines():
-                    with suppress(ValueError, TypeError):  # a write was cut short
-                        key, verdict = json.loads(line)
-                        self.verdicts[key] = verdict
+                self.passed = set(path.read_text(errors="replace").splitlines())
 
-    def add(self, key: str, verdict: str) -> None:
-        self.verdicts[key] = verdict
+    def add(self, key: str) -> None:
         if self._path:
             with suppress(OSError), self._path.open("a") as file:
-                file.write("\n" + json.dumps([key, verdict]))
+                file.write(f"\n{key}")  # the last write may have been cut short
 
 
 def key_of(program: Program, tools: str) -> str:

@@ -1,9 +1,14 @@
-"""How each kind of program is run. A function here returns if the program passes, and else raises Failed."""
+"""How each kind of program is run. A function here returns if the program passes, and else raises Failed.
+
+A program can exit with 0 and write anything. So a pass needs a proof: random text that follows its tests.
+"""
 
 from __future__ import annotations
 
 import json
+import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from threading import Event
 from typing import Any
@@ -15,6 +20,19 @@ from accuracy.programs.sandbox import START_SECONDS, Command, Failed, Lacking, S
 
 # The official scorers' limits, except for MATH, which has none there.
 RUN_SECONDS, COMPILE_SECONDS, TEST_SECONDS, MATH_SECONDS = 20, 100, 60, 60
+_LONGEST_REASON = 1000
+# Each goes after the tests. It holds the proof in halves, so printing the source proves nothing.
+_JAVASCRIPT_END = '\n;globalThis.process.stdout.write("%s" + "%s");\n'
+_RUBY_END = '\nSTDOUT.write("%s" + "%s")\n'
+_PHP_END = '\n;\\fwrite(\\STDOUT, "%s" . "%s");\n'
+_CPP_END = """
+extern "C" signed __real_main(signed, char**);
+extern "C" signed __wrap_main(signed count, char** words) {
+  signed code = __real_main(count, words);
+  __builtin_puts("%s" "%s");
+  return code;
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -58,13 +76,15 @@ class _Refused(Failed):
     """A verdict that came from inside, so the sandbox is still in order."""
 
 
-def _reply(box: Sandbox, seconds: float) -> dict[str, Any]:
-    try:
-        reply = dict(json.loads(box.reply(seconds)))
-    except (ValueError, TypeError):
-        raise Failed("it wrote to the scorer's own descriptor") from None
-    if "failed" in reply:
-        raise _Refused(str(reply["failed"]) or "it failed")
+def _reply(box: Sandbox, seconds: float, proof: str | None = None) -> dict[str, Any]:
+    reply = None
+    with suppress(ValueError, RecursionError):
+        reply = json.loads(box.reply(seconds))
+    if isinstance(reply, dict) and "failed" in reply:
+        why = reply["failed"]
+        raise _Refused(why[:_LONGEST_REASON] if why and isinstance(why, str) else "it failed")
+    if not isinstance(reply, dict) or reply.get("proof") != proof:
+        raise Failed("it wrote to the scorer's own descriptor")
     return reply
 
 
@@ -76,22 +96,32 @@ def _await_ready(box: Sandbox, what: str = "a scorer that starts in the sandbox"
         raise Lacking(f"{what} ({error})") from error
 
 
-def _finish(box: Sandbox) -> None:
+def _ending(template: str) -> tuple[str, str]:
+    """Code that prints a new proof, and the proof."""
+    halves = secrets.token_hex(8), secrets.token_hex(8)
+    return template % halves, "".join(halves)
+
+
+def _finish(box: Sandbox, *proofs: str) -> None:
     try:
-        for printed in box.finish(RUN_SECONDS):
-            printed.decode()
+        printed, _ = (stream.decode() for stream in box.finish(RUN_SECONDS))
     except UnicodeDecodeError:
         raise Failed("its output is not UTF-8, which the official scorer cannot read") from None
+    if not any(proof in printed for proof in proofs):
+        raise Failed("it ended before its tests did")
 
 
-def _run_script(name: str, text: str, interpreter: Command, worker: Worker) -> None:
-    with worker.start(replace(interpreter, words=[*interpreter.words, name], files={name: text})) as box:
-        _finish(box)
+def _run_script(name: str, text: str, template: str, interpreter: Command, worker: Worker) -> None:
+    end, proof = _ending(template)
+    command = replace(interpreter, words=[*interpreter.words, name], files={name: text + end})
+    with worker.start(command) as box:
+        # Outside its tags PHP prints the tests as text. The official score, and so its bound, counts a pass.
+        _finish(box, proof, *[end] * name.endswith(".php"))
 
 
-def _interpreted(name: str) -> Callable[[Program, list[Command], Worker], None]:
+def _interpreted(name: str, end: str) -> Callable[[Program, list[Command], Worker], None]:
     return lambda program, found, worker: _run_script(
-        name, f"{program.code}{program.tests}", found[0], worker
+        name, f"{program.code}{program.tests}", end, found[0], worker
     )
 
 
@@ -100,21 +130,22 @@ def _typescript(program: Program, found: list[Command], worker: Worker) -> None:
     words = [*compiler.words, "/opt/scorer/inside/typescript.js"]
     service = Command(words, {**compiler.mounts, **tools.SCRIPTS}, talks=True)
     compiled = worker.ask("typescript", service, f"{program.code}{program.tests}", COMPILE_SECONDS)
-    _run_script("main.js", compiled["script"], node, worker)
+    _run_script("main.js", compiled["script"], _JAVASCRIPT_END, node, worker)
 
 
 def _cpp(program: Program, found: list[Command], worker: Worker) -> None:
-    (compiler,), steps = found, '"$@" main.cpp -o main && echo >&0 && exec ./main </dev/null'
+    (compiler,), steps = found, '"$@" main.cpp -Wl,--wrap=main -o main && echo >&0 && exec ./main </dev/null'
     words, mounts = ["sh", "-c", steps, "sh", *compiler.words], dict(compiler.mounts)
     if "<bits/stdc++.h>" in program.code and (folder := header_folder(compiler, worker.cancelled)):
         words, mounts = [*words, "-I/opt/header"], mounts | {"/opt/header": folder}
-    files = {"main.cpp": f"{program.code}{program.tests}"}
+    end, proof = _ending(_CPP_END)
+    files = {"main.cpp": f"{program.code}{program.tests}{end}"}
     with worker.start(Command(words, mounts, files=files, talks=True)) as box:
         try:
             box.reply(COMPILE_SECONDS)
         except Failed as error:
             raise Failed(f"it does not compile: {error}") from None
-        _finish(box)
+        _finish(box, proof)
 
 
 def _python(program: Program, found: list[Command], worker: Worker) -> None:
@@ -122,13 +153,14 @@ def _python(program: Program, found: list[Command], worker: Worker) -> None:
     with worker.start(*found) as box:
         box.send(json.dumps([source, sandbox.MAX_OUTPUT]).encode())
         _await_ready(box)
-        _reply(box, RUN_SECONDS)
+        box.send(json.dumps({"proof": (proof := secrets.token_hex(16))}).encode())
+        _reply(box, RUN_SECONDS, proof)
 
 
 def _livecodebench(program: Program, found: list[Command], worker: Worker) -> None:
-    problem = program.tests
+    problem, proof = program.tests, secrets.token_hex(16)
     with worker.start(*found) as box:
-        box.send(json.dumps([program.code, sandbox.MAX_OUTPUT]).encode())
+        box.send(json.dumps([program.code, sandbox.MAX_OUTPUT, proof]).encode())
         box.send(problem.encode() if isinstance(problem, str) else problem.read())
         where = (
             "" if isinstance(problem, str) else f", unlike those at byte {problem.offset:,} of {problem.path}"
@@ -136,7 +168,7 @@ def _livecodebench(program: Program, found: list[Command], worker: Worker) -> No
         tests = _await_ready(box, f"tests that can be read{where}")["tests"]
         for step in range(tests + 1):
             try:
-                _reply(box, TEST_SECONDS)
+                _reply(box, TEST_SECONDS, proof)
             except Failed as error:
                 raise Failed(f"{f'test {step} of {tests}' if step else 'loading'}: {error}") from None
 
@@ -170,10 +202,14 @@ LANGUAGES = {
         ("import * as assert from 'assert'\n", "assert.equal(1, 1)"),
     ),
     "javascript": Language(
-        lambda: [tools.node_with("lodash")], _interpreted("main.js"), ("", "require('lodash').isEqual(1, 1)")
+        lambda: [tools.node_with("lodash")],
+        _interpreted("main.js", _JAVASCRIPT_END),
+        ("", "require('lodash').isEqual(1, 1)"),
     ),
-    "ruby": Language(lambda: [tools.tool("ruby")], _interpreted("main.rb"), ("", "require 'set'")),
-    "php": Language(lambda: [tools.tool("php")], _interpreted("main.php"), ("<?php ", "strlen('a');")),
+    "ruby": Language(lambda: [tools.tool("ruby")], _interpreted("main.rb", _RUBY_END), ("", "require 'set'")),
+    "php": Language(
+        lambda: [tools.tool("php")], _interpreted("main.php", _PHP_END), ("<?php ", "strlen('a');")
+    ),
     "python": Language(lambda: [tools.python("mbxp")], _python, ("import math", "def check(): pass")),
 }
 MBXP_LANGUAGES = ("cpp", "javascript", "php", "python", "ruby", "typescript")

@@ -47,17 +47,15 @@ def run_programs(
     identities = {language: str(list(map(identity, found))) for language, found in tools.items()}
     keys = {each: key_of(each, identities[each.language]) for each in programs}
     journal = Journal(journal_path)
-    verdicts: dict[Program, Verdict] = {
-        each: journal.verdicts[key] for each, key in keys.items() if key in journal.verdicts
-    }
+    verdicts: dict[Program, Verdict] = {each: "" for each, key in keys.items() if key in journal.passed}
     order, copies = list(LANGUAGES), Counter(programs)
     pending = sorted((each for each in keys if each not in verdicts), key=lambda p: order.index(p.language))
     progress(done := sum(copies[each] for each in verdicts))
     with closing(_in_parallel(pending, tools)) as judged:
         for program, verdict in judged:
             verdicts[program] = verdict
-            if isinstance(verdict, str):
-                journal.add(keys[program], verdict)
+            if verdict == "":
+                journal.add(keys[program])
             progress(done := done + copies[program])
     return [verdicts[program] for program in programs]
 

@@ -28,6 +28,7 @@ START_SECONDS = 100
 KILLED = "it was ended by SIGKILL"
 _POLL_SECONDS = 0.05
 _EXCERPT = 500
+_LEAST_SHARE = 0.05  # of the clock's time counts, since work can be hidden in processes too brief to see
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
 _INSTALL = "`sudo apt install bubblewrap`"
@@ -107,6 +108,7 @@ class Sandbox:
             raise Lacking(f"the sandbox bubblewrap, which is for Linux. To install it: {_INSTALL}")
         if not can_watch():
             raise Lacking("a kernel that lists a process's children in /proc, so that limits can be enforced")
+        _check_own_limits()
         self._socket, theirs = socket.socketpair()
         self._stack.enter_context(self._socket)
         with theirs, ExitStack() as opened:
@@ -165,7 +167,7 @@ class Sandbox:
             raise Failed(f"it wrote more than {MAX_FILES // MIB} MiB of files")
         worked, self._cpu_seconds = max(usage.cpu_seconds - self._cpu_seconds, 0), usage.cpu_seconds
         slept = 0 if usage.runnable else min(elapsed, 1)  # a longer gap means that we were suspended
-        return min(elapsed, worked + slept)
+        return min(elapsed, max(worked + slept, _LEAST_SHARE * min(elapsed, 1)))
 
     def _ending(self) -> str:
         code = self._process.wait()
@@ -176,6 +178,19 @@ class Sandbox:
         names = {128 + each.value: f"it was ended by {each.name}" for each in signal.Signals}
         printed = (self._stderr.strip() or self._stdout.strip())[:_EXCERPT].decode(errors="replace")
         return ": ".join(filter(None, [names.get(code, f"exit code {code}"), printed])) if code else ""
+
+
+def _check_own_limits() -> None:
+    """A program inherits them, and a right one would fail under less than it is due."""
+    for flag, allowed, due in (
+        ("-d", resource.getrlimit(resource.RLIMIT_DATA)[1], MAX_MEMORY),
+        ("-v", resource.getrlimit(resource.RLIMIT_AS)[0], MAX_MEMORY),
+        ("-f", resource.getrlimit(resource.RLIMIT_FSIZE)[1], MAX_FILES),
+    ):
+        if allowed != resource.RLIM_INFINITY and allowed < due:
+            raise Lacking(
+                f"{due // MIB:,} MiB, and `ulimit {flag}` allows less. Score them without that limit"
+            )
 
 
 def _arguments(command: Command, files: Mapping[str, int]) -> list[str]:

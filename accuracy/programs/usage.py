@@ -35,7 +35,7 @@ def usage_of(bubblewrap: int, most_threads: int) -> Usage:
                 usage.threads += depth >= _BUBBLEWRAPS
                 usage.runnable |= _status(thread)[:1] == ["R"]
                 pending += [(int(child), depth + 1) for child in read(thread / "children").split()]
-            if depth == _BUBBLEWRAPS:
+            if depth >= _BUBBLEWRAPS:
                 folder = os.statvfs(f"/proc/{pid}/root/tmp")
                 inodes = (folder.f_files - folder.f_ffree) * _PAGE  # an empty file costs memory too
                 usage.file_bytes = (folder.f_blocks - folder.f_bfree) * folder.f_frsize + inodes

@@ -1,4 +1,4 @@
-"""Lines of JSON to and from the scorer outside."""
+"""Lines of JSON to and from another process."""
 
 import json
 import os
@@ -8,16 +8,22 @@ _dumps, _write, _exit = json.dumps, os.write, os._exit  # a program may replace 
 
 
 class Channel:
-    def __init__(self) -> None:
-        self._descriptor = os.dup(0)
-        self._lines = os.fdopen(self._descriptor, "rb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    def __init__(self, descriptor: int = 0) -> None:
+        """It takes the descriptor's place, and leaves an empty file there."""
+        self.descriptor = os.dup(descriptor)
+        self.lines = os.fdopen(self.descriptor, "rb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), descriptor)
 
     def receive(self) -> Any:
-        return json.loads(self._lines.readline())
+        return json.loads(self.lines.readline())
 
     def send(self, **message: object) -> None:
-        _write(self._descriptor, _dumps(message).encode() + b"\n")
+        self.write(message)
+
+    def write(self, value: object) -> None:
+        rest = memoryview(_dumps(value).encode() + b"\n")
+        while rest:  # a signal cuts a long write short
+            rest = rest[_write(self.descriptor, rest) :]
 
     def fail(self, why: str) -> NoReturn:
         self.send(failed=why)

@@ -1,17 +1,22 @@
 """Runs one program against a LiveCodeBench problem's tests, and reports after each.
 
+The program has a process of its own, which sees neither the expected results nor the channel to the scorer.
 Its input is no real pipe. The stand-ins have the official scorer's gaps, by which some right programs fail.
 """
 
 import ast
 import binascii
 import builtins
+import ctypes
 import io
 import json
+import os
 import pickle
+import socket
 import sys
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
@@ -24,6 +29,7 @@ _MODULES += " operator io sys json"
 _PRELUDE = "".join(f"from {name} import *\n" for name in [*_MODULES.split(), "builtins", "typing"])
 _PRELUDE += f"import {_MODULES.replace(' ', ', ')}\nsys.setrecursionlimit(50000)\n"
 _WRAPPER = "wrapped_function"
+_PR_SET_DUMPABLE = 4
 
 
 class _TextOnly(pickle.Unpickler):
@@ -129,35 +135,80 @@ def _same_numbers(first: str, second: str) -> bool:
         return False
 
 
-def _call(function: Callable[..., Any], arguments: str, expected: str) -> str:
-    wanted = json.loads(expected)
-    given = function(*map(json.loads, arguments.split("\n")))
-    given = list(given) if isinstance(given, tuple) else given
-    return "" if given == wanted else f"it returned {abridged(given)}, and not {abridged(wanted)}"
+def _as_json(value: Any) -> Any:
+    """What it equals among JSON's values, or else NaN, which equals none."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list):
+        return list(map(_as_json, value))
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _as_json(each) for key, each in value.items()}
+    for number in (int, float):
+        with suppress(Exception):
+            if number(value) == value:
+                return number(value)
+    return float("nan")
+
+
+def _run_program(judge: Channel) -> NoReturn:
+    try:
+        console = _Console()
+        code, name, most_output = judge.receive()
+        prepare(code)
+        limit_output(judge, lambda: console.printed, most_output)
+        program = _load(_as_function(code), _WRAPPER) if name is None else _load(code, name)
+        judge.send()
+        while True:
+            if name is None:
+                judge.send(printed=console.run(program, judge.receive()))
+            else:
+                value = program(*map(json.loads, judge.receive().split("\n")))
+                value = list(value) if isinstance(value, tuple) else value
+                judge.send(value=_as_json(value), shown=abridged(value))
+    except BaseException as error:
+        judge.fail(abridged(error))
+
+
+def _judge(scorer: Channel, program: Channel) -> None:
+    def ask(request: object) -> Any:
+        with suppress(ConnectionError):
+            program.write(request)
+            if line := program.lines.readline():
+                reply = json.loads(line)
+                return scorer.fail(reply["failed"]) if "failed" in reply else reply
+        code = os.waitstatus_to_exitcode(os.wait()[1])
+        os._exit(code if code >= 0 else 128 - code)  # as the program did
+
+    (code, most_output, proof), problem = scorer.receive(), scorer.receive()
+    cases = _decoded(problem.pop("public_test_cases")) + _decoded(problem.pop("private_test_cases"))
+    tests = [(case["input"], case["output"]) for case in cases]
+    name = _decoded(problem["metadata"]).get("func_name")
+    scorer.send(tests=len(tests))
+    ask([code, name, most_output + max((len(expected) for _, expected in tests), default=0)])
+    scorer.send(proof=proof)
+    for given, expected in tests:
+        reply = ask(given)
+        if name is None:
+            if fault := _difference(reply["printed"], expected):
+                scorer.fail(fault)
+        elif reply["value"] != (wanted := json.loads(expected)):
+            scorer.fail(f"it returned {reply['shown']}, and not {abridged(wanted)}")
+        scorer.send(proof=proof)
 
 
 def main() -> None:
-    channel, console = Channel(), _Console()
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(50_000)
+    ours, theirs = (end.detach() for end in socket.socketpair())
+    if os.fork() == 0:  # before the tests are read, so that its memory never holds them
+        os.dup2(theirs, 0)
+        os.close(ours)
+        os.close(theirs)
+        _run_program(Channel())
+    os.close(theirs)
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)  # no other process may read this one's memory
+    scorer = Channel()
     try:
-        (code, most_output), problem = channel.receive(), channel.receive()
-        cases = _decoded(problem.pop("public_test_cases")) + _decoded(problem.pop("private_test_cases"))
-        tests = [(case["input"], case["output"]) for case in cases]
-        name = _decoded(problem["metadata"]).get("func_name")
-        channel.send(tests=len(tests))
-        prepare(code)
-        longest = max((len(expected) for _, expected in tests), default=0)
-        limit_output(channel, lambda: console.printed, most_output + longest)
-        program = _load(_as_function(code), _WRAPPER) if name is None else _load(code, name)
-        channel.send()
-        for given, expected in tests:
-            if name is None:
-                fault = _difference(console.run(program, given), expected)
-            else:
-                fault = _call(program, given, expected)
-            if fault:
-                channel.fail(fault)
-            channel.send()
-    except BaseException as error:
-        channel.fail(abridged(error))
+        _judge(scorer, Channel(ours))
+    except Exception as error:
+        scorer.fail(abridged(error))

@@ -46,7 +46,11 @@ def _equal_elements(wanted: str, given: str) -> bool:
 
     rules = (*parser.standard_transformations, parser.implicit_multiplication_application)
     with suppress(BaseException):
-        parsed = parser.parse_expr(difference.replace("^", "**"), transformations=rules)
+        # Each alone: in one text, an answer such as `1)==(2` would undo the subtraction.
+        first, second = (
+            parser.parse_expr(x.replace("^", "**"), transformations=rules) for x in (wanted, given)
+        )
+        parsed = first - second
         return bool(parsed == 0 or (not _is_far_from_zero(parsed) and simplify(parsed) == 0))
     return False
 

@@ -2,6 +2,7 @@
 
 import builtins
 import io
+import os
 import sys
 from typing import NoReturn
 
@@ -25,7 +26,8 @@ def main() -> None:
     sys.stdin = sys.stdout = sys.stderr = stream
     limit_output(channel, lambda: stream, most_output)
     try:
-        exec(source, {})
+        # The proof is echoed only if nothing raises. Meanwhile no variable holds it for the program to find.
+        os.write(channel.descriptor, (channel.lines.readline(), exec(source, {}))[0])
     except BaseException as error:
         trace, line = error.__traceback__, ""
         while trace:  # a failed assert says nothing of itself
@@ -33,4 +35,3 @@ def main() -> None:
                 line = "".join(source.split("\n")[trace.tb_lineno - 1 : trace.tb_lineno]).strip()
             trace = trace.tb_next
         channel.fail(abridged(error) + (f", at {abridged(line)}" if line else ""))
-    channel.send()

@@ -75,6 +75,8 @@ CALLS = {
     METHOD + "tuple(float(k * n) for n in numbers)": "",
     "def scale(numbers, k): return [k * n for n in numbers]": "",
     METHOD + "[2, 4]": "test 2 of 2: it returned [2, 4], and not [15]",
+    "import numpy\n" + METHOD + "list(numpy.array(numbers) * k)": "",
+    METHOD + "[(k * n,) for n in numbers]": "it returned [(2,), (4,)]",
     METHOD + "(k * n for n in numbers)": "it returned <generator",
     METHOD + "sys.exit(0)": "SystemExit",
     "def other(numbers, k): pass": "loading: AttributeError",
@@ -91,7 +93,7 @@ ODD_MBXP = {
         "int add(int a, int b) { return a + b; }": "does not compile",
         "#include <bits/stdc++.h>\n" + mbxp_answer("cpp"): "",
     },
-    "javascript": {"process.exit(0)\n": "", "function add(a, b) {": "SyntaxError"},
+    "javascript": {"function add(a, b) {": "SyntaxError"},
     "typescript": {
         "const add = (a: string, b: string): boolean => a + b;\n": "",
         "const add = (a, b) => [...new Set([a, b])].length + 3;\n": "no sum",

@@ -12,7 +12,7 @@ import pytest
 from accuracy import Scheme
 from accuracy.executing import Executor
 from accuracy.grading import GradingTask
-from accuracy.programs import extraction, running, tools
+from accuracy.programs import extraction, running, sandbox, tools
 from accuracy.programs.problems import FILES, REPOSITORY, NotDownloaded, load_problems
 from accuracy.programs.sandbox import Lacking
 from accuracy.readiness import program_obstacles
@@ -132,7 +132,8 @@ def test_private_tests_that_name_a_class_give_no_verdict(tmp_path):
 
 @pytest.mark.slow
 def test_interrupted_scoring_goes_on_where_it_was(judge, tmp_path, monkeypatch):
-    answers = [mbxp_answer("python", right=number % 2) + f"# {number}" for number in range(8)]
+    monkeypatch.setattr(running, "usable_cpus", lambda: 1)
+    answers = [mbxp_answer("python", right=number < 6) + f"# {number}" for number in range(8)]
     pairs, journal, ran = [(MBXP["python"][1], answer) for answer in answers * 2], tmp_path / "journal", []
 
     def interrupt(done):
@@ -141,11 +142,28 @@ def test_interrupted_scoring_goes_on_where_it_was(judge, tmp_path, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         judge("mbxp", pairs, journal=journal, progress=interrupt)
-    journal.write_text(journal.read_text() + '\n["cut sh')
+    journal.write_text(journal.read_text() + "\n0f8e")
     real, counts = running._judge, []
     monkeypatch.setattr(running, "_judge", lambda program, *rest: ran.append(program) or real(program, *rest))
     whys = judge("mbxp", pairs, journal=journal, progress=counts.append)
-    assert [not why for why in whys] == [False, True] * 8
+    assert [not why for why in whys] == ([True] * 6 + [False] * 2) * 2
     assert (counts, len(ran)) == ([6, 8, 10, 12, 14, 16], 1 + 5)  # the first proves the tools
-    other_tests = [("def check(candidate): pass", answer) for answer in answers[:2]]
-    assert judge("mbxp", other_tests, journal=journal) == ["", ""]
+    other_tests = [("def check(candidate): assert 0", answer) for answer in answers[:2]]
+    assert all(judge("mbxp", other_tests, journal=journal))
+
+
+@pytest.mark.slow
+def test_a_failure_does_not_outlive_the_limit_that_caused_it(judge, tmp_path, monkeypatch):
+    pairs = [(MBXP["python"][1], "bytearray(200 << 20)\n" + mbxp_answer("python"))]
+    with monkeypatch.context() as patch:
+        patch.setattr(sandbox, "MAX_MEMORY", 100 << 20)
+        assert "MemoryError" in judge("mbxp", pairs, journal=tmp_path / "journal")[0]
+    assert judge("mbxp", pairs, journal=tmp_path / "journal") == [""]
+
+
+def test_under_a_lower_ulimit_there_is_no_verdict(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (2**31, 2**31))
+    task = GradingTask("mbxp", MBXP["python"][1], mbxp_answer("python"), 0)
+    (grade,) = Executor([task], ["python_add"], None, 6).grades(None, lambda _: None)
+    assert grade.figures == {}
+    assert "`ulimit -d` allows less" in grade.needs
