@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from qsl import InputError
@@ -15,19 +14,21 @@ from sut.harness.runs.running import run_in_session
 from sut.options.generation import BenchOptions, GenerateOptions
 from sut.pages.bench import write_bench_page
 from sut.progress import Watcher
-from sut.records.generation import BENCH_FILE, BENCH_PAGE, Answer, Bench, Iteration, Spread, Timing
+from sut.records.claim import Claim
+from sut.records.generation import BENCH_PAGE, Answer, Bench, Iteration, Spread, Timing
 from sut.records.result import GENERATIONS_FILE, ITERATIONS_FILE, RunResult
 
 
 def generate(options: GenerateOptions, watcher: Watcher | None = None) -> tuple[list[Answer], RunResult]:
     """The answers in the order of their prompts, and the result. After a failure there are none."""
     watcher = watcher or Watcher()
-    with run_in_session(answer_prompts, options, watcher) as result:
+    claim = Claim.of(options)
+    with run_in_session(answer_prompts, options, watcher, claim=claim) as result:
         answers = records_of(result, GENERATIONS_FILE, Answer)
         if options.speed_up and (rate := result.tokens_per_second):
             watcher.inform("== block size 1")
             try:
-                result.backend["speed_up"] = rate / _plain_rate(options, result.out, watcher)
+                result.backend["speed_up"] = rate / _plain_rate(options, claim, watcher)
             except InputError as error:  # the answers stand without it
                 result.notes.append(note := f"There is no speed-up, since block size 1 failed. {error}")
                 watcher.notice(note)
@@ -35,10 +36,11 @@ def generate(options: GenerateOptions, watcher: Watcher | None = None) -> tuple[
     return sorted(answers, key=lambda answer: (answer.qsl_idx, answer.turn)), result
 
 
-def _plain_rate(options: GenerateOptions, out: str, watcher: Watcher) -> float:
-    _, plain = generate(
-        replace(options, speed_up=False, block_size=1, out=Path(out, "block-size-1")), watcher
-    )
+def _plain_rate(options: GenerateOptions, claim: Claim, watcher: Watcher) -> float:
+    part = claim.part("block-size-1", options)
+    options = replace(options, speed_up=False, block_size=1, out=part.path)
+    with run_in_session(answer_prompts, options, watcher, claim=part) as plain:
+        pass
     if not plain.tokens_per_second:
         raise InputError(" ".join(plain.reasons))
     return plain.tokens_per_second
@@ -48,14 +50,15 @@ def bench(
     options: BenchOptions, sweep: Mapping[str, Sequence[Any]] | None = None, watcher: Watcher | None = None
 ) -> Bench:
     """Times every combination of the values in `sweep`, such as {"batch_size": [1, 4]}, in turn."""
-    with common_folder(options, BENCH_FILE) as out:
-        return _time_points(_points(options, sweep or {}), out, watcher or Watcher())
+    points = _points(options, sweep or {})
+    with common_folder(options, points) as claim:
+        return _time_points(points, claim, watcher or Watcher())
 
 
-def _time_points(points: Mapping[str, BenchOptions], out: Path, watcher: Watcher) -> Bench:
-    outcome, lines = Bench(out=str(out)), (ITERATIONS_FILE, Iteration)
+def _time_points(points: Mapping[str, BenchOptions], claim: Claim, watcher: Watcher) -> Bench:
+    outcome, lines = Bench(out=str(claim.path)), (ITERATIONS_FILE, Iteration)
     plain_ms: dict[str, float] = {}  # the time per token at block size 1, keyed by all the other options
-    for label, result, iterations in run_each(time_batches, points, out, watcher, lines):
+    for label, result, iterations in run_each(time_batches, points, claim, watcher, lines):
         point = points[label]
         prefill = Spread.of([each.prefill_ms for each in iterations])
         per_token, speed_up = Spread.of([each.per_token_ms for each in iterations]), None
@@ -67,7 +70,7 @@ def _time_points(points: Mapping[str, BenchOptions], out: Path, watcher: Watcher
                 speed_up = plain_ms[others] / per_token.mean
         outcome.timings.append(Timing(label, prefill, per_token, result, speed_up))
         outcome.save()
-        write_bench_page(outcome, out / BENCH_PAGE)
+        write_bench_page(outcome, claim.path / BENCH_PAGE)
     return outcome
 
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from qsl import InputError
+from sut import host
 from sut.harness.runs.running import Work, run_in_session
-from sut.harness.supervision.supervisor import output_folder
 from sut.options import RunOptions
 from sut.progress import Watcher
-from sut.records.result import RunResult, check_folder, sole_use
+from sut.records.claim import Claim, written_in
+from sut.records.folder import Folder, FolderError, folder_errors, listed, sole_use
+from sut.records.result import RESULT_FILE, RunResult
 from sut.records.storage import Record, read_json_lines
 
 Options = TypeVar("Options", bound=RunOptions)
@@ -34,44 +36,95 @@ def combinations(options: Options, lists: Lists, lone_label: str) -> dict[str, O
 
 
 @contextmanager
-def common_folder(options: RunOptions, summary_file: str) -> Iterator[Path]:
-    """The folder above the combinations' own, locked."""
-    out = output_folder(options, options.mode)
-    check_folder(out, options.overwrite)
-    is_new = not out.exists()
-    with sole_use(out):
-        if (out / summary_file).exists() and not options.overwrite:
-            raise InputError(f"{out} already holds {summary_file}. Choose another --out, or add --overwrite.")
+def common_folder(options: RunOptions, configurations: Mapping[str, RunOptions]) -> Iterator[Claim]:
+    """The folder above the combinations' own, locked. The first of them to start clears it."""
+    claim = Claim.of_parts(options)
+    is_new, folder = not claim.path.exists(), Folder(claim.path)
+    with folder_errors(claim.path), sole_use(claim.path):
         try:
-            yield out
+            if folder.record.unfinished == options.mode and not options.overwrite:
+                claim = replace(claim, overwrite=True, kept_parts=_finished_parts(folder, configurations))
+            claim.check()
+            for label, each in configurations.items():
+                claim.part(_name(label), each).check()
+            yield claim
+            if all(_has_finished(claim.path / name) for name in folder.record.parts):
+                folder.save(replace(folder.record, unfinished=None))
         finally:
-            if is_new:
+            if folder.record.command == claim.id:
+                folder.seal()
+            elif is_new:
                 with suppress(OSError):  # it goes only if it is empty, as after a refusal
-                    out.rmdir()
+                    claim.path.rmdir()
+
+
+def _finished_parts(folder: Folder, configurations: Mapping[str, RunOptions]) -> tuple[str, ...]:
+    """Those of an unfinished command. Only the same command, on the same system, may resume it."""
+    planned = {_name(label): options for label, options in configurations.items()}
+    parts = [name for name in folder.record.parts if (folder.path / name / RESULT_FILE).exists()]
+    for name in parts:
+        if changes := _changes(Folder(folder.path / name), planned.get(name)):
+            raise FolderError(
+                f"{folder.path} holds an unfinished {folder.record.unfinished}, whose {name} differs in "
+                f"{'; '.join(changes)}. Choose another --out, or add --overwrite."
+            )
+    return tuple(name for name in parts if _has_finished(folder.path / name))
+
+
+def _changes(part: Folder, options: RunOptions | None) -> list[str]:
+    from sut.harness.runs import checking, fingerprinting  # here, since only resuming needs them
+
+    if not options:
+        return ["being none of these configurations"]
+    if edited := [name for name, is_ours in written_in(part) if not is_ours]:
+        return [f"your edits to {listed(edited)}"]
+    result = RunResult.load(part.path)
+    if result.status == "failed" and result.load_seconds is None:  # nothing was measured
+        return []
+    inputs = checking.Inputs.load(options, Watcher())
+    model, data = inputs.workload.model, inputs.workload.dataset.sha256
+    now = fingerprinting.before_loading(options, inputs.benchmark, model, data, host.identity())
+    return fingerprinting.changes_since(result, now)
+
+
+def _has_finished(part: Path) -> bool:
+    return (part / RESULT_FILE).exists() and RunResult.load(part).status != "failed"
+
+
+def _name(label: str) -> str:
+    return label.replace(",", "").replace(" ", "-")
 
 
 def run_each(
     work: Work,
     configurations: Mapping[str, RunOptions],
-    out: Path,
+    claim: Claim,
     watcher: Watcher,
     lines: tuple[str, type[Record]],
 ) -> Iterator[tuple[str, RunResult, list[Record]]]:
     """Each label and result, with the records of the file that `lines` names. Refused ones are left out."""
     refusals = 0
     for label, options in configurations.items():
-        watcher.inform(f"== {label}")
-        own = replace(options, out=out / label.replace(",", "").replace(" ", "-"))
-        try:
-            with run_in_session(work, own, watcher) as result:
-                records = records_of(result, *lines)
-        except InputError as error:  # an engine may lack one of the precisions, and the rest is still wanted
-            refusals += 1
-            if refusals == len(configurations):
-                raise
-            watcher.notice(f"Left out: {label}. {error}")
-        else:
-            yield label, result, records
+        part, is_kept = claim.part(_name(label), options), _name(label) in claim.kept_parts
+        watcher.inform(f"== {label}{': finished earlier' * is_kept}")
+        with ExitStack() as held:
+            try:
+                if is_kept:
+                    result = replace(RunResult.load(part.path), out=str(part.path))  # it may have been moved
+                else:
+                    own = replace(options, out=part.path)
+                    result = held.enter_context(run_in_session(work, own, watcher, claim=part))
+            except (
+                InputError
+            ) as error:  # an engine may lack one of the precisions, and the rest is still wanted
+                refusals += 1
+                if isinstance(error, FolderError) or refusals == len(configurations):
+                    raise
+                watcher.notice(f"Left out: {label}. {error}")
+                continue
+            records = records_of(result, *lines)
+        claim.begin(watcher)  # if no run has done so
+        yield label, result, records
 
 
 def records_of(result: RunResult, name: str, schema: type[Record]) -> list[Record]:

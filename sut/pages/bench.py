@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sut.options.lengths import Lengths
 from sut.pages.page import template
+from sut.records.folder import write_page
 from sut.records.generation import Bench, Spread, Timing
-from sut.records.storage import write_whole
 from sut.wording import figure
 
 LEGEND = "Times are the mean / median / standard deviation / 99th percentile over the iterations."
@@ -67,7 +67,7 @@ def write_bench_page(bench: Bench, out: Path) -> None:
         },
     }
     notes = [LEGEND, *bench_failures(bench)]
-    write_whole(
+    write_page(
         out,
         template("bench.html").render(
             title=bench_title(bench), table=bench_table(bench), charts=charts, notes=notes

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from pathlib import Path
 
 from sut.pages.page import template
 from sut.pages.plot import Axis, Chart, Dot, Series
 from sut.records.endpoints import CurvePoint
-from sut.records.storage import write_whole
 from sut.wording import figure
 
 
@@ -37,9 +35,7 @@ def _chart(
     return Chart(title, x_axis, y_axis, [Series(0, corners, filled=False, dots=dots)])
 
 
-def write_curve_page(
-    title: str, points: Sequence[CurvePoint], rehearsal: bool, shortfalls: Sequence[str], out: Path
-) -> None:
+def curve_page(title: str, points: Sequence[CurvePoint], rehearsal: bool, shortfalls: Sequence[str]) -> str:
     charts = [
         _chart(
             points,
@@ -49,7 +45,6 @@ def write_curve_page(
         ),
         _chart(points, "Throughput and TTFT", "p90 TTFT in ms", lambda each: each.ttft_p90_ms),
     ]
-    page = template("curve.html").render(
+    return template("curve.html").render(
         title=title, points=points, rehearsal=rehearsal, shortfalls=shortfalls, charts=charts
     )
-    write_whole(out, page)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from qsl import InputError
 from qsl.files import user_path
-from sut.records.storage import write_whole
+from sut.progress import Watcher
+from sut.records.folder import PAGE_STAMP, is_our_page, write_page
+from sut.records.result import REPORT_FILE, RunResult
 from sut.wording import figure, in_full
 
 if TYPE_CHECKING:
@@ -18,8 +21,20 @@ if TYPE_CHECKING:
 LONGEST_TEXT = 1600  # characters of a prompt, an answer or a reference
 
 
-def write_report(folders: Sequence[Path], out: Path) -> None:
-    """Each folder is the `--out` of a run. The page replaces any file at `out`."""
+def add_report(result: RunResult, watcher: Watcher) -> None:
+    """A run's own page. Its command calls this while it still holds the folder."""
+    out = Path(result.out)
+    if not result.is_saved:  # a run that failed before it began has left an earlier result in place
+        return
+    watcher.progress("Writing the report")
+    try:
+        write_report([out], out / REPORT_FILE, watcher)
+    except InputError as error:  # the result itself stands
+        watcher.notice(str(error))
+
+
+def write_report(folders: Sequence[Path], out: Path, watcher: Watcher | None = None) -> None:
+    """Each folder is the `--out` of a run. At `out`, only an unedited page of ours is replaced."""
     from sut.comparison.sides import names_of
     from sut.pages import charts, tables
     from sut.pages.folder import read_run
@@ -42,10 +57,18 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         outcome_of=outcome_of,
     )
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(out, page)
+        if os.path.lexists(out) and not (is_our_page(out) or _predates_stamps(out)):
+            raise InputError(
+                f"{out} is no page of llm-sut's, or was edited. Move it away, or choose another --out."
+            )
+        write_page(out, page, watcher)
     except OSError as error:
         raise InputError(f"Cannot write the report to {out}: {error.strerror}.") from error
+
+
+def _predates_stamps(path: Path) -> bool:
+    page = path.read_bytes()
+    return b"Made by llm-sut." in page and PAGE_STAMP.encode() not in page
 
 
 def _abridged(text: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sut.pages.page import template
 from sut.pages.plot import Axis, Chart, Dot, Rule, Series
-from sut.records.storage import write_whole
+from sut.records.folder import write_page
 from sut.records.sweep import Point, Sweep
 from sut.wording import figure, in_full
 
@@ -140,4 +140,4 @@ def write_sweep_page(sweep: Sweep, out: Path) -> None:
         table=sweep_table(sweep),
         legend=LEGEND,
     )
-    write_whole(out, page)
+    write_page(out, page)

@@ -1,13 +1,9 @@
-"""A run's outcome, and the folder that keeps it."""
+"""A run's outcome, and the names of its files."""
 
 from __future__ import annotations
 
-import fcntl
 import math
-import os
-import tempfile
-import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,21 +12,17 @@ from qsl import InputError
 from sut.options.run import DEMO
 from sut.records.declarations import Declarations
 from sut.records.fingerprint import Fingerprint
-from sut.records.storage import json_text, read_json, write_whole
+from sut.records.folder import Folder
+from sut.records.storage import json_text, read_json
 
 FORMAT = 1
 RESULT_FILE = "result.json"
-_LOGS = ("summary.txt", "detail.txt", "accuracy.json", "trace.json")
 REPORT_FILE = "report.html"
 TUNING_FILE = "tune.json"
 GENERATIONS_FILE, ITERATIONS_FILE, TRACE_FILE = "generations.jsonl", "iterations.jsonl", "trace.json"
 POINTS_FILE = "points.jsonl"
 SCORES_FILE, ANSWERS_FILE, REQUESTS_FILE = "accuracy.txt", "answers.jsonl", "requests.jsonl"
 SERVER_LOG_FILE = "launched_server.log"
-_OURS = (RESULT_FILE, TUNING_FILE, SCORES_FILE, ANSWERS_FILE, REQUESTS_FILE, REPORT_FILE, SERVER_LOG_FILE)
-_WITHOUT_LOADGEN = (GENERATIONS_FILE, ITERATIONS_FILE, POINTS_FILE, TRACE_FILE)
-RUN_FILES = (*_OURS, *_WITHOUT_LOADGEN, *(f"mlperf_log_{log}" for log in _LOGS))
-_LOCK_WAIT_SECONDS = 2  # the children of a killed command hold its lock until they too have ended
 _EXIT_CODES = {"valid": 0, "trial": 0, "invalid": 1, "failed": 3}
 
 
@@ -99,6 +91,13 @@ class RunResult:
     def declarations(self) -> Declarations:
         return Declarations.of(self.backend)
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether the result.json in its folder is this run's."""
+        with suppress(InputError):
+            return self.load(self.out).started == self.started
+        return False
+
     def add_sample(self, input_tokens: int, output_tokens: int) -> None:
         self.samples += 1
         self.input_tokens += input_tokens
@@ -110,7 +109,7 @@ class RunResult:
         return json_text(replace(self, scores=scores, latency_ms=_finite(self.latency_ms)))
 
     def save(self) -> None:
-        write_whole(Path(self.out, RESULT_FILE), self.to_json() + "\n")
+        Folder(self.out).write(RESULT_FILE, self.to_json() + "\n")
 
     @classmethod
     def load(cls, folder: Path | str) -> RunResult:
@@ -124,64 +123,3 @@ def title_of(benchmark: str, asked_benchmark: str | None, dataset: Path | str | 
 
 def _finite(figures: dict[str, float]) -> dict[str, float]:
     return {name: value for name, value in figures.items() if math.isfinite(value)}
-
-
-def _earlier_files(folder: Path) -> list[Path]:
-    return [folder / name for name in RUN_FILES if (folder / name).exists()]
-
-
-def check_folder(folder: Path, overwrite: bool) -> None:
-    """Refuse, before any slow work, a folder that cannot or may not be written."""
-    try:
-        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
-    except OSError as error:
-        raise InputError(f"Cannot write results to {folder}: {error.strerror}.") from error
-    if not overwrite and (names := ", ".join(path.name for path in _earlier_files(folder))):
-        raise InputError(f"{folder} already holds {names}. Choose another --out, or add --overwrite.")
-
-
-@dataclass(frozen=True)
-class FolderLock:
-    """It lasts until every process that has the descriptor has closed it or ended."""
-
-    descriptor: int
-
-    def close(self) -> None:
-        os.close(self.descriptor)
-
-    def __enter__(self) -> FolderLock:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-def sole_use(folder: Path) -> FolderLock:
-    """Makes the folder and keeps other commands out."""
-    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-    while time.monotonic() < deadline:
-        folder.mkdir(parents=True, exist_ok=True)  # at each try, since its holder may remove an empty one
-        with ExitStack() as held, suppress(BlockingIOError):
-            lock = held.enter_context(FolderLock(os.open(folder, os.O_RDONLY)))
-            fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            held.pop_all()
-            return lock
-        time.sleep(0.02)
-    raise InputError(f"Another `sut` command is at work in {folder}. Choose another --out.")
-
-
-def claim_folder(result: RunResult, overwrite: bool) -> FolderLock:
-    """Locks the folder, and replaces an earlier run's files with `result`."""
-    folder = Path(result.out)
-    try:
-        with ExitStack() as held:
-            lock = held.enter_context(sole_use(folder))
-            check_folder(folder, overwrite)
-            result.save()  # first, so that a full disk costs no earlier result
-            for path in _earlier_files(folder):
-                if path.name != RESULT_FILE:
-                    path.unlink()
-            held.pop_all()
-            return lock
-    except OSError as error:
-        raise InputError(f"Cannot write results to {folder}: {error.strerror}.") from error

@@ -21,12 +21,15 @@ from sut.harness.logs.findings import error_reasons
 from sut.harness.runs.running import one_test, run_in_session
 from sut.harness.runs.scoring import score
 from sut.harness.settings.conf import Line, conf_text
-from sut.harness.supervision.supervisor import output_folder
 from sut.harness.workloads.benchmark import Benchmark, load_benchmark
 from sut.harness.workloads.workload import find_model
 from sut.options import RunOptions, choose
+from sut.pages.page import add_report
 from sut.progress import Watcher
+from sut.records.claim import Claim
+from sut.records.folder import Folder, folder_errors
 from sut.records.result import RunResult
+from sut.records.storage import write_whole
 
 TESTS = ("TEST06", "TEST07", "TEST09")
 DETAIL_LOG = "mlperf_log_detail.txt"
@@ -74,8 +77,9 @@ def compliance_run(test: str, options: RunOptions, watcher: Watcher) -> Iterator
     test = choose("test", test, TESTS)
     if options.accuracy or options.samples or options.audit_conf:
         raise InputError(f"{test} sets the mode and the count: drop --accuracy, --samples and --audit-conf.")
-    options = replace(options, out=output_folder(options, test))
+    options = replace(options, out=Claim.of(options, test).path)
     with audited(test, options) as under_audit, run_in_session(one_test, under_audit, watcher) as result:
+        add_report(result, watcher)
         yield result
 
 
@@ -124,9 +128,8 @@ def verify_compliance(
         findings = ["TEST06 verification failed"]  # the checker reads the three lines alone
     else:
         findings.append(f"TEST06 verification {'failed' if reasons else 'complete'}")
-    folder = (options.out or logs) / test
-    _write(test, logs, folder, findings)
-    return Compliance(test, not reasons, reasons, findings, str(folder))
+    _write(test, logs, folder := Folder(options.out or logs, watcher), findings)
+    return Compliance(test, not reasons, reasons, findings, str(folder.path / test))
 
 
 def _test06(
@@ -185,15 +188,21 @@ def _test09(
     return findings, [] if inside else [f"Answers average {mean:.2f} tokens, outside {least} to {most}."]
 
 
-def _write(test: str, logs: Path, folder: Path, findings: list[str]) -> None:
-    copies = {"accuracy": (LOG_NAME,)} | ({} if test == "TEST06" else {"performance/run_1": TEXT_LOGS})
-    try:
-        for place, names in copies.items():
-            (folder / place).mkdir(parents=True, exist_ok=True)
-            for name in names:
-                if (logs / name).exists():
-                    shutil.copyfile(logs / name, folder / place / name)
-        verdict = "verify_output_len.txt" if test == "TEST09" else "verify_accuracy.txt"
-        (folder / verdict).write_text("\n".join(findings) + "\n")
-    except OSError as error:
-        raise InputError(f"Cannot write {folder}: {error.strerror}.") from error
+def files_of(test: str) -> list[str]:
+    """Those in the test's folder, the verdict first."""
+    verdict = "verify_output_len.txt" if test == "TEST09" else "verify_accuracy.txt"
+    text_logs = [f"performance/run_1/{name}" for name in TEXT_LOGS if test != "TEST06"]
+    return [f"{test}/{name}" for name in (verdict, f"accuracy/{LOG_NAME}", *text_logs)]
+
+
+def _write(test: str, logs: Path, folder: Folder, findings: list[str]) -> None:
+    verdict, *copies = files_of(test)
+    # The logs to verify may be the copies themselves.
+    copies = [name for name in copies if (folder.path / name).parent.resolve() != logs.resolve()]
+    with folder_errors(folder.path / test), folder.writing(verdict, *copies):
+        folder.delete([verdict, *copies])
+        for name in copies:
+            if (log := logs / Path(name).name).exists():
+                (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(log, folder.path / name)
+        write_whole(folder.path / verdict, "\n".join(findings) + "\n")

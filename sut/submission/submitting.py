@@ -18,8 +18,8 @@ from sut.harness.workloads.demo import demo_dataset
 from sut.harness.workloads.workload import find_model
 from sut.options import RunOptions
 from sut.progress import Watcher
-from sut.records.result import ANSWERS_FILE, RunResult, sole_use
-from sut.records.storage import write_whole
+from sut.records.folder import Folder, sole_use
+from sut.records.result import ANSWERS_FILE, RunResult
 from sut.records.tuning import CONF_FILE
 from sut.submission import official, rules, system
 from sut.submission.compliance import verify_compliance
@@ -35,6 +35,7 @@ from sut.submission.store import RunStore
 from sut.submission.tree import bandwidth
 from sut.submission.tree.layout import Tree
 from sut.submission.tree.source import Source, build_files
+from sut.submission.tree.upload import Upload
 from sut.submission.tree.weights import Weights
 
 
@@ -92,7 +93,8 @@ class _Job:
             dict.fromkeys(definition.scenarios or [choices[0] for choices in benchmark.closed_scenarios])
         )
         refuse(rules.faults_of_definition(definition, benchmark))
-        self.tree = Tree(root, folder, definition, outcome.rehearsal)
+        self.upload = Upload(root, folder, watcher)
+        self.tree = Tree(self.upload, definition, outcome.rehearsal)
         self.suts = {scenario: choose_sut(definition.options(scenario)) for scenario in definition.scenarios}
         self.model = find_model(
             benchmark, definition.model, definition.trust_remote_code, definition.revision
@@ -163,6 +165,7 @@ class _Job:
         tree.add_calibration()
         if sections:
             tree.add_bandwidth(sections)
+        self.outcome.notes += self.upload.notes_on(tree.folder)
 
     def _show_commands(self) -> None:
         """A YAML file may come from anyone, so what it will run is shown before any question or run."""
@@ -173,9 +176,10 @@ class _Job:
     def check(self, script: Path) -> None:
         self.watcher.progress("Running the official checker")
         unofficial = any(inputs.workload.size_fault for inputs in self.inputs.values())
-        faults = official.checker_faults(
-            script, self.root, self.definition, self.folder / "checker.log", skip_dataset_size=unofficial
-        )
+        with Folder(self.folder, self.watcher).writing("checker.log", "checker.csv"):
+            faults = official.checker_faults(
+                script, self.root, self.definition, self.folder / "checker.log", skip_dataset_size=unofficial
+            )
         self.outcome.checked = not faults
         stop_at(faults)
 
@@ -218,7 +222,7 @@ class _Job:
         lines = read_conf(options.user_conf) if options.user_conf else []
         if not any(line.key == "min_query_count" and line.scenario in ("*", "Offline") for line in lines):
             lines.append(Line("*", "Offline", "min_query_count", str(rows)))
-        write_whole(self.folder / "rehearsal.conf", conf_text(lines))
+        Folder(self.folder, self.watcher).write("rehearsal.conf", conf_text(lines))
         return replace(options, user_conf=self.folder / "rehearsal.conf")
 
     def _stop_at_changes(self) -> None:
@@ -244,7 +248,8 @@ class _Job:
         options, answers = self.definition.options(result.scenario, True), Path(result.out, ANSWERS_FILE)
         scored = score_workload(Path(result.out), inputs, options, self.watcher)
         if inputs.benchmark.scoring.runs_programs:  # the run's own scoring may have been interrupted
-            write_answers(answers, scored, inputs.workload, self.watcher)
+            with Folder(result.out, self.watcher).writing(ANSWERS_FILE):
+                write_answers(answers, scored, inputs.workload, self.watcher)
             bounded = [metric for metric in scored.unscored if metric in inputs.benchmark.bounds]
             stop_at(
                 f"In {result.scenario}, {name} is not scored: {scored.unscored[name]}" for name in bounded

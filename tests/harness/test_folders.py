@@ -19,10 +19,11 @@ from sut.cli import main
 from sut.failure import RunFailure
 from sut.generation import commands
 from sut.harness.logs.completeness import require_whole_logs
-from sut.harness.supervision import supervisor
+from sut.harness.runs import running
 from sut.harness.workloads import demo
 from sut.model_files import ModelFiles
-from sut.records.result import FolderLock, claim_folder
+from sut.records.claim import Claim
+from sut.records.folder import FolderLock
 from sut.submission import compliance
 from tests import tiny
 
@@ -35,6 +36,10 @@ def full_disk():
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def claim_folder(result, overwrite):
+    return Claim.of(sut.RunOptions(out=result.out, overwrite=overwrite)).take(result, sut.Watcher())
 
 
 def contents(folder):
@@ -99,10 +104,8 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("command", "owner", "last_step"),
     [
-        ("run --dataset DATA --samples 2", supervisor, "write_report"),
-        slow(
-            "run --dataset DATA --samples 2 --device tests.backends:StopsServing", supervisor, "write_report"
-        ),
+        ("run --dataset DATA --samples 2", running, "add_report"),
+        slow("run --dataset DATA --samples 2 --device tests.backends:StopsServing", running, "add_report"),
         slow("tune --dataset DATA --min-duration 0.1", sut.Tuning, "load"),
         slow("compliance TEST06 --dataset DATA --target-qps 100", compliance, "_write"),
         slow("generate --dataset DATA", commands, "records_of"),

@@ -9,12 +9,14 @@ import sut
 from sut.hardware import find_sut
 from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
 from sut.model_files import ModelFiles
+from sut.progress import Watcher
 from sut.records.measurements import Measurements
 from sut.records.storage import json_text
 from sut.submission.definition import Bandwidth, Definition
 from sut.submission.questions import Questions
 from sut.submission.tree import bandwidth, documents, source
 from sut.submission.tree.layout import Tree
+from sut.submission.tree.upload import Upload
 from sut.submission.tree.weights import Weights
 
 SERVER = {"device": "endpoint", "endpoint": "http://server.invalid"}
@@ -155,7 +157,8 @@ def test_retraining_that_a_sut_declares_is_reported(describe):
 
 @pytest.fixture
 def tree(definition, tmp_path):
-    return Tree(tmp_path / "out", tmp_path, Definition.read(definition(rows=1)), rehearsal=False)
+    upload = Upload(tmp_path / "out", tmp_path, Watcher())
+    return Tree(upload, Definition.read(definition(rows=1)), rehearsal=False)
 
 
 def test_calibration_has_each_scenario_and_keeps_text_as_text(tree):

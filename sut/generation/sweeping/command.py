@@ -14,7 +14,7 @@ from sut.options.sweep import SweepOptions
 from sut.pages.sweep import write_sweep_page
 from sut.progress import Watcher
 from sut.records.result import POINTS_FILE
-from sut.records.sweep import SWEEP_FILE, SWEEP_PAGE, Curve, Point, Sizing, Sweep
+from sut.records.sweep import SWEEP_PAGE, Curve, Point, Sizing, Sweep
 
 
 def sweep(
@@ -29,21 +29,21 @@ def sweep(
         raise InputError("This server sets its own precision, so --dtype cannot be a list here.")
     # The rate is that of all the machines together, and nothing that one of them should aim for.
     configurations = combinations(replace(options, target_qps=None), lists, "dtype")
-    with common_folder(options, SWEEP_FILE) as out:
+    with common_folder(options, configurations) as claim:
         outcome = Sweep(
             answer=Sizing(text=""),
             limits_ms=options.limits_ms,
             target_qps=options.target_qps,
             price_per_hour=options.price_per_hour,
-            out=str(out),
+            out=str(claim.path),
         )
         for label, result, points in run_each(
-            measure_curve, configurations, out, watcher, (POINTS_FILE, Point)
+            measure_curve, configurations, claim, watcher, (POINTS_FILE, Point)
         ):
             outcome.curves.append(Curve(label, result))
             for point in sorted(points, key=lambda point: point.concurrency):
                 outcome.points.append(priced(replace(point, configuration=label), options))
             outcome.answer = answer_of(outcome, configurations)
             outcome.save()
-            write_sweep_page(outcome, out / SWEEP_PAGE)
+            write_sweep_page(outcome, claim.path / SWEEP_PAGE)
         return outcome

@@ -16,7 +16,6 @@ from sut.hardware.replicas.placement import ResourceRequest, place_replicas
 from sut.harness.runs.scorability import check_references, scoring_obstacles
 from sut.harness.settings.effective import Settings
 from sut.harness.settings.schedule import Schedule
-from sut.harness.supervision.supervisor import output_folder
 from sut.harness.workloads.benchmark import Benchmark, load_benchmark
 from sut.harness.workloads.prompts import load_prompts
 from sut.harness.workloads.recognition import missing_benchmark
@@ -27,7 +26,8 @@ from sut.options import BenchOptions, GenerateOptions, RunOptions
 from sut.options.run import DEMO
 from sut.options.serving import ServeOptions
 from sut.progress import Watcher
-from sut.records.result import RUN_FILES, check_folder, title_of
+from sut.records.claim import RESERVED, Claim
+from sut.records.result import title_of
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class Inputs:
     def check_against(self, sut_class: type[SUT], setup: Setup) -> None:
         """Refuses all that this hardware and this folder would, before any weights are fetched."""
         dataset = self.workload.dataset.path
-        if setup.out and dataset.resolve() in [(setup.out / name).resolve() for name in RUN_FILES]:
+        if setup.out and dataset.resolve() in [(setup.out / name).resolve() for name in RESERVED]:
             raise InputError(f"The run would write over its own dataset, {dataset}. Choose another --out.")
         sut_class.check_setup(setup)
         if sut_class.needs_weights and not setup.options.random_weights:
@@ -158,7 +158,7 @@ def probe_hardware(sut_class: type[SUT], setup: Setup, resources: ResourceReques
 def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> Check:
     """What `run` would do with these options. Whatever it would refuse raises InputError here too."""
     options, watcher = options or RunOptions(), watcher or Watcher()
-    check_folder(output_folder(options, options.mode), options.overwrite)
+    Claim.of(options).check()
     watcher.progress("Reading the model's settings and the dataset")
     device, sut_class = choose_sut(options)
     resources = ResourceRequest.of(options, device, sut_class)

@@ -23,8 +23,9 @@ from sut.harness.logs.files import find_logs
 from sut.harness.runs.scoring import benchmark_of, score
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.progress import Watcher
+from sut.records.claim import RESERVED
 from sut.records.generation import BENCH_FILE
-from sut.records.result import RESULT_FILE, RUN_FILES, SCORES_FILE, RunResult
+from sut.records.result import RESULT_FILE, SCORES_FILE, RunResult
 from sut.records.samples import AnswerRecord
 from sut.records.sweep import SWEEP_FILE
 
@@ -88,7 +89,7 @@ class _Run:
         ):
             self.side = lists
             return
-        if path.is_dir() or path.name in RUN_FILES:
+        if path.is_dir() or path.name in RESERVED:
             self.result = _own_result(folder)
         if self.result:
             self.side = side_of(name, self.result, folder)

@@ -11,7 +11,9 @@ from sut import host
 from sut.harness.supervision.messages import Fail, Reporter
 from sut.harness.supervision.supervisor import supervise
 from sut.options import RunOptions
+from sut.pages.page import add_report
 from sut.progress import Watcher
+from sut.records.claim import Claim
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
 
@@ -23,12 +25,18 @@ Work = Callable[["Session"], None]
 
 def run(options: RunOptions | None = None, watcher: Watcher | None = None) -> RunResult:
     """One LoadGen test. A failed backend gives the status "failed". Bad input raises InputError."""
-    with run_in_session(one_test, options or RunOptions(), watcher or Watcher()) as result:
+    watcher = watcher or Watcher()
+    with run_in_session(one_test, options or RunOptions(), watcher) as result:
+        add_report(result, watcher)
         return result
 
 
 def run_in_session(
-    work: Work, options: RunOptions, watcher: Watcher, descriptors: Sequence[int] = ()
+    work: Work,
+    options: RunOptions,
+    watcher: Watcher,
+    descriptors: Sequence[int] = (),
+    claim: Claim | None = None,
 ) -> AbstractContextManager[RunResult]:
     """`work` is a module's function. The supervised process calls it once the SUT is loaded and warm.
 
@@ -37,7 +45,9 @@ def run_in_session(
     """
     # Here, since a vendor's module may narrow the cores of the process that imports it.
     begun = Fingerprint(hardware=host.identity())
-    return supervise(partial(_open_session, work, begun), options, watcher, descriptors)
+    return supervise(
+        partial(_open_session, work, begun), options, claim or Claim.of(options), watcher, descriptors
+    )
 
 
 def _open_session(

@@ -30,7 +30,7 @@ from sut.harness.workloads import traffic
 from sut.options import RunOptions
 from sut.options.run import DTYPES, SHORT_DTYPES
 from sut.progress import Watcher
-from sut.records.result import RunResult, claim_folder
+from sut.records.result import RunResult
 from sut.wording import figure, in_full
 
 RETRIES = 3
@@ -147,7 +147,7 @@ class Session:
 
     def claim_folder(self) -> None:
         self.inputs.schedule  # noqa: B018  Refuses a rate that asks for too much, before a result is replaced.
-        self.reporter.claim(claim_folder(self.result, self.options.overwrite))
+        self.reporter.claim_folder()
 
     def sized_test(self) -> DetailLog:
         """A test at a rate measured here, repeated if it ends before its minimum duration."""

@@ -11,7 +11,8 @@ from sut.harness.supervision.counters import Counter, outstanding_work
 from sut.options import RunOptions
 from sut.processes.child import Parent
 from sut.progress import Watcher
-from sut.records.result import FolderLock, RunResult
+from sut.records.claim import Claim
+from sut.records.result import RunResult
 
 
 class Phase(Enum):
@@ -60,20 +61,22 @@ class ServerStarted:
 class Ending:
     refusal: str | None = None  # the message of an InputError
     failure: str | None = None
+    in_folder: bool = False  # whether the refusal is a FolderError
 
 
 class Reporter(Watcher):
-    def __init__(self, supervisor: Parent, counters: memoryview, result: RunResult) -> None:
+    def __init__(self, supervisor: Parent, counters: memoryview, result: RunResult, claim: Claim) -> None:
         self.counters = counters
         self.phase = Phase.PREPARING
         self.claimed = False
-        self._supervisor, self._result = supervisor, result
+        self._supervisor, self._result, self._claim = supervisor, result, claim
 
     def send_result(self) -> None:
         self._supervisor.send(PartialResult(self._result))
 
-    def claim(self, lock: FolderLock) -> None:
+    def claim_folder(self) -> None:
         """This process keeps the lock too: it may outlive a killed supervisor for a moment."""
+        lock = self._claim.take(self._result, self)
         self.claimed = True
         self.send_result()
         self._supervisor.send(Claimed(), lock.descriptor)

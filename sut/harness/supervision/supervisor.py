@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from functools import partial
 from multiprocessing.connection import Connection
@@ -20,67 +20,55 @@ from sut.harness.supervision.messages import Claimed, Ending, Job, PartialResult
 from sut.harness.supervision.worker import work
 from sut.host import cause_of_death
 from sut.options import RunOptions
-from sut.pages.page import write_report
 from sut.processes.messages import Notice, ProgressUpdate
 from sut.processes.parent import Child, receive, start
 from sut.processes.programs import wait_for_end
 from sut.processes.streams import fill_closed_descriptors
 from sut.progress import Watcher
-from sut.records.result import REPORT_FILE, FolderLock, RunResult, check_folder, claim_folder, title_of
+from sut.records.claim import Claim
+from sut.records.folder import Folder, FolderError, FolderLock
+from sut.records.result import RunResult
+from sut.redaction import redact_file
 
 POLL_SECONDS = 0.1
 TOKENLESS_TIMEOUTS = 10  # a backend that has lost a sample may go on saying that it is at work
 _ENDING_PHASES = (Phase.CLOSING, Phase.RELEASING)  # each of their stages may take --timeout
 
 
-def output_folder(options: RunOptions, kind: str) -> Path:
-    title = title_of(Path(options.benchmark).name, options.benchmark, options.dataset)
-    name = f"{title}-{options.scenario}-{kind}-{datetime.now():%Y%m%d-%H%M%S}"
-    return options.out or Path("results", f"{name}-{os.getpid()}".lower()).absolute()
-
-
 @contextmanager
 def supervise(
-    job: Job, options: RunOptions, watcher: Watcher, descriptors: Sequence[int] = ()
+    job: Job, options: RunOptions, claim: Claim, watcher: Watcher, descriptors: Sequence[int] = ()
 ) -> Iterator[RunResult]:
     """Calls `job` in a child process, and keeps other commands out of its folder until the block ends.
 
     A failed job gives the status "failed". Bad input raises InputError.
     """
     fill_closed_descriptors()
-    started, mode = datetime.now().astimezone(), options.mode
-    out = output_folder(options, mode)
-    check_folder(out, options.overwrite)
+    claim.check()
     result = RunResult(
         benchmark=options.benchmark,
         scenario=options.scenario,
-        mode=mode,
+        mode=options.mode,
         device=options.device,
         random_weights=options.random_weights,
-        out=str(out),
-        started=started.isoformat(timespec="seconds"),
+        out=str(claim.path),
+        started=datetime.now().astimezone().isoformat(timespec="seconds"),
         options={
             key: str(value) if isinstance(value, Path) else value for key, value in asdict(options).items()
         },
     )
-    supervisor = _Supervisor(options, result, watcher)
+    supervisor = _Supervisor(options, result, claim, watcher)
     try:
-        result = supervisor.result_of(job, descriptors)
-        if supervisor.lock and options.uses_loadgen:
-            watcher.progress("Writing the report")
-            try:
-                write_report([out], out / REPORT_FILE)
-            except InputError as error:  # the result itself stands
-                watcher.notice(str(error))
-        yield result
+        yield supervisor.result_of(job, descriptors)
     finally:
         if supervisor.lock:
-            supervisor.lock.close()
+            with supervisor.lock:
+                Folder(claim.path).seal()
 
 
 class _Supervisor:
-    def __init__(self, options: RunOptions, result: RunResult, watcher: Watcher) -> None:
-        self.options, self.result, self.watcher = options, result, watcher
+    def __init__(self, options: RunOptions, result: RunResult, claim: Claim, watcher: Watcher) -> None:
+        self.options, self.result, self.claim, self.watcher = options, result, claim, watcher
         self.lock: FolderLock | None = None  # None until the output folder is this run's
         self._server_log: Path | None = None  # of a server that the worker has started
         self._stage = Stage(Phase.PREPARING, "Starting")
@@ -102,7 +90,7 @@ class _Supervisor:
                 self._conclude("The run was interrupted.")
             raise
         if ending.refusal:
-            raise InputError(ending.refusal)
+            raise (FolderError if ending.in_folder else InputError)(ending.refusal)
         return self._conclude(ending.failure)
 
     def _run(self, job: Job, descriptors: Sequence[int]) -> Ending:
@@ -110,7 +98,7 @@ class _Supervisor:
             shared.write(bytes(SIZE))  # real bytes: on a full disk, writing to a mapped hole raises SIGBUS
             self._counters = open_counters(shared.fileno())
             child, connection = start(
-                partial(work, job, self.options, self.result, shared.fileno()),
+                partial(work, job, self.options, self.result, self.claim, shared.fileno()),
                 descriptors=[shared.fileno(), *descriptors],
             )
             try:
@@ -136,6 +124,8 @@ class _Supervisor:
         if self.lock:
             with suppress(OSError):
                 return move_into(self._server_log, Path(self.result.out))
+        with suppress(OSError):
+            redact_file(self._server_log)
         self.watcher.inform(f"The server's log stays at {self._server_log}")
 
     def _watch(self, child: Child, connection: Connection) -> Ending:
@@ -233,10 +223,10 @@ class _Supervisor:
                 result.save()
             else:
                 # A run that never began replaces no earlier result.
-                self.lock = claim_folder(result, overwrite=False)
+                self.lock = replace(self.claim, overwrite=False).take(result, self.watcher)
         except (OSError, InputError) as error:
             if not failure:
-                raise InputError(
+                raise FolderError(
                     f"The run finished and its other files are whole, but its result cannot be saved: {error}"
                 ) from error
             self.watcher.notice(f"This failure is not recorded: {error}")

@@ -15,13 +15,17 @@ from sut.harness.supervision.messages import Ending, Job, Phase, Reporter
 from sut.options import RunOptions
 from sut.processes.child import Parent
 from sut.processes.streams import print_error
+from sut.records.claim import Claim
+from sut.records.folder import FolderError
 from sut.records.result import RunResult
 
 HEARTBEAT_SECONDS = 0.05
 
 
-def work(job: Job, options: RunOptions, result: RunResult, counters_file: int, supervisor: Parent) -> None:
-    reporter = Reporter(supervisor, open_counters(counters_file), result)
+def work(
+    job: Job, options: RunOptions, result: RunResult, claim: Claim, counters_file: int, supervisor: Parent
+) -> None:
+    reporter = Reporter(supervisor, open_counters(counters_file), result, claim)
     supervisor.describe_error = partial(_ending_for, reporter)
     threading.Thread(target=_heartbeat, args=[reporter.counters], name="heartbeat", daemon=True).start()
     job(options, result, reporter, supervisor.fail)
@@ -39,12 +43,12 @@ def _ending_for(reporter: Reporter, error: BaseException) -> Ending:
     """Bad input is a refusal until the run has claimed its folder, and a failure of the run after that."""
     reporter.send_result()
     if isinstance(error, InputError) and not reporter.claimed:
-        return Ending(refusal=str(error))
+        return Ending(str(error), in_folder=isinstance(error, FolderError) or is_out_of_room(error.__cause__))
     if isinstance(error, RunFailure):
         return Ending(failure=str(error))
     if is_out_of_room(error):
         cause = f"There is no room for the run's files: {error}."
-        return Ending(failure=cause) if reporter.claimed else Ending(refusal=cause)
+        return Ending(failure=cause) if reporter.claimed else Ending(cause, in_folder=True)
     if not isinstance(error, InputError):
         print_error("".join(traceback.format_exception(error)))
     place = reporter.phase.place(reporter.counters)

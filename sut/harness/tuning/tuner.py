@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from qsl import InputError
 from sut.harness.logs.detail import DetailLog
 from sut.harness.runs.session import Session
@@ -11,7 +9,7 @@ from sut.harness.settings.schedule import MOST_QUERIES
 from sut.harness.tuning.confirming import confirm
 from sut.harness.tuning.probe import alone, probe
 from sut.harness.tuning.search import highest_passing
-from sut.records.storage import write_whole
+from sut.records.folder import Folder
 from sut.records.tuning import CONF_FILE, Probe, Tuning, outcome_of
 from sut.wording import figure, in_full
 
@@ -37,9 +35,7 @@ def find_rate(session: Session) -> None:
         result.status, result.reasons = "invalid", [f"No rate passes: {tuning.binding}."]
     if result.status == "valid":
         tuning.target_qps, tuning.tokens_per_second = settings.rate, result.tokens_per_second
-        write_whole(Path(result.out, CONF_FILE), settings.user_conf())
-    else:
-        Path(result.out, CONF_FILE).unlink(missing_ok=True)  # an earlier tuning's, under --overwrite
+        Folder(result.out, session.reporter).write(CONF_FILE, settings.user_conf())
     tuning.save()
 
 

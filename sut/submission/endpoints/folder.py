@@ -17,8 +17,9 @@ from sut.submission.endpoints.config import STAND_IN, Json, Listing, merged
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.points import PointRun
 from sut.submission.tree import documents
-from sut.submission.tree.layout import MARKER, place_whole
+from sut.submission.tree.layout import MARKER
 from sut.submission.tree.source import Source
+from sut.submission.tree.upload import Upload
 
 SOURCE, DOCS = "src/llm-sut", "docs"
 
@@ -42,12 +43,11 @@ class CurveFolder:
         return self.path / "results" / self.system_id / self.model_name
 
     def write(
-        self, runs: Sequence[PointRun], source: Source, shortfalls: list[str] | None, scratch: Path
+        self, runs: Sequence[PointRun], source: Source, shortfalls: list[str] | None, upload: Upload
     ) -> None:
-        """`shortfalls` is None unless it is a rehearsal. Files that the submitter has added to docs/ stay."""
-        (self.path / DOCS).mkdir(parents=True, exist_ok=True)
+        """`shortfalls` is None unless it is a rehearsal."""
         if shortfalls is not None:  # first, so that no result is ever unmarked
-            write_whole(self.path / MARKER, documents.rehearsal_marker(shortfalls))
+            upload.place_text(self.path / MARKER, documents.rehearsal_marker(shortfalls))
 
         def fill_source(folder: Path) -> None:
             source.copy_to(folder)
@@ -62,11 +62,11 @@ class CurveFolder:
             if self.power:
                 write_whole(folder / "system_power.json", json_text(self.power) + "\n")
 
-        place_whole(self.path / SOURCE, fill_source, scratch)
-        place_whole(self.curve.parent, fill_results, scratch)
-        write_whole(self.path / DOCS / "README.md", self._method(runs[-1]))
+        upload.place(self.path / SOURCE, fill_source)
+        upload.place(self.curve.parent, fill_results)
+        upload.place_text(self.path / DOCS / "README.md", self._method(runs[-1]))
         if shortfalls is None:
-            (self.path / MARKER).unlink(missing_ok=True)
+            upload.remove(self.path / MARKER)
 
     def _add_point(self, folder: Path, run: PointRun, highest: int) -> None:
         folder.mkdir(parents=True)

@@ -9,8 +9,9 @@ from qsl import InputError
 from sut.hardware import SUT, choose_sut
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.harness.workloads.workload import find_model
-from sut.pages.curve import write_curve_page
+from sut.pages.curve import curve_page
 from sut.progress import Watcher
+from sut.records.folder import Folder
 from sut.records.result import REPORT_FILE
 from sut.submission.detection import detect
 from sut.submission.endpoints import rules
@@ -25,6 +26,7 @@ from sut.submission.outcome import Submission, refuse, slug, stop_at
 from sut.submission.questions import Ask, Questions
 from sut.submission.store import RunStore
 from sut.submission.tree.source import Source, build_files
+from sut.submission.tree.upload import Upload
 
 UNOFFICIAL_NAME = "model-name-valid"  # the checker's rule
 NO_COMMIT = "The client will not record its commit, which the rules want. Install it with `pip install -e`."
@@ -88,13 +90,16 @@ class CurveJob:
         runs = self._measure()
         self.watcher.progress("Writing the folder")
         source = Source.of([self.sut_class], [run.result for run in runs])
-        tree.write(runs, source, self.shortfalls if outcome.rehearsal else None, self.folder)
+        upload = Upload(self.root, self.folder, self.watcher)
+        tree.write(runs, source, self.shortfalls if outcome.rehearsal else None, upload)
+        outcome.notes += upload.notes_on(tree.path)
         points = [run.point for run in runs]
         outcome.results = [
             asdict(each) | {"folder": str(tree.curve / f"r{each.concurrency}")} for each in points
         ]
         title = f"{self.model.name} on {tree.system['system_name']}"
-        write_curve_page(title, points, outcome.rehearsal, self.shortfalls, self.root / REPORT_FILE)
+        page = curve_page(title, points, outcome.rehearsal, self.shortfalls)
+        upload.place_text(self.root / REPORT_FILE, page)
         if checker:
             self._check(checker, tree.path)
 
@@ -152,7 +157,8 @@ class CurveJob:
 
     def _check(self, checker: Checker, tree: Path) -> None:
         self.watcher.progress("Running the official checker")
-        errors = checker.errors(tree, log := self.folder / "checker.log")
+        with Folder(self.folder, self.watcher).writing("checker.log"):
+            errors = checker.errors(tree, log := self.folder / "checker.log")
         self.outcome.checked = not errors
         if self.stand_ins and [rule for rule, _ in errors] == [UNOFFICIAL_NAME]:
             self.outcome.notes.append("The official checker's only error is the unofficial model's name.")

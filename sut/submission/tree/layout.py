@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
 from accuracy.log import LOG_NAME
@@ -13,11 +11,12 @@ from qsl import InputError
 from qsl.files import sha256_of
 from sut.records.measurements import MEASUREMENTS_FILE, Measurements
 from sut.records.storage import json_text, read_json, write_whole
-from sut.submission.compliance import TEXT_LOGS
+from sut.submission.compliance import TEXT_LOGS, files_of
 from sut.submission.definition import Definition
 from sut.submission.runs import Measured
 from sut.submission.tree import bandwidth, documents
 from sut.submission.tree.source import NAME_PATTERN, Source
+from sut.submission.tree.upload import Upload
 
 MARKER = "NOT-A-SUBMISSION.md"
 KEPT_BYTES = 4096  # of each end of an accuracy log
@@ -32,14 +31,9 @@ def truncate(log: Path, copy: Path) -> None:
     copy.write_bytes(head)
 
 
-def _write_json(path: Path, content: object) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, json.dumps(content, indent=2) + "\n")
-
-
 class Tree:
-    def __init__(self, root: Path, scratch: Path, definition: Definition, rehearsal: bool) -> None:
-        self._root, self._scratch, self._definition, self._rehearsal = root, scratch, definition, rehearsal
+    def __init__(self, upload: Upload, definition: Definition, rehearsal: bool) -> None:
+        self._upload, self._definition, self._rehearsal, root = upload, definition, rehearsal, upload.path
         self.folder = root / definition.division / definition.submitter
         if rehearsal != (root / MARKER).exists() and any(root.glob("*/*/results")):
             held = "a real submission" if rehearsal else "a rehearsal"
@@ -47,23 +41,22 @@ class Tree:
 
     def mark(self, shortfalls: list[str]) -> None:
         """Marks a rehearsal as one. It comes before any result is added, so that none is ever unmarked."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for folder in (self._root, self.folder):
+        for folder in (self._upload.path, self.folder):
             if self._rehearsal:
-                write_whole(folder / MARKER, documents.rehearsal_marker(shortfalls))
+                self._upload.place_text(folder / MARKER, documents.rehearsal_marker(shortfalls))
             else:
-                (folder / MARKER).unlink(missing_ok=True)
+                self._upload.remove(folder / MARKER)
 
     def add_system(self, system_id: str, system: dict[str, str]) -> None:
         notes = (
             f"{documents.REHEARSAL} {system['sw_notes']}".strip() if self._rehearsal else system["sw_notes"]
         )
-        _write_json(self.folder / "systems" / f"{system_id}.json", system | {"sw_notes": notes})
+        self._add_json(self.folder / "systems" / f"{system_id}.json", system | {"sw_notes": notes})
 
     def add_mapping(self, model_name: str, checker_name: str) -> None:
         path = self.folder / "model_mapping.json"
         earlier = read_json(path, dict[str, str]) if path.exists() else {}
-        _write_json(path, earlier | {model_name: checker_name})
+        self._add_json(path, earlier | {model_name: checker_name})
 
     def add_source(self, checker_name: str, source: Source, versions: dict[str, str]) -> str:
         """Returns its folder, from the submitter's."""
@@ -71,10 +64,10 @@ class Tree:
         def fill(folder: Path) -> None:
             source.copy_to(folder)
             readme = documents.source_readme(versions, source.has_own_sut)
-            (folder / "README.md").write_text(readme, encoding="utf-8")
+            write_whole(folder / "README.md", readme)
 
         place = f"src/{checker_name}/{source.name}"
-        place_whole(self.folder / place, fill, self._scratch)
+        self._upload.place(self.folder / place, fill)
         return place
 
     def drop_unused_source(self) -> None:
@@ -83,7 +76,7 @@ class Tree:
         for pattern in (f"src/*/{NAME_PATTERN}/", "src/llm-sut/"):  # the second is an earlier release's
             for folder in list(self.folder.glob(pattern)):
                 if os.fsencode(f"`{folder.relative_to(self.folder)}`") not in readmes:
-                    shutil.rmtree(folder)
+                    self._upload.remove(folder)
 
     def add_result(
         self, system_id: str, model_name: str, measured: Measured, measurements: Measurements, source: str
@@ -95,49 +88,36 @@ class Tree:
                     shutil.copyfile(Path(run.out, name), folder / place / name)
             _add_answers(Path(measured.accuracy.out, LOG_NAME), measured.accuracy_txt.encode(), folder)
             for test in measured.compliance:
-                shutil.copytree(test.folder, folder / test.test)
+                for name in files_of(test.test):
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(Path(test.folder).parent / name, folder / name)
                 if test.test != "TEST06":  # TEST06's log of a hundred answers is submitted whole
                     _add_answers(Path(test.folder, "accuracy", LOG_NAME), b"", folder / test.test)
             shutil.copyfile(measured.user_conf, folder / "user.conf")
             write_whole(folder / MEASUREMENTS_FILE, json_text(measurements) + "\n")
             readme = documents.result_readme(definition, measured, source, self._rehearsal)
-            (folder / "README.md").write_text(readme, encoding="utf-8")
+            write_whole(folder / "README.md", readme)
 
         definition = self._definition.for_scenario(measured.performance.scenario)
         folder = self.folder / "results" / system_id / model_name / measured.performance.scenario
-        place_whole(folder, fill, self._scratch)
+        self._upload.place(folder, fill)
         return folder
 
     def add_calibration(self) -> None:
         """calibration.md covers every result in the tree, also those that other YAML files put there."""
         paths = sorted(self.folder.glob(f"results/*/*/*/{MEASUREMENTS_FILE}"))
         results = {_title(path.parent): read_json(path, Measurements) for path in paths}
-        self._add_document("calibration.md", documents.calibration(results))
+        self._upload.place_text(self.folder / "documentation/calibration.md", documents.calibration(results))
 
     def add_bandwidth(self, sections: dict[Path, str]) -> None:
         """`sections` go by the result's folder. Those that other YAML files wrote are kept."""
         path = self.folder / "documentation/bandwidth.md"
         earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
         titled = {_title(folder): text for folder, text in sections.items()}
-        self._add_document(path.name, bandwidth.document(earlier, titled))
+        self._upload.place_text(path, bandwidth.document(earlier, titled))
 
-    def _add_document(self, name: str, text: str) -> None:
-        (self.folder / "documentation").mkdir(exist_ok=True)
-        write_whole(self.folder / "documentation" / name, text)
-
-
-def place_whole(folder: Path, fill: Callable[[Path], None], scratch: Path) -> None:
-    """The folder appears whole or not at all."""
-    new, old = scratch / "new", scratch / "old"
-    for leftover in (new, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    new.mkdir()
-    fill(new)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    if folder.exists():
-        folder.rename(old)
-    new.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
+    def _add_json(self, path: Path, content: object) -> None:
+        self._upload.place_text(path, json_text(content) + "\n")
 
 
 def _title(result: Path) -> str:

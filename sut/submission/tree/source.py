@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -13,12 +12,16 @@ from pathlib import Path
 from qsl import InputError
 from qsl.files import sha256_of
 from sut.hardware import SUT
+from sut.options.run import DEMO
 from sut.records.result import RunResult
+from sut.redaction import redact_source
 
 PACKAGES = ("sut", "qsl", "accuracy", "user_confs")
 OWN_FOLDER = "own_sut"
 NAME_PATTERN = "llm-sut-" + "[0-9a-f]" * 8
 _BUILD_FILES = ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE")
+_CODE = ("*.py", "*.pyi", "py.typed", "*.cpp", "*.h", "*.inl", "*.js", "templates/*.html", "templates/*.css")
+_OF_A_BENCHMARK = ("benchmark.yaml", "endpoints.yaml", "user.conf")
 _IN_A_WHEEL = Path(__file__).with_name("build-files")  # setup.py puts them there
 
 
@@ -37,14 +40,18 @@ def build_files() -> dict[Path, Path]:
     return {Path(name): folder / name for name in _BUILD_FILES}
 
 
-def _package_files() -> dict[Path, Path]:
+def _package_files(benchmarks: set[str]) -> dict[Path, Path]:
+    """The code, and the definitions of `benchmarks`. Whatever else lies in a clone may be private."""
+    definitions = [f"user_confs/{name}/{file}" for name in benchmarks for file in _OF_A_BENCHMARK]
     files = {}
     for package in PACKAGES:
         folder = Path(str(resources.files(package)))
+        wanted = ("user_confs/__init__.py", *definitions) if package == "user_confs" else _CODE
         for path in folder.rglob("*"):
-            built = path.suffix == ".so" or path.parent.name in ("__pycache__", _IN_A_WHEEL.name)
-            if path.is_file() and not built:
-                files[package / path.relative_to(folder)] = path
+            place = package / path.relative_to(folder)
+            importable = all(part.isidentifier() for part in place.parent.parts) and path.name[0] != "."
+            if path.is_file() and any(map(place.match, wanted)) and (importable or package == "user_confs"):
+                files[place] = path
     return files
 
 
@@ -71,12 +78,13 @@ class Source:
     files: dict[Path, Path]  # each one's place in the project, and where it is now
 
     @classmethod
-    def of(cls, sut_classes: Iterable[type[SUT]], runs: Iterable[RunResult]) -> Source:
+    def of(cls, sut_classes: Iterable[type[SUT]], runs: Sequence[RunResult]) -> Source:
         own = {place: path for run in runs for place, path in _own_files(run).items()}
         for sut_class in filter(is_own, sut_classes):  # a run of an earlier release lists no modules
             path = Path(inspect.getfile(sut_class))
             own.setdefault(_place_of(sut_class.__module__, path), path)
-        return cls(build_files() | _package_files() | {OWN_FOLDER / place: own[place] for place in own})
+        packages = _package_files({DEMO, *(run.benchmark for run in runs)})
+        return cls(build_files() | packages | {OWN_FOLDER / place: own[place] for place in own})
 
     @property
     def has_own_sut(self) -> bool:
@@ -91,4 +99,8 @@ class Source:
     def copy_to(self, folder: Path) -> None:
         for place, path in self.files.items():
             (folder / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, folder / place)
+            content = path.read_bytes()
+            if place.parts[0] == OWN_FOLDER and b"\0" not in content:  # a binary must keep its offsets
+                text = content.decode(errors="surrogateescape")
+                content = redact_source(text).encode(errors="surrogateescape")
+            (folder / place).write_bytes(content)
