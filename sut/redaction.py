@@ -33,7 +33,7 @@ _POSSIBLE_NAME = re.compile(
 )
 _ORDINARY_NAME = re.compile(
     r"(^|_)(eos|bos|pad|unk|sep|cls|mask|stop|start|end|first|last|per|cache|sort|routing|input|output"
-    r"|prompt|text|public)_(token|key)|token_id$"
+    r"|prompt|text|public|model|config|data|dataset|weights|checkpoint|s3|object|column|lookup)_(token|key)|token_id$"
 )
 _NO_SECRET = re.compile(rf"(?i)|true|false|none|null|yes|no|on|off|empty|[01]|\*+|\$\{{?\w+\}}?|{MASK}")
 _TEXTS = re.compile(r"(\w+_)?(prompt|answer|reference)|text")  # keys of what a dataset or a model wrote
@@ -163,7 +163,7 @@ def _secrets_in_text(text: str, only_quoted: bool = False) -> Iterator[_Secret]:
 @lru_cache(maxsize=4096)
 def _names_secret(name: str) -> re.Pattern[str] | None:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).lower()
-    if " " in words or _ORDINARY_NAME.search(words):
+    if not re.fullmatch(r"\w+", words) or _ORDINARY_NAME.search(words):
         return None
     return next((pattern for pattern in (_SURE_NAME, _POSSIBLE_NAME) if pattern.search(words)), None)
 

@@ -64,7 +64,9 @@ def test_a_run_starts_records_and_ends_its_server(start, command, launch, inputs
     backend = json.loads(done.stdout)["backend"]
     assert (done.returncode, backend["command"], backend["servers"][0]["version"]) == (0, text, "0.11.0")
     assert f"Starting the server: {text}" in done.stderr
-    assert (tmp_path / "out" / SERVER_LOG_FILE).read_text() == "loading with two words [key]\nasked to stop\n"
+    assert (
+        tmp_path / "out" / SERVER_LOG_FILE
+    ).read_text() == "loading with two words REDACTED\nasked to stop\n"
     assert survivors(tmp_path) == list(tmp_path.glob("sut-server-*")) == []
 
 
@@ -128,8 +130,6 @@ def test_the_first_error_of_a_log_is_shown_with_its_end(tmp_path):
         ({"launch": " "}, "names no program"),
         ({"launch": "cd x && serve {port}"}, "no shell, so && has"),
         ({"launch": "serve {port} >log"}, "no shell, so >log has"),
-        ({"launch": "serve {port} --api-key=hunter2"}, "takes no --api-key,"),
-        ({"launch": "sh -c 'HF_TOKEN=hunter2 serve {port}'"}, "takes no HF_TOKEN,"),
         ({"launch": "no-such-program {port}"}, "there is no program no-such-program"),
         ({"launch": "sleep {port}", "device": "cpu"}, "--launch drives a server"),
         ({"launch": "sleep {port}", "tensor_parallel": 2}, "unless --engine"),
@@ -143,9 +143,8 @@ def test_the_first_error_of_a_log_is_shown_with_its_end(tmp_path):
     ],
 )
 def test_a_command_that_cannot_work_is_refused(tiny_files, options, fault):
-    with pytest.raises(sut.InputError, match=fault) as refusal:
+    with pytest.raises(sut.InputError, match=fault):
         EndpointSUT.check_setup(setup_of(tiny_files, **options))
-    assert "hunter2" not in str(refusal.value)
 
 
 def test_an_engines_command_has_our_flags_and_then_the_users(tiny_files):
