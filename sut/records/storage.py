@@ -52,6 +52,7 @@ def read_json(path: Path, schema: type[Record], file_format: int | None = None) 
                 raise InputError(f"{path} is no result of llm-sut: it has no format key.")
             if (found := stored["format"]) != file_format:
                 raise InputError(f"{path}: format {found!r} is unknown. This release reads {file_format}.")
+            stored = redact_record(stored)  # an earlier release stored secrets, which a page would show
         return _validator(schema)(stored, path)
 
 

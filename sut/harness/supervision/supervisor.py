@@ -28,7 +28,7 @@ from sut.progress import Watcher
 from sut.records.claim import Claim
 from sut.records.folder import Folder, FolderError, FolderLock
 from sut.records.result import RunResult
-from sut.redaction import redact_file
+from sut.redaction import redact_file, remember
 
 POLL_SECONDS = 0.1
 TOKENLESS_TIMEOUTS = 10  # a backend that has lost a sample may go on saying that it is at work
@@ -44,6 +44,7 @@ def supervise(
     A failed job gives the status "failed". Bad input raises InputError.
     """
     fill_closed_descriptors()
+    remember(vars(options))
     claim.check()
     result = RunResult(
         benchmark=options.benchmark,
@@ -158,6 +159,7 @@ class _Supervisor:
             message = Stage(self._stage.phase, *message)
         if isinstance(message, PartialResult):
             self.result = message.result
+            remember(self.result.backend)
         elif isinstance(message, ServerStarted):
             self._server_log = message.log
         elif isinstance(message, Notice):

@@ -18,6 +18,7 @@ from sut.processes.streams import print_error
 from sut.records.claim import Claim
 from sut.records.folder import FolderError
 from sut.records.result import RunResult
+from sut.redaction import redact_output, remember
 
 HEARTBEAT_SECONDS = 0.05
 
@@ -25,6 +26,7 @@ HEARTBEAT_SECONDS = 0.05
 def work(
     job: Job, options: RunOptions, result: RunResult, claim: Claim, counters_file: int, supervisor: Parent
 ) -> None:
+    remember(vars(options))
     reporter = Reporter(supervisor, open_counters(counters_file), result, claim)
     supervisor.describe_error = partial(_ending_for, reporter)
     threading.Thread(target=_heartbeat, args=[reporter.counters], name="heartbeat", daemon=True).start()
@@ -45,12 +47,12 @@ def _ending_for(reporter: Reporter, error: BaseException) -> Ending:
     if isinstance(error, InputError) and not reporter.claimed:
         return Ending(str(error), in_folder=isinstance(error, FolderError) or is_out_of_room(error.__cause__))
     if isinstance(error, RunFailure):
-        return Ending(failure=str(error))
+        return Ending(failure=redact_output(str(error)))
     if is_out_of_room(error):
         cause = f"There is no room for the run's files: {error}."
         return Ending(failure=cause) if reporter.claimed else Ending(cause, in_folder=True)
     if not isinstance(error, InputError):
-        print_error("".join(traceback.format_exception(error)))
+        print_error(redact_output("".join(traceback.format_exception(error))))
     place = reporter.phase.place(reporter.counters)
     subject = "The backend" if reporter.phase is Phase.RELEASING else "The run"
-    return Ending(failure=f"{subject} failed {place}: {type(error).__name__}: {error}")
+    return Ending(failure=redact_output(f"{subject} failed {place}: {type(error).__name__}: {error}"))
