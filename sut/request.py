@@ -97,7 +97,17 @@ class Listener:
 class Request:
     """One sample to answer. Hardware reads `prompt` and `rules`, and calls `add` as tokens come to exist."""
 
-    __slots__ = ("_listener", "_when_done", "done", "first_token_at", "index", "output", "prompt", "rules")
+    __slots__ = (
+        "_listener",
+        "_when_done",
+        "done",
+        "first_token_at",
+        "in_one_piece",
+        "index",
+        "output",
+        "prompt",
+        "rules",
+    )
 
     def __init__(self, index: int, prompt: np.ndarray, rules: StopRules, listener: Listener | None = None):
         self.index = index  # the dataset row
@@ -105,6 +115,7 @@ class Request:
         self.rules = rules
         self.output: list[int] = []
         self.first_token_at = 0.0
+        self.in_one_piece = False  # all its tokens came at once, so only its end was timed
         self.done = False
         self._listener = listener or Listener()
         self._when_done: Callable[[Request], None] | None = None
@@ -128,7 +139,10 @@ class Request:
             self._listener.token()
 
     def extend(self, tokens: Iterable[int]) -> None:
+        if self.done:
+            return
         rest, rules = iter(tokens), self.rules
+        self.in_one_piece |= not self.output  # the listener hears of the end from inside the loop
         for token in rest:
             self.add(token)
             if not (self.done or rules.stop_sequences):
@@ -139,6 +153,7 @@ class Request:
                     self.output += ahead[:end]
                     self._listener.tokens(end)
                     self.add(ahead[end])
+        self.in_one_piece &= self.done
 
     def alive(self) -> None:
         """Tell the watchdog that work goes on although no token is settled, as in a beam search."""

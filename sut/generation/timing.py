@@ -13,7 +13,10 @@ from sut.records.generation import Iteration
 from sut.records.result import ITERATIONS_FILE
 from sut.records.storage import json_line
 
-SPLIT = "Some answers ended before others began. Such an iteration has no prefill or per-token time."
+SPLIT = (
+    "Some answers ended before others began, or came in one piece. "
+    "Such an iteration has no prefill or per-token time."
+)
 
 
 def time_batches(session: Session) -> None:
@@ -31,7 +34,8 @@ def time_batches(session: Session) -> None:
         prefilled = max(query.first_token_at for query in batch)
         start, end = batch[0].issued_at, max(query.finished_at for query in batch)
         steps = max(len(query.output) for query in batch) - 1
-        together = not steps or min(query.finished_at for query in batch) >= prefilled
+        streamed = not any(query.in_one_piece for query in batch)
+        together = not steps or (streamed and min(query.finished_at for query in batch) >= prefilled)
         if not together and SPLIT not in result.notes:
             session.reporter.notice(SPLIT)
         for query in batch if counts else ():

@@ -23,13 +23,21 @@ def choose_sut(options: RunOptions) -> tuple[str, type[SUT]]:
     for name in SPECIAL_FLAGS:
         if getattr(options, name) and name not in sut_class.flags:
             raise InputError(f"--{name.replace('_', '-')} does not apply to --device {device}.")
+    if options.prefix_cache and _is_ours(sut_class) and device != "endpoint":
+        raise InputError(
+            f"--prefix-cache is for a server or your own SUT. --device {device} has no such cache."
+        )
     if options.sut_option:
         _check_own_options(options, device, sut_class)
     return device, sut_class
 
 
+def _is_ours(sut_class: type[SUT]) -> bool:
+    return sut_class.__module__.startswith(f"{__name__}.")
+
+
 def _check_own_options(options: RunOptions, device: str, sut_class: type[SUT]) -> None:
-    if sut_class.__module__.startswith(f"{__name__}."):
+    if _is_ours(sut_class):
         raise InputError(f"--sut-option is for your own SUT class, and does not apply to --device {device}.")
     known = sut_class.option_keys
     if known is not None and (unknown := [key for key in options.sut_option or () if key not in known]):

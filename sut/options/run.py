@@ -105,6 +105,9 @@ class RunOptions:
     total_sample_count: Annotated[
         int | None, _loadgen("Use only this many of the dataset's rows.", within=(1, _MAX_ROWS))
     ] = None
+    prefix_cache: Annotated[
+        bool, Flag("Let a server or your own SUT reuse KV between requests.", panel=HARDWARE)
+    ] = False
     livecodebench: Annotated[
         Path | None,
         _loadgen(
@@ -228,6 +231,16 @@ class RunOptions:
     @property
     def mode(self) -> str:
         return "accuracy" if self.accuracy else "performance"
+
+    @property
+    def forbids_kv_reuse(self) -> bool:
+        """Reuse changes no answer, so it does harm only where speed is measured."""
+        return not self.prefix_cache and self.mode in ("performance", "bench", "sweep")
+
+    @property
+    def sends_new_prompts(self) -> bool:
+        """After the warm-up no prompt is repeated, even from an earlier run."""
+        return self.mode == "sweep" and bool(self.input_tokens)
 
     def __post_init__(self) -> None:
         for flag in flags_of(type(self)):

@@ -44,12 +44,16 @@ class Requests:
     """requests.jsonl as columns. Points in time are in seconds from the first sample's issue."""
 
     def __init__(self, records: list[RequestRecord]) -> None:
-        values = attrgetter("output_tokens", "issued_s", "queue_ms", "ttft_ms", "tpot_ms")
-        self.tokens, issued, queue_ms, self.ttft_ms, tpot_ms = np.array(list(map(values, records)), float).T
-        self.tpot_ms = tpot_ms[~np.isnan(tpot_ms)]  # an answer of one token has none
+        values = attrgetter("output_tokens", "issued_s", "queue_ms", "ttft_ms", "tpot_ms", "latency_ms")
+        self.tokens, issued, queue_ms, *times = np.array(list(map(values, records)), float).T
+        ttft_ms, tpot_ms, latency_ms = times
+        self.ttft_ms, self.tpot_ms = (
+            ttft_ms[~np.isnan(ttft_ms)],
+            tpot_ms[~np.isnan(tpot_ms)],
+        )  # where observed
         self.issued = issued - issued.min()
         self.taken = self.issued + queue_ms / 1000
-        self.first_token = self.issued + self.ttft_ms / 1000
+        self.first_token = self.issued + np.nan_to_num(np.fmin(ttft_ms, latency_ms)) / 1000
         self.finished = self.first_token + np.nan_to_num(tpot_ms) * (self.tokens - 1) / 1000
 
 

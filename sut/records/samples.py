@@ -15,16 +15,18 @@ class RequestRecord:
     output_tokens: int
     issued_s: FiniteFloat
     queue_ms: FiniteFloat
-    ttft_ms: FiniteFloat
-    tpot_ms: FiniteFloat | None  # None for an answer of one token
+    ttft_ms: FiniteFloat | None  # None in Offline, for an answer that came in one piece
+    tpot_ms: FiniteFloat | None  # None for an answer of one piece, or of one token
+    latency_ms: FiniteFloat | None = None  # until its end. Only where there is no TTFT
 
     def to_line(self) -> str:
         """Times are rounded to microseconds. It runs during the test, where `json_line` is too slow."""
         tpot = "null" if self.tpot_ms is None else f"{self.tpot_ms:.3f}"
+        ttft = f'null, "latency_ms": {self.latency_ms:.3f}' if self.ttft_ms is None else f"{self.ttft_ms:.3f}"
         return (
             f'{{"qsl_idx": {self.qsl_idx}, "input_tokens": {self.input_tokens}, '
             f'"output_tokens": {self.output_tokens}, "issued_s": {self.issued_s:.6f}, '
-            f'"queue_ms": {self.queue_ms:.3f}, "ttft_ms": {self.ttft_ms:.3f}, "tpot_ms": {tpot}}}\n'
+            f'"queue_ms": {self.queue_ms:.3f}, "ttft_ms": {ttft}, "tpot_ms": {tpot}}}\n'
         )
 
 

@@ -35,11 +35,10 @@ class Answered(NamedTuple):
 def endless_prompts(session: Session) -> Prompts:
     """Rows in an order in which a short stretch has about the mix of lengths of them all."""
     dataset = session.workload.dataset
-    if session.options.input_tokens:
-        # Each pass begins a prompt at another word, so that no server finds it in a cache.
-        return (
-            (row, np.roll(dataset.prompt(row), n)) for n in itertools.count() for row in range(len(dataset))
-        )
+    if session.options.sends_new_prompts:
+        # Unseeded, so that no server has the words in this order from another curve or an earlier sweep.
+        shuffled = np.random.default_rng().permutation
+        return ((row, shuffled(dataset.prompt(row))) for row in itertools.cycle(range(len(dataset))))
     ranks = evenly_spread(len(dataset), PROMPT_STEP).argsort().argsort()
     rows = dataset.lengths.argsort(kind="stable")[ranks].tolist()
     return ((row, dataset.prompt(row)) for row in itertools.cycle(rows))

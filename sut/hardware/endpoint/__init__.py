@@ -42,6 +42,7 @@ class EndpointSUT(SUT):
     sorts_by_length = False  # there is no padding to save
     decodings = ("greedy", "sampling")
     flags = ("tensor_parallel",)
+    is_client = True  # or it only checks the servers, for another program that sends the requests
     _launched: LaunchedServer | None = None
 
     @classmethod
@@ -117,7 +118,14 @@ class EndpointSUT(SUT):
         async with open_session(self._credentials) as session:
             for url in urls:
                 self.setup.watcher.progress("Checking the servers", len(servers), len(urls))
-                preflight = Preflight(session, Link(url, self._credentials), self.setup, sends_prompts, log)
+                preflight = Preflight(
+                    session,
+                    Link(url, self._credentials),
+                    self.setup,
+                    log,
+                    sends_prompts=sends_prompts,
+                    is_client=self.is_client,
+                )
                 servers.append(await preflight.server())
         return servers
 
@@ -222,7 +230,6 @@ class EndpointSUT(SUT):
             **super().describe(),
             **({"command": self._launched.command} if self._launched else {}),
             "servers": [server.describe() for server in self._servers],
-            "kv_reuse": any(server.cached_tokens for server in self._servers),
             "tokens_without_ids": self._unseen,
             "requests_held_back": self._held_back,
             **declarations(self._servers),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from sut.hardware.endpoint.protocols import Completion, ReplyChunk, ServerFailure
+from sut.hardware.endpoint import evidence
+from sut.hardware.endpoint.protocols import Completion, Protocol, ReplyChunk, ServerFailure
 from sut.request import Request
 
 
@@ -17,11 +18,11 @@ class AnswerBuilder:
     def __init__(self, request: Request, needs_ids: bool) -> None:
         self.request, self._rules, self._needs_ids = request, request.rules, needs_ids
         self.unseen = 0  # tokens that the server counted and gave no id for
-        self.cached_tokens: int | None = None
-        self.prompt_tokens: int | None = None  # as a server of text counted them
+        self.hidden = 0  # tokens of reasoning that a server of text counted and did not send
         self.by_usage = False  # whether such a server's count stands for the answer's length
         self._ids: list[int] = []
         self._ended = False
+        self.is_streamed = True
         self.catches_up = False  # the next reply is only to reach the minimum
         self._held = max(map(len, self._rules.stop_sequences), default=1)
 
@@ -39,16 +40,18 @@ class AnswerBuilder:
             rules.stop_sequences,
             1 if rules.stop_sequences else interval,  # only this side sees where a stop sequence ends
         )
-        self.received, self._told = 0, ReplyChunk([], None)
+        self.received, self.told = 0, ReplyChunk([], None)  # all that the reply has said of itself
+        self._continuing_bytes = 0  # in the reply's text, those of a character after its first
         return self._completion
 
     def take(self, chunk: ReplyChunk) -> bool:
         """Adds the chunk. False means hang up: the answer has ended, as at a stop sequence, mid-reply."""
-        told, ids, rules = self._told, self._ids, self._rules
+        told, ids, rules = self.told, self._ids, self._rules
         if self._ended and chunk.tokens:
             told.end = "stop"
             return False
         self.received += len(chunk.tokens)
+        self._continuing_bytes += len(chunk.text.encode()) - len(chunk.text)
         self._hear(chunk)
         is_short = len(ids) + len(chunk.tokens) < rules.max_new_tokens
         if is_short and not rules.stop_sequences and rules.eos.isdisjoint(chunk.tokens):
@@ -62,35 +65,40 @@ class AnswerBuilder:
         # The request ends as soon as it is given an ending, so keep back the last tokens, which may become a
         # stop sequence. `settle` must first check the reply, and insert any tokens that came without ids.
         ready = len(ids) - self._held if self._ended else max(len(ids) - self._held + 1, 1)
-        self.request.extend(ids[len(self.request.output) : max(ready, 0)])
+        if self.is_streamed:  # or else it goes over in one piece, as it came
+            self.request.extend(ids[len(self.request.output) : max(ready, 0)])
         if self._ended and not told.end and ids[-1] not in rules.eos and len(ids) < rules.max_new_tokens:
             told.end = "stop"
             return False
         return True
 
     def _hear(self, chunk: ReplyChunk) -> None:
-        told = self._told
+        told = self.told
         told.end = chunk.end or told.end
-        if chunk.generated is not None:
-            told.generated, told.prompt_tokens = chunk.generated, chunk.prompt_tokens
-            told.cached_tokens = chunk.cached_tokens
+        # An event may give only some of the counts, or zeros in their place.
+        told.generated = chunk.generated or told.generated
+        told.prompt_tokens = chunk.prompt_tokens or told.prompt_tokens
+        told.reasoning_tokens = chunk.reasoning_tokens or told.reasoning_tokens
+        if chunk.cached_tokens is not None:
+            told.cached_tokens = max(told.cached_tokens or 0, chunk.cached_tokens)
 
-    def settle(self, has_minimum: bool, may_omit_eos: bool = False) -> None:
+    def settle(self, protocol: Protocol) -> None:
         """Checks the reply that has ended, and finishes the request unless it needs another reply."""
-        ids, rules, request, told = self._ids, self._rules, self.request, self._told
-        if may_omit_eos and told.end == "stop" and rules.eos and not self._ended:
-            # The model did generate it. The server may have counted it, or not.
-            if told.generated == self.received:
-                told.generated += 1
-            self.take(ReplyChunk([min(rules.eos)], None))
-        self._check()
+        ids, rules, request, told = self._ids, self._rules, self.request, self.told
+        if protocol.may_omit_eos and told.end == "stop" and rules.eos and not self._ended:
+            self.take(ReplyChunk([min(rules.eos)], None))  # the model did generate it
+        self._check(protocol)
         count = len(ids) + self.unseen
         if self.catches_up:
             self.catches_up = False
             if not self._ended and count < rules.max_new_tokens:
                 return
+        elif not self._ended and count < rules.max_new_tokens:
+            raise ServerFailure(
+                f"cut its answer short, after {count} tokens, with no EOS of --model and no stop sequence"
+            )
         elif (
-            not has_minimum and self._ended and ids[-1] in rules.eos and count <= self._completion.min_tokens
+            not protocol.has_minimum and ids and ids[-1] in rules.eos and count <= self._completion.min_tokens
         ):
             ids.pop()
             self._ended, self.catches_up = False, True
@@ -106,37 +114,15 @@ class AnswerBuilder:
         reserved = self._rules.eos.union(*self._rules.stop_sequences)
         return min(set(range(len(reserved) + 1)) - reserved)
 
-    def _check_end(self, generated: int, exact: bool = True) -> None:
-        end, most = self._told.end, self._completion.max_tokens
-        if end is None:
-            raise ServerFailure(f"cut its stream after {self.received} tokens")
-        if end not in ("stop", "length"):
-            raise ServerFailure(f"gave up after {generated} tokens, for the reason {end!r}")
-        # Tokenising again changes a count a little, and never by half.
-        if end == "length" and generated < (most if exact else most // 2) and not self._ended:
+    def _check(self, protocol: Protocol) -> None:
+        told, completion, received = self.told, self._completion, self.received
+        omissible = 0 if protocol.streams_every_id else self._continuing_bytes + evidence.UNSPOKEN
+        count = evidence.count_of_ids(told, received, omissible, completion.max_tokens, self._ended)
+        evidence.check_prompt_of_ids(told, len(completion.prompt))
+        if count > received and self._needs_ids:
             raise ServerFailure(
-                f"stopped at a limit of its own, after {generated} of {most} tokens. "
-                "Is its context too small, or its output capped?"
-            )
-
-    def _check(self) -> None:
-        told, completion, received = self._told, self._completion, self.received
-        generated = received if told.generated is None else told.generated
-        self._check_end(generated)
-        if told.prompt_tokens not in (None, len(completion.prompt)):
-            raise ServerFailure(
-                f"read {told.prompt_tokens} prompt tokens, and was sent {len(completion.prompt)}"
-            )
-        if generated < received or generated > max(received, completion.max_tokens):
-            raise ServerFailure(
-                f"counted {generated} tokens, and sent {received} of at most {completion.max_tokens}"
-            )
-        if generated > received and self._needs_ids:
-            raise ServerFailure(
-                f"dropped token ids: it counted {generated} tokens and sent {received} ids, and an accuracy "
+                f"dropped token ids: it counted {count} tokens and sent {received} ids, and an accuracy "
                 "or compliance run needs them all. llama.cpp's stream omits a token that ends inside a "
                 "UTF-8 character; Offline is not streamed, and has every id."
             )
-        self.unseen += generated - received
-        if told.cached_tokens is not None:
-            self.cached_tokens = (self.cached_tokens or 0) + told.cached_tokens
+        self.unseen += count - received

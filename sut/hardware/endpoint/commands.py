@@ -89,7 +89,8 @@ def _vllm(setup: Setup) -> Iterator[object]:
     yield _model(setup)
     caches = {"bfloat16": "bfloat16", "float16": "float16", "fp8": "fp8", "int8": "int8_per_token_head"}
     yield from _shared_flags(setup, caches)
-    yield from ("--max-model-len", _context(setup), "--no-enable-prefix-caching")
+    yield from ("--max-model-len", _context(setup))
+    yield "--enable-prefix-caching" if options.prefix_cache else "--no-enable-prefix-caching"
     yield "--enable-prompt-tokens-details"  # so that any reuse of KV would show
     yield from ("--generation-config", "vllm", "--disable-uvicorn-access-log")
     memory = options.kv_memory and int(options.kv_memory * 2**30)
@@ -99,7 +100,8 @@ def _vllm(setup: Setup) -> Iterator[object]:
 def _sglang(setup: Setup) -> Iterator[object]:
     yield from ("--model-path", _model(setup))
     yield from _shared_flags(setup, {"bfloat16": "bf16", "fp8": "fp8_e4m3"})
-    yield from ("--context-length", _context(setup), "--disable-radix-cache")
+    yield from ("--context-length", _context(setup))
+    yield from _given({"--disable-radix-cache": not setup.options.prefix_cache})
     yield "--incremental-streaming-output"
     yield from _given({"--max-running-requests": setup.options.batch_size})
 
@@ -119,7 +121,8 @@ def _llama_cpp(setup: Setup) -> Iterator[object]:
     slots = options.batch_size or LLAMA_SLOTS
     context = -(-_context(setup) // LLAMA_CONTEXT_STEP) * LLAMA_CONTEXT_STEP
     yield from ("--host", HOST, "--port", PORT, "--parallel", slots, "--ctx-size", slots * context)
-    yield from ("--no-cache-prompt", "--cache-ram", 0)
+    if not options.prefix_cache:
+        yield from ("--no-cache-prompt", "--cache-ram", 0)
     cache = _spelt(setup, "kv_dtype", _LLAMA_CACHES)
     yield from _given({"--cache-type-k": cache, "--cache-type-v": cache, "--threads": options.threads})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import time
@@ -17,6 +18,7 @@ from sut.redaction import redact_output
 
 # Servers close a connection that idles for 5 s, and a request sent at that moment would be lost.
 IDLE_SECONDS = 2
+LINGER_SECONDS = 0.25  # for a stream to close after its [DONE], so that its connection serves again
 MOST_QUOTED = 400  # characters
 
 
@@ -26,11 +28,20 @@ class BadStatus(ServerFailure):
         self.status = status
 
 
+class _Response(aiohttp.ClientResponse):
+    async def start(self, connection: Any) -> aiohttp.ClientResponse:
+        """aiohttp would use the connection again unless the server repeats our `Connection: close`."""
+        if self.request_info.headers.get("Connection") == "close":
+            connection.protocol.force_close()
+        return await super().start(connection)
+
+
 def open_session(credentials: Credentials) -> aiohttp.ClientSession:
     """It has no limits of its own: the caller bounds both the requests in flight and the silence."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
         timeout=aiohttp.ClientTimeout(),
+        response_class=_Response,
         # A proxy that compresses a stream holds its events back.
         headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **credentials.headers},
     )
@@ -41,6 +52,7 @@ class Link:
         self.url, self.credentials = url, credentials
         self.keeps_connections = False
         self.heard_at = 0.0  # when it last sent an event. Keep-alive pings do not count
+        self._lingering: set[asyncio.Task[None]] = set()
 
     async def fetch(self, session: aiohttp.ClientSession, path: str, body: Json | None = None) -> Any:
         """A whole reply. Without a body this is a GET."""
@@ -58,24 +70,35 @@ class Link:
         self, session: aiohttp.ClientSession, path: str, body: Json, take: Callable[[Json], bool]
     ) -> None:
         """Hands over each event. If `take` returns False it hangs up, which makes the server stop."""
-        async with self._send(session, path, body) as response:
+        response, is_done = await self._send(session, path, body), False
+        try:
             await _check_status(response)
-            rest, streams = b"", False  # judged by the body, since a proxy may label a stream as JSON
-            opening = bytearray()  # all before the first event
-            async for block in response.content.iter_any():
-                if not streams:
-                    opening += block
-                *lines, rest = (rest + block).split(b"\n")
-                for line in lines:
-                    if line.startswith(b"data:"):
-                        self.heard_at, streams = time.monotonic(), True
-                        if (data := line[5:].strip()) != b"[DONE]" and not take(_parse(data)):
-                            response.close()
-                            return
-                    elif line.startswith(b"error:"):  # older llama.cpp
-                        raise ServerFailure(f"reported an error: {_text(line[6:])}")
-            if not streams and opening.strip():
-                raise ServerFailure(f"did not stream: {_text(bytes(opening))}")
+            is_done = await self._read_events(response, take)
+        finally:
+            if is_done and self.keeps_connections and not response.content.is_eof():
+                self._lingering.add(task := asyncio.create_task(_linger(response)))
+                task.add_done_callback(self._lingering.remove)
+            else:
+                response.close()  # one that was read to its end has given its connection back already
+
+    async def _read_events(self, response: aiohttp.ClientResponse, take: Callable[[Json], bool]) -> bool:
+        """True at [DONE]. A gateway may hold the stream open after that, which is no time of the answer's."""
+        rest, streams = b"", False  # judged by the body, since a proxy may label a stream as JSON
+        opening = bytearray()  # all before the first event
+        while (block := await response.content.readany()) or rest:
+            if not streams:
+                opening += block
+            *lines, rest = (rest + (block or b"\n")).split(b"\n")  # the last line may lack its end
+            for line in lines:
+                if line.startswith(b"data:") and (data := line[5:].strip()):
+                    self.heard_at, streams = time.monotonic(), True
+                    if data == b"[DONE]" or not take(_parse(data)):
+                        return data == b"[DONE]"
+                elif line.startswith(b"error:"):  # older llama.cpp
+                    raise ServerFailure(f"reported an error: {_text(line[6:])}")
+        if not streams and opening.strip():
+            raise ServerFailure(f"did not stream: {_text(bytes(opening))}")
+        return False
 
     def _send(self, session: aiohttp.ClientSession, path: str, body: Json | None) -> Any:
         return session.request(
@@ -99,6 +122,11 @@ class Link:
 
     def quote(self, error: Exception) -> str:
         return " ".join(redact_output(_cause(error)).split())[:MOST_QUOTED]
+
+
+async def _linger(response: aiohttp.ClientResponse) -> None:
+    with contextlib.closing(response), contextlib.suppress(aiohttp.ClientError, asyncio.TimeoutError):
+        await asyncio.wait_for(response.content.read(), LINGER_SECONDS)
 
 
 def _cause(error: Exception) -> str:

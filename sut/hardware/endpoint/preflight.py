@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import random
+import time
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import aiohttp
@@ -11,10 +14,12 @@ import numpy as np
 
 from qsl import InputError
 from sut.hardware.base import Setup
+from sut.hardware.endpoint import evidence
 from sut.hardware.endpoint.access import KEY_VARIABLE
 from sut.hardware.endpoint.link import BadStatus, Link
 from sut.hardware.endpoint.protocols import (
     PROTOCOLS,
+    Completion,
     Json,
     ServerFailure,
     Text,
@@ -24,10 +29,11 @@ from sut.hardware.endpoint.protocols import (
 from sut.hardware.endpoint.protocols.base import MODEL_CARD, SERVERS_LOG
 from sut.hardware.endpoint.server import Server
 from sut.redaction import redact_output
-from sut.request import Request
+from sut.request import Decoding, Request
 
 PROBE_WORDS = 64
 PROBE_PROMPT = 300  # tokens: more than a page of any server's cache, so that reuse would show
+TIMED_PROMPT = 600  # tokens: a GPU takes longer for these than for a request's overhead
 PROBE_ANSWER = 4
 PROBE_TEXT = "The first days of the week are Monday, Tuesday,"
 MOST_ADDED = 2  # tokens, such as a BOS, that a server of text may add to a prompt
@@ -40,9 +46,20 @@ _NOT_ALLOWED = (401, 403)
 
 class Preflight:
     def __init__(
-        self, session: aiohttp.ClientSession, link: Link, setup: Setup, sends_prompts: bool, log: str
+        self,
+        session: aiohttp.ClientSession,
+        link: Link,
+        setup: Setup,
+        log: str,
+        *,
+        sends_prompts: bool,
+        is_client: bool,
     ) -> None:
-        """Without `sends_prompts`, a server that says what it is gets none, and its model does no work."""
+        """Without `sends_prompts`, a server that says what it is gets none, and its model does no work.
+
+        Without `is_client`, another program will send the requests, and does nothing against reuse of KV.
+        """
+        self._is_client = is_client
         self._session, self._link, self._setup, self._sends_prompts = session, link, setup, sends_prompts
         self._timeout = setup.options.timeout  # for each request
         self._log = log  # of a server that was started here
@@ -56,7 +73,9 @@ class Preflight:
         link = self._link
         with link.naming_failures("a preflight check"):
             try:
-                return await self._identify()
+                server = await self._identify()
+                await self._forbid_reuse(server)
+                return server
             except asyncio.TimeoutError:
                 raise ServerFailure(f"was silent for {self._timeout:g} s (--timeout)") from None
             except BadStatus as error:
@@ -75,7 +94,8 @@ class Preflight:
             if not (kind.gives_ids or model.has_tokenizer):
                 self._refusals.append(f"{kind.name}: {model.name} has no tokenizer to make text with")
                 continue
-            server = Server(self._link, kind(model), card.get("id"), interval=self._interval)
+            protocol = kind(model, avoids_reuse=self._is_client and not self._setup.options.prefix_cache)
+            server = Server(self._link, protocol, card.get("id"), interval=self._interval)
             await self._learn(server, card)
             if named:  # before the probe, which a server of the wrong model may refuse with a vaguer error
                 await self._inspect(server, card)
@@ -143,9 +163,7 @@ class Preflight:
         setup = self._setup
         count = min(PROBE_ANSWER, setup.rules.max_new_tokens)
         if server.protocol.gives_ids:
-            length = min(PROBE_PROMPT, int(setup.prompt_lengths.max()))
-            # The ids are low, so that any vocabulary has them, and random, so that no cache has seen them.
-            prompt = np.random.default_rng().integers(min(setup.model.vocab_size, 128), size=length)
+            prompt = np.array(self._new_prompt(True, min(PROBE_PROMPT, int(setup.prompt_lengths.max()))))
             rules = replace(setup.rules, max_new_tokens=count, min_new_tokens=count)
         else:  # it may have no minimum, and random ids are not the tokens of their own text
             prompt = np.array(setup.model.tokenizer.encode(PROBE_TEXT))
@@ -153,7 +171,56 @@ class Preflight:
         for stream in (False, True):
             answer = server.builder(Request(0, prompt, rules), is_read=False, needs_ids=not stream)
             await asyncio.wait_for(server.answer(self._session, answer, stream), self._timeout)
-        self._extra_prompt_tokens = (answer.prompt_tokens or 0) - len(prompt)
+        self._extra_prompt_tokens = (answer.told.prompt_tokens or 0) - len(prompt)
+
+    async def _forbid_reuse(self, server: Server) -> None:
+        options = self._setup.options
+        if self._is_client and not options.forbids_kv_reuse:
+            return
+        if options.sends_new_prompts:  # which a cache cannot help with
+            server.gets_new_prompts, server.reuses_kv = True, False
+        elif sign := await self._sign_of_reuse(server):
+            raise InputError(f"{self._link.url} {server.reuse_fault(sign)}")
+        server.forbids_reuse = True
+
+    async def _sign_of_reuse(self, server: Server) -> str | None:
+        if server.facts.has_prefix_cache and not self._is_client:
+            return "its prefix cache is on, and MLCommons' client repeats prompts"
+        times = self._sends_prompts and not (server.reuses_kv or server.protocol.counts_cached)
+        if times and await self._repeats_are_quicker(server):
+            return "it answers a prompt much sooner the second time"
+        return "it reports cached prompt tokens" if server.reuses_kv else None
+
+    async def _repeats_are_quicker(self, server: Server) -> bool:
+        protocol, length = server.protocol, min(TIMED_PROMPT, int(self._setup.prompt_lengths.max()))
+        prompt = list[int]()
+
+        async def seconds_for(repeats: bool) -> float:
+            nonlocal prompt
+            prompt = prompt if repeats else self._new_prompt(protocol.gives_ids, length)
+            completion = Completion(prompt, 1, 0, sorted(self._setup.rules.eos), Decoding(), seed=0)
+            body, start = protocol.encode(completion, False, server.model), time.perf_counter()
+            reply = await asyncio.wait_for(
+                self._link.fetch(self._session, protocol.path, body), self._timeout
+            )
+            seconds = time.perf_counter() - start
+            server.count_reuse(server.decode(reply), length)
+            return seconds
+
+        await seconds_for(False)
+        return await evidence.repeats_are_quicker(seconds_for, random.Random())
+
+    def _new_prompt(self, as_ids: bool, length: int) -> list[int]:
+        """Random, so that no cache has seen it. Ids are low, so that any vocabulary has them."""
+        pool = range(min(self._setup.model.vocab_size, 128)) if as_ids else self._word_tokens
+        return random.SystemRandom().choices(pool, k=length)
+
+    @cached_property
+    def _word_tokens(self) -> list[int]:
+        """Any run of them keeps about its length as text."""
+        tokenizer = self._setup.model.tokenizer
+        words = filter(str.isascii, _words_across(tokenizer).split())
+        return tokenizer.encode(" ".join([PROBE_TEXT, *words]), add_special_tokens=False)
 
     async def _learn(self, server: Server, card: Json) -> None:
         pages = {path: await self._optional(path) for path in server.protocol.facts_paths}

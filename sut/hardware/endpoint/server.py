@@ -11,9 +11,20 @@ from typing import Any
 
 import aiohttp
 
+from sut.hardware.base import WARM_UP_SAMPLES
+from sut.hardware.endpoint import evidence
 from sut.hardware.endpoint.answer import AnswerBuilder
 from sut.hardware.endpoint.link import Link
-from sut.hardware.endpoint.protocols import Facts, Json, Protocol, ServerFailure, Speculation, WrongProtocol
+from sut.hardware.endpoint.protocols import (
+    Facts,
+    Json,
+    Protocol,
+    ReplyChunk,
+    ServerFailure,
+    Speculation,
+    Text,
+    WrongProtocol,
+)
 from sut.hardware.endpoint.text_answer import TextAnswerBuilder
 from sut.redaction import redact_output
 from sut.request import Request
@@ -33,21 +44,27 @@ class Server:
     answered: int = 0
     texts: Counter[str] = field(default_factory=Counter)  # totals over answers that came as text
     cached_tokens: int | None = None  # None until the server reports a count
+    reuses_kv: bool = False
+    forbids_reuse: bool = False
+    gets_new_prompts: bool = False  # after the warm-up, none that it may have seen
     in_flight: dict[AnswerBuilder, bool] = field(default_factory=dict)  # oldest first: is it streamed?
 
     def builder(self, request: Request, is_read: bool, needs_ids: bool) -> AnswerBuilder:
-        if self.protocol.gives_ids:
-            return AnswerBuilder(request, needs_ids)
-        return TextAnswerBuilder(request, self.protocol.model.tokenizer, is_read)
+        if isinstance(self.protocol, Text):
+            return TextAnswerBuilder(request, self.protocol, is_read)
+        return AnswerBuilder(request, needs_ids)
+
+    def decode(self, reply: Json, received: int = 0) -> ReplyChunk:
+        try:
+            return self.protocol.decode(reply, received)
+        except (LookupError, TypeError, AttributeError):
+            raise WrongProtocol(f"sent what is not {self.protocol.name}'s protocol: {reply}") from None
 
     async def answer(self, session: aiohttp.ClientSession, answer: AnswerBuilder, stream: bool) -> None:
-        protocol, link = self.protocol, self.link
+        protocol, link, answer.is_streamed = self.protocol, self.link, stream
 
         def take(reply: Json) -> bool:
-            try:
-                chunk = protocol.decode(reply, answer.received)
-            except (LookupError, TypeError, AttributeError):
-                raise WrongProtocol(f"sent what is not {protocol.name}'s protocol: {reply}") from None
+            chunk = self.decode(reply, answer.received)
             if chunk.speculated and not self.facts.speculation:
                 self.facts = replace(self.facts, speculation=Speculation())
             return not answer.request.done and answer.take(chunk)
@@ -63,9 +80,23 @@ class Server:
                 link.heard_at = time.monotonic()
             if answer.request.done:  # whoever asked has given it up
                 return
-            answer.settle(protocol.has_minimum, protocol.may_omit_eos)
-        if answer.cached_tokens is not None:
-            self.cached_tokens = (self.cached_tokens or 0) + answer.cached_tokens
+            self.count_reuse(answer.told, len(answer.request.prompt))
+            answer.settle(protocol)
+
+    def count_reuse(self, told: ReplyChunk, sent: int) -> None:
+        if told.cached_tokens is not None:
+            self.cached_tokens = (self.cached_tokens or 0) + told.cached_tokens
+        is_warm_up = self.gets_new_prompts and self.answered < WARM_UP_SAMPLES
+        if evidence.shows_reuse(told, sent, self.gets_new_prompts) and not is_warm_up:
+            self.reuses_kv = True
+            if self.forbids_reuse:
+                raise ServerFailure(self.reuse_fault(f"it took {told.cached_tokens:,} tokens from its cache"))
+
+    def reuse_fault(self, sign: str) -> str:
+        return (
+            f"reuses KV between requests: {sign}. {self.protocol.reuse_remedy} "
+            "To measure with the cache, outside a submission, add --prefix-cache."
+        )
 
     @property
     def _interval(self) -> int:
@@ -81,9 +112,11 @@ class Server:
         self.answered += 1
         if not self.protocol.gives_ids:
             self.texts["counted_by_usage" if answer.by_usage else "counted_by_tokenising"] += 1
-            if answer.prompt_tokens:
+            if read := answer.told.prompt_tokens:
                 self.texts["prompt_tokens_sent"] += len(answer.request.prompt)
-                self.texts["prompt_tokens_read"] += answer.prompt_tokens
+                self.texts["prompt_tokens_read"] += read
+            if answer.hidden:
+                self.texts["hidden_reasoning_tokens"] += answer.hidden
 
     async def watch(self, session: aiohttp.ClientSession, timeout: float) -> None:
         """Raises once this server is silent. The supervisor would miss that while other servers answer.

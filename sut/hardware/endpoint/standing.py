@@ -11,35 +11,29 @@ from sut.hardware.endpoint.protocols import Facts
 from sut.hardware.endpoint.server import Server
 
 QUANTISED = ("int8", "int4", "fp8")
-TEMPLATE_TOKENS = 48  # what a chat template may add to a prompt
 
 
 def notes_on(server: Server, answer: AnswerBuilder | None) -> Iterator[tuple[str, str]]:
     """After the preflight, and after each answer. Each note comes with its kind, to be given only once."""
     url, protocol = server.link.url, server.protocol
-    if server.cached_tokens:
-        fault = f"{url} reuses KV across requests although asked not to, which MLPerf forbids."
-        yield "reuse", f"{fault} {protocol.reuse_remedy}"
     if draft := server.facts.speculation:
         yield "draft", f"{url} speculates, with {server.quoted(draft.name)}."
     elif server.facts.hides_speculation:
         fault = f"{url} does not show whether it speculates, which the closed division restricts."
         yield "hidden", f"{fault} In a submission, state its draft or `no` as `techniques.speculation`."
     if not (answer or protocol.gives_ids):
-        note = (
-            f"{url} is driven by text, at {protocol.path}, so this result cannot be submitted. Its tokens "
-            "are counted by its `usage`. Where it gives none, and in answers that are scored or shown, they "
-            "are counted by tokenising the text again."
+        yield "text", f"{url} is driven by text, at {protocol.path}, so this result cannot be submitted."
+    if answer and answer.hidden:
+        yield (
+            "reasoning",
+            f"{url} does not send its reasoning. That counts in TTFT, and not as output tokens.",
         )
-        yield "text", note
     if answer and answer.unseen:
-        fault = f"The stream of {url} omits some token ids, so its own token counts are used."
-        yield "unseen", f"{fault} An accuracy or compliance run of this scenario would fail."
-    if answer and (read := answer.prompt_tokens):
-        sent = len(answer.request.prompt)
-        if not 0.9 * sent - 2 <= read <= 1.1 * sent + TEMPLATE_TOKENS:
-            fault = f"{url} counted {read:,} tokens in sample {answer.request.index}'s prompt of {sent:,}."
-            yield "prompt", f"{fault} It cuts or extends prompts, or its tokenizer is not that of --model."
+        fault = f"The stream of {url} omits the ids of tokens that end inside a character."
+        yield (
+            "unseen",
+            f"{fault} They are counted, but an accuracy or compliance run of this scenario would fail.",
+        )
 
 
 def _joined(values: Iterable[str | None]) -> str:
@@ -63,7 +57,7 @@ def _dtype(facts: Facts, setup: Setup) -> str | None:
 
 def declarations(servers: Sequence[Server]) -> dict[str, Any]:
     """The keys of `Declarations`, and the precision of the KV cache."""
-    declared: dict[str, Any] = {}
+    declared: dict[str, Any] = {"kv_reuse": any(server.reuses_kv for server in servers)}
     if kv_dtype := _joined(server.quoted(server.facts.kv_dtype) for server in servers):
         declared["kv_dtype"] = kv_dtype
     if not all(server.protocol.gives_ids for server in servers):

@@ -137,7 +137,8 @@ class ReplicatedSUT(SUT):
         ]
         nodes = [{"host": machine.name} | machine.hardware for machine in self._fleet.machines]
         unknown = next((own for _, (own, _, _) in closed if DESCRIBE_ERROR in own), {})
-        return facts | unknown | {"replicas": replicas, "nodes": nodes}
+        reuse = {"kv_reuse": True} if any(own.get("kv_reuse") for _, (own, _, _) in closed) else {}
+        return facts | unknown | reuse | {"replicas": replicas, "nodes": nodes}
 
     def close(self) -> None:
         self._fleet.stop()

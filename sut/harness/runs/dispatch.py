@@ -257,15 +257,18 @@ class Dispatcher(Listener):
         return array("i", output)
 
     def _record(self, query: Query) -> None:
-        count = len(query.output)
+        count, latencies = len(query.output), query.latencies(0)
+        is_whole = query.in_one_piece and count > 1
+        lacks_first = is_whole and not self._reports_first_tokens  # or else LoadGen has timed it
         record = RequestRecord(
             qsl_idx=query.index,
             input_tokens=len(query.prompt),
             output_tokens=count,
             issued_s=query.issued_at - self._start,
             queue_ms=1000 * (query.taken_at - query.issued_at),
-            ttft_ms=1000 * (query.first_token_at - query.issued_at),
-            tpot_ms=1000 * (query.finished_at - query.first_token_at) / (count - 1) if count > 1 else None,
+            ttft_ms=None if lacks_first else 1000 * latencies["ttft"],
+            tpot_ms=None if is_whole or count == 1 else 1000 * latencies["tpot"],
+            latency_ms=1000 * latencies["latency"] if lacks_first else None,
         )
         assert self._log
         self._log.write(record.to_line())

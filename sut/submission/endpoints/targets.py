@@ -79,6 +79,7 @@ def given_server(options: ServeOptions, watcher: Watcher, fingerprint: Fingerpri
     inputs = Inputs.load(options, keeper := _LogKeeper(watcher))
     EndpointSUT.check_setup(setup := inputs.setup(options, keeper, options.out))
     checked = EndpointSUT(setup)
+    checked.is_client = False
     try:
         _load(checked, options.load_timeout)
         facts = checked.describe()

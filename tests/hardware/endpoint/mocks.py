@@ -41,6 +41,8 @@ class Mock:
     pause: float = 0  # before each chunk
     gathers: int = 0  # after `fault_after`, it answers nothing until this many requests are in
     honours_salt: bool = True
+    tells_cached: bool = True
+    prefill: float = 0  # seconds for a prompt that is not in its cache
     tokenizer_shift: int | None = 0  # None: no /tokenize
     label: str = "text/event-stream"  # a stream's Content-Type
     pages: dict = field(default_factory=dict)  # by path, in place of its own or besides them
@@ -111,6 +113,8 @@ class Mock:
         body = await request.json()
         if unknown := set(self.refuses) & body.get("sampling_params", body).keys():
             raise web.HTTPBadRequest(text=f"Extra inputs are not permitted: {unknown}")
+        if self.read(body)[2:4] == (1, 0) and "logit_bias" not in body.get("sampling_params", body):
+            return await self._answer(request, body, None)  # the preflight's timing, which is not counted
         self.bodies.append(body)
         number = len(self.bodies) - self.fault_after
         fault = self.fault if number > 0 and number % self.fault_every == 0 else None
@@ -132,12 +136,20 @@ class Mock:
     async def _answer(self, request, body, fault):
         prompt, settings, most, least, salt = self.read(body)
         tokens, end = self._decode(prompt, settings, 2 if fault == "cap" else most, least)
-        tokens = {"only eos": tiny.EOS[:1], "nothing": []}.get(fault, tokens)
+        instead = {
+            "only eos": tiny.EOS[:1],
+            "nothing": [],
+            "no eos": tokens[:-1],
+            "too long": [20] * 3 * most,
+        }
+        tokens = instead.get(fault, tokens)
         end = "abort" if fault == "abort" else end
+        cached = self._cached(prompt, salt)
+        await asyncio.sleep(0 if cached else self.prefill)
         usage = {
             "prompt_tokens": len(prompt) + (fault == "bos"),
-            "cached_tokens": self._cached(prompt, salt),
-            "completion_tokens": len(tokens) - (fault == "undercount"),
+            "cached_tokens": cached * self.tells_cached,
+            "completion_tokens": len(tokens) - {"one short": 1, "undercount": 2}.get(fault, 0),
         }
         if not body.get("stream") or fault == "whole":
             await asyncio.sleep(self.pause * len(tokens))
@@ -160,6 +172,8 @@ class Mock:
         while fault == "pings":
             await asyncio.sleep(0.01)
             await response.write(b":\n\n")
+        if fault == "held open":
+            await asyncio.Event().wait()
         if fault == "reset":
             request.transport.close()
         return response
@@ -300,7 +314,7 @@ class OpenAi(Vllm):
         return [web.post(path, self.generate) for path in self.paths]
 
     def _cached(self, prompt, salt):
-        return 0
+        return 0 if self.honours_salt else super()._cached(prompt, salt)
 
     def read(self, body):
         text = body["messages"][-1]["content"] if "messages" in body else body["prompt"]

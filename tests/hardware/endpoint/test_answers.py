@@ -10,6 +10,7 @@ import pytest
 from sut import InputError, Request, StopRules
 from sut.hardware.endpoint.answer import AnswerBuilder
 from sut.hardware.endpoint.protocols import ReplyChunk, ServerFailure
+from sut.hardware.endpoint.protocols.llama_cpp import LlamaCpp
 from sut.request import Decoding, Listener
 from tests import tiny
 from tests.hardware.endpoint.conftest import RULES
@@ -78,18 +79,20 @@ def test_sampling_has_a_seed_for_each_row_and_beams_are_refused(start, load, moc
         load(server, rules=replace(RULES, decoding=Decoding(beams=4)))
 
 
-def test_dropped_ids_are_counted_for_performance_and_fail_a_run_that_logs_answers(start, load, tmp_path):
-    (conf := tmp_path / "user.conf").write_text("*.*.accuracy_log_sampling_target = 10")
-    prompt, dropping = [20, 21, 22], partial(Vllm, fault="drop")
-    sut = load(start(dropping()))
-    assert tiny.answers(sut, [prompt]) == [[20, 22, 0, 2]]
-    assert sut.describe()["tokens_without_ids"] == 1
-    assert "omits some token ids" in sut.setup.watcher.messages[0]
-    for flag in ({"accuracy": True}, {"audit_conf": conf}, {"logs_answers": True}):
-        with pytest.raises(
-            ServerFailure, match="sample 0, dropped token ids: it counted 4 tokens and sent 3"
-        ):
-            tiny.answers(load(start(dropping()), **flag), [prompt])
+def test_a_token_without_an_id_counts_only_if_its_text_came():
+    def answer(counted, text, needs_ids=False):
+        builder = AnswerBuilder(Request(0, np.array([20]), RULES), needs_ids)
+        builder.next_completion()
+        builder.take(ReplyChunk([21, 22], None, text=text))
+        builder.take(ReplyChunk([2], "stop", counted))
+        builder.settle(LlamaCpp(None))
+        return builder.request.output
+
+    assert answer(9, "😀😀") == [21, 22, *[0] * 6, 2]
+    with pytest.raises(ServerFailure, match="counted 9 tokens, and sent 3"):
+        answer(9, "plain words")
+    with pytest.raises(ServerFailure, match="dropped token ids: it counted 9 tokens and sent 3"):
+        answer(9, "😀😀", needs_ids=True)
 
 
 class Events(Listener):
@@ -114,7 +117,7 @@ def test_the_first_token_is_reported_at_once_and_the_last_once_the_reply_is_whol
     answer.take(ReplyChunk([30], None))
     answer.take(ReplyChunk([2], "stop"))
     assert events.heard == ["first"]
-    answer.settle(has_minimum=True)
+    answer.settle(LlamaCpp(None))
     assert (events.heard, answer.request.output) == (["first", "finished"], [30, 2])
 
 
@@ -148,10 +151,10 @@ def test_any_chunking_gives_what_the_stop_rules_give(seed):
                 if tokens[-1] != 9 or not drops or answer.catches_up or len(tokens) == 1:
                     waiting.append(tokens[-1])
                 if end or drops or generator.random() < 0.5:
-                    if not answer.take(ReplyChunk(waiting, end, len(tokens))):
+                    if not answer.take(ReplyChunk(waiting, end, len(tokens), text="é" * len(tokens))):
                         break
                     waiting = []
-            answer.settle(has_minimum=False)
+            answer.settle(LlamaCpp(None))
         assert len(request.output) == len(oracle.output)
         assert [t for t in request.output if t not in (0, 9)] == [t for t in oracle.output if t != 9]
         assert rules.ends(request.output)

@@ -37,6 +37,7 @@ def test_a_performance_run_is_valid_with_exact_counts(start, run, tmp_path, mock
     rows = [json.loads(line) for line in (tmp_path / "out/requests.jsonl").read_text().splitlines()]
     assert result["output_tokens"] == sum(len(expected(prompts[row["qsl_idx"]])) for row in rows)
     assert result["tokens_per_second"] > 0
+    assert {row["ttft_ms"] is None for row in rows} == {scenario == "Offline"}
 
 
 @pytest.mark.parametrize(("mock", "scenario"), cases((Sglang, "Server")))
@@ -64,7 +65,7 @@ def test_test06_passes(start, run, mock, scenario):
         pytest.param(503, "Offline", "answered HTTP 503", marks=slow),
         pytest.param("silence", "Server", "was silent for 3 s", marks=slow),
         pytest.param("only eos", "Server", "the minimum is 1", marks=slow),
-        pytest.param("nothing", "Offline", "ended after 0 tokens", marks=slow),
+        pytest.param("nothing", "Offline", "short, after 0 tokens", marks=slow),
     ],
 )
 def test_one_bad_answer_in_ten_gives_no_figure(start, run, tmp_path, monkeypatch, fault, scenario, cause):
@@ -77,6 +78,16 @@ def test_one_bad_answer_in_ten_gives_no_figure(start, run, tmp_path, monkeypatch
     assert cause in result["reasons"][0]
     assert "Traceback" not in done.stderr
     assert KEY not in shown(done, tmp_path / "out")
+
+
+def test_offline_has_no_time_for_a_first_token_that_was_not_seen(start, run, tmp_path):
+    assert run("run", "--endpoint", start(Vllm()).url, "--samples", 4).returncode == 0
+    rows = [json.loads(line) for line in (tmp_path / "out/requests.jsonl").read_text().splitlines()]
+    assert [(row["ttft_ms"], row["tpot_ms"], row["latency_ms"] > 0) for row in rows] == [
+        (None, None, True)
+    ] * 4
+    page = (tmp_path / "out/report.html").read_text()
+    assert "Throughput" in page and "Time to first token" not in page
 
 
 @slow

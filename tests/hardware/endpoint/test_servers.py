@@ -17,7 +17,7 @@ from sut.hardware.endpoint.access import base_url
 from sut.hardware.endpoint.protocols import ServerFailure
 from tests import tiny
 from tests.hardware.endpoint.conftest import RULES
-from tests.hardware.endpoint.mocks import Sglang, Vllm, expected
+from tests.hardware.endpoint.mocks import OpenAi, Sglang, Vllm, expected
 
 PROMPT = [20, 21, 22, 23]
 KEY = "sk-0f8e2b7d"
@@ -58,9 +58,42 @@ def test_a_stream_is_known_by_its_events_and_not_its_label(start, load, mock):
     assert tiny.answers(load(start(mock(label="application/json"))), [PROMPT]) == [expected(PROMPT)]
 
 
-def test_a_count_below_the_ids_fails(start, load):
-    with pytest.raises(ServerFailure, match="counted 4 tokens, and sent 5"):
-        tiny.answers(load(start(Vllm(fault="undercount"))), [PROMPT])
+@pytest.mark.parametrize(
+    ("fault", "scenario", "cause"),
+    [
+        ("undercount", "Server", "counted 3 tokens, and sent 5"),
+        ("drop", "Server", "counted 5 tokens, and sent 4"),
+        ("no eos", "Server", "cut its answer short, after 4 tokens"),
+        ("too long", "Offline", "gave 60 tokens, and was asked for at most 20"),
+    ],
+)
+def test_ids_that_are_not_the_answer_asked_for_fail(start, load, fault, scenario, cause):
+    with pytest.raises(ServerFailure, match=cause):
+        tiny.answers(load(start(Vllm(fault=fault)), scenario=scenario), [PROMPT])
+
+
+@pytest.mark.parametrize("quirk", ["one short", "held open"])
+def test_a_harmless_quirk_is_accepted(start, load, quirk):
+    sut = load(start(Vllm(fault=quirk)), batch_size=1, timeout=5)
+    assert tiny.answers(sut, [PROMPT] * 3) == [expected(PROMPT)] * 3
+
+
+@pytest.mark.parametrize(("mock", "connections"), [(Vllm, 1), (OpenAi, 4)])
+def test_a_connection_serves_again_unless_it_was_to_close(start, load, monkeypatch, mock, connections):
+    """This server never repeats a request's `Connection: close`."""
+    server, peers = mock(), set()
+
+    async def generate(request):
+        peers.add(request.transport.get_extra_info("peername"))
+        request._message = request._message._replace(should_close=False)
+        request._cache.pop("keep_alive", None)
+        return await mock.generate(server, request)
+
+    server.generate = generate
+    sut = load(start(server), batch_size=1, scenario="Offline")
+    peers.clear()
+    tiny.answers(sut, [PROMPT] * 4)
+    assert len(peers) == connections
 
 
 @pytest.mark.parametrize(("fault", "scenario"), [("silence", "Offline"), ("pings", "Server")])
@@ -136,17 +169,6 @@ def test_the_model_is_chosen_by_name(start, load):
             load(server, api_model_name=name)
     load(server, api_model_name="adapter")
     assert server.bodies[-1]["model"] == "adapter"
-
-
-@both
-@pytest.mark.parametrize("honours_salt", [True, False])
-def test_reuse_of_kv_is_switched_off_or_reported(start, load, mock, honours_salt):
-    sut = load(start(mock(honours_salt=honours_salt)))
-    warned = any("reuses KV" in note for note in sut.setup.watcher.messages)
-    tiny.answers(sut, [PROMPT * 10] * 3)
-    facts = sut.describe()
-    assert (warned, facts["kv_reuse"]) == (not honours_salt, not honours_salt)
-    assert facts["servers"][0]["cached_prompt_tokens"] == (0 if honours_salt else 288 + 2 * 32)
 
 
 def test_flags_for_local_hardware_are_noted(start, load):

@@ -33,12 +33,12 @@ def test_the_protocol_is_found_and_the_answers_are_the_servers(start, load, serv
     assert tiny.answers(sut, PROMPTS) == list(map(expected, PROMPTS))
     facts, (note,) = sut.describe(), sut.setup.watcher.messages
     assert (sut.engine, facts["text_only"]) == (protocol, True)
-    assert "cannot be submitted" in note and "tokenising" in note
+    assert "cannot be submitted" in note
     counted = "counted_by_usage" if server.counts and not accuracy else "counted_by_tokenising"
     assert facts["servers"][0][counted] == len(PROMPTS)
 
 
-@pytest.mark.parametrize(("hidden", "count"), [(5, 9), (-1, 3)])
+@pytest.mark.parametrize(("hidden", "count"), [(2, 6), (-1, 3)])
 def test_a_timed_answer_has_the_servers_count_and_a_scored_one_its_text(start, load, hidden, count):
     server = start(OpenAi())
     timed, scored = load(server), load(server, accuracy=True)
@@ -69,11 +69,14 @@ def test_a_broken_answer_gives_no_figure(start, load, fault, cause):
         tiny.answers(sut, PROMPTS[1:2])
 
 
-def test_a_prompt_that_the_server_cuts_is_noted(start, load):
+@pytest.mark.parametrize(
+    ("added", "read"), [(-100, "200 tokens of"), (-20, "280 tokens of"), (300, "600 tokens for")]
+)
+def test_a_prompt_that_the_server_cuts_or_doubles_fails(start, load, added, read):
     sut = load(server := start(OpenAi()))
-    server.template = -100
-    tiny.answers(sut, PROMPTS[1:2])
-    assert "counted 200 tokens in sample 0's prompt of 300" in sut.setup.watcher.messages[-1]
+    server.template = added
+    with pytest.raises(ServerFailure, match=f"read {read} a prompt of 300"):
+        tiny.answers(sut, PROMPTS[1:2])
 
 
 def test_a_compliance_test_is_refused(start, load, tmp_path):
@@ -89,8 +92,10 @@ def test_the_chat_template_is_taken_off_again(smol, roles):
     messages = [{"role": role, "content": f"Line {n},\n in 東京 ."} for n, role in enumerate(roles)]
     text = smol.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     prompts, ids = PromptText(smol.tokenizer), smol.tokenizer.encode(text)
-    assert (prompts.messages(ids), prompts.completion(ids)) == (messages, text)
-    assert prompts.messages(smol.tokenizer.encode("Plain")) == [{"role": "user", "content": "Plain"}]
+    assert (prompts.chat(ids), prompts.completion(ids)) == ((messages, None), text)
+    assert prompts.chat(smol.tokenizer.encode("Plain")) == ([{"role": "user", "content": "Plain"}], None)
+    with pytest.raises(ServerFailure, match="cannot be taken off"):
+        prompts.chat(smol.tokenizer.encode(text + "The answer begins"))
 
 
 @pytest.mark.slow

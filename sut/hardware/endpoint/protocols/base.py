@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -55,7 +56,9 @@ class ReplyChunk:
     generated: int | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
-    text: str = ""  # from a server that gives no ids
+    text: str = ""  # from a server that gives no ids, or not all
+    reasoning: str = ""  # where a chat server sends it apart from the answer
+    reasoning_tokens: int = 0
     speculated: bool = False
 
 
@@ -67,6 +70,7 @@ class Protocol(ABC):
     path = "/v1/completions"
     facts_paths: tuple[str, ...] = ()
     reuse_remedy: str  # how to stop its reuse of KV
+    counts_cached = False  # every reply says how much KV was reused
     progress_path: str | None = None  # a page that changes while unstreamed answers grow
     gives_ids = True
     has_minimum = True
@@ -75,8 +79,12 @@ class Protocol(ABC):
     streams_every_id = True
     keeps_connections = True
 
-    def __init__(self, model: ModelFiles) -> None:
-        self.model = model
+    def __init__(self, model: ModelFiles, avoids_reuse: bool = True) -> None:
+        self.model, self.avoids_reuse = model, avoids_reuse
+
+    def salt(self, field: str) -> Json:
+        """A server shares KV only among requests of one salt."""
+        return {field: secrets.token_hex(16)} if self.avoids_reuse else {}
 
     @abstractmethod
     def encode(self, completion: Completion, stream: bool, model: str | None) -> Json: ...
@@ -141,9 +149,16 @@ def completion_of_ids(completion: Completion, stream: bool, model: str | None) -
 
 def with_usage(chunk: ReplyChunk, reply: Json) -> ReplyChunk:
     if usage := reply.get("usage"):
-        chunk.generated, chunk.prompt_tokens = usage["completion_tokens"], usage.get("prompt_tokens")
-        chunk.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        chunk.generated, chunk.prompt_tokens = usage.get("completion_tokens"), usage.get("prompt_tokens")
+        cached = usage.get("prompt_cache_hit_tokens")  # DeepSeek's
+        chunk.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", cached)
+        chunk.reasoning_tokens = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0
     return chunk
+
+
+def choices(reply: Json) -> list[Json]:
+    """One, or none in an event that only carries a stream's usage."""
+    return (reply.get("choices") if "usage" in reply else reply["choices"]) or []
 
 
 def _counts_any(reply: Json, received: int) -> bool:
@@ -153,7 +168,7 @@ def _counts_any(reply: Json, received: int) -> bool:
 def chunk_of_ids(reply: Json, received: int, field: str) -> ReplyChunk:
     """From a reply of /v1/completions. `field` is the one that asked for the ids."""
     chunk = ReplyChunk([], None)
-    for choice in reply["choices"]:  # one, or none in the event that carries a stream's usage
+    for choice in choices(reply):
         if (tokens := choice.get("token_ids")) is None and (
             choice.get("text") or _counts_any(reply, received)
         ):

@@ -32,6 +32,7 @@ class Facts:
     quantisation: str | None = None
     bits_per_weight: float | None = None
     kv_dtype: str | None = None
+    has_prefix_cache: bool = False
     speculation: Speculation | None = None
     hides_speculation: bool = False  # neither its pages nor its replies would show any
 

@@ -11,6 +11,7 @@ class LlamaCpp(Protocol):
     name, owner = "llama.cpp", "llamacpp"
     path, facts_paths = "/completion", ("/props", "/slots")
     reuse_remedy = "Start it with --no-cache-prompt."
+    counts_cached = True
     progress_path = "/slots"
     has_minimum = False
     streams_every_id = False  # a token that ends inside a UTF-8 character gets no event
@@ -31,7 +32,7 @@ class LlamaCpp(Protocol):
             "ignore_eos": completion.bans_eos,
             "logit_bias": [[token, False] for token in completion.eos if completion.bans_eos],
             "return_tokens": True,
-            "cache_prompt": False,
+            **({"cache_prompt": False} if self.avoids_reuse else {}),
             "stream": stream,
         }
 
@@ -40,7 +41,8 @@ class LlamaCpp(Protocol):
         if reply["stop"]:
             end = {"eos": "stop", "limit": "length"}.get(reply["stop_type"], reply["stop_type"])
         counts = reply.get("tokens_predicted"), reply.get("tokens_evaluated"), timings.get("cache_n")
-        return ReplyChunk(reply["tokens"], end, *counts, speculated=bool(timings.get("draft_n")))
+        text = reply.get("content") or ""
+        return ReplyChunk(reply["tokens"], end, *counts, text, speculated=bool(timings.get("draft_n")))
 
     def tokenise(self, text: str, model: str | None) -> Json:
         return {"content": text, "add_special": False} | naming(model)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from sut.hardware.endpoint.protocols.base import (
     Protocol,
     ReplyChunk,
     WrongProtocol,
+    choices,
     chunk_of_ids,
     completion_of_ids,
     with_usage,
@@ -44,7 +44,7 @@ class TensorRtLlm(Protocol):
 
     def decode(self, reply: Json, received: int) -> ReplyChunk:
         chunk = chunk_of_ids(reply, received, "TensorRT-LLM's detokenize")
-        for choice in reply["choices"]:
+        for choice in choices(reply):
             chunk.speculated = (choice.get("avg_decoded_tokens_per_iter") or 1) > 1
         return chunk
 
@@ -59,7 +59,7 @@ class Dynamo(Protocol):
     _salts = True
 
     def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
-        salt = {"cache_salt": secrets.token_hex(16)} if self._salts else {}
+        salt = self.salt("cache_salt") if self._salts else {}
         extension = {"extra_fields": ["completion_token_ids"]} | salt
         return completion_of_ids(completion, stream, model or self.model.name) | {"nvext": extension}
 
@@ -69,7 +69,7 @@ class Dynamo(Protocol):
 
     def decode(self, reply: Json, received: int) -> ReplyChunk:
         chunk = ReplyChunk((reply.get("nvext") or {}).get("completion_token_ids") or [], None)
-        for choice in reply["choices"]:
+        for choice in choices(reply):
             if choice.get("text") and not (received or chunk.tokens):
                 raise WrongProtocol("gave text without token ids, although asked for them by Dynamo's nvext")
             chunk.end = choice.get("finish_reason")

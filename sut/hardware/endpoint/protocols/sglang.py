@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,7 +34,7 @@ class Sglang(Protocol):
         return {
             "input_ids": completion.prompt,
             "sampling_params": settings | interval(completion, stream),
-            "extra_key": secrets.token_hex(16),  # the radix cache shares KV only under one key
+            **self.salt("extra_key"),
             "stream": stream,
         }
 
@@ -65,6 +64,7 @@ class Sglang(Protocol):
             dtype=stated(page.get("dtype")),
             quantisation=stated(page.get("quantization")),
             kv_dtype=stated(page.get("kv_cache_dtype")),
+            has_prefix_cache=page.get("disable_radix_cache") is False,
             speculation=_speculation(page),
         )
 

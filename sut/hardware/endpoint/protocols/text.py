@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import secrets
 from functools import cached_property
 
 from sut.hardware.endpoint.protocols.base import (
@@ -10,6 +9,7 @@ from sut.hardware.endpoint.protocols.base import (
     Json,
     Protocol,
     ReplyChunk,
+    choices,
     naming,
     streaming,
     with_usage,
@@ -22,7 +22,7 @@ _ENDS = {"eos_token": "stop", "stop_sequence": "stop"}  # TGI's
 
 class Text(Protocol):
     name = "text"
-    reuse_remedy = "Switch off its prompt cache, or the figures are better than new prompts would get."
+    reuse_remedy = "Switch off its prompt cache. `sut sweep --input-tokens` needs no such switch."
     gives_ids = False
     keeps_connections = False  # it may be llama.cpp, whose threads each hold one
     _extended = True
@@ -41,10 +41,24 @@ class Text(Protocol):
             body["seed"] = completion.seed % (2**31 - 1)
         if completion.stop_sequences:
             body["stop"] = [self.prompts.text(stop) for stop in completion.stop_sequences[:MOST_STOPS]]
-        return body | _extensions(completion) if self._extended else body
+        if self._extended:
+            body |= _extensions(completion) | self.salt("cache_salt")
+            body |= {"cache_prompt": False} if self.avoids_reuse else {}
+        return body
 
     def _question(self, completion: Completion) -> Json:
         return {"prompt": self.prompts.completion(completion.prompt), "max_tokens": completion.max_tokens}
+
+    def measure(self, prompt: list[int]) -> tuple[int, int]:
+        """The tokens of the text that is sent for a prompt, without and with a template around it."""
+        count = self.prompts.count(self._sent(prompt))
+        return count, count + self.prompts.template_tokens
+
+    def _sent(self, prompt: list[int]) -> str:
+        return self.prompts.completion(prompt)
+
+    def forbids_reasoning(self, prompt: list[int]) -> bool:
+        return False
 
     def simplify(self) -> bool:
         extended, self._extended = self._extended, False
@@ -52,13 +66,14 @@ class Text(Protocol):
 
     def decode(self, reply: Json, received: int) -> ReplyChunk:
         chunk = ReplyChunk([], None)
-        for choice in reply["choices"] or ():
+        for choice in choices(reply):
             end = choice.get("finish_reason") or None
-            chunk.text, chunk.end = self._text(choice), _ENDS.get(end or "", end)
+            (chunk.reasoning, chunk.text), chunk.end = self._said(choice), _ENDS.get(end or "", end)
         return with_usage(chunk, reply)
 
-    def _text(self, choice: Json) -> str:
-        return choice["text"] or ""
+    def _said(self, choice: Json) -> tuple[str, str]:
+        """The reasoning and the answer."""
+        return "", choice.get("text") or ""
 
 
 def _extensions(completion: Completion) -> Json:
@@ -73,8 +88,7 @@ def _extensions(completion: Completion) -> Json:
         "frequency_penalty": 0,
         "min_tokens": completion.min_tokens,
         "ignore_eos": completion.bans_eos,
-        "cache_prompt": False,
-        "cache_salt": secrets.token_hex(16),
+        "skip_special_tokens": False,  # they are counted, so they must arrive
     }
 
 
@@ -83,7 +97,15 @@ class Chat(Text):
     _limit = "max_tokens"
 
     def _question(self, completion: Completion) -> Json:
-        return {"messages": self.prompts.messages(completion.prompt), self._limit: completion.max_tokens}
+        messages, thinking = self.prompts.chat(completion.prompt)
+        switches = {} if thinking is None else {"chat_template_kwargs": {"enable_thinking": thinking}}
+        return {"messages": messages, self._limit: completion.max_tokens} | switches
+
+    def _sent(self, prompt: list[int]) -> str:
+        return "\n".join(message["content"] for message in self.prompts.chat(prompt)[0])
+
+    def forbids_reasoning(self, prompt: list[int]) -> bool:
+        return self.prompts.chat(prompt)[1] is False
 
     def simplify(self) -> bool:
         if super().simplify():
@@ -91,7 +113,6 @@ class Chat(Text):
         earlier, self._limit = self._limit, "max_completion_tokens"  # OpenAI's newer models take no other
         return earlier != self._limit
 
-    def _text(self, choice: Json) -> str:
-        """Reasoning is output too: it is timed and counted."""
+    def _said(self, choice: Json) -> tuple[str, str]:
         said = choice.get("delta") or choice.get("message") or {}
-        return (said.get("reasoning_content") or said.get("reasoning") or "") + (said.get("content") or "")
+        return said.get("reasoning_content") or said.get("reasoning") or "", said.get("content") or ""

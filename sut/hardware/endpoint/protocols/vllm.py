@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import re
-import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -32,7 +31,7 @@ class Vllm(Protocol):
             **completion_of_ids(completion, stream, model),
             **interval(completion, stream),
             "return_token_ids": True,
-            "cache_salt": secrets.token_hex(16),  # KV is shared only among requests of one salt
+            **self.salt("cache_salt"),
         }
 
     def decode(self, reply: Json, received: int) -> ReplyChunk:
@@ -52,6 +51,7 @@ class Vllm(Protocol):
             engines=len(_labels(metrics, "cache_config_info", "engine")) or 1,
             kv_dtype=stated(min(_labels(metrics, "cache_config_info", "cache_dtype"), default=None))
             or facts.kv_dtype,
+            has_prefix_cache="True" in _labels(metrics, "cache_config_info", "enable_prefix_caching"),
             speculation=facts.speculation or _counted_speculation(metrics),
             hides_speculation=facts.hides_speculation and "vllm:" not in metrics,  # --disable-log-stats
         )
