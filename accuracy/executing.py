@@ -45,19 +45,9 @@ class Executor:
         usable = self.livecodebench or not isinstance(self._tools.get("livecodebench"), Lacking)
         if not (self._questions and usable):  # nothing is downloaded that could not be run
             return []
-        problems = self._problems
-        if isinstance(problems, NotDownloaded):
-            return [
-                f"The run will first download {REPOSITORY} from the hub, unless --livecodebench is given."
-            ]
-        if isinstance(problems, Lacking):
+        if not isinstance(self._problems, NotDownloaded):
             return []
-        if not (unknown := [name for name in self._questions if name not in problems]):
-            return []
-        return [
-            f"LiveCodeBench's files lack {counted(len(unknown), 'problem')} of {len(self._questions):,}, "
-            f"such as {unknown[0]!r}, and those rows score 0. Are all of release {self.release}'s there?"
-        ]
+        return [f"The run will first download {REPOSITORY} from the hub, unless --livecodebench is given."]
 
     @cached_property
     def _questions(self) -> list[str]:
@@ -70,10 +60,11 @@ class Executor:
             problems = load_problems(self.livecodebench, self.release, self.download)
         except Lacking as lack:
             return lack
-        if problems.keys().isdisjoint(self._questions):
+        if unknown := [name for name in self._questions if name not in problems]:
             return Lacking(
-                f"LiveCodeBench's tests, but the files hold none of their problems, such as "
-                f"{self._questions[0]!r}. Give the right ones with --livecodebench"
+                f"LiveCodeBench's tests, but the files lack {counted(len(unknown), 'problem')} of "
+                f"{len(self._questions):,}, such as {unknown[0]!r}. Give all of release {self.release}'s "
+                "with --livecodebench"
             )
         return problems
 
@@ -114,8 +105,6 @@ class Executor:
             )
         if language == "livecodebench":
             assert isinstance(self._problems, dict)
-            if task.reference not in self._problems:
-                return "LiveCodeBench's files lack this problem"
             return (
                 Program(language, code, self._problems[task.reference])
                 if code

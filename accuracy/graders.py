@@ -14,7 +14,7 @@ from typing import Literal
 
 import numpy as np
 
-from accuracy import matching
+from accuracy import matching, stated
 from accuracy.programs import extraction
 from accuracy.rouge import rouge
 from qsl.errors import InputError
@@ -35,6 +35,7 @@ class Grader:
     metrics: tuple[str, ...]
     grade: Callable[[str, str], float | tuple[float, ...]] | None = None  # of a reference and an answer
     reads: ReferenceForm | None = None  # with any other reference, no answer is judged rightly
+    official: Callable[[str, str], float] | None = None  # the official scorer's `grade`, if it misreads some
     by_sentence: bool = False  # it reads both texts as a sentence a line, and the answer counts in gen_len
     # Sentence breaks decide these, and gen_len too: the space between two sentences becomes one newline.
     sentence_metrics: tuple[str, ...] = ()
@@ -66,13 +67,20 @@ GRADERS = {
     "contains": Grader(_EXACT_MATCH, matching.contains, _TEXT),
     "needles": Grader(_EXACT_MATCH, matching.needles, _UUIDS, by_sentence=True),
     "short_answer": Grader(
-        _EXACT_MATCH, matching.short_answer, _TEXT, by_sentence=True, sentence_metrics=_EXACT_MATCH
+        _EXACT_MATCH,
+        stated.short_answer,
+        _TEXT,
+        matching.short_answer,
+        by_sentence=True,
+        sentence_metrics=_EXACT_MATCH,
     ),
     "gsm8k": Grader(("gsm8k",), matching.gsm8k, _NUMBER),
-    "choice_of_4": Grader(_EXACT_MATCH, matching.choice_of_4, _A_TO_D),
-    "choice_of_10": Grader(_EXACT_MATCH, matching.choice_of_10, _A_TO_J),
-    "harmony_choice_of_4": Grader(_EXACT_MATCH, matching.harmony_choice_of_4, _A_TO_D),
-    "aime": Grader(_EXACT_MATCH, matching.aime, _INTEGER),
+    "choice_of_4": Grader(_EXACT_MATCH, stated.choice_of_4, _A_TO_D, matching.choice_of_4),
+    "choice_of_10": Grader(_EXACT_MATCH, stated.choice_of_10, _A_TO_J, matching.choice_of_10),
+    "harmony_choice_of_4": Grader(
+        _EXACT_MATCH, stated.harmony_choice_of_4, _A_TO_D, matching.harmony_choice_of_4
+    ),
+    "aime": Grader(_EXACT_MATCH, stated.aime, _INTEGER, matching.aime),
     "mbxp": Grader(("mbxp",), reads=_TEXT, runs="mbxp", extract=extraction.before_fence),
     "livecodebench": _livecodebench(extract=extraction.first_fence),
     "harmony_livecodebench": _livecodebench(extract=extraction.last_fence),

@@ -6,9 +6,10 @@ import multiprocessing
 import signal
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from accuracy.graders import grader_named
+from accuracy.sentences import NEED, Splitter
 from qsl.cpus import usable_cpus
 from qsl.errors import InputError
 
@@ -22,30 +23,19 @@ class GradingTask(NamedTuple):
     reference: str
     answer: str
     row: int
+    as_official: bool = False
 
 
 class Grade(NamedTuple):
-    figures: dict[str, float]  # empty where the grader cannot run here
-    characters: int  # the answer's share of gen_len
+    figures: dict[str, float]  # without those that cannot be had here
+    characters: int | None  # the answer's share of gen_len, if that can be had
     why: str = ""  # a program failed
-    needs: str = ""  # what the grader lacks, if there are no figures
+    needs: str = ""  # what the missing figures lack
 
 
-class Splitter(Protocol):
-    def tokenize(self, text: str) -> list[str]: ...
-
-
-def sentence_splitter() -> tuple[Splitter, bool]:
-    """NLTK's English splitter and True or, where its data is not installed, an untrained one and False."""
-    from nltk.tokenize.punkt import PunktSentenceTokenizer, PunktTokenizer
-
-    try:
-        return PunktTokenizer("english"), True
-    except LookupError:
-        return PunktSentenceTokenizer(), False
-
-
-def grade_all(tasks: list[GradingTask], splitter: Splitter, progress: Callable[[int], None]) -> list[Grade]:
+def grade_all(
+    tasks: list[GradingTask], splitter: Splitter | None, progress: Callable[[int], None]
+) -> list[Grade]:
     grades: list[Grade] = []
     for chunk in _graded_chunks(tasks, splitter):
         grades += chunk
@@ -53,7 +43,7 @@ def grade_all(tasks: list[GradingTask], splitter: Splitter, progress: Callable[[
     return grades
 
 
-def _graded_chunks(tasks: list[GradingTask], splitter: Splitter) -> Iterator[list[Grade]]:
+def _graded_chunks(tasks: list[GradingTask], splitter: Splitter | None) -> Iterator[list[Grade]]:
     chunks = [tasks[start : start + _CHUNK_TASKS] for start in range(0, len(tasks), _CHUNK_TASKS)]
     score = partial(_grade_chunk, splitter)
     characters = sum(len(task.reference) + len(task.answer) for task in tasks)
@@ -75,17 +65,24 @@ def _graded_chunks(tasks: list[GradingTask], splitter: Splitter) -> Iterator[lis
         pool.shutdown(kill_workers=True)
 
 
-def _grade_chunk(splitter: Splitter, tasks: list[GradingTask]) -> list[Grade]:
+def _grade_chunk(splitter: Splitter | None, tasks: list[GradingTask]) -> list[Grade]:
     grades = []
-    for name, reference, answer, row in tasks:
+    for name, reference, answer, row, as_official in tasks:
         grader = grader_named(name)
-        assert grader.grade
-        if grader.by_sentence:
+        grade = grader.official if as_official and grader.official else grader.grade
+        assert grade
+        if grader.by_sentence and splitter:
             reference, answer = ("\n".join(splitter.tokenize(text.strip())) for text in (reference, answer))
         try:
-            figures = grader.grade(reference, answer)
+            figures = grade(reference, answer)
         except InputError as error:
             raise InputError(f"On row {row}, {error}.") from error
-        named = zip(grader.metrics, figures if isinstance(figures, tuple) else [figures], strict=True)
-        grades.append(Grade(dict(named), len(answer) if grader.by_sentence else 0))
+        named = dict(zip(grader.metrics, figures if isinstance(figures, tuple) else [figures], strict=True))
+        if grader.by_sentence and not splitter:
+            exact = {
+                metric: figure for metric, figure in named.items() if metric not in grader.sentence_metrics
+            }
+            grades.append(Grade(exact, None, needs=NEED))
+        else:
+            grades.append(Grade(named, len(answer) if grader.by_sentence else 0))
     return grades

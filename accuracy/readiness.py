@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Collection
 from pathlib import Path
 
 from accuracy.executing import Executor
 from accuracy.graders import OWN, grader_named, own_function
 from accuracy.grading import GradingTask
 from accuracy.scheme import Scheme
+from accuracy.sentences import NEED, sentence_splitter
 from accuracy.totals import obstacles
 
 
@@ -29,6 +31,16 @@ def unreadable_references(scheme: Scheme, references: list[str], kinds: list[str
     return (
         f"Row {row} has the reference {reprlib.repr(references[row])}, and the grader {name} reads only "
         f"{form.description} (unreadable references: {len(faults):,} of {len(references):,})."
+    )
+
+
+def sentence_obstacle(scheme: Scheme, wanted: Collection[str]) -> str | None:
+    """Says so if any of the `wanted` metrics would be left out for lack of NLTK's data."""
+    metrics = [metric for metric in scheme.sentence_metrics if metric in wanted]
+    return (
+        f"{' and '.join(metrics)} cannot be scored without {NEED}."
+        if metrics and not sentence_splitter()
+        else None
     )
 
 

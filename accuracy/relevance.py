@@ -11,8 +11,8 @@ _FEWEST_PAIRS = 30  # with fewer, a weak model's real answers would often look u
 _MOST_PAIRS = 512
 
 
-def unrelated_warning(pairs: list[tuple[str, str]]) -> str | None:
-    """A warning unless answers match their own references clearly better than another row's."""
+def unrelatedness(pairs: list[tuple[str, str]]) -> str | None:
+    """Says so unless answers match their own references clearly better than another row's."""
     sample = [(stems(reference), stems(answer)) for reference, answer in pairs[:_MOST_PAIRS]]
     # Half the sample away, because neighbouring rows often share a topic.
     others = sample[len(sample) // 2 :] + sample[: len(sample) // 2]
@@ -29,6 +29,5 @@ def unrelated_warning(pairs: list[tuple[str, str]]) -> str | None:
         return None
     return (
         "The answers match their own references hardly better than other rows' "
-        f"(ROUGE-1 {own_scores.mean():.1f} against {other_scores.mean():.1f}). "
-        "The log may be from another dataset, row order or tokenizer."
+        f"(ROUGE-1 {own_scores.mean():.1f} against {other_scores.mean():.1f})."
     )

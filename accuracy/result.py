@@ -33,7 +33,7 @@ class ScoredAnswer:
     score: float | None  # from 0 to 100; None if it was not scored
     answer: str
     reference: str
-    why: str | None = None  # its program failed, or was not run
+    why: str | None = None  # it has no conclusion, or its program failed or was not run
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,6 @@ class Score:
     token_dtype: str
     passed: bool | None  # None without bounds
     failures: list[str]  # why it did not pass
-    approximate: list[str]  # metrics computed without NLTK's sentence data
     warnings: list[str]
     bounds: dict[str, Bound] = field(default_factory=dict)
     unscored: dict[str, str] = field(default_factory=dict)  # metric -> why
@@ -51,11 +50,13 @@ class Score:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, of the graded metrics
     at_token_limit: int | None = None  # answers that the limit cut off. None where the limit is unknown
 
+    @property
+    def approximate(self) -> list[str]:
+        return []
+
     def accuracy_txt(self) -> str:
         """The reference scorer's output. The checker matches a Python dict's quoting, so JSON will not do."""
         notes = f"Not scored: {', '.join(self.unscored)}\n" if self.unscored else ""
-        if self.approximate:
-            notes = f"Approximate (no NLTK sentence data): {', '.join(self.approximate)}\n{notes}"
         if self.form == "lines":
             return notes + "".join(f"\n{name!r}: {value:.3f}" for name, value in self.scores.items()) + "\n"
         quoted = ROUGE_METRICS if self.form == "quoted" else ()

@@ -25,6 +25,7 @@ class Scheme:
     repeats: dict[str, int] = field(default_factory=dict)  # a row of such a kind weighs 1 / repeats
     duplicates: Literal["dropped", "counted", "scored"] = "dropped"  # a sample's entries after its first
     special_tokens: bool = False  # whether the decoded answers keep them
+    as_official: bool = False  # graders read the reasoning too, and misread what the official scorers do
     form: Form = "dict"  # of accuracy.txt
     livecodebench_release: int = 6  # whose files come from the hub, if the user gives none
 
@@ -56,6 +57,13 @@ class Scheme:
     @property
     def runs_programs(self) -> bool:
         return any(grader_named(name).runs for name in self.graders.values())
+
+    @property
+    def sentence_metrics(self) -> list[str]:
+        """Those that depend on where sentences end."""
+        graders = [grader for grader in map(grader_named, self.graders.values()) if grader.by_sentence]
+        affected = {metric for grader in graders for metric in (*grader.sentence_metrics, "gen_len")}
+        return [metric for metric in self.metrics if metric in affected]
 
     def keys_for(self, kinds: list[str] | None, rows: int) -> list[str]:
         """Each row's key in `graders`."""

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from accuracy.executing import Executor
 from accuracy.graders import OWN, grader_named
-from accuracy.grading import Grade, GradingTask, Splitter, grade_all, sentence_splitter
+from accuracy.grading import Grade, GradingTask, grade_all
 from accuracy.log import LOG_NAME, Entry, read_entries
 from accuracy.payload import find_token_dtype, reporting_warnings, token_ids
-from accuracy.relevance import unrelated_warning
+from accuracy.reasoning import conclusions
+from accuracy.relevance import unrelatedness
 from accuracy.result import Bound, Score, ScoredAnswer, missed_bounds
 from accuracy.scheme import Scheme
+from accuracy.sentences import sentence_splitter
 from accuracy.totals import Row, totals
 from qsl import InputError, Tokenizer
 from qsl.files import user_path
 
 _DECODE_BATCH = 1024
+_UNENDED = "its reasoning never ended"
 
 
 def score_log(
@@ -38,12 +41,16 @@ def score_log(
     journal: Path | None = None,
     max_new_tokens: int | None = None,
     eos: Collection[int] = (),
+    reasoning_opened: bool | None = None,
+    proven: bool = False,
 ) -> Score:
-    """`log` is the file or its folder. One that is partial, or has a metric left unscored, never passes.
+    """`log` is the file or its folder. One that is partial, or has answers left unscored, never passes.
 
     `vocab_size` is the model's, which may exceed the tokenizer's. `remedy` says how to score what we cannot.
     MBXP's rows need their `ids`. `livecodebench` is the file or folder of its tests, else the hub's are used.
     Programs' verdicts are kept in the file `journal`, and a later call runs only those that it lacks.
+    `reasoning_opened`: whether the prompts end by opening the reasoning, if that is known.
+    `proven`: the log is known to be of these references and this tokenizer, however poor its answers are.
     """
     scheme, bounds = scheme or Scheme(), dict(bounds or {})
     expected = len(references) if expected_samples is None else expected_samples
@@ -68,31 +75,46 @@ def score_log(
         batch = [ids.tolist() for ids in outputs[start : start + _DECODE_BATCH]]
         texts += tokenizer.batch_decode(batch, skip_special_tokens=not scheme.special_tokens)
 
+    eos = eos or {getattr(tokenizer, "eos_token_id", -1)}
+    parts: Sequence[str | None] = texts
+    if not scheme.as_official:
+        lists = [output.tolist() for output in outputs]
+        parts = conclusions(lists, texts, tokenizer, eos, reasoning_opened, scheme.special_tokens)
+
     indices = [entry.qsl_idx for entry in entries]
+    graders = [scheme.graders[keys[index]] for index in indices]
     tasks = [
-        GradingTask(scheme.graders[keys[index]], references[index], text, index)
-        for index, text in zip(indices, texts, strict=True)
+        GradingTask(name, references[index], part, index, scheme.as_official)
+        for name, index, part in zip(graders, indices, parts, strict=True)
+        if part is not None
     ]
-    splitter, exact = sentence_splitter()
+    prose = [(task.reference, task.answer) for task in tasks if "rougeL" in grader_named(task.grader).metrics]
+    if (unrelated := unrelatedness(prose)) and not proven:
+        raise InputError(
+            f"{unrelated} So {path} seems to be of another dataset, row order or tokenizer. Give those of "
+            "its run. If you did, the model ignores its prompts, and `sut score --trust-log` scores it."
+        )
     programs = [task for task in tasks if grader_named(task.grader).runs]
     executor = Executor(
         programs, ids, livecodebench and user_path(livecodebench), scheme.livecodebench_release
     )
-    grades = _grades(tasks, splitter, executor, journal, progress or (lambda *_: None))
-    rows = [
-        Row(keys[index], kinds[index] if kinds else "", grader_named(task.grader), grade, len(output))
-        for index, task, grade, output in zip(indices, tasks, grades, outputs, strict=True)
-    ]
+    grades = _grades(tasks, executor, journal, progress or (lambda *_: None))
+    rows, graded = [], iter(grades)
+    for index, grader, part, output in zip(indices, map(grader_named, graders), parts, outputs, strict=True):
+        grade = Grade(dict.fromkeys(grader.metrics, 0.0), 0, _UNENDED) if part is None else next(graded)
+        rows.append(Row(keys[index], kinds[index] if kinds else "", grader, grade, len(output)))
     scores, unscored, intervals = totals(rows, len(logged), scheme)
     if remedy:
-        for metric in {metric for row in rows if row.grade.needs for metric in row.grader.metrics}:
+        for metric in {
+            metric for row in rows if row.grader.runs and row.grade.needs for metric in row.grader.metrics
+        }:
             unscored[metric] += f". {remedy}"
-    approximate = [] if exact else _sentence_metrics(rows, scores)
 
     failures = missed_bounds(scores, {name: bound for name, bound in bounds.items() if name not in unscored})
     warnings = executor.warnings() + _scale_warnings(tasks, grades)
     if bounds:
-        failures += [f"{metric} is not scored: {why}" for metric, why in unscored.items()]
+        spared = set(scheme.sentence_metrics) - set(bounds)
+        failures += [f"{name} is not scored: {why}" for name, why in unscored.items() if name not in spared]
     if len(firsts) < expected:
         coverage = f"it covers {len(firsts)} of {expected} samples"
         warnings.append(f"The log is partial: {coverage}, and the scores describe only those.")
@@ -101,25 +123,25 @@ def score_log(
     if repeats := len(logged) - len(firsts):
         which = "all are" if scheme.duplicates == "scored" else "each sample's first is"
         warnings.append(f"{repeats} of {len(logged)} entries repeat a sample; {which} scored.")
-    prose = [(task.reference, task.answer) for task in tasks if "rougeL" in grader_named(task.grader).metrics]
-    if unrelated := unrelated_warning(prose):
-        warnings.append(unrelated)
-    warnings += reporting_warnings(entries, dtype)
-    if approximate:
+    if unended := len(entries) - len(tasks):
         warnings.append(
-            f"{' and '.join(approximate)} {'are' if approximate[1:] else 'is'} approximate, because NLTK's "
-            "sentence data is missing. Install it with: python -m nltk.downloader punkt_tab"
+            f"The reasoning never ended in {unended:,} of {len(entries):,} answers, which score 0."
         )
+    if unrelated:
+        warnings.append(f"{unrelated} The model ignores its prompts, or the SUT mixes up its answers.")
+    warnings += reporting_warnings(entries, dtype)
     return Score(
         scores=scores,
         token_dtype=dtype,
         passed=not failures if bounds else None,
         failures=failures,
-        approximate=approximate,
         warnings=warnings,
         bounds=bounds,
         unscored=unscored,
-        answers=list(map(_answer, indices, tasks, rows)),
+        answers=[
+            _answer(index, text, references[index], row)
+            for index, text, row in zip(indices, texts, rows, strict=True)
+        ],
         form=scheme.form,
         intervals=intervals,
         at_token_limit=max_new_tokens
@@ -129,12 +151,12 @@ def score_log(
 
 def _grades(
     tasks: list[GradingTask],
-    splitter: Splitter,
     executor: Executor,
     journal: Path | None,
     progress: Callable[[int, int], None],
 ) -> list[Grade]:
     texts = [task for task in tasks if not grader_named(task.grader).runs]
+    splitter = sentence_splitter() if any(grader_named(task.grader).by_sentence for task in texts) else None
     read = iter(grade_all(texts, splitter, lambda done: progress(done, len(tasks))))
     run = iter(executor.grades(journal, lambda done: progress(len(texts) + done, len(tasks))))
     return [next(run if grader_named(task.grader).runs else read) for task in tasks]
@@ -163,19 +185,9 @@ def _first_for_each_row(entries: list[Entry], rows: int, path: Path) -> list[Ent
     return list(first.values())
 
 
-def _sentence_metrics(rows: list[Row], scores: Mapping[str, float]) -> list[str]:
-    affected = {
-        metric
-        for row in rows
-        if row.grader.by_sentence
-        for metric in (*row.grader.sentence_metrics, "gen_len")
-    }
-    return [metric for metric in scores if metric in affected]
-
-
-def _answer(index: int, task: GradingTask, row: Row) -> ScoredAnswer:
+def _answer(index: int, text: str, reference: str, row: Row) -> ScoredAnswer:
     metric = row.grader.metrics[0]
     figure = row.grade.figures.get(metric)
     score = None if figure is None else round(figure * row.grader.scale, 4)
-    why = f"it needs {row.grade.needs}" if row.grade.needs else row.grade.why or None
-    return ScoredAnswer(index, metric, score, task.answer, task.reference, why)
+    why = f"it needs {row.grade.needs}" if figure is None else row.grade.why or None
+    return ScoredAnswer(index, metric, score, text, reference, why)

@@ -48,24 +48,27 @@ def totals(rows: list[Row], entries: int, scheme: Scheme) -> Totals:
         parts = {key: part for key in keys if (part := [row for row in rows if row.key == key])}
         if not parts:
             unscored[metric] = f"the log has no {' or '.join(keys)} rows"
-        elif needs := obstacles((key, row.grade.needs) for key, part in parts.items() for row in part):
-            unscored[metric] = ". ".join(needs)
+        elif lacking := [row for part in parts.values() for row in part if metric not in row.grade.figures]:
+            unscored[metric] = ". ".join(obstacles((row.key, row.grade.needs) for row in lacking))
             # A mean of only the gradable rows could be mistaken for the metric, so each kind gets its own.
             for key, part in parts.items():
-                if key not in scores and not any(row.grade.needs for row in part):
+                if key not in scores and all(metric in row.grade.figures for row in part):
                     add(key, part, metric, 3)
         else:
             add(metric, rows, metric, scheme.decimals.get(metric))
 
     samples, tokens = entries if scheme.duplicates == "counted" else len(rows), sum(r.tokens for r in rows)
     counts = {
-        "gen_len": sum(row.grade.characters for row in rows),
+        "gen_len": sum(row.grade.characters or 0 for row in rows),
         "gen_num": samples,
         "gen_tok_len": tokens,
         "tokens_per_sample": _rounded(tokens / samples, scheme.decimals.get("tokens_per_sample")),
         "num-samples": samples,
     }
-    return Totals(scores | {name: counts[name] for name in scheme.counts}, unscored, intervals)
+    if "gen_len" in scheme.counts and (unsplit := [row for row in rows if row.grade.characters is None]):
+        unscored["gen_len"] = ". ".join(obstacles((row.key, row.grade.needs) for row in unsplit))
+    scores |= {name: counts[name] for name in scheme.counts if name not in unscored}
+    return Totals(scores, unscored, intervals)
 
 
 def obstacles(needs: Iterable[tuple[str, str]]) -> list[str]:

@@ -17,7 +17,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from accuracy import score_log
 from accuracy.graders import ROUGE_METRICS
-from accuracy.grading import sentence_splitter
+from accuracy.sentences import NEED, sentence_splitter
 from qsl import Tokenizer
 from sut.model_files import ModelFiles
 
@@ -42,7 +42,8 @@ def reference_method(log: Path, references: list[str], tokenizer: Tokenizer) -> 
     """Decode, split into sentences, and call rouge_score for each answer, here on every core."""
     entries = json.loads(log.read_text())
     outputs = [np.frombuffer(bytes.fromhex(entry["data"]), np.int32).tolist() for entry in entries]
-    splitter, _ = sentence_splitter()
+    if not (splitter := sentence_splitter()):
+        raise SystemExit(f"This needs {NEED}.")
     references, answers = (
         ["\n".join(splitter.tokenize(text.strip())) for text in texts]
         for texts in (references, tokenizer.batch_decode(outputs, skip_special_tokens=True))

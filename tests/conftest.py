@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -7,6 +8,11 @@ import pytest
 from tests import tiny
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+# A Punkt model that knows one abbreviation. It comes first, so no test depends on what is installed.
+SENTENCE_DATA = str(Path(__file__).with_name("nltk_data"))
+os.environ["NLTK_DATA"] = os.pathsep.join(
+    dict.fromkeys(filter(None, [SENTENCE_DATA, *os.environ.get("NLTK_DATA", "").split(os.pathsep)]))
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,6 +32,12 @@ def node_packages():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NODE_PATH", str(Path(sys.prefix, "node_modules")), prepend=":")
         yield
+
+
+@pytest.fixture
+def no_sentence_data(monkeypatch):
+    """In this process. Those that it starts keep the data."""
+    monkeypatch.setattr("nltk.data.path", [])
 
 
 @pytest.fixture(scope="session")

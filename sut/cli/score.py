@@ -25,6 +25,9 @@ def score(
     revision: flags.Revision = None,
     livecodebench: flags.LiveCodeBench = None,
     answers: Annotated[Path | None, Option(help="Write each answer and its score to this new file.")] = None,
+    trust_log: Annotated[
+        bool, Option("--trust-log", help="Score answers that seem unrelated to the dataset.")
+    ] = False,
     json: flags.Json = False,
 ) -> None:
     """Score an accuracy log from any SUT. What it prints on stdout is an accuracy.txt."""
@@ -46,6 +49,7 @@ def score(
             revision=revision,
             livecodebench=livecodebench,
             answers=answers,
+            trust_log=trust_log,
         )
         for warning in scored.warnings:
             display.notice(warning)

@@ -56,7 +56,9 @@ class RunResult:
     load_seconds: float | None = None
     latency_ms: dict[str, float] = field(default_factory=dict)
     scores: dict[str, int | float] | None = None  # counts stay integers when they are read
-    approximate_scores: list[str] = field(default_factory=list)
+    approximate_scores: list[str] = field(default_factory=list)  # only an older result has any
+    scored_from: dict[str, str] = field(default_factory=dict)  # digests of the accuracy log and the tokenizer
+    reasoning_opened: bool | None = None  # by the prompts
     bounds: dict[str, dict[str, float | None]] = field(default_factory=dict)
     unscored: dict[str, str] = field(default_factory=dict)
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, of the scores

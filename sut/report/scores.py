@@ -14,7 +14,7 @@ _VERDICTS = {True: "PASSED", False: "NOT PASSED", None: "Scored; there are no bo
 def score_rows(
     scores: Mapping[str, float],
     bounds: Mapping[str, Mapping[str, float | None]],
-    approximate: Sequence[str],
+    approximate: Sequence[str],  # only an older result has any
     unscored: Mapping[str, str],
     intervals: Mapping[str, Sequence[float]] | None = None,
     at_token_limit: int | None = None,
@@ -40,7 +40,5 @@ def score_rows(
 def score_summary(score: Score) -> str:
     bounds = {metric: asdict(bound) for metric, bound in score.bounds.items()}
     rows = [("Why", failure) for failure in score.failures]
-    rows += score_rows(
-        score.scores, bounds, score.approximate, score.unscored, score.intervals, score.at_token_limit
-    )
+    rows += score_rows(score.scores, bounds, (), score.unscored, score.intervals, score.at_token_limit)
     return table(_VERDICTS[score.passed], [*rows, ("Tokens read as", score.token_dtype)])

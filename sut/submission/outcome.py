@@ -44,14 +44,6 @@ class Submission:
             }
         )
 
-    def note_approximate(self, approximate_scores: list[str]) -> None:
-        note = (
-            f"{', '.join(approximate_scores)} are approximate, and accuracy.txt says so. Run "
-            "`python -m nltk.downloader punkt_tab` and this command again, which repeats no run."
-        )
-        if approximate_scores and note not in self.notes:
-            self.notes.append(note)
-
 
 class Stopped(Exception):
     """Ends a submission with this status. Its finished runs are kept."""

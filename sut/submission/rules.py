@@ -7,8 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from accuracy import missed_bounds
-from accuracy.graders import Grader, grader_named
-from accuracy.grading import sentence_splitter
+from accuracy.readiness import sentence_obstacle
 from sut.engine.pruning import is_pruned
 from sut.engine.weights.compression import states_pruning
 from sut.harness.logs.detail import DetailLog
@@ -21,7 +20,6 @@ from sut.progress import Watcher
 from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 from sut.submission.definition import Definition
-from sut.submission.runs import backend_of
 
 _TO_OPEN = "or set `division: open`"
 _BY_IDS = "Use a server that gives token ids."
@@ -86,17 +84,23 @@ def faults_of_inputs(definition: Definition, inputs: Inputs) -> Iterator[str]:
         yield f"{line} Mend or remove it."
 
 
-def faults_of_scoring(definition: Definition, inputs: Inputs, watcher: Watcher) -> Iterator[str]:
-    """`inputs` are an accuracy run's."""
-    scorer, options = inputs.benchmark.official_scorer, definition.options(inputs.settings.scenario, True)
-    obstacles = [] if definition.scorer and scorer else inputs.scoring_obstacles(options, watcher)
+def faults_of_scoring(
+    definition: Definition, inputs: Inputs, judged: bool, watcher: Watcher
+) -> Iterator[str]:
+    """`inputs` are an accuracy run's. Unless they are `judged`, a rehearsal's scores need not be complete."""
+    benchmark, options = inputs.benchmark, definition.options(inputs.settings.scenario, True)
+    if (scorer := benchmark.official_scorer) and definition.scorer:
+        return
+    obstacles = inputs.scoring_obstacles(options, watcher)
+    if judged and (obstacle := sentence_obstacle(benchmark.scoring, benchmark.bounds)):
+        obstacles.append(obstacle)
     yield from obstacles
     if obstacles and scorer:
         yield f"Or set `scorer:` to your copy of {scorer.script} from mlcommons/inference."
 
 
 def shortfalls(definition: Definition, inputs: Inputs) -> Iterator[str]:
-    """What makes it a rehearsal: unofficial data, runs shorter or easier than the rules', inexact scores."""
+    """What makes it a rehearsal: unofficial data, or runs shorter or easier than the rules'."""
     if inputs.workload.size_fault:
         yield f"{inputs.workload.size_fault} Use the official file: `sut benchmarks` says where it is."
     if definition.division == "closed" and (fault := inputs.benchmark.shape_fault(inputs.workload.model)):
@@ -105,17 +109,6 @@ def shortfalls(definition: Definition, inputs: Inputs) -> Iterator[str]:
     for name in () if inputs.settings.accuracy else inputs.settings.deviations:
         if name not in free:
             yield f"{name} is not as the benchmark prescribes. Remove the setting that changes it."
-    scored_here = inputs.settings.accuracy and not (definition.scorer and inputs.benchmark.official_scorer)
-    if scored_here and any(grader.by_sentence for grader in _graders(inputs)) and not sentence_splitter()[1]:
-        yield (
-            "ROUGE and gen_len are approximate without NLTK's sentence data. "
-            "Install it: `python -m nltk.downloader punkt_tab`."
-        )
-
-
-def _graders(inputs: Inputs) -> set[Grader]:
-    scoring, dataset = inputs.benchmark.scoring, inputs.workload.dataset
-    return {grader_named(scoring.graders[key]) for key in set(scoring.keys_for(dataset.kinds, len(dataset)))}
 
 
 def faults_of_weights(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:
@@ -166,15 +159,6 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
         yield from _forbidden_techniques(used, benchmark, result.scenario)
 
 
-def faults_of_pair(performance: RunResult, other: RunResult) -> Iterator[str]:
-    """For what shows only in a loaded backend: `auto` may choose another engine, and a server may change."""
-    if changes := backend_of(performance).differences(backend_of(other)):
-        yield (
-            f"The {performance.scenario} runs in {performance.out} and {other.out} differ in {changes[0]}. "
-            "Keep the backend the same, and repeat the command."
-        )
-
-
 def faults_of_system(system: Mapping[str, str], result: RunResult) -> Iterator[str]:
     """transformers decides only while loading over how many GPUs to spread a model."""
     if (used := result.declarations.gpus_used) > int(system["accelerators_per_node"]):
@@ -190,5 +174,5 @@ def faults_of_scores(
     if definition.division == "closed":
         for miss in missed_bounds(scores, benchmark.bounds):
             yield f"In {scenario}, {miss}. Use the reference weights in a more exact dtype, {_TO_OPEN}."
-    elif absent := [metric for metric in benchmark.bounds if metric not in scores]:
+    elif definition.scorer and (absent := [metric for metric in benchmark.bounds if metric not in scores]):
         yield f"In {scenario}, the scorer gave no {absent[0]}. Check that `scorer:` is this benchmark's."

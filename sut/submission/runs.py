@@ -15,8 +15,8 @@ from sut.hardware.loaded_code import own_code_now
 from sut.harness.logs.detail import DetailLog
 from sut.harness.runs import fingerprinting
 from sut.harness.runs.checking import Inputs
-from sut.harness.runs.fingerprinting import backend_of  # noqa: F401
-from sut.harness.runs.running import run
+from sut.harness.runs.running import one_test, run, run_in_session
+from sut.harness.runs.scoring import wrote
 from sut.harness.tuning import tune
 from sut.harness.workloads.benchmark import load_benchmark
 from sut.harness.workloads.workload import find_dataset
@@ -64,8 +64,12 @@ class Runs:
         return self._once("performance", options, at_given_rate if options.target_qps else tuned)
 
     def accuracy(self, options: RunOptions, user_conf: Path) -> RunResult:
-        options = replace(options, user_conf=user_conf, min_duration=None)
-        return self._once("accuracy", options, lambda options: run(options, self._watcher))
+        def answered(options: RunOptions) -> RunResult:
+            # `run` would insist on scoring the bounds, which a `scorer:` may do, and a rehearsal need not.
+            with run_in_session(one_test, options, self._watcher) as result:
+                return result
+
+        return self._once("accuracy", replace(options, user_conf=user_conf, min_duration=None), answered)
 
     def compliance(self, test: str, options: RunOptions, user_conf: Path) -> RunResult:
         options = replace(options, user_conf=user_conf, min_duration=None, target_qps=None)
@@ -74,7 +78,7 @@ class Runs:
     def _once(self, step: str, options: RunOptions, start: Callable[[RunOptions], RunResult]) -> RunResult:
         title, expect = f"{options.scenario} {step}", partial(self._expected, step, options)
         name = f"{self._inputs.benchmark.name}-{options.scenario}-{step}".lower()
-        if result := self.store.find(title, name, expect):
+        if result := self.store.find(title, name, expect, self._has_its_answers):
             return _as_logged(self._as_found(result, options))
         self._watcher.inform(f"== {title}")
         result = start(replace(options, out=self.store.new_folder(name)))
@@ -82,6 +86,11 @@ class Runs:
             return result
         self.store.add(title, result, expect)
         return _as_logged(result)
+
+    def _has_its_answers(self, result: RunResult) -> bool:
+        if not (whole := wrote(result, Path(result.out))):
+            self._watcher.inform(f"The accuracy log in {result.out} is not the one that its run wrote.")
+        return whole
 
     def _expected(self, step: str, options: RunOptions) -> Fingerprint:
         benchmark, model = load_benchmark(options.benchmark), self._inputs.workload.model

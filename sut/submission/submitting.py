@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+from accuracy import sentences
 from accuracy.result import figures_in
 from qsl import InputError
 from qsl.files import user_path
@@ -66,7 +67,7 @@ def submit(
                     ask, curve_checker
                 )
             else:
-                job = _Job(definition, root, folder, outcome, watcher)
+                job = _Job(definition, root, folder, outcome, bool(script), watcher)
                 job.carry_out(ask)
                 if script:
                     job.check(script)
@@ -79,7 +80,13 @@ def submit(
 
 class _Job:
     def __init__(
-        self, definition: Definition, root: Path, folder: Path, outcome: Submission, watcher: Watcher
+        self,
+        definition: Definition,
+        root: Path,
+        folder: Path,
+        outcome: Submission,
+        checks: bool,
+        watcher: Watcher,
     ) -> None:
         self.definition, self.outcome, self.watcher = definition, outcome, watcher
         self.root, self.folder = root, folder
@@ -108,7 +115,10 @@ class _Job:
         faults = [
             fault for each in self.inputs.values() for fault in rules.faults_of_inputs(definition, each)
         ]
-        faults += rules.faults_of_scoring(definition, self.inputs[definition.scenarios[0], True], watcher)
+        judged = checks or definition.division == "closed" or not outcome.rehearsal
+        faults += rules.faults_of_scoring(
+            definition, self.inputs[definition.scenarios[0], True], judged, watcher
+        )
         short = [fault for each in self.inputs.values() for fault in rules.shortfalls(definition, each)]
         self.shortfalls = list(dict.fromkeys(short))
         if short and not outcome.rehearsal:
@@ -246,13 +256,15 @@ class _Job:
             return official.official_accuracy_txt(self.definition, self.benchmark.official_scorer, result)
         inputs = self.inputs[result.scenario, True]
         options, answers = self.definition.options(result.scenario, True), Path(result.out, ANSWERS_FILE)
-        scored = score_workload(Path(result.out), inputs, options, self.watcher)
+        scored = score_workload(result, inputs, options, self.watcher)
         if inputs.benchmark.scoring.runs_programs:  # the run's own scoring may have been interrupted
             with Folder(result.out, self.watcher).writing(ANSWERS_FILE):
                 write_answers(answers, scored, inputs.workload, self.watcher)
-            bounded = [metric for metric in scored.unscored if metric in inputs.benchmark.bounds]
-            stop_at(
-                f"In {result.scenario}, {name} is not scored: {scored.unscored[name]}" for name in bounded
-            )
-        self.outcome.note_approximate(scored.approximate)
+        for metric, why in scored.unscored.items():
+            unscored = f"In {result.scenario}, {metric} is not scored: {why}"
+            if (
+                metric in inputs.benchmark.bounds and sentences.NEED not in why
+            ):  # that was judged at the start
+                raise Stopped("refused", [unscored])
+            self.outcome.notes.append(f"{unscored}.")
         return scored.accuracy_txt()

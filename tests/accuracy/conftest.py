@@ -1,6 +1,5 @@
 import json
 
-import nltk
 import numpy as np
 import pytest
 
@@ -10,24 +9,6 @@ def tokenizer():
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-
-
-@pytest.fixture(autouse=True)
-def nltk_folder(tmp_path, monkeypatch):
-    """NLTK's only data folder, empty, so that results do not depend on what the machine has installed."""
-    folder = tmp_path / "nltk_data"
-    monkeypatch.setattr(nltk.data, "path", [str(folder)])
-    return folder
-
-
-@pytest.fixture
-def sentence_data(nltk_folder):
-    """A Punkt model in NLTK's format that knows one abbreviation."""
-    english = nltk_folder / "tokenizers/punkt_tab/english"
-    english.mkdir(parents=True)
-    (english / "abbrev_types.txt").write_text("dr")
-    for name in ("collocations.tab", "sent_starters.txt", "ortho_context.tab"):
-        (english / name).touch()
 
 
 @pytest.fixture

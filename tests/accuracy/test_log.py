@@ -73,7 +73,7 @@ def test_a_faulty_entry_is_named(write_log, score, second, message):
         ({"token_count": 5}, "entry 1 (qsl_idx 1) claims 5 tokens and holds 2"),
     ],
 )
-def test_misreported_tokens_are_diagnosed(write_log, score, sentence_data, fields, warning):
+def test_misreported_tokens_are_diagnosed(write_log, score, fields, warning):
     good = {"data": "0A0000000B000000", "token_data": "0A000000", "token_count": 2}
     (given,) = score(write_log([good, {**good, **fields}])).warnings
     assert warning in given

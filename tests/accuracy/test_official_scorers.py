@@ -16,10 +16,11 @@ import pytest
 
 import sut
 from accuracy import matching, read_accuracy_txt
+from accuracy.sentences import sentence_splitter
 from sut.harness.workloads.benchmark import load_benchmark
 from tests import official
+from tests.conftest import SENTENCE_DATA
 
-INSTALLED_NLTK_DATA = list(nltk.data.path)
 # What each official script printed for `official.made_up_run`, less NumPy's wrappers and mixtral's mbxp.
 PRINTED = {
     "gptj": "{'rouge1': '30.2376', 'rouge2': '5.9295', 'rougeL': '21.1203', 'rougeLsum': "
@@ -63,9 +64,9 @@ def made_up_run(folder, name, write_log):
 
 
 @pytest.mark.parametrize("name", PRINTED)
-def test_accuracy_txt_is_what_the_official_script_printed(name, model, write_log, tmp_path, sentence_data):
+def test_accuracy_txt_is_what_the_official_script_printed(name, model, write_log, tmp_path):
     dataset, log = made_up_run(tmp_path, name, write_log)
-    score = sut.score(log, dataset=dataset, model=str(model), benchmark=name)
+    score = sut.score(log, dataset=dataset, model=str(model), benchmark=name, trust_log=True)
     assert score.accuracy_txt().splitlines()[-1] == PRINTED[name]
     (tmp_path / "accuracy.txt").write_text(score.accuracy_txt())
     assert read_accuracy_txt(tmp_path / "accuracy.txt") == score.scores
@@ -74,16 +75,14 @@ def test_accuracy_txt_is_what_the_official_script_printed(name, model, write_log
 @pytest.mark.slow
 @pytest.mark.parametrize("sentences", ["tiny", "installed"])
 @pytest.mark.parametrize("name", official.NAMES)
-def test_the_official_script_agrees(name, sentences, model, write_log, tmp_path, request):
+def test_the_official_script_agrees(name, sentences, model, write_log, tmp_path, monkeypatch):
     clone, benchmark = official.clone(), load_benchmark(name)
-    if sentences == "tiny":
-        request.getfixturevalue("sentence_data")
-    else:
-        nltk.data.path[:] = INSTALLED_NLTK_DATA
+    if sentences == "installed":
+        monkeypatch.setattr(nltk.data, "path", [each for each in nltk.data.path if each != SENTENCE_DATA])
+        if not sentence_splitter():
+            pytest.skip("NLTK's punkt_tab is not installed")
     dataset, log = made_up_run(tmp_path, name, write_log)
-    score = sut.score(log, dataset=dataset, model=str(model), benchmark=name)
-    if score.approximate:
-        pytest.skip("NLTK's punkt_tab is not installed")
+    score = sut.score(log, dataset=dataset, model=str(model), benchmark=name, trust_log=True)
     scorer = benchmark.official_scorer
     arguments = scorer.arguments_for(log=log, dataset=dataset, model=str(model), folder=tmp_path)
     command = [

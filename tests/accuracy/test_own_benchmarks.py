@@ -1,18 +1,24 @@
 """Graders for a user's data, and what is reported beside a score."""
 
+import copy
 import json
 import random
 import re
+import shutil
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import sut
-from accuracy import Scheme, matching, score_log
+from accuracy import Scheme, matching, score_log, stated
+from accuracy.log import LOG_NAME, log_text
 from accuracy.readiness import unreadable_references
 from accuracy.stats import score_interval
 from qsl import InputError
 from sut.cli import main
+from sut.harness.workloads.benchmark import load_benchmark
 from tests import tiny
 from tests.conftest import SHARED_DATA
 
@@ -28,7 +34,9 @@ def benchmark(tmp_path, tiny_llama, monkeypatch):
         definition = {"name": "mine", "model": str(tiny_llama), "dataset": {"path": "rows.jsonl"}}
         definition |= {"scoring": {"graders": {"*": grader}}, "generation": {"max_new_tokens": 4}}
         (path := tmp_path / "mine.yaml").write_text(json.dumps(definition))
-        return sut.RunOptions(str(path), accuracy=True, device="tests.backends:Replay", out=tmp_path / "out")
+        return sut.RunOptions(
+            benchmark=str(path), accuracy=True, device="tests.backends:Replay", out=tmp_path / "out"
+        )
 
     return write
 
@@ -49,6 +57,127 @@ def benchmark(tmp_path, tiny_llama, monkeypatch):
 )
 def test_a_grader(grader, reference, answer, score):
     assert grader(reference, answer) == score
+
+
+@pytest.mark.parametrize(
+    ("answer", "letter"),
+    [
+        ("The answer is B.", "B"),
+        ("Answer: **C**", "C"),
+        ("**Answer:** D", "D"),
+        ("The correct answer is (A).", "A"),
+        ("The answer to this question is option C, since A is wrong.", "C"),
+        ("The answer is A because B fails.", "A"),
+        ("Answer: A. No, wait. Final answer:\n$\\boxed{\\text{D}}$", "D"),
+        ("answer: b", "B"),
+        ("Answer: B is right, as is clear.", "B"),
+        ("I'm sure that the answer is a hard one. So \\boxed{C}", "C"),
+        ("Answer: C. I hope that this answer is a help.", "C"),
+        ("B", "B"),
+        (" (D) Paris", "D"),
+        ("The answer is Canada.", None),
+        ("The answer is a guess, I think.", None),
+        ("", None),
+    ],
+)
+def test_the_chosen_letter_is_read(answer, letter):
+    for grade in (stated.choice_of_4, stated.choice_of_10, stated.harmony_choice_of_4):
+        assert [each for each in "ABCDI" if grade(each, answer)] == [letter] * bool(letter)
+
+
+def test_only_an_official_benchmark_keeps_its_scorers_oddities(write_log, tokenizer):
+    rows = {
+        "choice_of_4": ("B", "The answer is B."),
+        "aime": ("42", "Answer: 42."),
+        "short_answer": ("x", ""),
+    }
+    references, answers = zip(*rows.values(), strict=True)
+
+    def scores(**keys):
+        scheme = Scheme({name: name for name in rows}, **keys)
+        scored = score_log(write_log(answers), list(references), tokenizer, scheme=scheme, kinds=list(rows))
+        return [answer.score for answer in scored.answers]
+
+    assert (scores(), scores(as_official=True)) == ([100, 100, 0], [0, 0, 100])
+    assert [load_benchmark(name).scoring.as_official for name in ("deepseek-r1", "demo")] == [True, False]
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize(
+    ("opens", "closes"),
+    [
+        ("<think>", "</think>"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_reasoning_is_not_graded(opens, closes, special, write_log, tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.add_tokens(re.findall(r"<.*?>|\[.*?]", opens + closes), special_tokens=special)
+
+    def scored(*answers, as_official=False, **known):
+        log = write_log([tokenizer.encode(answer) for answer in answers])
+        scheme = Scheme({"*": "contains"}, as_official=as_official)
+        return [
+            each.score
+            for each in score_log(log, ["7"] * len(answers), tokenizer, scheme=scheme, **known).answers
+        ]
+
+    end = tokenizer.eos_token
+    whole = [f"{opens}8{closes}7{end}", f"{opens}7{closes}8{end}", f"{opens}7, or", "7, or"]
+    assert scored(*whole) == [100, 0, 0, 100]
+    assert scored(*whole, as_official=True) == [100] * 4
+    assert scored(f"8{closes}7{end}", f"7{closes}8{end}", "7, or") == [100, 0, 0]
+    assert scored("7, or", f"7{end}", reasoning_opened=True) == [0, 100]
+    log = write_log([tokenizer.encode(whole[0])])
+    assert score_log(log, ["7"], tokenizer, scheme=Scheme({"*": "exact"})).scores["exact_match"] == 100
+
+
+def rename_token(model, word, name):
+    path = model / "tokenizer.json"
+    path.write_text(path.read_text().replace(f'"{word}"', f'"{name}"'))
+
+
+def test_a_run_knows_that_its_prompts_open_the_reasoning(benchmark, tiny_llama, tmp_path):
+    rename_token(model := shutil.copytree(tiny_llama, tmp_path / "model"), "w30", "<think>")
+    result = sut.run(replace(benchmark("contains", [([20, 21, 22, 23, 30], "w21")]), model=str(model)))
+    (answer,) = sut.score(result.out).answers
+    assert (result.scores["exact_match"], answer.why) == (0, "its reasoning never ended")
+
+
+def test_a_log_is_scored_only_with_its_runs_data_and_tokenizer(benchmark, tiny_llama, tmp_path):
+    out = Path(sut.run(benchmark("contains", [([20], "w20"), ([21], "w21")])).out)
+    model, rows = shutil.copytree(tiny_llama, tmp_path / "model"), tmp_path / "rows.jsonl"
+    moved = shutil.copy(rows, tmp_path / "moved.jsonl")
+    rows.write_text("\n".join(reversed(rows.read_text().splitlines())))
+    with pytest.raises(InputError, match="of another dataset"):
+        sut.score(out)
+    assert sut.score(out, dataset=moved, model=str(model)).scores["exact_match"] == 100
+    rename_token(model, "w20", "other")
+    with pytest.raises(InputError, match="of another tokenizer"):
+        sut.score(out, dataset=moved, model=str(model))
+    (out / LOG_NAME).write_text(log_text({0: bytes([22, 0, 0, 0])}))
+    with pytest.raises(InputError, match="is of the run that wrote it"):
+        sut.score(out)
+
+
+def test_a_run_whose_bounds_need_the_sentence_data_is_refused(
+    tiny_llama, tiny_dataset, tmp_path, no_sentence_data
+):
+    options = sut.RunOptions(
+        benchmark="llama3.1-8b",
+        model=str(tiny_llama),
+        dataset=tiny_dataset,
+        accuracy=True,
+        device="tests.backends:Replay",
+        out=tmp_path / "out",
+    )
+    for command in (sut.run, sut.check):
+        with pytest.raises(InputError, match=r"rougeLsum and gen_len .* -m nltk\.downloader punkt_tab"):
+            command(options)
+    assert not options.out.exists()
+    assert sut.check(replace(options, samples=4)).obstacles == []
+    assert sut.check(replace(options, benchmark="llama2-70b", max_new_tokens=8)).obstacles == []
 
 
 def test_numbers_are_found_as_by_the_official_pattern():
@@ -98,7 +227,16 @@ def test_a_run_with_ones_own_grader(benchmark, tmp_path, capsys):
     assert "95% interval 30.06 to 95.44" in (tmp_path / "out/report.html").read_text()
 
     with pytest.raises(SystemExit, match="0"):
-        main(["score", result.out, "--answers", str(tmp_path / "again.jsonl")])
+        main(
+            [
+                "score",
+                result.out,
+                "--benchmark",
+                str(tmp_path / "mine.yaml"),
+                "--answers",
+                str(tmp_path / "again.jsonl"),
+            ]
+        )
     shown = " ".join(capsys.readouterr().err.split())
     assert "starts 75.0 (95% interval 30.06 to 95.44)" in shown
     assert "1 answer hit the token limit" in shown

@@ -10,8 +10,9 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from accuracy import Scheme
 from accuracy.graders import GRADERS, ROUGE_METRICS
-from accuracy.grading import GradingTask, grade_all, sentence_splitter
+from accuracy.grading import GradingTask, grade_all
 from accuracy.rouge import rouge
+from accuracy.sentences import sentence_splitter
 from accuracy.totals import Row, totals
 from qsl.cpus import affinity, within_quota
 
@@ -50,7 +51,7 @@ def test_every_figure_equals_rouge_scores_exactly():
 
 def test_means_over_several_chunks_follow_the_reference_method():
     pairs = random_pairs(300)
-    splitter, _ = sentence_splitter()
+    splitter = sentence_splitter()
     split = [["\n".join(splitter.tokenize(text.strip())) for text in pair] for pair in pairs]
     scores = [ORACLE.score(*pair) for pair in split]
     expected = {
@@ -72,7 +73,8 @@ from accuracy import grading as module
 print("started")
 pairs = [(f"Dr. Who counts {n}. Then stops.", f"Who counts {n % 7}? Dr. No.") for n in range(600)]
 tasks = [module.GradingTask("rouge", *pair, row) for row, pair in enumerate(pairs)]
-splitter, _ = module.sentence_splitter()
+from accuracy.sentences import sentence_splitter
+splitter = sentence_splitter()
 serial = module.grade_all(tasks, splitter, lambda _: None)
 before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_utime
 module._CHARACTERS_PER_WORKER = 1

@@ -47,8 +47,8 @@ def test_a_model_may_have_more_tokens_than_its_tokenizer(write_log, tokenizer):
 
 @pytest.mark.parametrize("grader", [name for name, grader in GRADERS.items() if grader.grade])
 def test_an_answer_that_runs_off_into_blanks_is_scored(grader):
-    graded = GRADERS[grader].grade("Z", "The answer" + " \n" * 100_000 + "unknown")
-    assert graded in (0, (0, 0, 0, 0))
+    for grade in filter(None, (GRADERS[grader].grade, GRADERS[grader].official)):
+        assert grade("Z", "The answer" + " \n" * 100_000 + "unknown") in (0, (0, 0, 0, 0))
 
 
 def test_every_metric_is_printed_with_its_bounds_and_verdict():

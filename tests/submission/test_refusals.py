@@ -5,7 +5,6 @@ import platform
 import re
 import shutil
 
-import nltk
 import pytest
 import safetensors.torch
 import yaml
@@ -69,15 +68,13 @@ def test_unofficial_data_and_short_runs_need_a_rehearsal(refusal):
     assert all(part in message for part in ("24 rows", "min_duration_ms is not", "--rehearsal"))
 
 
-def test_approximate_rouge_needs_a_rehearsal(refusal, tmp_path, monkeypatch):
-    monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
+def test_scores_that_will_be_judged_need_the_sentence_data(refusal, tmp_path, request):
+    assert "punkt_tab" not in refusal(rehearsal=False)
+    request.getfixturevalue("no_sentence_data")
     assert "nltk.downloader punkt_tab" in refusal(rehearsal=False)
+    assert "nltk.downloader punkt_tab" in refusal(rehearsal=True, division="closed", scenarios=None)
     (tmp_path / "scorer.py").touch()
     assert "punkt_tab" not in refusal(rehearsal=False, scorer="scorer.py")
-    (english := tmp_path / "tokenizers/punkt_tab/english").mkdir(parents=True)
-    for name in ("abbrev_types.txt", "collocations.tab", "sent_starters.txt", "ortho_context.tab"):
-        (english / name).touch()
-    assert "punkt_tab" not in refusal(rehearsal=False)
 
 
 EAGLE = "nvidia/gpt-oss-120b-Eagle3-long-context"

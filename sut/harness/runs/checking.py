@@ -13,7 +13,7 @@ from sut.hardware import SUT, Setup, choose_sut
 from sut.hardware.replicas.clusters import check_cluster
 from sut.hardware.replicas.machine import Machine
 from sut.hardware.replicas.placement import ResourceRequest, place_replicas
-from sut.harness.runs.scorability import check_references, scoring_obstacles
+from sut.harness.runs.scorability import check_references, require_sentence_data, scoring_obstacles
 from sut.harness.settings.effective import Settings
 from sut.harness.settings.schedule import Schedule
 from sut.harness.workloads.benchmark import Benchmark, load_benchmark
@@ -160,6 +160,7 @@ def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> 
     options, watcher = options or RunOptions(), watcher or Watcher()
     Claim.of(options).check()
     watcher.progress("Reading the model's settings and the dataset")
+    require_sentence_data(options)
     device, sut_class = choose_sut(options)
     resources = ResourceRequest.of(options, device, sut_class)
     if resources:

@@ -26,7 +26,12 @@ Work = Callable[["Session"], None]
 def run(options: RunOptions | None = None, watcher: Watcher | None = None) -> RunResult:
     """One LoadGen test. A failed backend gives the status "failed". Bad input raises InputError."""
     watcher = watcher or Watcher()
-    with run_in_session(one_test, options or RunOptions(), watcher) as result:
+    options = options or RunOptions()
+    if options.accuracy:
+        from sut.harness.runs.scorability import require_sentence_data  # here, since it is slow to import
+
+        require_sentence_data(options)
+    with run_in_session(one_test, options, watcher) as result:
         add_report(result, watcher)
         return result
 

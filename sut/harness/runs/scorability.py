@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 from accuracy.graders import OWN
-from accuracy.readiness import program_obstacles, unreadable_references
+from accuracy.readiness import program_obstacles, sentence_obstacle, unreadable_references
 from qsl import Dataset, InputError
 from qsl.files import user_path
 from qsl.loading import load_row_ids
-from sut.harness.workloads.benchmark import Benchmark
+from sut.harness.workloads.benchmark import Benchmark, load_benchmark
 from sut.options import RunOptions
 from sut.progress import Watcher
 
@@ -29,6 +29,14 @@ def check_references(
     if fault and not official:
         raise InputError(f"{fault} Mend them, or choose another column or grader.")
     return fault and f"{fault} They are scored as the official script scores them."
+
+
+def require_sentence_data(options: RunOptions) -> None:
+    """Refuses a run whose bounds could not be judged. A trial has none."""
+    if options.accuracy and not options.samples:
+        benchmark = load_benchmark(options.benchmark)
+        if obstacle := sentence_obstacle(benchmark.scoring, benchmark.bounds):
+            raise InputError(f"The bounds of {benchmark.name} cannot be judged: {obstacle}")
 
 
 def row_ids(benchmark: Benchmark, dataset: Path, trust_pickle: bool) -> list[str] | None:

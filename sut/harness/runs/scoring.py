@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import shlex
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
 import platformdirs
@@ -13,9 +13,12 @@ import platformdirs
 from accuracy import Score, score_log
 from accuracy.graders import OWN
 from accuracy.log import LOG_NAME
+from accuracy.reasoning import opens_reasoning
 from qsl import InputError, load_answer_key
 from qsl.files import sha256_of, user_path
+from sut.hardware.loaded_code import digest_of
 from sut.harness.runs.checking import Inputs
+from sut.harness.runs.fingerprinting import text_digest
 from sut.harness.runs.scorability import check_references, row_ids
 from sut.harness.workloads.benchmark import Benchmark, load_benchmark
 from sut.harness.workloads.workload import Workload, find_dataset, find_model
@@ -27,6 +30,7 @@ from sut.records.samples import AnswerRecord
 from sut.records.storage import json_line
 
 PROMPT_CHARACTERS = 500  # of a prompt's end, in answers.jsonl
+PROMPT_END_TOKENS = 32  # hold any mark that opens reasoning
 
 
 def score(
@@ -43,6 +47,7 @@ def score(
     revision: str | None = None,
     livecodebench: Path | str | None = None,
     answers: Path | str | None = None,
+    trust_log: bool = False,
 ) -> Score:
     """`log` is mlperf_log_accuracy.json or its folder. `samples` says that it covers only the first rows.
 
@@ -55,9 +60,12 @@ def score(
     if answers and (answers.exists() or not answers.parent.is_dir()):
         raise InputError(f"--answers must name a new file in a folder that exists, and {answers} is none.")
     watcher.progress("Reading the log and the dataset")
-    own_run, limit = None, None
-    with contextlib.suppress(InputError):  # another SUT's log has no result.json of ours beside it
-        own_run = RunResult.load(log if log.is_dir() else log.parent)
+    own_run, limit = _run_of(log), None
+    if not (own_run or dataset or benchmark):
+        raise InputError(
+            f"No result.json beside {log} is of the run that wrote it, so nothing tells its dataset and "
+            "tokenizer. Give --benchmark, or --dataset and --model."
+        )
     if own_run:
         benchmark = benchmark or benchmark_of(own_run, dataset)
         revision = revision or (own_run.revision if model in (None, own_run.model) else None)
@@ -71,6 +79,8 @@ def score(
         )
     files = find_model(definition, model, trust_remote_code, revision)
     path = find_dataset(definition, user_path(dataset) if dataset else None, files)
+    if own_run:
+        _require_inputs_of(own_run, path, sha256_of(path), files)
     references, kinds = load_answer_key(path, definition.dataset.columns, trust_pickle=trust_pickle)
     if unreadable := check_references(
         definition, benchmark or "demo", references, kinds, definition.official
@@ -91,23 +101,52 @@ def score(
         expected_samples=samples,
         bounds=definition.bounds,
         remedy=_remedy(definition, log, path, files),
-        progress=partial(watcher.progress, "Scoring"),
+        progress=functools.partial(watcher.progress, "Scoring"),
         ids=row_ids(definition, path, trust_pickle),
         livecodebench=Path(livecodebench) if livecodebench else None,
         journal=_journal(definition, log),
         max_new_tokens=limit or (definition.generation.max_new_tokens if benchmark else None),
-        eos=eos or {getattr(files.tokenizer, "eos_token_id", -1)},
+        eos=eos,
+        reasoning_opened=own_run.reasoning_opened if own_run else None,
+        proven=trust_log or bool(own_run),
     )
     if answers:
         write_answers(answers, scored, None, watcher)
     if size_fault := definition.size_fault(len(references), accuracy=True):
         scored = replace(scored, warnings=[size_fault, *scored.warnings])
-    if own_run and own_run.dataset.get("sha256") not in (None, sha256_of(path)):
-        warning = (
-            f"The log comes from another dataset: its run read {own_run.dataset['path']}, with other content."
-        )
-        return replace(scored, warnings=[warning, *scored.warnings], passed=scored.passed and False)
     return scored
+
+
+def wrote(run: RunResult, log: Path) -> bool:
+    """Whether the log, or the one in that folder, is still the run's."""
+    recorded = run.scored_from.get("log")
+    return not recorded or recorded == digest_of(_log_file(log))
+
+
+def _run_of(log: Path) -> RunResult | None:
+    with contextlib.suppress(InputError):  # another SUT's log has no result.json of ours beside it
+        if wrote(run := RunResult.load(log if log.is_dir() else log.parent), log):
+            return run
+    return None
+
+
+def _require_inputs_of(run: RunResult, dataset: Path, sha256: str, model: ModelFiles) -> None:
+    if run.dataset.get("sha256") not in (None, sha256):
+        raise InputError(
+            f"The log is of another dataset: {dataset} does not hold what its run read from "
+            f"{run.dataset.get('path')}. Give --dataset with that content, or repeat the run."
+        )
+    if run.scored_from.get("tokenizer") not in (None, _vocabulary_digest(model)):
+        raise InputError(
+            f"The log is of another tokenizer: {model.name} does not have the vocabulary that its run had "
+            f"from {run.model}. Give --model with that one, or repeat the run."
+        )
+
+
+@functools.lru_cache(1)
+def _vocabulary_digest(model: ModelFiles) -> str:
+    vocabulary = model.tokenizer.get_vocab()
+    return text_digest("\0".join(sorted(vocabulary, key=vocabulary.get)))
 
 
 def benchmark_of(run: RunResult, dataset: Path | str | None = None) -> str:
@@ -124,10 +163,19 @@ def benchmark_of(run: RunResult, dataset: Path | str | None = None) -> str:
     return name
 
 
-def score_workload(folder: Path, inputs: Inputs, options: RunOptions, watcher: Watcher) -> Score:
+def record_answers(result: RunResult, workload: Workload) -> None:
+    """What any later scoring of the run's log must know, and be held to."""
+    log = _log_file(Path(result.out))
+    result.scored_from = {"log": digest_of(log), "tokenizer": _vocabulary_digest(workload.model)}
+    end = workload.dataset.prompt(0)[-PROMPT_END_TOKENS:].tolist()  # one template makes every prompt
+    result.reasoning_opened = opens_reasoning(workload.model.tokenizer.decode(end))
+
+
+def score_workload(result: RunResult, inputs: Inputs, options: RunOptions, watcher: Watcher) -> Score:
     """Scores the log of one of our own runs. A trial has no bounds."""
     benchmark, workload = inputs.benchmark, inputs.workload
-    dataset, model = workload.dataset, workload.model
+    folder, dataset, model = Path(result.out), workload.dataset, workload.model
+    _require_inputs_of(result, dataset.path, dataset.sha256, model)
     return score_log(
         folder,
         dataset.require_references(),
@@ -139,22 +187,24 @@ def score_workload(folder: Path, inputs: Inputs, options: RunOptions, watcher: W
         expected_samples=inputs.schedule.samples,
         bounds=None if options.samples else benchmark.bounds,
         remedy=_remedy(benchmark, folder, dataset.path, model),
-        progress=partial(watcher.progress, "Scoring"),
+        progress=functools.partial(watcher.progress, "Scoring"),
         ids=row_ids(benchmark, dataset.path, options.trust_pickle),
         livecodebench=options.livecodebench,
         journal=_journal(benchmark, folder),
         max_new_tokens=workload.rules.max_new_tokens,
         eos=workload.rules.eos,
+        reasoning_opened=result.reasoning_opened,
+        proven=True,
     )
 
 
 def score_run(result: RunResult, inputs: Inputs, options: RunOptions, watcher: Watcher) -> list[str]:
     """Writes accuracy.txt and answers.jsonl, and returns why it did not pass."""
     folder = Path(result.out)
-    scored = score_workload(folder, inputs, options, watcher)
+    scored = score_workload(result, inputs, options, watcher)
     (folder / SCORES_FILE).write_text(scored.accuracy_txt(), encoding="utf-8")
     write_answers(folder / ANSWERS_FILE, scored, inputs.workload, watcher)
-    result.scores, result.approximate_scores = scored.scores, scored.approximate
+    result.scores = scored.scores
     result.bounds = {metric: asdict(bound) for metric, bound in scored.bounds.items()}
     result.unscored, result.intervals = scored.unscored, scored.intervals
     result.at_token_limit = scored.at_token_limit

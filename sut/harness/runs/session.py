@@ -23,7 +23,7 @@ from sut.harness.runs import fingerprinting, sizing
 from sut.harness.runs.checking import Inputs, probe_hardware
 from sut.harness.runs.dispatch import Dispatcher
 from sut.harness.runs.division import judge_division
-from sut.harness.runs.scoring import score_run
+from sut.harness.runs.scoring import record_answers, score_run
 from sut.harness.supervision.counters import Counter
 from sut.harness.supervision.messages import Fail, Phase, Reporter
 from sut.harness.workloads import traffic
@@ -216,6 +216,7 @@ class Session:
         result, options, settings = self.result, self.options, self.settings
         trial, reasons = bool(options.samples), error_reasons(log)
         if settings.accuracy:
+            record_answers(result, self.workload)
             if self.inputs.benchmark.scoring.runs_programs:
                 self._keep_unscored(reasons)
             reasons += score_run(result, self.inputs, options, self.reporter)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -126,6 +127,8 @@ class Benchmark(Section):
     def _complete(self) -> Benchmark:
         self.checker_name = self.checker_name or self.name
         self.accuracy_samples = self.accuracy_samples or self.samples
+        if self.official:
+            self.scoring = replace(self.scoring, as_official=True)
         metrics = self.scoring.metrics
         if unknown := set(self.bounds).union(*self.variants.values()) - set(metrics):
             raise ValueError(f"{', '.join(sorted(unknown))} is not among the metrics {', '.join(metrics)}")

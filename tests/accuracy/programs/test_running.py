@@ -112,12 +112,11 @@ def test_all_that_is_missing_is_named_beforehand(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     ids, kinds = ["python_f", "php_f", "ruby_f", "go_f", "", ""], ["mbxp"] * 4 + ["lcb"] * 2
     tests = write_problems(tmp_path)
-    (php, ruby, go), (warning,) = program_obstacles(SCHEME, [*"tttt", "3001", "x"], kinds, ids, tests, True)
+    (php, ruby, go, lcb), _ = program_obstacles(SCHEME, [*"tttt", "3001", "x"], kinds, ids, tests, True)
     assert php == "mbxp rows need php. To install it: `sudo apt install php-cli`"
     assert "a right program fails" in ruby
     assert "The languages are" in go
-    assert "lack 1 problem of 2, such as 'x'" in warning
-    assert "hold none" in program_obstacles(SCHEME, ["x"], ["lcb"], None, tests, True)[0][0]
+    assert "lack 1 problem of 2, such as 'x'" in lcb
 
 
 @pytest.mark.slow
