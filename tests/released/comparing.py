@@ -3,11 +3,28 @@ from pathlib import Path
 
 import yaml
 
+from sut.harness.workloads.benchmark import Benchmark
+from sut.submission.definition import Definition
+from sut.submission.endpoints.definition import CurveDefinition
+from sut.yaml_files import read_yaml
+
 INTERFACE = yaml.safe_load(Path(__file__).with_name("interface.yaml").read_bytes())
 
 
 def read_json(path):
     return json.loads(Path(path).read_bytes())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def validated(path):
+    """A benchmark's or a submission's file, without looking for the files that it names."""
+    keys = yaml.safe_load(path.read_bytes())
+    if "submitter" not in keys:
+        return read_yaml(path, Benchmark, "benchmark")
+    return read_yaml(path, CurveDefinition if keys.get("suite") == "endpoints" else Definition, "submission")
 
 
 def without_additions(current, released):

@@ -1,4 +1,4 @@
-# The commands, flags and YAML keys of d2612e9, written by that commit. See README.md.
+# The commands, flags and YAML keys of d2612e9, and the names that its manual shows. See README.md.
 commands:
   run:
     arguments: []
@@ -160,7 +160,8 @@ yaml_keys:
     token_latencies, latency.*.ttft_ms, latency.*.tpot_ms, scoring.graders, scoring.counts, scoring.decimals, scoring.repeats,
     scoring.duplicates, scoring.special_tokens, scoring.form, official_scorer.script, official_scorer.arguments,
     bounds.*.minimum, bounds.*.maximum, variants.*.*.minimum, variants.*.*.maximum, rounds, system_type, closed_scenarios,
-    closed_speculation, compliance, compliance_settings, user_conf]
+    closed_speculation, compliance, compliance_settings, user_conf, retired, revision, model_shape, dataset.file_names,
+    accuracy_mode.dataset.file_names, ingress_tokens]
   submission: [submitter, division, round, benchmark, scenarios, hardware.device, hardware.engine, hardware.dtype,
     hardware.kv_dtype, hardware.kv_memory, hardware.batch_size, hardware.threads, hardware.timeout, hardware.load_timeout,
     hardware.endpoint, hardware.api_model_name, hardware.replicas, hardware.ray_address, hardware.tensor_parallel,
@@ -174,4 +175,15 @@ yaml_keys:
     system.accelerator_interconnect, system.cooling, system.framework, system.operating_system, system.other_software_stack,
     system.system_type_detail, system.host_processor_frequency, system.host_processor_caches, system.host_processor_interconnect,
     system.accelerator_frequency, system.accelerator_interconnect_topology, system.accelerator_on-chip_memories,
-    system.hw_notes, system.sw_notes]
+    system.hw_notes, system.sw_notes, suite, revision, livecodebench, hardware.draft, hardware.block_size, hardware.sut_option,
+    hardware.launch, hardware.engine_args, hardware.protocol, hardware.stream_interval, techniques.weight_dtype,
+    per_scenario.*.hardware, per_scenario.*.techniques, bandwidth.nics, bandwidth.data_path, bandwidth.evidence]
+  endpoints: [client, seeds.id, seeds.scheduler_rng_seed, seeds.sample_index_rng_seed, seeds.model_seed, target_cohort,
+    min_concurrency, max_concurrency, concurrencies, min_passes, client_settings, client_timeout, serving.max_model_len,
+    serving.max_new_tokens, serving.tpot, point, power.watts, power.source, power.source_type, system_power]
+names:
+  sut: [run, check, tune, sweep, bench, generate, serve, score, explain, compare, write_report, submit, run_compliance,
+    verify_compliance, RunOptions, GenerateOptions, BenchOptions, SweepOptions, ServeOptions, RunResult, Tuning,
+    Check, Explanation, Comparison, InputError, Watcher, SUT, Inbox, Request, StopRules]
+  qsl: [Columns, load_dataset, load_references, InputError]
+  accuracy: [Bound, score_log, read_accuracy_txt, missed_bounds]

@@ -1,11 +1,17 @@
-"""Every command and flag that was released."""
+"""Every name, command and flag that was released."""
 
+import importlib
 import json
 
 import pytest
 
 from tests.released import interface
 from tests.released.comparing import INTERFACE
+
+
+@pytest.mark.parametrize(("package", "names"), INTERFACE["names"].items())
+def test_a_package_exports_what_the_manual_showed(package, names):
+    assert set(names) <= set(importlib.import_module(package).__all__)
 
 
 @pytest.mark.parametrize("name", INTERFACE["commands"])

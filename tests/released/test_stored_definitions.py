@@ -1,4 +1,4 @@
-"""The benchmark and submission files of 82d8c5a, and a submission that it left half finished."""
+"""The benchmark and submission files of earlier releases, and a submission left half finished."""
 
 import dataclasses
 import filecmp
@@ -10,10 +10,15 @@ import pytest
 import yaml
 
 import sut
-from tests.released.comparing import INTERFACE, assert_holds, read_json
+from tests.released.comparing import INTERFACE, assert_holds, read_json, validated
 
 BENCHMARKS = ["benchmark.yaml", "beams.yaml", "accuracy-mode.yaml", "least-benchmark.yaml"]
 SUBMISSIONS = ["submission.yaml", "half-finished/submission.yaml"]
+FILES = {
+    "benchmark": [*BENCHMARKS, "d2612e9/benchmark.yaml"],
+    "submission": [*SUBMISSIONS, "d2612e9/submitted/submission.yaml", "d2612e9/served.yaml"],
+    "endpoints": ["d2612e9/curve/submission.yaml", "d2612e9/curve/listed.yaml"],
+}
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -29,13 +34,15 @@ def dotted_keys(section):
             yield from (f"{key}.{inner}" for inner in dotted_keys(value))
 
 
-@pytest.mark.parametrize(("kind", "files"), [("benchmark", BENCHMARKS), ("submission", SUBMISSIONS)])
-def test_the_files_below_set_every_released_key(kind, files):
-    present = [key for file in files for key in dotted_keys(read_yaml(file))]
+@pytest.mark.parametrize("kind", FILES)
+def test_the_stored_files_set_every_released_key_and_are_still_valid(kind):
+    present = [key for file in FILES[kind] for key in dotted_keys(read_yaml(file))]
     assert [key for key in INTERFACE["yaml_keys"][kind] if not fnmatch.filter(present, key)] == []
+    for file in FILES[kind]:
+        validated(Path(file))
 
 
-@pytest.mark.parametrize("file", BENCHMARKS)
+@pytest.mark.parametrize("file", FILES["benchmark"])
 def test_a_benchmark_has_the_same_values_and_defaults(command, file):
     code, printed, complaint = command("benchmarks", file, "--json")
     assert code == 0, complaint

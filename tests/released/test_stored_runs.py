@@ -1,8 +1,6 @@
 """The result folders and the prepared dataset that 82d8c5a wrote."""
 
-import html
 import json
-import re
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,7 +12,7 @@ import qsl
 import sut
 from sut.report.bench import bench_summary
 from sut.report.summaries import tune_summary
-from tests.released.comparing import assert_holds, read_json
+from tests.released.comparing import assert_holds, read_json, read_lines
 
 FOLDERS = ["performance", "accuracy", "tune", "generate", "bench/block-size-1", "bench/block-size-4"]
 SCORES = {
@@ -28,22 +26,6 @@ SCORES = {
 }
 
 pytestmark = pytest.mark.usefixtures("stored")
-
-
-def read_lines(path):
-    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
-
-
-@pytest.fixture
-def report(command):
-    """The text of the page that `sut report` writes."""
-
-    def write(*folders):
-        assert command("report", *folders, "--out", "page.html")[0] == 0
-        page = Path("page.html").read_text(encoding="utf-8")
-        return " ".join(html.unescape(re.sub(r"<style.*?</style>|<[^>]*>", " ", page, flags=re.S)).split())
-
-    return write
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
