@@ -42,7 +42,7 @@ _PAIR = re.compile(
     r"""(?<![\w.-])(?=(?P<name>[\w.-]{2,80})(?:\\*["'])?(?P<sign>[ ]?[=:][ ]?|[ ]+)"""
     r"""(?:\\*(?P<quote>["'])(?P<quoted>.{0,4096}?)\\*(?P=quote)|(?P<bare>[^\s"']{1,4096})))"""
 )
-_QUOTED_PAIR = re.compile(r"""(["'])([\w-]+)=([^"'\n]* [^"'\n]*)\1""")  # a shell's 'NAME=two words'
+_QUOTED_PAIR = re.compile(r"""(["'])([\w-]+)=([^"'\n ]* [^"'\n]*)\1""")  # a shell's 'NAME=two words'
 _URL_USER = re.compile(r"""://([^\s/:@"']*)(?::([^\s/"]*))?@""")
 _HEADER = re.compile(r"\b(Bearer|Basic) ([\w.~+/=-]{8,})")
 _ISSUED = re.compile(

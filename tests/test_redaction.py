@@ -106,6 +106,11 @@ def test_any_key_leaves_valid_json_and_the_same_figures(monkeypatch, tmp_path):
         assert json.loads(path.read_text()) == record | {"notes": ["<REDACTED>"], "backend": {"REDACTED": 1}}
 
 
+def test_a_password_of_several_words_is_hidden_whole():
+    remember("docker run -e 'DB_PASSWORD=two made-up words' image")
+    assert redact("It is two made-up words.") == "It is REDACTED."
+
+
 def test_an_answer_about_passwords_is_kept():
     answer = {"answer": "password = 'letmein1'\nurl = 'ftp://me:letmein1@host'"}
     assert json.loads(json_line(answer)) == answer

@@ -27,7 +27,7 @@ def main() -> None:
     limit_output(channel, lambda: stream, most_output)
     try:
         # The proof is echoed only if nothing raises. Meanwhile no variable holds it for the program to find.
-        os.write(channel.descriptor, (channel.lines.readline(), exec(source, {}))[0])
+        os.write(channel.descriptor, (channel.lines.readline(), exec(source, {}))[0])  # type: ignore[func-returns-value]
     except BaseException as error:
         trace, line = error.__traceback__, ""
         while trace:  # a failed assert says nothing of itself
