@@ -220,6 +220,11 @@ class Speculates(Replay):
         return {"speculation": "ngram"}
 
 
+class ReusesKv(Echo):
+    def describe(self):
+        return {"kv_reuse": True}
+
+
 class CannotClose(Echo):
     def close(self):
         raise OSError("the driver is busy")

@@ -201,3 +201,11 @@ def test_an_earlier_result_is_replaced_only_on_request_and_by_a_run_that_starts(
     assert run("Echo", samples=3, overwrite=True).samples == 3
     assert Path(first.out, "mlperf_log_notes.md").read_text() == "mine"
     assert not Path(first.out, "accuracy.txt").exists()
+
+
+def test_reuse_of_kv_fails_unless_it_was_asked_for(run):
+    result = run("ReusesKv", samples=2)
+    assert (result.status, result.tokens_per_second) == ("failed", None)
+    assert "--prefix-cache" in result.reasons[0]
+    result = run("Echo", samples=2, prefix_cache=True, overwrite=True)
+    assert (result.status, result.declarations.kv_reuse) == ("trial", True)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from qsl import InputError
 from sut.hardware.base import SUT, Setup
 from sut.hardware.endpoint.answer import AnswerBuilder
 from sut.hardware.endpoint.protocols import Facts
 from sut.hardware.endpoint.server import Server
 
 QUANTISED = ("int8", "int4", "fp8")
+BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "fp8": 8, "int4": 4}
 
 
 def notes_on(server: Server, answer: AnswerBuilder | None) -> Iterator[tuple[str, str]]:
@@ -24,16 +26,10 @@ def notes_on(server: Server, answer: AnswerBuilder | None) -> Iterator[tuple[str
     if not (answer or protocol.gives_ids):
         yield "text", f"{url} is driven by text, at {protocol.path}, so this result cannot be submitted."
     if answer and answer.hidden:
-        yield (
-            "reasoning",
-            f"{url} does not send its reasoning. That counts in TTFT, and not as output tokens.",
-        )
+        yield "reasoning", f"{url} hides its reasoning, which counts in TTFT and not as output tokens."
     if answer and answer.unseen:
-        fault = f"The stream of {url} omits the ids of tokens that end inside a character."
-        yield (
-            "unseen",
-            f"{fault} They are counted, but an accuracy or compliance run of this scenario would fail.",
-        )
+        fault = f"The stream of {url} omits the ids of tokens that end inside a character. They are counted"
+        yield "unseen", f"{fault}, but an accuracy or compliance run of this scenario would fail."
 
 
 def _joined(values: Iterable[str | None]) -> str:
@@ -47,12 +43,20 @@ def reported_dtype(servers: Sequence[Server], setup: Setup) -> str:
 
 
 def _dtype(facts: Facts, setup: Setup) -> str | None:
+    asked, bits = setup.options.dtype, facts.bits_per_weight
+    # Scales, and the matrices that a format keeps finer, add to the bits of a weight.
+    if bits and asked in BITS and not 0.9 * BITS[asked] < bits < 2 * BITS[asked]:
+        raise InputError(
+            f"The server's weights have {bits} bits each, so they are not {asked}. Drop --dtype."
+        )
     if not facts.quantisation:  # SGLang names none that it takes from the checkpoint
         return None if setup.model.settings.get("quantization_config") else facts.dtype
     if "fp8" in facts.quantisation:
         return "fp8"
+    if "awq" in facts.quantisation:
+        return "int4"
     # A format such as compressed-tensors holds any precision, so it does not gainsay --dtype.
-    return setup.options.dtype if setup.options.dtype in QUANTISED else facts.quantisation
+    return asked if asked in QUANTISED and "fp4" not in facts.quantisation else facts.quantisation
 
 
 def declarations(servers: Sequence[Server]) -> dict[str, Any]:

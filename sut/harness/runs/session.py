@@ -11,6 +11,7 @@ from pathlib import Path
 
 from qsl import InputError
 from sut import host
+from sut.failure import RunFailure
 from sut.hardware import SUT, CpuSUT, CudaSUT, choose_sut
 from sut.hardware.coroutines import complete
 from sut.hardware.facts import facts_of
@@ -190,6 +191,12 @@ class Session:
         self.reporter.enter(Phase.CLOSING, "Closing the backend")
         self.dispatcher.close()
         self.result.backend = facts_of(self._sut, self.reporter)
+        if self.options.prefix_cache:
+            self.result.backend["kv_reuse"] = True
+        elif self.options.forbids_kv_reuse and self.result.declarations.kv_reuse:
+            raise RunFailure(
+                "The backend reused KV between requests. Switch that off, or add --prefix-cache."
+            )
         self.result.peak_memory_bytes = host.peak_memory()
         if isinstance(self._sut, ReplicatedSUT):
             self.result.peak_memory_bytes += self._sut.peak_memory()

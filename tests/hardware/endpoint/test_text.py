@@ -79,6 +79,11 @@ def test_a_prompt_that_the_server_cuts_or_doubles_fails(start, load, added, read
         tiny.answers(sut, PROMPTS[1:2])
 
 
+def test_a_server_that_refuses_llama_cpps_fields_still_gets_the_others(start, load):
+    load(server := start(OpenAi(refuses=("cache_prompt",))))
+    assert {"cache_salt", "ignore_eos"} <= server.bodies[-1].keys()
+
+
 def test_a_compliance_test_is_refused(start, load, tmp_path):
     with pytest.raises(InputError, match="A compliance test needs token ids"):
         load(start(OpenAi()), audit_conf=tmp_path / "audit.config")

@@ -25,7 +25,7 @@ class Text(Protocol):
     reuse_remedy = "Switch off its prompt cache. `sut sweep --input-tokens` needs no such switch."
     gives_ids = False
     keeps_connections = False  # it may be llama.cpp, whose threads each hold one
-    _extended = True
+    _dialects = 2  # how many groups of fields beyond OpenAI's it is sent
 
     @cached_property
     def prompts(self) -> PromptText:
@@ -41,9 +41,10 @@ class Text(Protocol):
             body["seed"] = completion.seed % (2**31 - 1)
         if completion.stop_sequences:
             body["stop"] = [self.prompts.text(stop) for stop in completion.stop_sequences[:MOST_STOPS]]
-        if self._extended:
+        if self._dialects > 0:
             body |= _extensions(completion) | self.salt("cache_salt")
-            body |= {"cache_prompt": False} if self.avoids_reuse else {}
+        if self._dialects > 1:  # llama.cpp's alone
+            body |= {"repeat_penalty": 1} | ({"cache_prompt": False} if self.avoids_reuse else {})
         return body
 
     def _question(self, completion: Completion) -> Json:
@@ -61,8 +62,8 @@ class Text(Protocol):
         return False
 
     def simplify(self) -> bool:
-        extended, self._extended = self._extended, False
-        return extended
+        self._dialects -= 1
+        return self._dialects >= 0
 
     def decode(self, reply: Json, received: int) -> ReplyChunk:
         chunk = ReplyChunk([], None)
@@ -83,7 +84,6 @@ def _extensions(completion: Completion) -> Json:
         **({"top_k": completion.decoding.top_k} if completion.decoding.top_k else {}),
         "min_p": 0,
         "repetition_penalty": 1,
-        "repeat_penalty": 1,
         "presence_penalty": 0,
         "frequency_penalty": 0,
         "min_tokens": completion.min_tokens,
