@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,16 @@ _ROLES = {
     "developer": "developer",
 }
 # These often hold a part of the prompt, though never all of it.
-_PART_COLUMNS = ("instruction", "context", "system", "system_prompt")
+_PART_COLUMNS = (
+    "instruction",
+    "context",
+    "system",
+    "system_prompt",
+    "question",
+    "query",
+    "passage",
+    "choices",
+)
 
 
 class Message(NamedTuple):
@@ -68,7 +78,8 @@ def read_chats(path: Path, *, trust_pickle: bool = False) -> tuple[list[Chat], t
     table = read_table(path, trust_pickle=trust_pickle)
     if not (column := table.find("turns", *PROMPT_COLUMNS)):
         raise table.lacks(f"column of prompts or chats ({', '.join(PROMPT_COLUMNS)})")
-    chats, notes = chats_in(table, column), table.notes + unread_columns(table, column)
+    chats, notes = chats_in(table, column), table.notes
+    refuse_unread_columns(table, column, chats)
     refuse_blank(chats, table.source, table.lines)
     if any(role == "assistant" for chat in chats for role, _ in chat.messages[1:]):
         notes += (f"{path}: the model's own answers take the place of the recorded ones.",)
@@ -101,13 +112,35 @@ def recorded_answers(chats: Sequence[Chat]) -> list[str] | None:
     return answers if len(answers) == len(chats) else None
 
 
-def unread_columns(table: Table, column: str) -> tuple[str, ...]:
-    """A note, if `column` was chosen by its name while others look like prompts too."""
+def refuse_unread_columns(table: Table, column: str, chats: Sequence[Chat]) -> None:
+    """`column` was chosen by its name. Another that looks like a prompt must add nothing to its `chats`."""
     others = [
-        name for name in table.columns if name != column and spelling(name) in PROMPT_COLUMNS + _PART_COLUMNS
+        name
+        for name in table.columns
+        if name != column
+        and spelling(name) in PROMPT_COLUMNS + _PART_COLUMNS
+        and _adds_to(chats, table, name)
     ]
-    listed = " or ".join(map(repr, others))
-    return (f"{table.source}: the prompts come from column {column!r}, not from {listed}.",) if others else ()
+    if others:
+        listed = " and ".join(map(repr, others))
+        template = "\\n\\n".join(f"{{{name}}}" for name in table.columns if name in (*others, column))
+        raise InputError(
+            f"{table.source}: prompts from column {column!r} would leave out {listed}. "
+            f"Say what a prompt is made of, as in `sut prepare FILE --prompt '{template}'`, and use the file "
+            "that this writes. Or rename the columns that are no part of it."
+        )
+
+
+def _adds_to(chats: Sequence[Chat], table: Table, column: str) -> bool:
+    for row, (chat, cell) in enumerate(zip(chats, table.cells(column), strict=True)):
+        try:
+            parts = [content for _, content in _chat(table, column, row, cell).messages]
+        except InputError:  # it is missing, a count, or neither a text nor a chat
+            parts = [part for part in _items(cell) or [cell] if isinstance(part, str | dict | list)]
+        prompt = "\n".join(content for _, content in chat.messages)
+        if not isinstance(cell, Number) and any(str(part).strip() not in prompt for part in parts if part):
+            return True
+    return False
 
 
 def refuse_blank(chats: Sequence[Chat], source: str, lines: Sequence[int] = ()) -> None:

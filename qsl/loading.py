@@ -6,7 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qsl.chats import Chat, chats_in, holds_chats, prompts_in, recorded_answers, refuse_blank, unread_columns
+from qsl.chats import (
+    Chat,
+    chats_in,
+    holds_chats,
+    prompts_in,
+    recorded_answers,
+    refuse_blank,
+    refuse_unread_columns,
+)
 from qsl.dataset import Dataset, flatten
 from qsl.errors import InputError
 from qsl.files import reading, sha256_of, user_path
@@ -59,9 +67,10 @@ def load_dataset(
     else:
         if not (columns.prompt or text_column):
             raise table.lacks(
-                f"column of tokens ({', '.join(TOKEN_COLUMNS)}) or text ({', '.join(PROMPT_COLUMNS)})"
+                f"column of tokens ({', '.join(TOKEN_COLUMNS)}) or text ({', '.join(PROMPT_COLUMNS)}), "
+                "which `sut prepare FILE --prompt '{column}'` makes from others"
             )
-        chats, notes = written_prompts(table, columns)
+        chats, notes = written_prompts(table, columns), ()
         if tokenizer is None:
             raise InputError(f"{path} has text but no tokens, so it needs a model's tokenizer")
         tokenised = tokenise(chats, tokenizer(), chat_template=chat_template)
@@ -112,18 +121,18 @@ def choose_column(table: Table, given: str | None, official: tuple[str, ...]) ->
     return table.find(*official) if given is None else table.require(given)
 
 
-def written_prompts(table: Table, columns: Columns) -> tuple[list[Chat], tuple[str, ...]]:
-    """Each row's prompt before it is tokenised, and notes on the choice of column."""
-    notes: tuple[str, ...] = ()
+def written_prompts(table: Table, columns: Columns) -> list[Chat]:
+    """Each row's prompt before it is tokenised."""
     if columns.prompt:
         chats = [Chat.of(text) for text in PromptTemplate(columns.prompt).fill(table)]
     elif column := choose_column(table, columns.text, PROMPT_COLUMNS):
         chats = prompts_in(table, column)
-        notes = () if columns.text else unread_columns(table, column)
+        if not columns.text:
+            refuse_unread_columns(table, column, chats)
     else:
         raise table.lacks(f"text column ({', '.join(PROMPT_COLUMNS)}), so it needs --prompt '{{column}}'")
     refuse_blank(chats, table.source, table.lines)
-    return chats, notes
+    return chats
 
 
 def _kinds(table: Table, columns: Columns) -> list[str] | None:

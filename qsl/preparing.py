@@ -55,13 +55,13 @@ def prepare(
     if samples is not None:
         table = table.head(samples)
 
-    chats, notes = written_prompts(table, columns)
+    chats, notes = written_prompts(table, columns), table.notes
     reference_column = choose_column(table, reference, REFERENCE_COLUMNS)
     references = table.texts(reference_column) if reference_column else recorded_answers(chats)
     if references is None and any(chat.answer for chat in chats):
         notes += (f"{table.source}: not every chat ends with an answer, so no references are written.",)
     dataset = write_dataset(out, chats, references, tokenizer, chat_template=chat_template, progress=progress)
-    return replace(dataset, notes=table.notes + notes)
+    return replace(dataset, notes=notes)
 
 
 def write_dataset(

@@ -84,6 +84,6 @@ def test_another_models_tokens_are_refused_unless_the_weights_are_random(tiny_ll
 
 
 def test_the_user_hears_how_the_file_was_read(tiny_llama, tmp_path):
-    (path := tmp_path / "rows.jsonl").write_text('{"prompt": "w20", "input": "w21"}\n')
+    (path := tmp_path / "rows.csv").write_text("My prompts\nprompt,output\nw20,w21\n")
     check(RunOptions(model=tiny_llama, dataset=path, samples=1), watcher := tiny.Notices())
-    assert f"{path}: the prompts come from column 'input', not from 'prompt'." in watcher.messages
+    assert any(message.startswith(str(path)) and "line" in message for message in watcher.messages)

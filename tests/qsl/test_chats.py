@@ -87,12 +87,44 @@ def test_a_chat_is_not_flattened_without_a_template(tokenizer):
         tokenise([CHAT], tokenizer, chat_template=False)
 
 
-def test_the_column_that_was_taken_is_named(jsonl, tokenizer, tmp_path):
-    path = jsonl({"prompt": "a", "input": "b", "instruction": "c"})
-    notes = (f"{path}: the prompts come from column 'input', not from 'prompt' or 'instruction'.",)
-    assert load_dataset(path, tokenizer=lambda: tokenizer).notes == read_chats(path)[1] == notes
-    assert prepare(str(path), tmp_path / "a.pkl", tokenizer, prompt=None, reference=None).notes == notes
-    assert load_dataset(path, Columns(text="prompt"), tokenizer=lambda: tokenizer).notes == ()
+@pytest.mark.parametrize(
+    ("row", "left_out"),
+    [
+        ({"prompt": "a", "input": "b", "instruction": "c"}, "'prompt' and 'instruction'"),
+        ({"instruction": "a", "input": ""}, "'instruction'"),
+        ({"prompt": "a", "choices": ["b", "c"]}, "'choices'"),
+        ({"messages": MESSAGES, "system": "unheard"}, "'system'"),
+        ({"prompt": "a", "messages": MESSAGES}, "'messages'"),
+    ],
+)
+def test_a_column_that_could_be_a_prompt_is_not_left_out(jsonl, tokenizer, tmp_path, row, left_out):
+    path = jsonl(row)
+    for read in (
+        lambda: load_dataset(path, tokenizer=lambda: tokenizer),
+        lambda: read_chats(path),
+        lambda: prepare(str(path), tmp_path / "a.pkl", tokenizer, prompt=None, reference=None),
+    ):
+        with pytest.raises(InputError, match=f"would leave out {left_out}.*--prompt"):
+            read()
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"context": ""},
+        {"system": None},
+        {"question": "b"},
+        {"text": 7},
+        {"messages": [{"role": "user", "content": "a b"}]},
+    ],
+)
+def test_a_column_that_adds_nothing_to_the_prompt_is_no_obstacle(jsonl, tokenizer, other):
+    assert len(load_dataset(jsonl({"input": "a b"} | other), tokenizer=lambda: tokenizer)) == 1
+
+
+def test_a_named_column_settles_the_choice(jsonl, tokenizer):
+    path = jsonl({"prompt": "a", "input": "b"})
+    assert len(load_dataset(path, Columns(text="prompt"), tokenizer=lambda: tokenizer)) == 1
 
 
 @pytest.mark.parametrize(
