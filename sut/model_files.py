@@ -93,7 +93,10 @@ class ModelFiles:
             raise InputError(f"The model {self.name} has no config.json.")
         settings = self._json(self._config_file.name)
         if not settings.get("quantization_config") and (self.folder / _MODELOPT_FILE).is_file():
-            settings["quantization_config"] = {"quant_method": "modelopt"} | self._json(_MODELOPT_FILE)
+            stated = self._json(_MODELOPT_FILE)
+            # Without an algorithm it has quantised at most the KV cache.
+            if not isinstance(nested := stated.get("quantization", stated), dict) or nested.get("quant_algo"):
+                settings["quantization_config"] = {"quant_method": "modelopt"} | stated
         return settings
 
     @cached_property
@@ -250,7 +253,7 @@ class ModelFiles:
                 return name
         raise InputError(
             f"The model {self.name} has no weights: no {_SAFETENSORS} or {_PICKLED}. "
-            "To measure speed without them, use --random-weights."
+            "To measure speed without them, `sut run`, `sut bench` and `sut sweep` take --random-weights."
         )
 
     def _is_here(self, name: str) -> bool:

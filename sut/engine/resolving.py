@@ -12,6 +12,7 @@ from sut.engine import memory
 from sut.engine.config import DraftChoice, EngineConfig, NativeConfig
 from sut.engine.devices.base import Device
 from sut.engine.kernels import plain_dtype
+from sut.engine.kernels.formats import LEAST_GROUP
 from sut.engine.models import read_config
 from sut.engine.models.config import ModelConfig, Unsupported
 from sut.engine.speculative import ngram
@@ -60,16 +61,26 @@ def resolve_config(
     if options.engine != "transformers":
         try:
             model = _native_model(options, files, device, traffic)
+            if missing := device.kernel_obstacle():
+                raise Unsupported(missing)
         except Unsupported as obstacle:
-            _fall_back(str(obstacle), options.engine == "native" or dtype not in FLOAT_DTYPES, watcher)
+            if options.engine == "native" or dtype not in FLOAT_DTYPES or options.draft:
+                flag = (
+                    "--draft"
+                    if options.draft
+                    else "This run"
+                    if dtype in FLOAT_DTYPES
+                    else f"--dtype {dtype}"
+                )
+                raise InputError(
+                    f"{flag} needs the native engine, which cannot be used: {obstacle}."
+                ) from None
+            watcher.notice(
+                f"Using the slower transformers engine. The native engine cannot be used: {obstacle}."
+            )
         else:
-            if not (missing := device.kernel_obstacle()):
-                return _native(options, files, device, traffic, model, dtype, watcher)
-            _fall_back(missing, options.engine == "native", watcher)
-        if dtype not in FLOAT_DTYPES:
-            dtype = stored if stored in FLOAT_DTYPES else "float32"
-            watcher.notice(f"Running in {dtype}, not {options.dtype}, which only the native engine has.")
-    _check_transformers(options, files, dtype, watcher)
+            return _native(options, files, device, traffic, model, dtype, watcher)
+    _check_transformers(options, files, dtype)
     # Each beam has a KV cache of its own.
     batch_size = options.batch_size or max(1, padded_batch // traffic.rules.decoding.beams)
     return EngineConfig(
@@ -105,27 +116,27 @@ def _native_model(options: RunOptions, files: ModelFiles, device: Device, traffi
     return model
 
 
-def _fall_back(obstacle: str, needs_native: bool, watcher: Watcher) -> None:
-    if needs_native:
-        raise InputError(f"This run needs the native engine, which cannot be used: {obstacle}.")
-    watcher.notice(f"Using the slower transformers engine. The native engine cannot be used: {obstacle}.")
-
-
-def _check_transformers(options: RunOptions, files: ModelFiles, dtype: str, watcher: Watcher) -> None:
+def _check_transformers(options: RunOptions, files: ModelFiles, dtype: str) -> None:
     if dtype not in FLOAT_DTYPES:
         raise InputError(
             f"Only the native engine runs {dtype}. Drop --engine transformers, or change --dtype."
         )
     if options.draft:
-        raise InputError("--draft needs the native engine, and this run would use transformers.")
-    if options.kv_dtype != "auto" or options.kv_memory:
-        watcher.notice("--kv-dtype and --kv-memory have no effect on the transformers engine.")
+        raise InputError("--draft needs the native engine. Drop it, or --engine transformers.")
+    refuse_kv_flags(options, dtype, "The transformers engine")
 
     from sut.engine.hf.loading import require_causal_model, require_quantiser
 
     require_causal_model(files)
-    if not options.random_weights:
-        require_quantiser(files)
+    require_quantiser(files, options.random_weights)
+
+
+def refuse_kv_flags(options: RunOptions, dtype: str, engine: str) -> None:
+    """For an engine whose KV cache has the model's precision, and grows as it likes."""
+    if options.kv_dtype not in ("auto", dtype):
+        raise InputError(f"{engine} keeps its KV cache in {dtype}. Drop --kv-dtype {options.kv_dtype}.")
+    if options.kv_memory:
+        raise InputError(f"{engine} cannot cap its KV cache. Drop --kv-memory, and lower --batch-size.")
 
 
 def _native(
@@ -140,6 +151,16 @@ def _native(
     compression = Compression.of(files.settings)
     if options.dtype == "auto":
         dtype = _stored_precision(dtype, compression, device, watcher)
+    if dtype == "int4" and compression and (compression.int4_group or 0) % LEAST_GROUP:
+        raise InputError(
+            f"The checkpoint's 4-bit weights have groups of {compression.int4_group}, and the int4 kernels "
+            f"need a multiple of {LEAST_GROUP}. Use --dtype int8 or bfloat16."
+        )
+    if options.draft and options.random_weights and options.block_size != 1:
+        raise InputError(
+            "Random weights accept a draft far more or less often than trained ones, so the speed would be "
+            "false. Drop --draft or --random-weights."
+        )
     batch_size, step_tokens = device.step_limits(model, options.batch_size)
     config = NativeConfig(
         device=device,
@@ -186,7 +207,8 @@ def _stored_precision(dtype: str, compression: Compression | None, device: Devic
     """What `--dtype auto` means. `dtype` is that of the checkpoint's unquantised weights."""
     if compression and compression.dtype == MXFP4:
         watcher.notice(
-            "The experts stay in MXFP4. With --dtype int8 they meet 8-bit activations, which is faster."
+            "The experts stay in MXFP4. With --dtype int8 --kv-dtype bfloat16 they meet 8-bit activations, "
+            "which is faster."
         )
     elif compression and compression.dtype:
         name, quantised = compression.name, compression.dtype

@@ -215,3 +215,122 @@ def test_random_weights_are_as_sparse_as_the_config_says(tiny_llama, tmp_path, p
     )
     assert (pruned["pruned"], dense["pruned"]) == (True, False)
     assert pruned["weight_bytes"] < dense["weight_bytes"]
+
+
+BLOCKS = {"quant_method": "fp8", "weight_block_size": [2, 2]}
+ONES = torch.ones(4, 6).to(torch.float8_e4m3fn)
+POWERS = 2.0 ** torch.arange(-3, 3).view(2, 3)
+
+
+@pytest.mark.parametrize(
+    ("scales", "expected"),
+    [
+        (torch.arange(124, 130, dtype=torch.uint8).view(2, 3), POWERS),
+        (POWERS.to(torch.float8_e8m0fnu), POWERS),
+        (POWERS.view(2, 1, 3, 1), POWERS),
+        (POWERS.tril(), POWERS.tril()),
+        (torch.tensor(3.0), torch.full((2, 3), 3.0)),
+    ],
+    ids=["exponents in bytes", "E8M0", "ModelOpt's shape", "blocks of zeros", "one scale"],
+)
+def test_fp8_scales_in_each_form(tmp_path, scales, expected):
+    checkpoint = stored(tmp_path, BLOCKS, weight=ONES, weight_scale_inv=scales)
+    assert checkpoint.reader("m.weight", (4, 6))(0, 4).equal(expected.kron(torch.ones(2, 2)))
+    assert checkpoint.quant_params("m.weight", (4, 6)).scales.all()
+
+
+@pytest.mark.parametrize(
+    ("tensors", "named"),
+    [
+        ({"weight_scale_inv": POWERS.T.contiguous()}, "has the shape"),
+        ({"weight_scale_inv": POWERS.int()}, "stored as integers"),
+        ({"weight_scale_inv": POWERS / 0}, "not a number"),
+        ({"weight_scale": POWERS, "weight_scale_2": torch.tensor(2.0)}, "second scale"),
+        ({"weight_scale": POWERS, "pre_quant_scale": torch.ones(6)}, "second scale"),
+    ],
+)
+def test_scales_that_would_be_misread_are_refused(tmp_path, tensors, named):
+    with pytest.raises(InputError, match=named):
+        stored(tmp_path, BLOCKS, weight=ONES, **tensors).reader("m.weight", (4, 6))
+
+
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+@pytest.mark.parametrize(
+    ("stated", "kind", "scale"),
+    [
+        (None, torch.float8_e4m3fn, None),
+        (None, torch.float8_e4m3fn, "weight_scale_inv"),
+        (None, torch.float32, "weight_scale_inv"),
+        (BLOCKS, torch.float8_e4m3fn, None),
+        ({"quant_method": "unheard-of"}, torch.float8_e4m3fn, "scale_weight"),
+    ],
+)
+def test_neither_engine_runs_weights_without_their_scales(tiny_llama, tmp_path, engine, stated, kind, scale):
+    weights = load_file(file := restated(tiny_llama, tmp_path, stated) / "model.safetensors")
+    weights[f"{UP}.weight"] = weights[f"{UP}.weight"].to(kind)
+    save_file(weights | ({f"{UP}.{scale}": torch.full((1, 1), 2.0)} if scale else {}), file, {"format": "pt"})
+    with pytest.raises(InputError, match=f"{UP}|unheard-of"):
+        tiny.load_sut(tmp_path, RULES, engine=engine)
+
+
+@pytest.mark.parametrize("short_block", [False, True])
+def test_transformers_expands_fp8_blocks_as_we_do_or_is_refused(tiny_llama, tmp_path, short_block):
+    weights = load_file(tiny_llama / "model.safetensors")
+    channels, width = weights[f"{UP}.weight"].shape
+    block = [channels // 2 + short_block, width]
+    weights[f"{UP}.weight"] = weights[f"{UP}.weight"].to(torch.float8_e4m3fn)
+    weights[f"{UP}.weight_scale_inv"] = torch.tensor([[128], [126]], dtype=torch.uint8)
+    restated(tiny_llama, tmp_path, BLOCKS | {"weight_block_size": block, "scale_fmt": "ue8m0"})
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    if short_block:
+        with pytest.raises(InputError, match="misplace"):
+            tiny.load_sut(tmp_path, RULES, engine="transformers")
+    else:
+        ours, theirs = (tiny.load_sut(tmp_path, RULES, engine=name) for name in ("native", "transformers"))
+        assert tiny.answers(ours, PROMPTS) == tiny.answers(theirs, PROMPTS)
+        assert theirs.describe()["checkpoint"] == "fp8"
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"quant_method": "gptq", "bits": 4},
+        {"quant_method": "awq", "bits": 4},
+        {"quant_algo": "NVFP4", "producer": {"name": "modelopt"}},
+        {"load_in_8bit": True},
+        {"group_size": 64, "bits": 4},
+    ],
+)
+def test_random_weights_never_stand_in_dense_for_quantised_ones(tiny_llama, tmp_path, stated):
+    with pytest.raises(InputError, match="would be dense"):
+        tiny.load_sut(restated(tiny_llama, tmp_path, stated), RULES, random_weights=True)
+
+
+def test_modelopt_is_known_by_its_algorithm():
+    stated = config(quant_method=None, format=None, quant_algo="FP8", producer={"name": "modelopt"})
+    assert Compression.of({"quantization_config": stated}).name == "FP8"
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"dtype": "int8"}, "--dtype int8 needs the native engine.*not built"),
+        ({"draft": "ngram"}, "--draft needs the native engine.*not built"),
+        ({"kv_dtype": "int8"}, "Drop --kv-dtype int8"),
+        ({"kv_memory": 1}, "Drop --kv-memory"),
+    ],
+)
+def test_without_the_kernels_nothing_is_replaced(tiny_llama, monkeypatch, options, named):
+    monkeypatch.setattr("sut.engine.kernels.cpu.missing", lambda: "they were not built")
+    with pytest.raises(InputError, match=named):
+        tiny.load_sut(tiny_llama, RULES, **options)
+
+
+def test_groups_that_the_int4_kernels_lack_are_not_run_as_int8(tiny_llama, tmp_path):
+    with pytest.raises(InputError, match="groups of 16"):
+        tiny.load_sut(restated(tiny_llama, tmp_path, config({"group_size": 16})), RULES)
+
+
+def test_random_weights_take_no_draft(tiny_llama):
+    with pytest.raises(InputError, match="Drop --draft or --random-weights"):
+        tiny.load_sut(tiny_llama, RULES, random_weights=True, draft="ngram")

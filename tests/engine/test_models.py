@@ -172,6 +172,7 @@ OVERFLOWS = {
     "a norm's squares": {MLP + "down_proj.weight": 1e20},
     "the gated product": {MLP + "gate_proj.weight": 1e20, MLP + "up_proj.weight": 1e20},
     "the MLP's input": {"model.layers.1.post_attention_layernorm.weight": 1e30},
+    "attention's scores": {f"model.layers.1.self_attn.{name}_proj.weight": 1e21 for name in "qk"},
     "the logits": {"model.norm.weight": 1e10, "lm_head.weight": 1e30},
 }
 
@@ -186,6 +187,17 @@ def test_an_overflow_gives_no_tokens(tiny_llama, tmp_path, factors):
             sut = tiny.load_sut(folder, StopRules(3, decoding=decoding), **options)
             with pytest.raises(FloatingPointError, match="sample 0"):
                 tiny.answers(sut, [[20, 21, 22]])
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_attention_whose_scores_all_overflow_downwards_gives_no_tokens(tiny_llama, tmp_path, engine):
+    def oppose(weights):
+        for name, value in (("q", 1e20), ("k", -1e20)):
+            weights[f"model.layers.0.self_attn.{name}_proj.weight"].fill_(value)
+
+    sut = tiny.load_sut(damaged(tiny_llama, tmp_path, oppose), StopRules(1), engine=engine)
+    with pytest.raises(FloatingPointError, match="sample 0"):
+        tiny.answers(sut, [[20]])
 
 
 def test_a_nan_in_the_logit_of_a_banned_eos_gives_no_tokens(tiny_llama, tmp_path):

@@ -13,11 +13,13 @@ import transformers
 
 from sut.engine.config import EngineConfig
 from sut.engine.devices.cuda import Cuda
+from sut.engine.hf.attention import check_fused_attention
 from sut.engine.hf.loading import load_model
 from sut.engine.hf.placement import load_on_gpus
 from sut.engine.kernels.drawing import BEST, draw_tokens
 from sut.engine.sampling import draws_for
 from sut.engine.tracing import torch_trace
+from sut.engine.weights.compression import is_compressed, quant_method
 from sut.model_files import ModelFiles
 from sut.request import Inbox, Request, serve_in_batches
 
@@ -85,9 +87,12 @@ class TransformersEngine:
         self._batch_size, self._device = config.batch_size, config.device
         self._context = files.context or math.inf
         self._facts: dict[str, Any] = {}
+        if is_compressed(files.settings):
+            self._facts["checkpoint"] = quant_method(files.settings)
+        check_fused_attention()
         if isinstance(config.device, Cuda):
             model = load_on_gpus(files, config.dtype, config.random_weights, config.device)
-            self._facts = {
+            self._facts |= {
                 "attention": model.config._attn_implementation,
                 "gpus_used": len({parameter.device for parameter in model.parameters()}),
             }

@@ -13,6 +13,7 @@ from sut.engine.config import EngineConfig
 from sut.engine.devices.cuda import Cuda
 from sut.engine.hf.loading import load_model
 from sut.engine.kernels.cuda.gpu import Gpu
+from sut.engine.weights.compression import is_compressed
 from sut.model_files import ModelFiles, first_line
 
 WEIGHT_SHARE = 0.85  # of a GPU's free memory. The rest is for a batch's KV cache and activations.
@@ -21,7 +22,7 @@ WEIGHT_SHARE = 0.85  # of a GPU's free memory. The rest is for a batch's KV cach
 def _outline(files: ModelFiles, dtype: str, random_weights: bool) -> tuple[Any, int]:
     """The model without values, and the bytes that it will take. A quantised one is sized by its files."""
     outline = load_model(files, dtype, random_weights=True, device_map="meta")
-    if files.settings.get("quantization_config") and not random_weights:
+    if is_compressed(files.settings) and not random_weights:
         return outline, sum(path.stat().st_size for path in files.weight_files)
     return outline, outline.get_memory_footprint()
 
@@ -50,7 +51,7 @@ def _place(
 def check_room(config: EngineConfig, files: ModelFiles, replicas: int | None) -> None:
     """Refuses a model that cannot be built or cannot fit, unless finding that out would need a download."""
     device, dtype, random_weights = config.device, config.dtype, config.random_weights
-    if files.settings.get("quantization_config") and not (random_weights or files.is_local):
+    if is_compressed(files.settings) and not (random_weights or files.is_local):
         return
     try:
         outline, needed = _outline(files, dtype, random_weights)

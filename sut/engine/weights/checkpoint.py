@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
@@ -13,6 +14,12 @@ from safetensors import SafetensorError, safe_open
 
 from qsl import InputError
 from sut.engine.kernels.matrix import MXFP4_GROUP, PIECE_VALUES, QuantParams
+
+# A weight's scale, as the libraries name it. Those of activations and of the KV cache change no weight.
+WEIGHT_SCALE = re.compile(
+    r"(weight_\w*scale\w*|_proj_scale\w*|scale_weight|pre_quant_scale|\.scales?|\.SCB)$"
+)
+_LAYER_MATRIX = re.compile(r"_proj|\.w[123]\.")  # the second is Mixtral's experts
 
 Mxfp4Reader = Callable[[int, int], tuple[torch.Tensor, torch.Tensor]]
 
@@ -54,12 +61,14 @@ class Safetensors(Checkpoint):
 
     def reader(self, name: str, shape: tuple[int, ...]) -> Callable[[int, int], torch.Tensor]:
         channels = self._slicer(name, shape, self.FLOATS)
+        self._refuse_scale(name)
         return lambda first, end: self._finite(name, channels(first, end).to(torch.float32, copy=True))
 
     def expert_reader(
         self, name: str, shape: tuple[int, int, int], expert: int, transposed: bool
     ) -> Callable[[int, int], torch.Tensor]:
         count, channels, width = shape
+        self._refuse_scale(name)
         if transposed:
             columns = self._slicer(name, (count, width, channels), self.FLOATS, expert, slice(None))
             return lambda first, end: self._finite(name, columns(first, end).T.float().contiguous().clone())
@@ -74,6 +83,21 @@ class Safetensors(Checkpoint):
 
     def names(self) -> Collection[str]:
         return self._tensors
+
+    def require_scales(self) -> None:
+        """For a library that would cast 8-bit values to floats, and take them for the weights."""
+        scaled = {name.rpartition(".")[0] for name in self._tensors if WEIGHT_SCALE.search(name)}
+        for name, (path, _, kind) in self._tensors.items():
+            if kind.startswith(("F8_", "I8")) and name.endswith(".weight") and name[:-7] not in scaled:
+                raise InputError(f"{name} in {path} is stored as {kind}, and has no scale.")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._find(name)[1]
+
+    def _refuse_scale(self, name: str) -> None:
+        for scale in (f"{name}_scale", f"{name}_scale_inv"):
+            if scale in self._tensors:
+                raise InputError(f"{self._folder} holds {scale}, which config.json does not account for.")
 
     def _find(self, name: str) -> tuple[Path, tuple[int, ...], str]:
         if name not in self._tensors:
@@ -111,8 +135,11 @@ class RandomWeights(Checkpoint):
     """Weights of any shape, the same on every run. Speed depends only on the zeros in the layers."""
 
     _EXPONENT = 120  # makes MXFP4 values about as large as the others
+    _INT4_SCALE = 2**-7  # and this does so for 4-bit integers
 
-    def __init__(self, sparsity: float = 0, two_of_four: bool = False) -> None:
+    def __init__(self, sparsity: float = 0, two_of_four: bool = False, int4_group: int | None = None) -> None:
+        """With `int4_group`, the layers are stored as 4-bit integers, as Compression describes them."""
+        self._int4_group = int4_group
         # Drawing billions of numbers would take minutes, so pieces are windows on one pool.
         self._pool = torch.randn(4 * PIECE_VALUES, generator=torch.Generator().manual_seed(0)) * 0.02
         self._pruned, self._alignment = self._pool, 4 if two_of_four else 1
@@ -121,13 +148,22 @@ class RandomWeights(Checkpoint):
             self._pruned = fours.scatter(1, fours.abs().argsort()[:, :2], 0).flatten()
         if sparsity > (0.5 if two_of_four else 0):
             self._pruned = self._pruned * (self._pool.abs() > self._pool.abs().quantile(min(sparsity, 1)))
+        if int4_group is not None:
+            self._pruned = (self._pruned / self._INT4_SCALE).round().clamp(-8, 7) * self._INT4_SCALE
+
+    def quant_params(self, name: str, shape: tuple[int, ...]) -> QuantParams | None:
+        if self._int4_group is None or not _LAYER_MATRIX.search(name):
+            return None
+        group = self._int4_group or shape[1]
+        zeros = torch.zeros(shape[0], -(-shape[1] // group))
+        return QuantParams("int4", group, zeros + self._INT4_SCALE, zeros)
 
     def reader(self, name: str, shape: tuple[int, ...]) -> Callable[[int, int], torch.Tensor]:
         def read(first: int, end: int) -> torch.Tensor:
             if len(shape) == 1:
                 return torch.full((end - first,), 0.0 if name.endswith("bias") else 1.0)
             count = (end - first) * shape[1]
-            pool = self._pruned if name.endswith("_proj.weight") else self._pool
+            pool = self._pruned if _LAYER_MATRIX.search(name) else self._pool
             return self._window(pool, f"{name} {first}", count).view(-1, shape[1])
 
         return read

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ class CompressedTensors(Safetensors):
         self._compression = compression
 
     def reader(self, name: str, shape: tuple[int, ...]) -> Callable[[int, int], Tensor]:
-        module, quant = name.removesuffix(".weight"), self.quant_params(name, shape)
+        module, quant = name.removesuffix(".weight"), self._stored_params(name, shape)
         if f"{module}.bitmask" in self._tensors:
             stored = self._unmasker(module, shape, quantised=quant is not None)
         elif quant is None:
@@ -54,15 +55,30 @@ class CompressedTensors(Safetensors):
         if transposed or self._compression.dtype != "fp8" or self._find(scale)[1][:1] != shape[:1]:
             raise refusal(f"{self._compression.name} for all experts in one tensor ({name})")
         stored = self._slicer(name, shape, self._types(quantised=True), expert)
-        quant = self._params(name, shape[1:], scale, self._whole(scale)[expert].float())
+        quant = self._params(name, shape[1:], scale, self._scales(scale)[expert])
         return lambda first, end: self._finite(name, quant.dequantise(stored(first, end).float(), first))
 
     def quant_params(self, name: str, shape: tuple[int, ...]) -> QuantParams | None:
+        """The kernels divide by the scales. Where one is zero, so are its weights, and any scale will do."""
+        quant = self._stored_params(name, shape)
+        return quant and replace(quant, scales=quant.scales.masked_fill(quant.scales == 0, 1))
+
+    def _stored_params(self, name: str, shape: tuple[int, ...]) -> QuantParams | None:
         if not (scale := self._scale_of(name)) or len(shape) != 2:
             return None
         if f"{name}_g_idx" in self._tensors:
             raise refusal("actorder by group (weight_g_idx)")
-        return self._params(name, shape, scale, self._whole(scale).float())
+        return self._params(name, shape, scale, self._scales(scale))
+
+    def _scales(self, scale: str) -> Tensor:
+        stored = self._whole(scale)
+        if stored.dtype == torch.uint8 and self._compression.dtype == "fp8":  # UE8M0: exponents alone
+            stored = stored.view(torch.float8_e8m0fnu)
+        if not stored.is_floating_point():
+            raise refusal(f"scales that are stored as integers ({scale})")
+        if not (scales := stored.float()).isfinite().all():
+            raise InputError(f"{scale} holds a value that is not a number.")
+        return scales
 
     def _scale_of(self, name: str) -> str | None:
         # DeepSeek's name notwithstanding, it too is multiplied by.
@@ -71,19 +87,22 @@ class CompressedTensors(Safetensors):
 
     def _params(self, name: str, shape: tuple[int, ...], scale: str, scales: Tensor) -> QuantParams:
         assert self._compression.dtype
-        for block in self._compression.blocks:
+        module = name.removesuffix(".weight")
+        for other in (f"{name}_scale_2", f"{name}_global_scale", f"{module}.pre_quant_scale"):
+            if other in self._tensors:
+                raise refusal(f"a second scale ({other})")
+        # One scale for the matrix, or for each channel, can mean nothing else, whatever the config says.
+        for block in (*self._compression.blocks, (None, None), (1, None)):
             channels, columns = (part or whole for part, whole in zip(block, shape, strict=True))
             counts = -(-shape[0] // channels), -(-shape[1] // columns)
-            if scales.numel() == counts[0] * counts[1]:
+            if scales.squeeze().shape == tuple(count for count in counts if count > 1):
                 break
         else:
             raise InputError(
                 f"{scale} has the shape {tuple(scales.shape)}, which config.json does not imply."
             )
-        if not (scales.abs() > 0).all():  # AutoRound writes negative ones
-            raise InputError(f"{scale} holds a zero, or a value that is not a number.")
         zeros = torch.zeros(counts)
-        if not self._compression.symmetric:
+        if f"{name}_zero_point" in self._tensors or not self._compression.symmetric:
             stored = self._whole(f"{name}_zero_point")
             zeros = _nibbles(stored.T, counts[0]).T if stored.dtype == torch.int32 else stored.float()
             if zeros.numel() != scales.numel():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,13 @@ from sut.engine.pruning import is_pruned
 COMPRESSED_TENSORS, MODELOPT, FP8, MXFP4 = METHODS = ("compressed-tensors", "modelopt", "fp8", "mxfp4")
 # ModelOpt's FP8 algorithms, with the channels and columns that share a scale.
 MODELOPT_BLOCKS = {"FP8": (None, None), "FP8_PER_CHANNEL_PER_TOKEN": (1, None), "FP8_PB_WO": (128, 128)}
+# The keys that tell a method where no quant_method does. Without any, it is compressed-tensors.
+_BY_KEY = {
+    "quant_algo": MODELOPT,
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "bits": "an unnamed method",
+}
 BITMASK_FORMATS = ("dense", "sparse-bitmask", "sparse-24-bitmask")
 STRATEGIES = ("tensor", "channel", "group", "block")
 # By the weights' type and bits and the activations' bits: the name, our dtype, and the formats that hold it.
@@ -25,10 +33,12 @@ SCHEMES = {
 
 
 def _stated(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    stated = settings.get("quantization_config") or settings.get("compression_config") or {}
+    places = [settings, *([nested] if isinstance(nested := settings.get("text_config"), Mapping) else [])]
+    keys = "quantization_config", "compression_config"
+    stated: Any = next((place[key] for place in places for key in keys if place.get(key)), {})
     if not isinstance(stated, Mapping):
         raise InputError("The quantization_config in config.json is malformed: it is no JSON object.")
-    return stated
+    return stated or (mlx if isinstance(mlx := settings.get("quantization"), Mapping) else {})
 
 
 def is_compressed(settings: Mapping[str, Any]) -> bool:
@@ -36,11 +46,11 @@ def is_compressed(settings: Mapping[str, Any]) -> bool:
 
 
 def quant_method(settings: Mapping[str, Any]) -> str:
-    """Which library quantised the checkpoint. Older files of compressed-tensors do not say."""
+    """Which library quantised the checkpoint. Older files show that only by their keys."""
     stated = _stated(settings)
-    # Older files of ModelOpt have that other key, and otherwise look like those of compressed-tensors.
-    method = str(stated.get("quant_method") or stated.get("quant_library") or COMPRESSED_TENSORS)
-    return MODELOPT if method.lower().startswith(MODELOPT) else method
+    if named := stated.get("quant_method") or stated.get("quant_library"):
+        return MODELOPT if str(named).lower().startswith(MODELOPT) else str(named).lower()
+    return next((method for key, method in _BY_KEY.items() if stated.get(key)), COMPRESSED_TENSORS)
 
 
 def _modelopt_algorithm(stated: Mapping[str, Any]) -> str:
@@ -87,6 +97,11 @@ class Compression:
     symmetric: bool
     blocks: tuple[tuple[int | None, int | None], ...]  # channels and columns that share a scale; None: all
     two_of_four: bool = False  # whether it states that at most two of every four columns hold a weight
+
+    @property
+    def int4_group(self) -> int | None:
+        """The fewest columns that share a scale of 4-bit weights. 0 is all of them."""
+        return math.gcd(*(columns or 0 for _, columns in self.blocks)) if self.dtype == "int4" else None
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Compression | None:
@@ -150,5 +165,5 @@ def _block(weights: Mapping[str, Any]) -> tuple[int | None, int | None]:
         channels, columns = weights["block_structure"]
         return int(channels), int(columns)
     if weights["strategy"] == "group":
-        return 1, int(weights["group_size"])
+        return 1, max(int(weights["group_size"]), 0) or None  # -1 is a whole channel
     return (1 if weights["strategy"] == "channel" else None), None

@@ -11,6 +11,8 @@ from typing import Any
 
 from qsl import InputError
 from sut import host
+from sut.engine.resolving import refuse_kv_flags
+from sut.engine.weights.compression import is_compressed
 from sut.hardware.base import SUT, Setup
 from sut.hardware.gaudi.batching import Batch, Batcher, OnStep
 from sut.hardware.gaudi.loading import Loading
@@ -55,6 +57,7 @@ class GaudiSUT(SUT):
         self._check_flags()
         self._unquantised_dtype = self._loaded_dtype()
         self.dtype = "fp8" if self._quant_config and not self._measures else self._unquantised_dtype
+        refuse_kv_flags(options, self._unquantised_dtype, "A Gaudi")
         if options.scenario == "SingleStream":
             self.batch_size = 1
         self._shapes = Shapes.plan(
@@ -103,12 +106,14 @@ class GaudiSUT(SUT):
             raise InputError(f"--tensor-parallel must be at most 8 on Gaudi, not {self._cards}.")
         if options.trust_remote_code:
             raise InputError("optimum-habana runs only its own models' code. Drop --trust-remote-code.")
-        if options.kv_dtype != "auto" or options.kv_memory:
-            self.setup.watcher.notice("--kv-dtype and --kv-memory have no effect on a Gaudi.")
 
     def _check_model(self) -> None:
         """optimum-habana runs the first two without a word, and its tokens are not the model's."""
         name, config = self.setup.model.name, self.setup.model.config
+        if self.setup.options.random_weights and is_compressed(self.setup.model.settings):
+            raise InputError(
+                f"{name} is quantised, and random weights would be dense. Drop --random-weights."
+            )
         rope = getattr(config, "rope_scaling", None) or {}
         if rope.get("rope_type", rope.get("type")) == "linear":
             raise InputError(f"{name} has linear RoPE scaling, which optimum-habana applies twice.")
