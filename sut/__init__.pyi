@@ -7,8 +7,6 @@ from .generation.commands import bench as bench
 from .generation.commands import generate as generate
 from .generation.sweeping.command import sweep as sweep
 from .hardware import SUT as SUT
-from .hardware import CpuSUT as CpuSUT
-from .hardware import CudaSUT as CudaSUT
 from .hardware import Setup as Setup
 from .harness.logs.explain import Explanation as Explanation
 from .harness.logs.explain import explain as explain

@@ -75,13 +75,8 @@ class Listener:
     def first_token(self, request: Request) -> None:
         pass
 
-    def token(self) -> None:
-        """Any token but the last of an output."""
-
     def tokens(self, count: int) -> None:
-        """Several such tokens at once."""
-        for _ in range(count):
-            self.token()
+        """Any tokens but the last of an output."""
 
     def finished(self, request: Request) -> None:
         pass
@@ -136,7 +131,7 @@ class Request:
         if self.rules.ends(self.output):
             self._end()
         else:
-            self._listener.token()
+            self._listener.tokens(1)
 
     def extend(self, tokens: Iterable[int]) -> None:
         if self.done:

@@ -32,7 +32,8 @@ class _Tracing(Listener):
     def alive(self) -> None:
         self._watcher.progress("Writing the trace")
 
-    token = alive
+    def tokens(self, count: int) -> None:
+        self.alive()
 
 
 class EngineSUT(SUT):

@@ -4,8 +4,6 @@ import sys
 
 from qsl import InputError
 
-_OURS = {"CpuSUT": "cpu", "CudaSUT": "cuda", "GaudiSUT": "hpu", "EndpointSUT": "endpoint"}
-
 
 def device_name(device: object) -> str:
     if isinstance(device, str):
@@ -16,8 +14,6 @@ def device_name(device: object) -> str:
             f"not an object of type {type(device).__name__}."
         )
     module, name = device.__module__, device.__name__
-    if module.startswith("sut.hardware.") and name in _OURS:
-        return _OURS[name]
     if module == "__main__" or getattr(sys.modules.get(module), name, None) is not device:
         raise InputError(
             f"device={name}: the run's own process could not import this class. Define it at the top level "

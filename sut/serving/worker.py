@@ -29,20 +29,16 @@ class _WatchedRelay(Relay):
         super().__init__(send, streams=True)
         self._dispatcher = dispatcher
 
-    def token(self) -> None:
-        self._dispatcher.token()
-        super().token()
-
     def tokens(self, count: int) -> None:
         self._dispatcher.tokens(count)
-        super().token()
+        super().tokens(count)
 
     def alive(self) -> None:
         self._dispatcher.alive()
 
     def finished(self, request: Request) -> None:
         if request.output:  # its last token, which the watchdog has not heard of
-            self._dispatcher.token()
+            self._dispatcher.tokens(1)
         self._dispatcher.retire(request)
         super().finished(request)
 

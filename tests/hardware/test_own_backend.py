@@ -138,7 +138,6 @@ def test_a_cancelled_call_is_no_silence():
 
 def test_a_class_is_a_device_if_another_process_can_import_it():
     assert RunOptions(device=Echo).device == "tests.backends:Echo"
-    assert RunOptions(device=sut.CpuSUT).device == "cpu"
     for unreachable in (type("Local", (SUT,), {}), type("InScript", (SUT,), {"__module__": "__main__"})):
         with pytest.raises(InputError, match="top level of a module"):
             RunOptions(device=unreachable)

@@ -12,7 +12,8 @@ from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
 from sut.harness.workloads.recognition import missing_benchmark
 from sut.harness.workloads.workload import find_model
 from sut.model_files import ModelFiles
-from sut.report import check_summary, run_summary
+from sut.report.summaries import check_summary
+from sut.report.terminal import run_summary
 from tests import tiny
 
 OFFICIAL = """

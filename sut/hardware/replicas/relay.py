@@ -64,11 +64,12 @@ class Relay(Listener):
             del self._by_id[request_id]
             self._send(RequestFailed(request_id, Failed.of(error)))
 
-    def token(self) -> None:
+    def tokens(self, count: int) -> None:
         if not self._active.is_set():
             self._active.set()
 
-    alive = token
+    def alive(self) -> None:
+        self.tokens(0)
 
     def flush(self) -> None:
         with self._lock:

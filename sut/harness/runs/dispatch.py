@@ -204,9 +204,6 @@ class Dispatcher(Listener):
     def alive(self) -> None:
         self._counters[Counter.ACTIVITY] += 1
 
-    def token(self) -> None:
-        self._counters[Counter.TOKENS] += 1
-
     def tokens(self, count: int) -> None:
         self._counters[Counter.TOKENS] += count
 
