@@ -39,9 +39,17 @@ def standard_error(values: ArrayLike) -> float:
     return float(np.std(np.asarray(values), ddof=1) / math.sqrt(np.size(values)))
 
 
-def jackknife_error(estimates: Sequence[float]) -> float:
-    """The standard error of a figure, from its values with each block of the samples left out in turn."""
-    return (len(estimates) - 1) * standard_error(estimates)
+def by_block(samples: np.ndarray, blocks: int, statistic: Callable[[np.ndarray], float]) -> np.ndarray:
+    """Two rows of a statistic's logarithm: of each block of neighbouring samples, and the jackknife's."""
+    parts = np.array_split(np.arange(len(samples)), blocks)
+    alone = [statistic(samples[part]) for part in parts]
+    without = [statistic(np.delete(samples, part, axis=0)) for part in parts]
+    return np.log(np.maximum([alone, without], 1e-9)) * [[1], [blocks - 1]]
+
+
+def block_margin(estimates: np.ndarray, doubt: float = DOUBT) -> float:
+    """Half the interval, from `by_block`. The jackknife sees one bad block, and the other row is steadier."""
+    return student_t(estimates.shape[1] - 1, doubt) * max(map(standard_error, estimates))
 
 
 @functools.lru_cache(1024)

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import math
-import statistics
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import takewhile
+from pathlib import Path
 
-from accuracy.stats import student_t
-from sut.comparison.outcome import AnswerChanges, ChangedAnswer, PairedScore
-from sut.comparison.sides import DifferentWork, Side
+import numpy as np
+
+from accuracy.log import read_entries
+from accuracy.payload import TOKEN_DTYPES, find_token_dtype
+from accuracy.stats import gain_interval
+from sut.comparison.load import Run
+from sut.comparison.outcome import SLIGHT, AnswerChanges, ChangedAnswer, PairedScore, Verdict
+from sut.comparison.work import DifferentWork
 from sut.records.samples import AnswerRecord
 
 MOST_CHANGED = 5
-FEWEST_FOR_AN_INTERVAL = 5
 
 Pair = tuple[AnswerRecord, AnswerRecord]
 
 
-def compare_answers(old: Side, new: Side) -> AnswerChanges | None:
+def compare_answers(old: Run, new: Run) -> AnswerChanges | None:
     if old.answers and new.answers:
         _require_same_rows(old, new, set(old.answers), set(new.answers))
         pairs = [(answer, new.answers[row]) for row, answer in sorted(old.answers.items())]
@@ -30,19 +32,27 @@ def compare_answers(old: Side, new: Side) -> AnswerChanges | None:
             identical=same,
             identical_share=same / len(pairs),
             compared_by="text",
-            paired=_paired_scores(pairs),
             most_changed=[_changed(*pair) for pair in sorted(changed, key=_extent)[:MOST_CHANGED]],
         )
-    if old.tokens and new.tokens:
-        _require_same_rows(old, new, set(old.tokens), set(new.tokens))
-        same, count = sum(tokens == new.tokens[row] for row, tokens in old.tokens.items()), len(old.tokens)
+    if old.log and new.log:
+        olds, news = _tokens(old.log), _tokens(new.log)
+        _require_same_rows(old, new, set(olds), set(news))
+        same, count = sum(tokens == news[row] for row, tokens in olds.items()), len(olds)
         return AnswerChanges(
             samples=count, identical=same, identical_share=same / count, compared_by="tokens"
         )
     return None
 
 
-def _require_same_rows(old: Side, new: Side, old_rows: set[int], new_rows: set[int]) -> None:
+def _tokens(log: Path) -> dict[int, bytes]:
+    entries = read_entries(log)
+    dtype = TOKEN_DTYPES[find_token_dtype(entries, None, log)]
+    return {
+        each.qsl_idx: np.frombuffer(each.data, dtype).astype(np.int32).tobytes() for each in entries[::-1]
+    }
+
+
+def _require_same_rows(old: Run, new: Run, old_rows: set[int], new_rows: set[int]) -> None:
     if old_rows != new_rows:
         raise DifferentWork(
             f"These runs answered different rows: {old.name} has {len(old_rows):,} and {new.name} "
@@ -80,19 +90,23 @@ def _changed(before: AnswerRecord, after: AnswerRecord) -> ChangedAnswer:
     )
 
 
-def _paired_scores(pairs: Sequence[Pair]) -> list[PairedScore]:
+def gains_by_metric(old: Run, new: Run) -> dict[str, list[tuple[float, float]]]:
+    """Each row's old score and its gain."""
     gains = defaultdict(list)
-    for before, after in pairs:
-        if before.metric and (gain := _gain(before, after)) is not None:
-            gains[before.metric].append(gain)
-    return [paired_score(metric, each) for metric, each in gains.items()]
+    for row, before in old.answers.items():
+        if before.metric and row in new.answers and (gain := _gain(before, new.answers[row])) is not None:
+            gains[before.metric].append((before.score or 0, gain))
+    return gains
 
 
-def paired_score(metric: str, gains: Sequence[float]) -> PairedScore:
-    count, mean = len(gains), statistics.fmean(gains)
-    low = high = None
-    if count >= FEWEST_FOR_AN_INTERVAL:
-        margin = student_t(count - 1) * statistics.stdev(gains) / math.sqrt(count)
-        low, high = mean - margin, mean + margin
-    better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)
-    return PairedScore(metric, count, mean, low, high, better, worse)
+def paired_score(metric: str, rows: list[tuple[float, float]], doubt: float, changed: bool) -> PairedScore:
+    """`changed` is whether any answer differs."""
+    scores, gains = np.array(rows).T
+    low, high = gain_interval(gains.tolist(), doubt) if changed or gains.any() else (0, 0)
+    verdict: Verdict = (
+        "similar" if max(-low, high) <= scores.mean() * SLIGHT["score"] / 100 else "inconclusive"
+    )
+    if low > 0 or high < 0:
+        verdict = "better" if low > 0 else "worse"
+    better, worse = int((gains > 0).sum()), int((gains < 0).sum())
+    return PairedScore(metric, len(gains), float(gains.mean()), low, high, better, worse, verdict)

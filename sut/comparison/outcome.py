@@ -10,7 +10,9 @@ from qsl import InputError
 from sut.wording import figure
 
 Kind = Literal["throughput", "latency", "score", "count"]
-Verdict = Literal["worse", "better", "mixed", "similar", "changed"]
+Verdict = Literal["worse", "better", "mixed", "similar", "changed", "inconclusive"]
+# In percent. A smaller change in speed counts as none, since a machine drifts by as much between runs.
+SLIGHT = {"throughput": 5, "latency": 10, "score": 1}
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,35 @@ class Difference:
     old: float
     new: float
     change_percent: float | None  # None if the old figure is 0
-    decides: bool  # whether it enters the conclusion
+    decides: bool = False  # whether it enters the conclusion. Only then has it an interval and a verdict
+    low: float | None = None  # the ends of the interval of new minus old. None if open
+    high: float | None = None
+    verdict: Verdict | None = None
     tolerance_percent: float | None = None
     beyond_tolerance: bool = False
     where: str = ""  # the configuration and the concurrency, in a sweep or a bench
-    intervals_overlap: bool = False
+    intervals_overlap: bool = False  # whether chance could explain the change
+
+    @classmethod
+    def of(cls, name: str, label: str, kind: Kind, old: float, new: float, where: str) -> Difference:
+        change = 100 * (new - old) / old if old else None
+        return cls(name=name, label=label, kind=kind, old=old, new=new, change_percent=change, where=where)
+
+    def judge(self) -> None:
+        slight = self.old * SLIGHT[self.kind] / 100
+        low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+        self.intervals_overlap = low <= 0 <= high
+        if self.intervals_overlap or (self.kind != "score" and abs(self.new - self.old) < slight):
+            self.verdict = "similar" if max(-low, high) <= slight else "inconclusive"
+        else:
+            self.verdict = "worse" if self.worse else "better"
+
+    @property
+    def interval(self) -> str:
+        if not (self.decides and self.old):
+            return ""
+        low, high = ("?" if end is None else f"{end / self.old:+,.1%}" for end in (self.low, self.high))
+        return f"{low} to {high}"
 
     @property
     def placed_label(self) -> str:
@@ -69,19 +95,14 @@ class PairedScore:
     metric: str
     samples: int
     mean_difference: float  # new minus old, in points of 100
-    low: float | None  # the ends of its 95% interval. None for too few samples
-    high: float | None
+    low: float  # the ends of its interval
+    high: float
     better: int
     worse: int
-
-    @property
-    def is_clear(self) -> bool:
-        return self.low is not None and self.high is not None and (self.low > 0 or self.high < 0)
+    verdict: Verdict
 
     @property
     def interval(self) -> str:
-        if self.low is None:
-            return "too few samples for an interval"
         return f"95% interval {self.low:+.2f} to {self.high:+.2f}"
 
 

@@ -11,6 +11,7 @@ from sut.options.run import RunOptions
 
 MOST_CONCURRENCY = 2**16
 LEAST_SECONDS = 10  # for which a point is held, unless a flag says otherwise
+PROOF_TIMES = 60  # as long as that may the best point be held
 _DAY = 24 * 3600
 _sizing = partial(Flag, panel="Sizing")
 _limit = partial(_sizing, metavar="MS", within=(1e-3, 1000 * _DAY))
@@ -33,7 +34,10 @@ class SweepOptions(RunOptions):
         float | None, _duration(f"Measure each point at least this long. Default: {LEAST_SECONDS}.")
     ] = None
     max_duration: Annotated[
-        float | None, _duration("Stop waiting for a point to be steady. Default: twice the minimum.")
+        float | None,
+        _duration(
+            f"Hold no point longer. Default: twice the minimum, and {PROOF_TIMES} times for the best point."
+        ),
     ] = None
 
     uses_loadgen: ClassVar = False
@@ -51,6 +55,11 @@ class SweepOptions(RunOptions):
         """The least and the most seconds of a point."""
         least = self.min_duration or min(LEAST_SECONDS, self.max_duration or LEAST_SECONDS)
         return least, self.max_duration or 2 * least
+
+    @property
+    def proof_seconds(self) -> float:
+        """The most for the point that the sweep would recommend."""
+        return self.max_duration or PROOF_TIMES * self.durations[0]
 
     def _check_combination(self) -> None:
         if self.accuracy or self.audit_conf or self.samples or self.scenario != "Server":

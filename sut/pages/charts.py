@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from accuracy.stats import percentile
-from sut.pages.folder import Requests, Run
+from sut.comparison.load import Requests, Run
 from sut.pages.plot import Axis, Chart, Dot, Rule, Series
 from sut.records.tuning import outcome_of
 from sut.wording import figure

@@ -35,9 +35,8 @@ def add_report(result: RunResult, watcher: Watcher) -> None:
 
 def write_report(folders: Sequence[Path], out: Path, watcher: Watcher | None = None) -> None:
     """Each folder is the `--out` of a run. At `out`, only an unedited page of ours is replaced."""
-    from sut.comparison.sides import names_of
+    from sut.comparison.load import names_of, read_run
     from sut.pages import charts, tables
-    from sut.pages.folder import read_run
     from sut.records.tuning import outcome_of
 
     folders, out = [user_path(folder) for folder in folders], user_path(out)
@@ -55,6 +54,7 @@ def write_report(folders: Sequence[Path], out: Path, watcher: Watcher | None = N
         time_charts=charts.time_charts(runs),
         load_charts=charts.load_charts(runs),
         outcome_of=outcome_of,
+        extremes_of=tables.extremes_of,
     )
     try:
         if os.path.lexists(out) and not (is_our_page(out) or _predates_stamps(out)):

@@ -14,12 +14,14 @@ from sut.wording import figure, in_full
 
 LEGEND = (
     "Tokens/s counts output tokens, with a 95% interval. Per user is 1,000 over the p90 TPOT. "
-    "Latencies are in ms."
+    "Latencies are in ms. One in brackets is of too few requests to stand for that percentile."
 )
 
 
 def sweep_verdict(sweep: Sweep) -> str:
-    return "ANSWER" if sweep.answer.point else "OVER THE LIMITS" if sweep.points else "FAILED"
+    if sweep.answer.point or sweep.answer.candidate:
+        return "ANSWER" if sweep.answer.point else "UNPROVEN"
+    return "OVER THE LIMITS" if sweep.points else "FAILED"
 
 
 def sweep_title(sweep: Sweep) -> str:
@@ -34,16 +36,27 @@ def _margin(point: Point) -> str:
     return f"+-{high / point.tokens_per_second - 1:.1%}"
 
 
+def _is_bounded(point: Point, percentile: str) -> bool:
+    return point.intervals.get(f"{percentile}_ms", (None, None))[1] is not None
+
+
+def _cell(point: Point, value: float | None, percentile: str) -> str:
+    return "-" if value is None else figure(value) if _is_bounded(point, percentile) else f"({figure(value)})"
+
+
 def answer_figures(sweep: Sweep) -> list[tuple[str, str, str]]:
     """Each figure's name, its value, and the words that follow it."""
     if not (best := sweep.answer.point):
         return []
     rate = f"{_margin(best)}, in {figure(best.requests_per_second)} requests/s"
     figures = [("Tokens/s", figure(best.tokens_per_second), rate)]
-    if best.tokens_per_second_per_user:
+    if best.tokens_per_second_per_user and _is_bounded(best, "tpot_p90"):
         figures.append(("Per user", figure(best.tokens_per_second_per_user), "tokens/s"))
-    for name, p90 in (("ttft", best.ttft_p90_ms), ("tpot", best.tpot_p90_ms)):
-        figures.append((name.upper(), figure(best.p99_ms(name)), f"ms at p99, {figure(p90)} at p90"))
+    for name in ("ttft", "tpot"):
+        ranks = [rank for rank in (99, 90) if _is_bounded(best, f"{name}_p{rank}")] or [50]
+        if all(values := [getattr(best, f"{name}_p{rank}_ms") for rank in ranks]):
+            second = f", {figure(values[1])} at p90" if values[1:] else ""
+            figures.append((name.upper(), figure(values[0]), f"ms at p{ranks[0]}{second}"))
     if best.cost_per_million_tokens and sweep.price_per_hour:
         basis = f"for a million output tokens, at {in_full(sweep.price_per_hour)} an hour"
         figures.append(("Cost", figure(best.cost_per_million_tokens), basis))
@@ -62,15 +75,14 @@ def answer_commands(sweep: Sweep) -> dict[str, str]:
 
 def _cells(point: Point, sweep: Sweep) -> dict[str, str]:
     cells = {"": point.configuration} if len(sweep.curves) > 1 else {}
-    per_user = point.tokens_per_second_per_user
     cells |= {
         "Users": f"{point.concurrency:,}",
         "Tokens/s": f"{figure(point.tokens_per_second)} {_margin(point)}",
-        "Per user": figure(per_user) if per_user else "-",
-        "TTFT p90": figure(point.ttft_p90_ms),
-        "TTFT p99": figure(point.ttft_p99_ms),
-        "TPOT p90": figure(point.tpot_p90_ms),
-        "TPOT p99": figure(point.tpot_p99_ms),
+        "Per user": _cell(point, point.tokens_per_second_per_user, "tpot_p90"),
+        "TTFT p90": _cell(point, point.ttft_p90_ms, "ttft_p90"),
+        "TTFT p99": _cell(point, point.ttft_p99_ms, "ttft_p99"),
+        "TPOT p90": _cell(point, point.tpot_p90_ms, "tpot_p90"),
+        "TPOT p99": _cell(point, point.tpot_p99_ms, "tpot_p99"),
         "Requests": f"{point.requests:,}",
     }
     if point.cost_per_million_tokens:
@@ -78,6 +90,7 @@ def _cells(point: Point, sweep: Sweep) -> dict[str, str]:
     if point.machines:
         cells["Machines"] = f"{point.machines:,}"
     remarks = ["best"] * (point == sweep.answer.point) + [f"over {name.upper()}" for name in point.missed]
+    remarks += ["unproven"] * bool(point.unproven and not point.missed)
     return cells | {"Remarks": ", ".join(remarks + ["not steady"] * (not point.steady))}
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from accuracy import Bound, missed_bounds
-from sut.comparison.judging import judge
+from qsl import InputError
+from sut.comparison.load import Run
 from sut.comparison.outcome import Comparison
-from sut.comparison.parts import side_of
-from sut.comparison.sides import DifferentWork
-from sut.pages.folder import Run
+from sut.comparison.verdict import judge
+from sut.records.samples import AnswerRecord
 from sut.wording import bound_text, duration, figure, in_full, interval_text
+
+ANSWERS_SHOWN = 3  # of the best and of the worst, for each metric
 
 
 @dataclass(frozen=True)
@@ -52,13 +54,32 @@ def headlines(run: Run) -> dict[str, Headline]:
 
 def comparisons(runs: Sequence[Run]) -> list[Comparison | str]:
     """For each run after the first: how it compares with the first, or why it cannot be compared."""
-    sides = [side_of(run.name, run.result, run.folder) for run in runs] if runs[1:] else []
     found: list[Comparison | str] = []
-    for side in sides[1:]:
+    for run in runs[1:]:
         try:
-            found.append(judge(sides[0], side))
-        except DifferentWork as refusal:
+            found.append(judge(runs[0], run))
+        except InputError as refusal:
             found.append(str(refusal))
+    return found
+
+
+@dataclass(frozen=True)
+class Extremes:
+    """The best and the worst answers under one metric. No answer is among both."""
+
+    count: int
+    best: list[AnswerRecord]
+    worst: list[AnswerRecord]
+
+
+def extremes_of(run: Run) -> dict[str, Extremes]:
+    scored, found = [each for each in run.answers.values() if each.score is not None], {}
+    for metric in dict.fromkeys(each.metric for each in scored if each.metric):
+        ranked = sorted(
+            (each for each in scored if each.metric == metric), key=lambda each: -(each.score or 0)
+        )
+        best = min((len(ranked) + 1) // 2, ANSWERS_SHOWN)
+        found[metric] = Extremes(len(ranked), ranked[:best], ranked[best:][::-1][:ANSWERS_SHOWN])
     return found
 
 

@@ -7,12 +7,12 @@ import io
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
+from accuracy.stats import Interval
 from sut.records.result import RunResult
 from sut.records.storage import json_text, read_json, write_whole
 
 FORMAT = 1
 SWEEP_FILE, SWEEP_TABLE, SWEEP_PAGE = "sweep.json", "sweep.csv", "sweep.html"
-Interval = tuple[float | None, float | None]  # an end is None if there are too few requests to place it
 WITH_INTERVALS = (
     "tokens_per_second",
     "tokens_per_second_per_user",
@@ -30,15 +30,16 @@ class Point:
     configuration: str = ""
     concurrency: int
     tokens_per_second: float
-    tokens_per_second_per_user: float | None  # None if answers are not streamed
+    tokens_per_second_per_user: float | None  # None, as are the TPOTs, if answers are not streamed
     requests_per_second: float
     ttft_p50_ms: float
     ttft_p90_ms: float
     ttft_p99_ms: float
-    tpot_p50_ms: float
-    tpot_p90_ms: float
-    tpot_p99_ms: float
+    tpot_p50_ms: float | None
+    tpot_p90_ms: float | None
+    tpot_p99_ms: float | None
     missed: list[str] = field(default_factory=list)  # the limits: "ttft", "tpot"
+    unproven: list[str] = field(default_factory=list)  # those that it kept, in too few requests
     cost_per_million_tokens: float | None = None
     machines: int | None = None
     steady: bool
@@ -49,7 +50,12 @@ class Point:
     intervals: dict[str, Interval] = field(default_factory=dict)
 
     def p99_ms(self, latency: str) -> float:
-        return self.ttft_p99_ms if latency == "ttft" else self.tpot_p99_ms
+        """0 if it was not observed."""
+        return self.ttft_p99_ms if latency == "ttft" else self.tpot_p99_ms or 0
+
+    @property
+    def proven(self) -> bool:
+        return self.steady and not (self.missed or self.unproven)
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ class Sizing:
 
     text: str
     point: Point | None = None
+    candidate: Point | None = None  # a faster one, or the only one, that is not proven
     tune_command: str | None = None
     accuracy_commands: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -84,21 +91,23 @@ class Sweep:
 
     @property
     def exit_code(self) -> int:
-        return max(0 if self.answer.point else 1, *(curve.result.exit_code for curve in self.curves))
+        found = self.answer.point or (self.answer.candidate and not self.limits_ms)
+        return max(0 if found else 1, *(curve.result.exit_code for curve in self.curves))
 
     def to_json(self) -> str:
         return json_text(self)
 
     def to_csv(self) -> str:
         """A row for each point, the answer's first."""
-        names = [each.name for each in fields(Point) if each.name != "intervals"]
+        names = [each.name for each in fields(Point) if each.name not in ("intervals", "unproven")]
         ends = [f"{name}_{end}" for name in WITH_INTERVALS for end in ("low", "high")]
         table = csv.writer(text := io.StringIO(), lineterminator="\n")
-        table.writerow(["answer", *names, *ends])
+        table.writerow(["answer", *names, *ends, "unproven"])
         for point in sorted(self.points, key=lambda point: point != self.answer.point):
             cells = asdict(point) | {"missed": " ".join(point.missed)}
             bounds = [end for name in WITH_INTERVALS for end in point.intervals.get(name, (None, None))]
-            table.writerow([point == self.answer.point, *(cells[name] for name in names), *bounds])
+            row = [point == self.answer.point, *(cells[name] for name in names), *bounds]
+            table.writerow([*row, " ".join(point.unproven)])
         return text.getvalue()
 
     def save(self) -> None:

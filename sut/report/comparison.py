@@ -17,7 +17,7 @@ def comparison_summary(comparison: Comparison) -> str:
     titles = {None: verdict, True: f"{verdict}, within the tolerance", False: "BEYOND THE TOLERANCE"}
     lines = [inert(f"{titles[comparison.passed]}: {comparison.conclusion}")]
     if comparison.differences:
-        heading = ("", comparison.old, comparison.new, "Change", "")
+        heading = ("", comparison.old, comparison.new, "Change", "95% interval", "")
         lines += ["", *columns([heading, *map(_row, comparison.differences)])]
     rows = [("Why", failure) for failure in comparison.failures]
     rows += _answer_rows(comparison.answers) if comparison.answers else []
@@ -35,7 +35,7 @@ def _row(each: Difference) -> tuple[str, ...]:
     if each.tolerance_percent is not None:
         held = f"{'BEYOND' if each.beyond_tolerance else 'within'} {in_full(each.tolerance_percent)}%"
     label = f"{each.where}: " * bool(each.where) + each.label + ", ms" * (each.kind == "latency")
-    return label, *each.texts, each.change, held
+    return label, *each.texts, each.change, each.interval, held
 
 
 def _answer_rows(answers: AnswerChanges) -> list[tuple[str, str]]:
@@ -89,6 +89,7 @@ def comparison_csv(comparison: Comparison) -> str:
                 "difference": each.mean_difference,
                 "low": each.low,
                 "high": each.high,
+                "verdict": each.verdict,
             }
             for each in answers.paired
         ]
@@ -105,7 +106,10 @@ def comparison_csv(comparison: Comparison) -> str:
     )
     text = io.StringIO()
     writer = csv.DictWriter(
-        text, ["name", "kind", *figures, "text", "where"], extrasaction="ignore", lineterminator="\n"
+        text,
+        ["name", "kind", *figures, "text", "where", "verdict"],
+        extrasaction="ignore",
+        lineterminator="\n",
     )
     writer.writeheader()
     writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows)

@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import math
-import random
 import shutil
 from dataclasses import replace
 
@@ -13,7 +12,6 @@ import sut
 from accuracy.log import LOG_NAME, log_text
 from sut import InputError
 from sut.cli import main
-from sut.comparison.answers import paired_score
 from sut.records.fingerprint import Fingerprint
 from tests.conftest import SHARED_DATA
 from tests.harness.conftest import run  # noqa: F401
@@ -72,24 +70,26 @@ def test_every_form_leads_with_the_same_conclusion(folder, command, page):
     [
         ({}, {}, "similar", None),
         ({}, {"max_slowdown": 0}, "similar", True),
+        ({"tokens_per_second": 1234.5 * 0.97}, {"max_slowdown": 2}, "similar", False),
         ({"tokens_per_second": 1234.5 * 0.9}, {"max_slowdown": 10}, "worse", True),
         ({"tokens_per_second": 1234.5 * 0.899}, {"max_slowdown": 10}, "worse", False),
         ({"tokens_per_second": 2000}, {"max_slowdown": 1}, "better", True),
         ({"latency_ms": SLOW_START}, {"max_slowdown": 50}, "worse", False),
         ({"latency_ms": SLOW_START}, {"max_slowdown": 1, "max_latency_rise": 100}, "worse", True),
         ({"latency_ms": SLOW_START, "tokens_per_second": 2000}, {}, "mixed", None),
-        ({"latency_ms": SLOW_START, "settings": {"target_qps": 2}}, {"max_slowdown": 5}, "similar", True),
         (
-            {"latency_ms": SLOW_START, "settings": {"target_qps": 2}},
-            {"max_latency_rise": 5},
-            "similar",
-            False,
+            {"latency_ms": SLOW_START, "requests": [{"issued_s": 0}, {"issued_s": 1}]},
+            {},
+            "inconclusive",
+            None,
         ),
+        ({"status": "invalid", "samples": 500}, {"max_slowdown": 50}, "inconclusive", False),
         ({"status": "invalid", "reasons": ["Too short."]}, {"max_slowdown": 50}, "worse", False),
     ],
 )
 def test_verdicts_and_tolerances(folder, changes, tolerances, verdict, passed):
-    found = sut.compare(folder("old"), folder("new", **changes), **tolerances)
+    enough = {"requests": [{"issued_s": second} for second in range(400)]}
+    found = sut.compare(folder("old", **enough), folder("new", **enough | changes), **tolerances)
     assert (found.verdict, found.passed) == (verdict, passed)
 
 
@@ -106,13 +106,16 @@ def test_verdicts_and_tolerances(folder, changes, tolerances, verdict, passed):
         ({"options": {"input_tokens": 500}}, "input length"),
         ({"fingerprint": Fingerprint(settings={"beams": "4"})}, "decoding"),
         ({"options": {"audit_conf": "audit.config"}}, "kind of test"),
+        ({"settings": {"target_qps": 2}}, r"target QPS \(1 against 2\)"),
+        ({"options": {"samples": 8}}, r"--samples \(all against 8\)"),
+        ({"samples_per_second": 20}, r"tokens an answer \(123 against 61.7\)"),
         ({"random_weights": True}, "kind of weights"),
         ({"status": "failed", "reasons": ["It hung."]}, "new failed.*It hung"),
-        ({"tokens_per_second": math.nan, "latency_ms": {}}, "no figure"),
+        ({"tokens_per_second": math.nan, "samples_per_second": None, "latency_ms": {}}, "no figure"),
     ],
 )
 def test_different_work_is_refused(folder, changes, named):
-    same = {"dataset": {"sha256": "a", "rows": 9}}
+    same = {"dataset": {"sha256": "a", "rows": 9}, "samples_per_second": 10}
     same["fingerprint"] = Fingerprint(settings={"max_new_tokens": "128", "beams": "1"})
     with pytest.raises(InputError, match=named):
         sut.compare(folder("old", **same), folder("new", **same | changes))
@@ -123,7 +126,7 @@ def test_the_same_work_is_known_however_it_was_asked_for(folder):
     old = folder("old", fingerprint=known, dtype="int8")
     spelt_out = folder("a", fingerprint=known, options={"max_new_tokens": 128}, dtype="int4")
     assert sut.compare(old, spelt_out).setup_changes == {"precision": ("int8", "int4")}
-    assert sut.compare(old, folder("without a fingerprint")).verdict == "similar"
+    assert sut.compare(old, folder("without a fingerprint")).differences[0].verdict == "similar"
 
 
 @pytest.mark.parametrize(
@@ -157,11 +160,87 @@ def test_pairing_finds_a_small_loss_among_rows_of_very_different_scores(folder):
         sut.compare(old, scored(folder, "fewer", before[:7]))
 
 
-@pytest.mark.parametrize("count", [5, 40])
-def test_the_interval_holds_the_true_difference_19_times_in_20(count):
-    generator = random.Random(0)
-    found = [paired_score("", [generator.gauss(-1, 5) for _ in range(count)]) for _ in range(2000)]
-    assert np.mean([each.low < -1 < each.high for each in found]) == pytest.approx(0.95, abs=0.012)
+@pytest.mark.parametrize(("rose", "verdict"), [(4, "inconclusive"), (5, "inconclusive"), (6, "better")])
+def test_right_or_wrong_answers_get_the_sign_test(folder, rose, verdict):
+    old, new = (scored(folder, str(right), [100] * right + [0] * (32 - right)) for right in (16, 16 + rose))
+    assert sut.compare(old, new).verdict == verdict
+
+
+def test_scores_are_similar_only_with_the_rows_to_show_it(folder):
+    def verdict(rows, reworded):
+        scores = [100, 100, 100, 0] * (rows // 4)
+        texts = [f"{score}{'.' * reworded}" for score in scores]
+        old, new = f"old {rows} {reworded}", f"new {rows} {reworded}"
+        return sut.compare(scored(folder, old, scores), scored(folder, new, scores, texts)).verdict
+
+    assert [verdict(32, True), verdict(600, True), verdict(32, False)] == [
+        "inconclusive",
+        "similar",
+        "similar",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("score", "count", "verdict"), [(53.125, 32, "inconclusive"), (53.125, 9000, "better")]
+)
+def test_scores_alone_are_judged_by_their_number_of_answers(tmp_path, score, count, verdict):
+    for name, each in (("old", 50), ("new", score)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "accuracy.txt").write_text(str({"exact_match": each, "gen_num": count}))
+    assert sut.compare(tmp_path / "old", tmp_path / "new").verdict == verdict
+
+
+def test_a_tolerance_holds_the_figure_where_the_verdict_is_inconclusive(folder, command):
+    batch = OFFLINE | {"requests": [{}] * 4}
+    old, new = folder("old", tokens_per_second=100, **batch), folder("new", tokens_per_second=90, **batch)
+    (code, within, _), (failed, beyond, _) = (command(old, new, "--max-slowdown", most) for most in (15, 5))
+    assert (code, failed) == (0, 1)
+    assert within.startswith("INCONCLUSIVE, within the tolerance: There is too little evidence on tokens/s")
+    assert beyond.startswith("BEYOND THE TOLERANCE: There is too little evidence")
+
+
+def test_longer_answers_are_no_speed(folder):
+    old = folder("old", tokens_per_second=100, samples_per_second=1, **OFFLINE)
+    longer = folder("longer", tokens_per_second=115, samples_per_second=1, **OFFLINE)
+    faster = folder("faster", tokens_per_second=115, samples_per_second=1.15, **OFFLINE)
+    assert [sut.compare(old, new).verdict for new in (longer, faster)] == ["inconclusive", "better"]
+
+
+def test_generated_answers_that_differ_are_changed_whatever_the_speed(folder, page):
+    def generated(name, token, rate, length=10):
+        out = folder(
+            name, mode="generate", tokens_per_second=rate, samples_per_second=rate / length, **OFFLINE
+        )
+        (out / LOG_NAME).write_text(log_text({0: bytes([token, 0, 0, 0])}))
+        return out
+
+    old, other = generated("old", 20, 100), generated("other", 21, 900)
+    assert sut.compare(old, generated("same", 20, 900)).verdict == "better"
+    assert (sut.compare(old, other).verdict, sut.compare(other, old, max_slowdown=5).passed) == (
+        "changed",
+        False,
+    )
+    assert "2 runs compared CHANGED" in page(old, other).text
+    short = generated("short", 21, 900, length=2)
+    assert sut.compare(old, short).verdict == "changed"
+    with pytest.raises(InputError, match="would check nothing"):
+        sut.compare(old, short, max_slowdown=5)
+
+
+def test_tuned_runs_are_compared_by_their_rates_under_the_same_limits(folder):
+    def tuned(name, rate, ttft_ms=350, **changes):
+        settings = {"target_qps": rate or 1, "ttft_ms": ttft_ms, "tpot_ms": 100}
+        facts = {"settings": settings, "samples": 500, "tokens_per_second": 10 * (rate or 1)}
+        return folder(name, tuning={"format": 1, "target_qps": rate}, **facts | changes)
+
+    old = tuned("old", 10)
+    assert sut.compare(old, tuned("near", 10.5)).verdict == "inconclusive"
+    found = sut.compare(old, tuned("faster", 20, latency_ms=SLOW_START), max_slowdown=5)
+    assert (found.verdict, found.passed) == ("better", True)
+    found = sut.compare(old, tuned("no rate", None, status="invalid"), max_slowdown=5)
+    assert (found.verdict, found.failures) == ("worse", ["no rate is INVALID."])
+    with pytest.raises(InputError, match="latency limits"):
+        sut.compare(old, tuned("lenient", 20, ttft_ms=2000))
 
 
 def test_a_score_that_is_gone_or_not_a_number_does_not_pass(folder):
@@ -202,7 +281,7 @@ def test_a_real_run_is_paired_with_another_harnesss_log(run, tmp_path, tiny_llam
 
 
 def test_no_program_in_another_harnesss_log_is_run_unasked(folder, tmp_path):
-    ours = scored(folder, "ours", [100], options={"benchmark": "mixtral-8x7b"})
+    ours = scored(folder, "ours", [100], options={"benchmark": "mixtral-8x7b"}, dataset={"path": "rows.pkl"})
     for place in (ours, tmp_path):
         (place / LOG_NAME).write_text(log_text({0: bytes([20, 0, 0, 0])}))
     found = sut.compare(ours, tmp_path / LOG_NAME)

@@ -17,7 +17,7 @@ from tests.report.conftest import folder  # noqa: F401
 def swept(folder):  # noqa: F811
     """Writes a sweep. Each curve is its tokens/s by concurrency, known to 10%, or None if it failed."""
 
-    def swept(name, curves, **changes):
+    def swept(name, curves, length=10, **changes):
         result = sut.RunResult.load(out := folder(name, mode="sweep", status="trial", **changes))
         (out / "result.json").unlink()
         sweep = Sweep(answer=Sizing(text=""), out=str(out))
@@ -25,7 +25,14 @@ def swept(folder):  # noqa: F811
             sweep.curves.append(Curve(label, replace(result, status="trial" if rates else "failed")))
             for users, rate in (rates or {}).items():
                 intervals = {"tokens_per_second": (0.9 * rate, 1.1 * rate)}
-                sweep.points.append(replace(point(users, rate), configuration=label, intervals=intervals))
+                sweep.points.append(
+                    replace(
+                        point(users, rate),
+                        configuration=label,
+                        intervals=intervals,
+                        mean_output_tokens=length,
+                    )
+                )
         sweep.save()
         return out
 
@@ -36,14 +43,13 @@ def test_sweeps_are_compared_at_the_points_that_both_have(swept, command):  # no
     old = swept("old", {"replicas 1": {1: 100, 8: 340}, "replicas 2": {8: 600}})
     new = swept("new", {"replicas 2": {8: 510, 16: 700}, "replicas 1": {1: 100, 8: 100}})
     found = sut.compare(old, new, max_slowdown=10)
-    assert found.conclusion.startswith("new is slower at 2 and about as fast at 1 of 3 points. ")
     assert "Tokens/s at replicas 2, concurrency 8 fell by 15%, and 10% is allowed." in found.failures
     assert found.notes == ["Only new has replicas 2, concurrency 16."]
-    # Without a tolerance, 510 against 600 is within the intervals.
+    # 510 against 600 is within the intervals.
     code, text, _ = command(old, new)
     assert (code, text.splitlines()[0]) == (
         0,
-        "WORSE: new is slower at 1 and about as fast at 2 of 3 points. "
+        "WORSE: new is slower at 1 and undecided at 2 of 3 points. "
         "new is 3.4 times slower than old at replicas 1, concurrency 8: 100 tokens/s against 340.",
     )
     rows = csv.DictReader(io.StringIO(command(old / "sweep.json", new, "--csv")[1]))
@@ -58,6 +64,8 @@ def test_a_configuration_that_has_begun_to_fail_passes_no_tolerance(swept):
     old = swept("old", {"batch size 1": {1: 100}, "batch size 2": {1: 100}})
     found = sut.compare(old, swept("new", {"batch size 1": None, "batch size 2": {1: 100}}), max_slowdown=50)
     assert (found.verdict, found.exit_code, found.failures) == ("worse", 1, ["batch size 1 failed in new."])
+    found = sut.compare(old, swept("refused", {"batch size 2": {1: 100}}), max_slowdown=50)
+    assert found.failures == ["batch size 1 ran in old, and refused has no figure for it."]
 
 
 @pytest.mark.parametrize(
@@ -67,6 +75,7 @@ def test_a_configuration_that_has_begun_to_fail_passes_no_tolerance(swept):
         ({"dtype int8": None}, {}, "new failed"),
         ({}, {}, "new holds no measurement"),
         ({"dtype int8": {1: 100}}, {"options": {"input_tokens": "500+-150"}}, "input length"),
+        ({"dtype int8": {1: 100}}, {"length": 3}, r"length of their answers \(10 against 3 tokens"),
     ],
 )
 def test_sweeps_of_different_work_are_refused(swept, curves, changes, message):

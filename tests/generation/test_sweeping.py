@@ -14,11 +14,11 @@ import pytest
 
 import sut
 from sut.cli import main
-from sut.generation.sweeping.answer import best_point
-from sut.generation.sweeping.curve import chosen_concurrencies
-from sut.generation.sweeping.estimates import Mark, Window, final_window, percentile_interval
+from sut.generation.sweeping.answer import answer_of
+from sut.generation.sweeping.curve import best_point, chosen_concurrencies, concurrencies_to_prove
+from sut.generation.sweeping.estimates import Answered, Mark, Proof, Window, final_window
 from sut.pages.sweep import write_sweep_page
-from sut.records.sweep import Point
+from sut.records.sweep import Curve, Point, Sizing, Sweep
 from sut.report import sweep_summary
 from tests.cli.test_flags import flag_table, spellings
 
@@ -64,6 +64,7 @@ def test_the_answer_is_the_fastest_within_the_limits_with_its_cost(sized):
     assert best.cost_per_million_tokens == pytest.approx(1000 / best.tokens_per_second)
     assert (best.machines - 1) * best.requests_per_second < 900 <= best.machines * best.requests_per_second
     assert best.tokens_per_second_per_user == 1000 / best.tpot_p90_ms
+    assert (best.steady, best.unproven, best.requests >= 459) == (True, [], True)
     assert "Not measured: dtype int4." in sized.answer.notes
 
 
@@ -240,9 +241,78 @@ def test_the_interval_of_throughput_holds_the_truth_95_times_in_100(blocks):
     assert 0.93 < held < 0.97
 
 
-def test_the_interval_of_a_percentile():
-    # Of 100 values, the 84th and the 96th enclose the 90th percentile, by the binomial's tables.
-    assert percentile_interval(np.arange(1.0, 101), 0.9) == (84, 96)
-    assert [percentile_interval(np.arange(float(count)), 0.9)[1] for count in (35, 36)] == [None, 35]
-    assert percentile_interval(np.arange(367.0), 0.99)[1] is None  # 0.99 ** 367 is above 2.5%
-    assert percentile_interval(np.arange(368.0), 0.99)[1] == 367
+def test_a_p99_without_the_requests_for_it_is_unproven(sweep):
+    outcome = sweep("Stepper", concurrency=[1], ttft=5000, max_duration=0.4)
+    assert (outcome.exit_code, outcome.answer.point, outcome.answer.candidate.unproven) == (1, None, ["ttft"])
+    assert re.match(
+        r"UNPROVEN: .* requests cannot prove a p99\. .* --max-duration \d+\.", sweep_summary(outcome)
+    )
+    assert re.search(r"\([\d.]+\) .* unproven", sweep_summary(outcome))
+
+
+def test_a_tpot_that_was_not_observed_meets_no_limit(sweep, tiny_dataset):
+    given = {"input_tokens": None, "output_tokens": None, "dataset": tiny_dataset, "min_duration": 0.05}
+    outcome = sweep("tests.backends:Echo", concurrency=[1], tpot=100, **given)
+    assert (outcome.exit_code, outcome.answer.point, outcome.points[0].tpot_p99_ms) == (1, None, None)
+    assert "has no TPOT" in outcome.answer.text
+
+
+@pytest.mark.parametrize(
+    ("steady", "text", "best"),
+    [
+        ((), "Nothing is proven. The fastest may be concurrency 2, but it never became steady.", None),
+        ((1,), "Of those proven, the fastest is concurrency 1. It may be beaten by concurrency 2, but", 1),
+        ((2,), "The fastest is concurrency 2.", 2),
+    ],
+)
+def test_a_point_that_never_became_steady_is_not_recommended(steady, text, best):
+    result = sut.RunResult(
+        benchmark="", scenario="", mode="sweep", device="", out="", started="", status="trial"
+    )
+    points = [replace(point(users, 100 * users), steady=users in steady) for users in (1, 2)]
+    outcome = Sweep(answer=Sizing(text=""), points=points, curves=[Curve("", result)], out="")
+    outcome.answer = answer_of(outcome, {"": sut.SweepOptions()})
+    assert outcome.answer.text.startswith(text)
+    assert (getattr(outcome.answer.point, "concurrency", None), outcome.exit_code) == (best, 0)
+
+
+@pytest.mark.parametrize(
+    ("later", "seconds", "tried"),
+    [
+        ({8: {"unproven": []}}, 600, [8]),
+        ({8: {"missed": ["ttft"]}, 4: {"missed": ["ttft"]}, 2: {"unproven": []}}, 600, [8, 4, 2]),
+        ({8: {}, 4: {}}, 600, [8, 4]),
+        ({}, 50, []),  # 459 requests take 57 s
+    ],
+)
+def test_a_sweep_measures_on_until_a_point_is_proven(later, seconds, tried):
+    points, found = [replace(point(users, 10 * users), unproven=["ttft"]) for users in (1, 2, 4, 8)], []
+    for users in concurrencies_to_prove(points, seconds):
+        found.append(users)
+        points[:] = [replace(each, **later[users]) if each.concurrency == users else each for each in points]
+    assert found == tried
+
+
+@pytest.mark.parametrize(("late_share", "least", "most"), [(0.0101, 0, 0.05), (0.002, 0.95, 1)])
+def test_a_p99_just_over_its_limit_is_seldom_proven(late_share, least, most):
+    def is_proven(blocks):
+        proof = Proof({"ttft": 0.5})
+        for block in blocks:
+            for late in block:
+                proof.add(answers[late])
+            if proof.is_refuted() or proof.is_settled():
+                return not proof.is_refuted()
+        return False
+
+    answers = [Answered(0, 0, ttft, 0, 1, 1) for ttft in (0, 1)]
+    sweeps = (np.random.default_rng(0).random((150, 16, 125)) < late_share).tolist()
+    assert least <= np.mean(list(map(is_proven, sweeps))) <= most
+
+
+def test_a_sweep_without_the_keys_of_a_proof_opens_whole(sized, tmp_path):
+    stored = json.loads(sized.to_json())
+    for each in (stored["answer"]["point"], *stored["points"]):
+        del each["unproven"]
+    del stored["answer"]["candidate"]
+    (tmp_path / "sweep.json").write_text(json.dumps(stored))
+    assert sut.Sweep.load(tmp_path).points == [replace(each, unproven=[]) for each in sized.points]

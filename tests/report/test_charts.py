@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import sut
+from sut.comparison.load import read_run
 from sut.pages.charts import load_charts, mean_count, token_rate
-from sut.pages.folder import read_run
 from sut.pages.plot import MOST_TICKS, Axis, Chart, Dot, Series
 from sut.wording import duration, figure, in_full
 

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from qsl.wording import counted
-from sut.generation.sweeping.curve import gain
-from sut.generation.sweeping.estimates import TOLERANCE
+from sut.generation.sweeping.curve import AS_FAST, best_point, gain
+from sut.generation.sweeping.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
 from sut.options import RunOptions, flags_of
 from sut.options.sweep import SweepOptions
 from sut.records.sweep import Point, Sizing, Sweep
 from sut.wording import figure, in_full
 
-AS_FAST = 0.98  # of the highest throughput. Among such points the fewest users wait least
 LOOSE = 3  # times the measured p99, for a limit that `sut tune` needs and the user did not give
 BY_PRECISION = ("float32", "auto", "bfloat16", "float16", "int8", "fp8", "int4")
 _THE_SWEEPS_OWN = ("scenario", "ttft", "tpot", "target_qps", "min_duration", "out", "overwrite", "profile")
@@ -32,13 +31,6 @@ def priced(point: Point, options: SweepOptions) -> Point:
     )
 
 
-def best_point(points: Sequence[Point]) -> Point | None:
-    within = [point for point in points if not point.missed]
-    highest = max((point.tokens_per_second for point in within), default=0)
-    fastest = [point for point in within if point.tokens_per_second >= AS_FAST * highest]
-    return min(fastest, key=lambda point: (point.concurrency, -point.tokens_per_second), default=None)
-
-
 def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizing:
     limits, measured = sweep.limits_ms, {point.configuration for point in sweep.points}
     notes = list(_notes_on_curves(sweep, configurations))
@@ -50,17 +42,28 @@ def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizin
         return f"{whose}concurrency {point.concurrency:,}"
 
     asked = " and ".join(f"a p99 {name.upper()} of {in_full(ms)} ms" for name, ms in limits.items())
-    if not (best := best_point(sweep.points)):
+    if not (fastest := best_point(sweep.points)):
         near = min(sweep.points, key=lambda point: max(point.p99_ms(name) / limits[name] for name in limits))
         has = " and ".join(f"a {name.upper()} of {figure(near.p99_ms(name))} ms" for name in near.missed)
         return Sizing(
             text=f"Nothing stays within {asked}. Nearest is {named(near)}, with {has}.", notes=notes
         )
+    proven = best_point([point for point in sweep.points if point.proven])
+    doubted = not proven or proven.tokens_per_second < AS_FAST * fastest.tokens_per_second
+    best, within, sentences = proven or fastest, f" within {asked}" if limits else "", []
     options = configurations[best.configuration]
-    opening = "The" if len(measured) == len(configurations) else "Of those measured, the"
+    if proven:
+        among = "proven" if doubted else "measured" if len(measured) < len(configurations) else ""
+        sentences.append(
+            f"{f'Of those {among}, the' if among else 'The'} fastest{within} is {named(proven)}."
+        )
+    if doubted:
+        claim = "It may be beaten by" if proven else f"Nothing is proven. The fastest{within} may be"
+        sentences.append(f"{claim} {named(fastest)}, but {_doubt(fastest)}.")
     return Sizing(
-        text=f"{opening} fastest{f' within {asked}' if limits else ''} is {named(best)}.",
-        point=best,
+        text=" ".join(sentences),
+        point=proven,
+        candidate=fastest if doubted else None,
         tune_command=_tune_command(options, best) if limits else None,
         accuracy_commands=_accuracy_commands(
             options, [configurations[label].dtype for label in measured], Path(sweep.out)
@@ -69,13 +72,23 @@ def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizin
     )
 
 
+def _doubt(point: Point) -> str:
+    if "tpot" in point.unproven and point.tpot_p99_ms is None:
+        return (
+            "its answers came in one piece, so it has no TPOT. Drop --tpot, and limit the whole with --ttft"
+        )
+    seconds = max(
+        2 * point.seconds, 1.5 * bool(point.unproven) * FEWEST_FOR_A_PROOF / point.requests_per_second
+    )
+    cause = (
+        f"{counted(point.requests, 'request')} cannot prove a p99"
+        if point.unproven
+        else "it never became steady"
+    )
+    return f"{cause}. To measure on, give --max-duration {math.ceil(seconds)}"
+
+
 def _notes_on_best(best: Point, sweep: Sweep) -> Iterator[str]:
-    if not best.steady:
-        yield "This point did not become steady. For a closer figure, raise --max-duration."
-    for name, limit in sweep.limits_ms.items():
-        if (best.intervals[f"{name}_p99_ms"][1] or math.inf) > limit:
-            yield f"{counted(best.requests, 'request')} cannot prove a p99. For more, raise --min-duration."
-            break
     curve = [point for point in sweep.points if point.configuration == best.configuration]
     if best == curve[-1] and (len(curve) == 1 or gain(curve[-2], best) >= TOLERANCE):
         yield "No higher concurrency was tried, and one may be faster."

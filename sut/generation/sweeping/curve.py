@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
-from sut.generation.sweeping.estimates import TOLERANCE
+from qsl.wording import counted
+from sut.generation.sweeping.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
 from sut.generation.sweeping.users import Users, endless_prompts
 from sut.harness.runs.session import Session
 from sut.harness.supervision.messages import Phase
 from sut.options.sweep import SweepOptions
 from sut.records.result import POINTS_FILE
-from sut.records.storage import json_line
+from sut.records.storage import json_line, write_whole
 from sut.records.sweep import Point
-from sut.wording import figure
+from sut.wording import duration, figure
 
 HIGHEST_CHOSEN = 4096
 SMALL_GAIN = 0.15  # of doubling the users; not worth a point that takes long
+AS_FAST = 0.98  # of the highest throughput. Among such points the fewest users wait least
+MOST_UNDECIDED = 2  # points that may use up the time for a proof
 HALVINGS = 3  # of the gap between the last concurrency within the limits and the next
 WHOLE_ANSWERS = "The backend gives each answer in one piece, so its TTFT is the whole answer's time."
 
@@ -28,19 +30,26 @@ def measure_curve(session: Session) -> None:
     options, result, reporter = cast(SweepOptions, session.options), session.result, session.reporter
     session.claim_folder()
     prompts, points, start = endless_prompts(session), list[Point](), time.perf_counter()
-    with Path(result.out, POINTS_FILE).open("w", buffering=1) as lines:  # a failure loses no line
-        for count in options.concurrency or chosen_concurrencies(points, options):
-            reporter.enter(Phase.RUNNING, f"Holding concurrency {count:,}")
-            point = (users := Users(session, prompts, count, options.durations)).hold()
-            missed = [name for name, limit in options.limits_ms.items() if point.p99_ms(name) > limit]
-            points.append(point := replace(point, missed=missed))
-            lines.write(json_line(point))
-            reporter.inform(
-                f"Concurrency {count:,}: {figure(point.tokens_per_second)} tokens/s, with p99 TTFT "
-                f"{figure(point.ttft_p99_ms)} ms and TPOT {figure(point.tpot_p99_ms)} ms."
-            )
-            for answer in users.answers:
-                result.add_sample(answer.input_tokens, answer.output_tokens)
+
+    def hold(count: int, proving: bool) -> None:
+        reporter.enter(Phase.RUNNING, f"{'Proving' if proving else 'Holding'} concurrency {count:,}")
+        point = (users := Users(session, prompts, count, options, proving)).hold()
+        points[:] = [*(each for each in points if each.concurrency != count), point]
+        write_whole(Path(result.out, POINTS_FILE), "".join(map(json_line, points)))  # a failure loses none
+        reporter.inform(
+            f"Concurrency {count:,}: {figure(point.tokens_per_second)} tokens/s, with a median TTFT of "
+            f"{figure(point.ttft_p50_ms)} ms, in {counted(point.requests, 'request')}."
+        )
+        for answer in users.answers:
+            result.add_sample(answer.input_tokens, answer.output_tokens)
+
+    for count in options.concurrency or chosen_concurrencies(points, options):
+        hold(count, proving=False)
+    for count in concurrencies_to_prove(points, options.proof_seconds):
+        reporter.inform(
+            f"Measuring on at concurrency {count:,}, for up to {duration(options.proof_seconds)}."
+        )
+        hold(count, proving=True)
     if not all(point.tokens_per_second_per_user for point in points):
         reporter.notice(WHOLE_ANSWERS)
     session.conclude_trial(time.perf_counter() - start)
@@ -67,6 +76,26 @@ def chosen_concurrencies(points: list[Point], options: SweepOptions) -> Iterator
         if beyond.concurrency == within.concurrency + 1 or gain(within, beyond) < TOLERANCE:
             return
         yield (within.concurrency + beyond.concurrency) // 2
+
+
+def concurrencies_to_prove(points: list[Point], seconds: float) -> Iterator[int]:
+    """The best point's, until one is proven. The caller replaces each one's point in `points`."""
+    tried: set[int] = set()
+    while best := best_point([each for each in points if each.proven or each.concurrency not in tried]):
+        undecided = sum(each.concurrency in tried and not each.missed for each in points)
+        needed = FEWEST_FOR_A_PROOF / best.requests_per_second if best.unproven else 0
+        unobserved = "tpot" in best.unproven and best.tpot_p99_ms is None
+        if best.proven or unobserved or max(needed, best.seconds) >= seconds or undecided == MOST_UNDECIDED:
+            return
+        tried.add(best.concurrency)
+        yield best.concurrency
+
+
+def best_point(points: Sequence[Point]) -> Point | None:
+    within = [point for point in points if not point.missed]
+    highest = max((point.tokens_per_second for point in within), default=0)
+    fastest = [point for point in within if point.tokens_per_second >= AS_FAST * highest]
+    return min(fastest, key=lambda point: (point.concurrency, -point.tokens_per_second), default=None)
 
 
 def gain(lower: Point, higher: Point) -> float:

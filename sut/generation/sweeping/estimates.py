@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from accuracy.stats import student_t
-from sut.records.sweep import Interval
+from accuracy import stats
+from sut.harness.settings.early_stopping import fewest_queries, passes
+from sut.records.sweep import Point
 
 TOLERANCE = 0.05  # of a steady throughput: its interval's half width, and the gap between its halves
 FEWEST_BLOCKS, MOST_BLOCKS = 3, 10  # more are merged, since short ones depend on each other
-_TAIL = 0.025
+LEAST_STREAMED_MS = 0.02  # tokens that follow each other more closely came in one piece
+HELD = 0.99  # the share of requests that a limit holds
+FEWEST_FOR_A_PROOF = fewest_queries(0, HELD)
+
+
+class Answered(NamedTuple):
+    issued_at: float
+    finished_at: float
+    ttft_ms: float
+    tpot_ms: float
+    input_tokens: int
+    output_tokens: int
 
 
 class Mark(NamedTuple):
@@ -43,8 +56,8 @@ class Window:
         blocks = min(len(self.marks) - 1, MOST_BLOCKS)
         kept = np.linspace(0, len(self.marks) - 1, blocks + 1).round().astype(int)
         seconds, tokens, _ = np.diff([self.marks[index] for index in kept], axis=0).T
-        scatter = np.std(tokens - self.tokens_per_second * seconds, ddof=1)
-        return float(student_t(blocks - 1) * scatter / (blocks**0.5 * seconds.mean()))
+        error = stats.standard_error(tokens - self.tokens_per_second * seconds) / seconds.mean()
+        return float(stats.student_t(blocks - 1) * error)
 
     @property
     def halves(self) -> tuple[Window, Window]:
@@ -69,12 +82,82 @@ def final_window(marks: Sequence[Mark], least: float, most: float) -> Window | N
     return whole if whole.lasts(most) else None
 
 
-def percentile_interval(values: NDArray[np.float64], share: float) -> Interval:
-    """Two of the values, between which the true percentile lies whatever their distribution."""
-    ordered, count = np.sort(values), len(values)
-    # The number of values below the true percentile is binomial.
-    below = np.arange(count)
-    ratios = np.log((count - below) / (below + 1) * share / (1 - share))
-    at_most = np.exp(count * np.log1p(-share) + np.concatenate([[0], ratios.cumsum()])).cumsum()
-    low, high = np.searchsorted(at_most, [_TAIL, 1 - _TAIL])
-    return float(ordered[low - 1]) if low else None, float(ordered[high]) if high < count else None
+class Proof:
+    """Counts the late requests as they come, since sorting them would hold the load up."""
+
+    def __init__(self, limits_ms: Mapping[str, float]) -> None:
+        self._limits_ms, self._late = limits_ms, dict.fromkeys(limits_ms, 0)
+        self._requests, self._next_look = 0, FEWEST_FOR_A_PROOF if limits_ms else 0
+
+    def add(self, answer: Answered) -> None:
+        self._requests += 1
+        for name, limit in self._limits_ms.items():
+            self._late[name] += getattr(answer, f"{name}_ms") > limit
+
+    def is_refuted(self) -> bool:
+        late = max(self._late.values(), default=0)
+        return late > 0 and stats.binomial_cdf(late - 1, self._requests, 1 - HELD) > HELD
+
+    def is_settled(self) -> bool:
+        """It looks only when the requests have doubled, since each look gives chance another try."""
+        requests, late = self._requests, max(self._late.values(), default=0)
+        if requests < self._next_look:
+            return False
+        self._next_look = 2 * requests
+        return not self._limits_ms or passes(requests, late, HELD)
+
+
+def point_of(
+    users: int, window: Window, measured: Sequence[Answered], limits_ms: Mapping[str, float]
+) -> Point:
+    """A limit is proven by the test that LoadGen makes of a Server run."""
+    _, _, ttft, tpot, prompts, answers = np.array(measured).T
+    rate, margin, blocks = window.tokens_per_second, window.margin, min(len(window.marks) - 1, MOST_BLOCKS)
+    streamed = stats.percentile(tpot, 90) >= LEAST_STREAMED_MS
+    observed = {"ttft": ttft, "tpot": tpot} if streamed else {"ttft": ttft}
+    ms = {
+        f"{name}_p{rank}": stats.percentile(observed[name], rank)
+        for name in observed
+        for rank in (50, 90, 99)
+    }
+    intervals: dict[str, stats.Interval] = {"tokens_per_second": (max(rate - margin, 0), rate + margin)}
+    for name, values in observed.items():
+        intervals |= {f"{name}_p{rank}_ms": _interval(values, rank, blocks) for rank in (90, 99)}
+    if streamed:
+        fast, slow = (1000 / end if end else None for end in intervals["tpot_p90_ms"])
+        intervals["tokens_per_second_per_user"] = slow, fast
+    late = {
+        name: int((observed[name] > limit).sum()) for name, limit in limits_ms.items() if name in observed
+    }
+    missed = [name for name in late if ms[f"{name}_p99"] > limits_ms[name]]
+    proven = [name for name in late if passes(len(measured), late[name], HELD)]
+    return Point(
+        concurrency=users,
+        tokens_per_second=rate,
+        tokens_per_second_per_user=1000 / ms["tpot_p90"] if streamed else None,
+        requests_per_second=(window.marks[-1].answers - window.marks[0].answers) / window.seconds,
+        ttft_p50_ms=ms["ttft_p50"],
+        ttft_p90_ms=ms["ttft_p90"],
+        ttft_p99_ms=ms["ttft_p99"],
+        tpot_p50_ms=ms.get("tpot_p50"),
+        tpot_p90_ms=ms.get("tpot_p90"),
+        tpot_p99_ms=ms.get("tpot_p99"),
+        missed=missed,
+        unproven=[name for name in limits_ms if name not in missed + proven],
+        steady=window.steady,
+        seconds=window.seconds,
+        requests=len(measured),
+        mean_input_tokens=float(prompts.mean()),
+        mean_output_tokens=float(answers.mean()),
+        intervals=intervals,
+    )
+
+
+def _interval(values: np.ndarray, percent: int, blocks: int) -> stats.Interval:
+    """Requests in one batch share their luck, so it is at least as wide as the blocks' scatter makes it."""
+    low, high = stats.percentile_interval(values, percent)
+    if low is None or not (value := stats.percentile(values, percent)):
+        return low, high
+    estimates = stats.by_block(values, blocks, partial(stats.percentile, percent=percent))
+    reach = math.exp(min(stats.block_margin(estimates), 100))
+    return min(low, value / reach), high and max(high, value * reach)

@@ -6,30 +6,20 @@ import itertools
 import time
 from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import NamedTuple
 
 import numpy as np
 
-from sut.generation.sweeping.estimates import Mark, Window, final_window, percentile_interval
+from sut.generation.sweeping.estimates import Answered, Mark, Proof, Window, final_window, point_of
 from sut.harness.runs.dispatch import Query
 from sut.harness.runs.session import Session
 from sut.harness.supervision.counters import Counter
 from sut.harness.workloads.traffic import PROMPT_STEP, evenly_spread
-from sut.records.sweep import Interval, Point
+from sut.options.sweep import SweepOptions
+from sut.records.sweep import Point
 
 BLOCKS_IN_LEAST = 8  # a block lasts at least the minimum duration over this
 MOST_OPENING_ROUNDS = 3  # a first request that is lost or starved must not hold the measurement up
-LEAST_STREAMED_MS = 0.02  # tokens that follow each other more closely came in one piece
 Prompts = Iterator[tuple[int, np.ndarray]]
-
-
-class Answered(NamedTuple):
-    issued_at: float
-    finished_at: float
-    ttft_ms: float
-    tpot_ms: float
-    input_tokens: int
-    output_tokens: int
 
 
 def endless_prompts(session: Session) -> Prompts:
@@ -48,10 +38,12 @@ class Users:
     """They all begin at once, on an idle backend. That burst is not measured."""
 
     def __init__(
-        self, session: Session, prompts: Prompts, count: int, durations: tuple[float, float]
+        self, session: Session, prompts: Prompts, count: int, options: SweepOptions, proving: bool
     ) -> None:
         self._session, self._prompts, self._count = session, prompts, count
-        self._least, self._most = durations
+        self._least, self._most = options.durations
+        self._limits_ms, self._proof = options.limits_ms, Proof(options.limits_ms) if proving else None
+        self._most = options.proof_seconds if proving else self._most
         self.answers: list[Answered] = []
         self._sending, self._opening = True, count
         self._start = self._burst_end = time.perf_counter()
@@ -65,11 +57,20 @@ class Users:
         for row, prompt in first:
             dispatcher.send(row, self._start, prompt)
         marks = [self._marks.get()]
-        while not (window := final_window(marks, self._least, self._most)):
+        while not (window := self._final_window(marks)):
             marks.append(self._marks.get())
         self._sending = False
         dispatcher.drain()
-        return self._point(window)
+        measured = self._measured(Window(marks) if self._proof else window)  # a proof drops no request
+        return point_of(self._count, window, measured, self._limits_ms)
+
+    def _final_window(self, marks: list[Mark]) -> Window | None:
+        window, whole = final_window(marks, self._least, self._most), Window(marks)
+        if not self._proof or whole.lasts(self._most):
+            return window
+        if whole.lasts(self._least) and self._proof.is_refuted():
+            return window or whole
+        return window if window and self._proof.is_settled() else None
 
     def _answered(self, query: Query) -> None:
         """On the backend's thread, so that the next request waits before the backend looks for one."""
@@ -82,6 +83,8 @@ class Users:
         )
         if not self._sending:
             return
+        if self._proof and self._last_mark and query.issued_at > self._burst_end:
+            self._proof.add(self.answers[-1])
         row, prompt = next(self._prompts)
         self._session.dispatcher.send(row, now, prompt)
         if query.issued_at == self._start and not self._last_mark:
@@ -106,35 +109,3 @@ class Users:
         ]
         slowest = max(each.finished_at - each.issued_at for each in within)
         return within + [each for each in self.answers[end.answers :] if end.time - each.issued_at > slowest]
-
-    def _point(self, window: Window) -> Point:
-        measured = self._measured(window)
-        _, _, ttft, tpot, prompts, answers = np.array(measured).T
-        rate, margin = window.tokens_per_second, window.margin
-        (ttft_p50, ttft_p90, ttft_p99), (tpot_p50, tpot_p90, tpot_p99) = (
-            np.percentile(values, [50, 90, 99], method="inverted_cdf").tolist() for values in (ttft, tpot)
-        )
-        intervals: dict[str, Interval] = {"tokens_per_second": (max(rate - margin, 0), rate + margin)}
-        for name, values in (("ttft", ttft), ("tpot", tpot)):
-            intervals |= {f"{name}_p{rank}_ms": percentile_interval(values, rank / 100) for rank in (90, 99)}
-        if streamed := tpot_p90 >= LEAST_STREAMED_MS:
-            fast, slow = (1000 / ms if ms else None for ms in intervals["tpot_p90_ms"])
-            intervals["tokens_per_second_per_user"] = slow, fast
-        return Point(
-            concurrency=self._count,
-            tokens_per_second=rate,
-            tokens_per_second_per_user=1000 / tpot_p90 if streamed else None,
-            requests_per_second=(window.marks[-1].answers - window.marks[0].answers) / window.seconds,
-            ttft_p50_ms=ttft_p50,
-            ttft_p90_ms=ttft_p90,
-            ttft_p99_ms=ttft_p99,
-            tpot_p50_ms=tpot_p50,
-            tpot_p90_ms=tpot_p90,
-            tpot_p99_ms=tpot_p99,
-            steady=window.steady,
-            seconds=window.seconds,
-            requests=len(measured),
-            mean_input_tokens=float(prompts.mean()),
-            mean_output_tokens=float(answers.mean()),
-            intervals=intervals,
-        )

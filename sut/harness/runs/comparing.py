@@ -7,17 +7,13 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from accuracy import Score, read_accuracy_txt
-from accuracy.log import LOG_NAME, read_entries
-from accuracy.payload import TOKEN_DTYPES, find_token_dtype
 from qsl import InputError
 from qsl.files import read_text, user_path
-from sut.comparison.judging import judge
+from sut.comparison.load import Run, by_row, names_of, read_configurations, read_run
 from sut.comparison.outcome import Comparison, Tolerances
-from sut.comparison.parts import side_of, side_of_lists
-from sut.comparison.sides import Side, by_row, limits_text, names_of
+from sut.comparison.verdict import judge
+from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.explain import explain, read_logs
 from sut.harness.logs.files import find_logs
 from sut.harness.runs.scoring import benchmark_of, score
@@ -30,6 +26,11 @@ from sut.records.samples import AnswerRecord
 from sut.records.sweep import SWEEP_FILE
 
 _NO_FIGURES = ("error", "unfinished")  # checks of `explain`
+_LEAST_KEYS = {
+    "ttft": "result_first_token_min_latency_ns",
+    "tpot": "result_time_to_output_token_min",
+    "latency": "result_min_latency_ns",
+}
 
 
 def compare(
@@ -52,22 +53,19 @@ def compare(
     tolerances, watcher = Tolerances(max_slowdown, max_latency_rise, max_score_drop), watcher or Watcher()
     paths = [user_path(old), user_path(new)]
     watcher.progress("Reading the runs")
-    runs = [_Run(path, name) for path, name in zip(paths, names_of(paths), strict=True)]
+    runs = [_read(path, name) for path, name in zip(paths, names_of(paths), strict=True)]
     scorer = partial(score, trust_pickle=trust_pickle, watcher=watcher)
     for run, other in (runs, runs[::-1]):
-        if run.result or not run.log:
+        if run.ours or not run.log:
             continue
         if benchmark or model or dataset:
-            run.score(partial(scorer, benchmark=benchmark, model=model, dataset=dataset))
-        elif (ours := other.result) and other.side.answers:
+            _add_score(run, scorer(run.log, benchmark=benchmark, model=model, dataset=dataset))
+        elif other.ours and other.answers:
             try:
-                run.score(_scorer_of(ours, scorer))
+                _add_score(run, _scorer_of(other.result, scorer)(run.log))
             except InputError as error:
-                run.side.notes.append(f"{run.side.name} was not scored as {other.side.name} was: {error}")
-    if not all(run.side.answers for run in runs) and all(run.log for run in runs):
-        for run in runs:
-            run.read_tokens()
-    return judge(runs[0].side, runs[1].side, tolerances)
+                run.notes.append(f"{run.name} was not scored as {other.name} was: {error}")
+    return judge(runs[0], runs[1], tolerances)
 
 
 def _scorer_of(ours: RunResult, scorer: Callable[..., Score]) -> Callable[[Path], Score]:
@@ -77,78 +75,77 @@ def _scorer_of(ours: RunResult, scorer: Callable[..., Score]) -> Callable[[Path]
     return partial(scorer, benchmark=benchmark, dataset=dataset, model=ours.model, revision=ours.revision)
 
 
-class _Run:
-    def __init__(self, path: Path, name: str) -> None:
-        self.result: RunResult | None = None
-        self.log: Path | None = None  # its accuracy log, if that holds every answer
-        folder = path if path.is_dir() else path.parent
-        if not path.exists():
-            raise InputError(f"{path} does not exist.")
-        if (path.is_dir() or path.name in (SWEEP_FILE, BENCH_FILE)) and (
-            lists := side_of_lists(name, folder)
-        ):
-            self.side = lists
-            return
-        if path.is_dir() or path.name in RESERVED:
-            self.result = _own_result(folder)
-        if self.result:
-            self.side = side_of(name, self.result, folder)
-            if self.result.mode != "performance" and self.result.status != "failed":
-                self.log = folder / LOG_NAME if (folder / LOG_NAME).is_file() else None
-            return
-        self.side, scores = Side(name=name, mode="accuracy"), folder / SCORES_FILE
-        only_scores = path == folder and scores.is_file() and not any(folder.glob("*mlperf_log_*"))
-        if not (path == scores or only_scores):
-            scores = self._read_logs(path) / SCORES_FILE
-        if scores.is_file():
-            self.side.scores = read_accuracy_txt(scores)
-            if not self.side.scores:
-                self.side.reasons.append(f"Its {SCORES_FILE} holds no score.")
-        elif self.side.mode == "accuracy" and not self.log:
-            self.side.reasons.append(f"It has neither a whole accuracy log nor an {SCORES_FILE}.")
-        if count := self.side.scores.get("gen_num") or self.side.scores.get("num-samples"):
-            self.side.work["answers"] = (str(count),)
-
-    def _read_logs(self, path: Path) -> Path:
-        """Returns their folder."""
-        told, (folder, files), side = explain(path), find_logs(path), self.side
-        values = read_logs(files).values
-        side.scenario, side.mode, side.reasons = told.scenario, told.mode or "accuracy", told.reasons
-        side.status = {True: "valid", False: "invalid", None: None}[told.valid]
-        if any(finding.check in _NO_FIGURES for finding in told.findings):
-            side.status = "failed"
-        side.target_qps, side.latency_ms = values.get("effective_target_qps"), told.latency_ms
-        side.tokens_per_second, side.samples_per_second = told.tokens_per_second, told.samples_per_second
-        if side.mode == "accuracy" and told.accuracy_log == "complete":
-            self.log = files["accuracy"]
-        sizes = values if side.mode == "performance" else {}  # an accuracy run is held to its answers
-        rows, in_memory = map(sizes.get, ("qsl_reported_total_count", "effective_performance_sample_count"))
-        side.work = {
-            "rows": (rows and str(rows),),
-            "performance_sample_count": (in_memory and f"{in_memory:.0f}",),
-            "kind of test": ("compliance" if told.compliance_test else "ordinary",),
-            "latency limits": (None, limits_text(told.limits_ms.get("ttft"), told.limits_ms.get("tpot"))),
-        }
-        return folder
-
-    def score(self, scorer: Callable[[Path], Score]) -> None:
-        assert self.log
-        scored, side = scorer(self.log), self.side
-        side.scores, side.approximate = side.scores | scored.scores, scored.approximate
-        side.answers = by_row(AnswerRecord(**asdict(answer), prompt=None) for answer in scored.answers)
-
-    def read_tokens(self) -> None:
-        assert self.log
-        entries = read_entries(self.log)
-        dtype = TOKEN_DTYPES[find_token_dtype(entries, None, self.log)]
-        self.side.tokens = {
-            entry.qsl_idx: np.frombuffer(entry.data, dtype).astype(np.int32).tobytes()
-            for entry in reversed(entries)
-        }
+def _add_score(run: Run, scored: Score) -> None:
+    result = run.result
+    result.scores, result.approximate_scores = (result.scores or {}) | scored.scores, scored.approximate
+    run.answers = by_row(AnswerRecord(**asdict(answer), prompt=None) for answer in scored.answers)
 
 
-def _own_result(folder: Path) -> RunResult | None:
+def _read(path: Path, name: str) -> Run:
+    folder = path if path.is_dir() else path.parent
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if (path == folder or path.name in (SWEEP_FILE, BENCH_FILE)) and (
+        run := read_configurations(folder, name)
+    ):
+        return run
+    if (path == folder or path.name in RESERVED) and _is_ours(folder):
+        return read_run(folder, name)
+    result = RunResult(benchmark="", scenario="", mode="accuracy", device="", out=str(folder), started="")
+    result.status, result.reasons = "trial", []
+    run, scores = Run(name=name, result=result, ours=False), folder / SCORES_FILE
+    only_scores = path == folder and scores.is_file() and not any(folder.glob("*mlperf_log_*"))
+    if not (path == scores or only_scores):
+        scores = _add_logs(run, path) / SCORES_FILE
+    if scores.is_file():
+        result.scores = read_accuracy_txt(scores)
+        if not result.scores:
+            result.reasons.append(f"Its {SCORES_FILE} holds no score.")
+    elif result.mode == "accuracy" and not run.log:
+        result.reasons.append(f"It has neither a whole accuracy log nor an {SCORES_FILE}.")
+    return run
+
+
+def _is_ours(folder: Path) -> bool:
     """Another harness may keep a result.json of its own, which has no `format`. Ours must be whole."""
     path = folder / RESULT_FILE
-    foreign = any(folder.glob("*mlperf_log_*")) and path.is_file() and '"format"' not in read_text(path)
-    return RunResult.load(folder) if path.is_file() and not foreign else None
+    return path.is_file() and not (any(folder.glob("*mlperf_log_*")) and '"format"' not in read_text(path))
+
+
+def _add_logs(run: Run, path: Path) -> Path:
+    """Returns their folder."""
+    told, (folder, files), result = explain(path), find_logs(path), run.result
+    log = read_logs(files)
+    result.scenario, result.mode, result.reasons = told.scenario or "", told.mode or "accuracy", told.reasons
+    result.status = {True: "valid", False: "invalid", None: "trial"}[told.valid]
+    if any(finding.check in _NO_FIGURES for finding in told.findings):
+        result.status = "failed"
+    result.tokens_per_second, result.samples_per_second = told.tokens_per_second, told.samples_per_second
+    result.latency_ms, result.options = told.latency_ms, {"audit_conf": told.compliance_test}
+    result.settings = {f"{name}_ms": limit for name, limit in told.limits_ms.items()}
+    result.settings["target_qps"] = log.first("effective_target_qps")
+    if result.mode == "accuracy":  # it is held to its answers
+        run.log = files["accuracy"] if told.accuracy_log == "complete" else None
+        return folder
+    result.dataset = {
+        "rows": log.first("qsl_reported_total_count"),
+        "performance_sample_count": int(log.first("effective_performance_sample_count") or 0),
+    }
+    result.samples = _least_samples(log)
+    for latency, key in _LEAST_KEYS.items():
+        logged = {percent: log.percentile_ms(latency, percent) for percent in (50, 90, 95, 97, 99, 99.9)}
+        if known := {percent: ms for percent, ms in logged.items() if ms}:
+            run.percentiles[latency] = {0: (log.first(key) or 0) / 1e6, **known}
+    return folder
+
+
+def _least_samples(log: DetailLog) -> int:
+    """A summary does not count them."""
+    if log.first("effective_scenario") == "Offline" and (samples := log.first("effective_samples_per_query")):
+        return int(samples)
+    if queries := log.first("result_query_count"):
+        return int(queries)
+    if log.too_short or log.first("result_min_queries_met") is False:
+        return 0
+    in_time = (log.samples_per_second or 0) * (log.first("effective_min_duration_ms") or 0) / 1000
+    return int(max(in_time, log.first("effective_min_query_count") or 0))

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 
+from accuracy.stats import percentile
 from sut.harness.runs.dispatch import Query
 from sut.harness.runs.session import Session
 from sut.harness.runs.sizing import shuffled_rows
@@ -79,7 +80,7 @@ def probe(session: Session, rate: float) -> Probe:
     seconds, late = time.perf_counter() - start, tally.late()
     worst = max(late, key=late.__getitem__)
     passed = sent == count and late[worst] <= allowed
-    p99_ms = {name: 1000 * float(np.quantile(values, 0.99)) for name, values in tally.latencies.items()}
+    p99_ms = {name: 1000 * percentile(values, 99) for name, values in tally.latencies.items()}
     return Probe(
         target_qps=rate,
         samples=sent,
