@@ -9,6 +9,7 @@ from typing import Any
 
 from qsl import InputError
 from qsl.files import user_path
+from sut.gguf_file import HOW_TO_RUN, unpacked
 from sut.model_facts import dtype_in_file, dtype_on_hub, named_dtype, stretched_context
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -38,7 +39,7 @@ def _why_unavailable(error: Exception) -> str:
 
 
 class ModelFiles:
-    """`name` is a hub id, a folder or a config.json. Nothing is downloaded before it is needed."""
+    """`name` is a hub id, a folder, a config.json or a GGUF file. Files are downloaded only when needed."""
 
     def __init__(self, name: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self.name, self.revision, self.trust_remote_code = name, revision, trust_remote_code
@@ -48,15 +49,16 @@ class ModelFiles:
             raise InputError(f"The model {name} does not exist.")
         if self.is_local and revision:
             raise InputError(f"--revision is for a model on the hub, and {name} is a local one.")
-        if path.is_file() and path.suffix != ".json":
+        self.gguf = path.absolute() if path.is_file() and path.suffix == ".gguf" else None
+        if path.is_file() and path.suffix not in (".json", ".gguf"):
             raise InputError(f"{name} is a file. Give the model's folder, or its hub id.")
         if self.is_local:
-            self.folder = path if path.is_dir() else path.parent
+            self.folder = unpacked(self.gguf) if self.gguf else path if path.is_dir() else path.parent
             self.name = str(path.absolute())  # results are read from other folders too
         else:
             self.folder = self._download(_SMALL_FILES + ["*.py"] * trust_remote_code, show_progress=False)
             self.revision = self.folder.name  # the weights must come from the same commit
-        self._config_file = path if path.is_file() else self.folder / "config.json"
+        self._config_file = path if path.is_file() and not self.gguf else self.folder / "config.json"
 
     def __reduce__(self) -> tuple[type, tuple[str, str | None, bool]]:
         """Another process, perhaps on another machine, finds its own copy of the same commit."""
@@ -90,7 +92,7 @@ class ModelFiles:
     def settings(self) -> dict[str, Any]:
         """config.json as it is written. Reading this takes no time, whereas `config` imports transformers."""
         if not self._config_file.is_file():
-            raise InputError(f"The model {self.name} has no config.json.")
+            raise InputError(f"The model {self.name} has no config.json.{self._gguf_advice}")
         settings = self._json(self._config_file.name)
         if not settings.get("quantization_config") and (self.folder / _MODELOPT_FILE).is_file():
             stated = self._json(_MODELOPT_FILE)
@@ -138,6 +140,7 @@ class ModelFiles:
         if not self.has_tokenizer:
             raise InputError(
                 f"The model {self.name} has no tokenizer: none of {', '.join(_TOKENIZER_FILES)}."
+                + self._gguf_advice
             )
         try:
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
@@ -254,7 +257,13 @@ class ModelFiles:
         raise InputError(
             f"The model {self.name} has no weights: no {_SAFETENSORS} or {_PICKLED}. "
             "To measure speed without them, `sut run`, `sut bench` and `sut sweep` take --random-weights."
+            + self._gguf_advice
         )
+
+    @property
+    def _gguf_advice(self) -> str:
+        has_any = any(self.folder.glob("*.gguf")) or "gguf" in self.name.lower()
+        return f" {HOW_TO_RUN}" if has_any else ""
 
     def _is_here(self, name: str) -> bool:
         return (self.folder / name).is_file() or bool(self._shards(name))

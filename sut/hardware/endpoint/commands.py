@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from qsl import InputError
+from sut.gguf_file import HOW_TO_RUN
 from sut.hardware.base import Setup
 from sut.options.launch import PORT, split_command
 
@@ -57,6 +58,8 @@ def _spelt(setup: Setup, name: str, spellings: Mapping[str, str]) -> str | None:
 
 
 def _model(setup: Setup) -> str:
+    if setup.model.gguf:
+        raise InputError(HOW_TO_RUN)
     if setup.model.is_local and (path := Path(setup.model.name)).is_file():
         if path.name != "config.json":
             raise InputError(f"A server reads a model's folder. Copy {path} into one, as config.json.")
@@ -128,10 +131,11 @@ def _llama_cpp(setup: Setup) -> Iterator[object]:
 
 
 def _gguf_file(setup: Setup) -> Path:
-    """The only one in the model's folder, or the only one whose name has the type of --dtype."""
+    """That of --model, the only one in its folder, or the only one whose name has the type of --dtype."""
     folder, kind = setup.model.folder, _spelt(setup, "dtype", _GGUF_TYPES)
     # It is given the first part of a split model.
     files = sorted(path for path in folder.glob("*.gguf") if not re.search(r"-(?!00001)\d{5}-of-", path.name))
+    files = [setup.model.gguf] if setup.model.gguf else files
     fitting = [path for path in files if not kind or re.search(f"(?<![a-z]){kind}", path.name.lower())]
     if len(fitting) != 1:
         found = f"has {', '.join(path.name for path in files)}" if files else "has none"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import time
 from dataclasses import replace
@@ -126,6 +127,8 @@ def test_the_preflight_refuses_another_tokenizer_and_a_small_context(connect, sm
         connect(model=smol)
     with pytest.raises(InputError, match="exceed the 512"):
         connect(longest=500)
+    with pytest.raises(InputError, match="bits each, so they are not int8"):
+        connect(dtype="int8")
 
 
 def test_it_takes_a_key_and_its_death_is_named(connect, program, model, tmp_path, monkeypatch):
@@ -206,6 +209,17 @@ def test_tune_starts_it_once(command, model, rows, tmp_path):
     assert (done.returncode, result["status"], result["engine"]) == (0, "valid", "llama.cpp")
     assert (result["backend"]["batch_size"], result["backend"]["kv_reuse"]) == (2, False)
     assert (tmp_path / "out" / SERVER_LOG_FILE).read_text().count("listening on") == 1
+
+
+def test_a_gguf_file_is_all_that_it_needs(command, model, rows, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    file = shutil.copy(model.folder / "model.gguf", tmp_path / "alone.gguf")
+    refused = command("run", "--model", file, "--dataset", rows, "--device", "cpu")
+    assert refused.returncode == 2 and "--engine llama.cpp" in refused.stderr
+    done = command(
+        "run", "--model", file, "--dataset", rows, "--engine", "llama.cpp", "--threads", 1, "--accuracy"
+    )
+    assert (done.returncode, json.loads(done.stdout)["scores"]["rouge1"]) == (0, 100)
 
 
 def test_a_submission_is_rehearsed_with_its_command_shown_and_recorded(command, model, rows, tmp_path):
