@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from sut import InputError, host
+from sut.engine.cache import LayerGroup
 from sut.engine.kernels import Chunk, cpu
 from sut.engine.models import read_config
 from sut.engine.models.config import ModelConfig
@@ -60,13 +61,13 @@ def measure(
     model = Model(config, RandomWeights(), kernels)  # anew, so that these threads place its memory
     length, prompts, batch = arguments.input_tokens, arguments.prompts, arguments.batch_size
     each, sequences, generator = length // kernels.page_tokens + 1, max(prompts, batch), random.Random(0)
-    cache = cache_spec(config, each * sequences, length + 1)
+    cache = cache_spec(config, [LayerGroup(each * sequences)], length + 1)
     step = kernels.build(partial(model.forward, eos=[]), cache, max(prompts * length, batch))
 
     def chunks(members: range, start: int, count: int) -> list[Chunk]:
         tables = (list(range(member * each, (member + 1) * each)) for member in members)
         return [
-            Chunk(generator.choices(range(config.vocab), k=count), start, own, 1, False) for own in tables
+            Chunk(generator.choices(range(config.vocab), k=count), start, [own], 1, False) for own in tables
         ]
 
     def timing(work: list[Chunk]) -> Timing:

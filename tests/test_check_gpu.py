@@ -134,9 +134,9 @@ def test_a_machine_without_a_gpu_is_refused(tmp_path):
 def test_the_logits_show_a_wrong_page(gpu, shape, tmp_path, monkeypatch, least_page, blamed):
     def write(metadata, chunks, tile_tokens, real=AttentionMetadata.write):
         def misled(chunk):
-            table = chunk.block_table
+            (table,) = chunk.tables
             wrong = chunk.start >= 64 and table[0] >= least_page
-            return chunk._replace(block_table=[table[1], table[1]]) if wrong else chunk
+            return chunk._replace(tables=[[table[1], table[1]]]) if wrong else chunk
 
         real(metadata, list(map(misled, chunks)), tile_tokens)
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from sut.engine.cache import LayerGroup
 from sut.engine.devices.cuda import Cuda
 from sut.engine.devices.cuda_check import check
 from sut.engine.kernels import Chunk, Operations
@@ -155,19 +156,19 @@ def _our_logits(
 
     rows = max(sum(piece.end - piece.first for piece in pieces) for pieces in steps.values())
     assert isinstance(model.kernels, CudaKernels)
-    step = model.kernels.build(forward, cache_spec(model.config, pages, prompts.shape[1]), rows)
+    step = model.kernels.build(forward, cache_spec(model.config, [LayerGroup(pages)], prompts.shape[1]), rows)
     near: dict[str, Tensor] = {}
     far: dict[str, Tensor] = {}
     for case, pieces in steps.items():
         step.graphs.clear()
         for found, tables in ((near, _pages(prompts)), (far, pages - 1 - _pages(prompts))):
             chunks = [
-                Chunk(prompts[prompt, first:end].tolist(), first, tables[prompt].tolist(), 1, False)
+                Chunk(prompts[prompt, first:end].tolist(), first, [tables[prompt].tolist()], 1, False)
                 for prompt, first, end in pieces
             ]
             if not step.graphs:
                 step.capture([Bucket.of(chunks)])  # `output` now names the tensor that this graph writes
-            list(step(chunks))
+            list(step(chunks).tokens)
             found[case] = output[0].read()[: len(chunks)]
     return near, far
 

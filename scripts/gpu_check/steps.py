@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from torch import profiler
 from torch.autograd import DeviceType
 
-from sut.engine.kernels import Chunk, Draw
+from sut.engine.cache import LayerGroup
+from sut.engine.kernels import Chunk, SamplingParams
 from sut.engine.kernels.cuda.graphs import CudaPass
 from sut.engine.kernels.cuda.kernels import CudaKernels
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, Bucket
@@ -33,10 +34,10 @@ SHOWN_KERNELS = 8
 
 class Variant(NamedTuple):
     switches: Switches = NO_SWITCHES
-    draw: Draw | None = None
+    draw: SamplingParams | None = None
 
 
-PLAIN_DRAW = Draw(temperature=1, top_k=0, top_p=1, penalty=1, uniform=0.5)
+PLAIN_DRAW = SamplingParams(temperature=1, top_k=0, top_p=1, penalty=1, uniform=0.5)
 VARIANTS = {
     "greedy": Variant(),
     "late_scales": Variant(Switches(late_scales=True)),
@@ -63,7 +64,7 @@ def time_variants(settings: Settings, findings: Findings) -> None:
     room = min(KV_SHARE * device.free_bytes(), settings.kv_limit)
     fitting = int(room / (each * config.layers * device.page_bytes(config, dtype))) - prompts
     decodes = max(1, min(decoding_sequences(settings), fitting))
-    cache = cache_spec(config, each * (decodes + prompts), longest)
+    cache = cache_spec(config, [LayerGroup(each * (decodes + prompts))], longest)
     findings.add(f"In {dtype}, a full step has {settings.step_tokens} rows, and {decodes} of them decode.")
 
     def measure(name: str, variant: Variant) -> None:
@@ -71,10 +72,10 @@ def time_variants(settings: Settings, findings: Findings) -> None:
         kernels = CudaKernels(gpu, dtype, dtype, variant.draw is None, variant.switches)
         step = kernels.build(partial(model.forward, eos=[]), cache, max(settings.step_tokens, longest))
         steps = _steps(settings, config.vocab, decodes, each, variant.draw)
-        filling = [Chunk(_tokens(config.vocab, longest), 0, list(range(each)), 1, False)]
+        filling = [Chunk(_tokens(config.vocab, longest), 0, [list(range(each))], 1, False)]
         step.capture({Bucket.of(chunks) for chunks in (filling, *steps.values())})
         # Zeros would take less power than real keys do. Copies of one sequence's are quick to make.
-        list(step(filling))
+        list(step(filling).tokens)
         for tensor in (tensor for layer in step.attention.layers.values() for tensor in layer):
             if tensor is not None:
                 sequences = tensor.view(decodes + prompts, -1)
@@ -102,14 +103,14 @@ def _tokens(vocab: int, count: int) -> list[int]:
 
 
 def _steps(
-    settings: Settings, vocab: int, decodes: int, each: int, draw: Draw | None
+    settings: Settings, vocab: int, decodes: int, each: int, draw: SamplingParams | None
 ) -> dict[str, list[Chunk]]:
     """Every sequence has `each` pages of its own."""
     length, draws = settings.input_tokens, [draw] if draw else []
 
     def chunk(sequence: int, tokens: list[int], start: int) -> Chunk:
         pages = list(range(sequence * each, (sequence + 1) * each))
-        return Chunk(tokens, start, pages, 1, False, draws=draws)
+        return Chunk(tokens, start, [pages], 1, False, sampling=draws)
 
     decoding = [
         chunk(sequence, [token], length + sequence % settings.max_new_tokens)
@@ -126,10 +127,10 @@ def _time(step: CudaPass, chunks: list[Chunk]) -> dict[str, float]:
     """As in the engine, each step is launched before the last one's tokens are read."""
     launches: list[float] = []
     ends: list[float] = []
-    running = step(chunks)
+    running = step(chunks).tokens
     while len(ends) < 2 or (len(ends) < MOST_REPEATS and ends[-1] - ends[0] < ENOUGH_SECONDS):
         start = time.perf_counter()
-        following = step(chunks)
+        following = step(chunks).tokens
         launches.append(time.perf_counter() - start)
         _require_tokens(running)
         ends.append(time.perf_counter())
@@ -147,7 +148,7 @@ def _require_tokens(tokens: Iterable[int]) -> None:
 def _profile(step: CudaPass, chunks: list[Chunk]) -> list[dict[str, Any]]:
     """The GPU's kernels in one step, the longest first."""
     with profiler.profile(activities=profiler.supported_activities()) as profile:
-        list(step(chunks))
+        list(step(chunks).tokens)
     kernels = [event for event in profile.key_averages() if event.device_type == DeviceType.CUDA]
     return [
         {"kernel": event.key, "calls": event.count, "ms": event.device_time_total / 1e3}

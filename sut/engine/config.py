@@ -52,13 +52,6 @@ class NativeConfig(EngineConfig):
     greedy: bool  # whether every request will be
 
     @property
-    def window(self) -> int | None:
-        """Of the layers that give their old pages back, if samples are long enough for any to."""
-        window = max((each or 0 for each in self.model.windows), default=0)
-        pays = 0 < window < self.longest - 2 * self.device.page_tokens
-        return window if pays and self.device.recycles_windows else None
-
-    @property
     def block_size(self) -> int:
         return self.draft.block_size if self.draft else 1
 

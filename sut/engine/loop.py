@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from sut.engine.costs import PrefillBudget, StepCosts
-from sut.engine.kernels import Chunk
+from sut.engine.kernels import Chunk, StepOutput
 from sut.engine.scheduler import Scheduler, Step
 from sut.engine.speculative.drafter import Drafter
 from sut.request import Inbox
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 class Launch(NamedTuple):
     step: Step
     chunks: list[Chunk]
-    tokens: Iterable[int]
+    output: StepOutput
     start: float
 
 
@@ -56,13 +55,13 @@ class StepLoop:
                 if self._speculate(step):
                     start = time.perf_counter()  # drafting is no part of what a step costs
                 chunks = [chunk for _, chunk in step]
-                tokens = self.runner.run(chunks, [sequence.request for sequence, _ in step])
-                launched.append(Launch(step, chunks, tokens, start))
+                output = self.runner.run(chunks, [sequence.request for sequence, _ in step])
+                launched.append(Launch(step, chunks, output, start))
                 scheduler.advance(step)
             # A device that works on its own has its next step queued before the host waits for this one.
             while len(launched) > (self._steps_ahead if step else 0):
                 oldest = launched.popleft()
-                scheduler.record(oldest.step, oldest.tokens)
+                scheduler.record(oldest.step, oldest.output)
                 began, ended = max(oldest.start, ended), time.perf_counter()
                 if costs:
                     costs.observe(oldest.chunks, ended - began)

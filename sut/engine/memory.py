@@ -1,8 +1,7 @@
 """Whether the weights and the KV cache fit. `sut check` and loading ask the same questions."""
 
-from typing import NamedTuple
-
 from qsl import InputError
+from sut.engine.cache import LayerGroup
 from sut.engine.config import NativeConfig
 from sut.engine.models.config import ModelConfig
 
@@ -19,50 +18,42 @@ def require_weights(config: NativeConfig, model: ModelConfig, free: int) -> int:
     return free - needed
 
 
-class ByKind(NamedTuple):
-    """A figure for the layers that keep all their pages, and one for those that give old ones back."""
-
-    full: int
-    windowed: int
-
-    def times(self, other: "ByKind") -> int:
-        return self.full * other.full + self.windowed * other.windowed
-
-
-def page_bytes(config: NativeConfig) -> ByKind:
-    """One page in every layer, a draft model's included."""
-    every = sum(model.layers * config.device.page_bytes(model, config.kv_dtype) for model in config.models)
-    layers = sum(map(bool, config.model.windows)) if config.window else 0
-    windowed = layers * config.device.page_bytes(config.model, config.kv_dtype)
-    return ByKind(every - windowed, windowed)
+def _least_groups(config: NativeConfig) -> list[LayerGroup]:
+    """With pages for the longest sample. A windowed kind has a group if such a sample would give any back."""
+    device, kinds, tokens = config.device, config.model.layer_kinds, config.device.page_tokens
+    size, windowed = device.page_bytes(config.model, config.kv_dtype), []
+    for kind in dict.fromkeys(kinds):
+        if kind.window and kind.window < config.longest - 2 * tokens and device.recycles_windows:
+            layers = tuple(layer for layer, own in enumerate(kinds) if own == kind)
+            windowed.append(
+                LayerGroup(-(-kind.window // tokens) + 1, kind.window, layers, len(layers) * size)
+            )
+    every = sum(model.layers * device.page_bytes(model, config.kv_dtype) for model in config.models)
+    rest = every - sum(group.page_bytes for group in windowed)  # a draft model's layers included
+    return [LayerGroup(-(-config.longest // tokens), page_bytes=rest), *windowed]
 
 
-def kv_pages(config: NativeConfig, free: int) -> ByKind:
+def kv_pages(config: NativeConfig, free: int) -> list[LayerGroup]:
     """The size of the KV cache, given the bytes that are free once the weights are loaded."""
-    device, size = config.device, page_bytes(config)
+    device, groups = config.device, _least_groups(config)
     sampled_rows = min(config.batch_size * config.block_size, config.step_tokens)
     spare = free - device.working_bytes(
         config.model, config.dtype, config.step_tokens, sampled_rows, config.greedy
     )
     kv_bytes = int(min(device.kv_share * max(spare, 0), config.kv_limit))
-
-    def pages(tokens: int) -> int:
-        return -(-tokens // device.page_tokens)
-
-    longest = ByKind(pages(config.longest), pages(config.window) + 1 if config.window else 0)
-    if kv_bytes < (needed := longest.times(size)):
+    if kv_bytes < (needed := sum(group.pages * group.page_bytes for group in groups)):
         raise InputError(
             f"The longest sample ({config.longest:,} tokens with its output) needs {needed / MIB:,.1f} MiB "
             f"of KV cache, and {kv_bytes / MIB:,.1f} MiB are allowed or free. Lower --max-new-tokens or "
             "--kv-dtype."
         )
-    windowed = 0
-    if config.window:
-        # Short sequences hold as many pages of one kind as of the other, and the longest must still fit.
-        useful = (longest.windowed + 1) * config.batch_size + pages(config.step_tokens)
-        windowed = min(useful, kv_bytes // sum(size), (kv_bytes - longest.full * size.full) // size.windowed)
-        windowed = max(windowed, longest.windowed)
-    full = (longest.full + 1) * config.batch_size
-    return ByKind(
-        min(full, (kv_bytes - windowed * size.windowed) // size.full) if size.full else full, windowed
-    )
+    left = kv_bytes - needed
+    # Short sequences hold as many pages in one group as in another. The first group takes what is left.
+    even = kv_bytes // sum(group.page_bytes for group in groups)
+    step = -(-config.step_tokens // device.page_tokens)
+    for index, (least, window, _, size) in reversed(list(enumerate(groups))):
+        useful = (least + 1) * config.batch_size
+        pages = max(min(useful + step, even), least) if window else useful
+        pages = min(pages, least + left // size) if size else pages
+        groups[index], left = groups[index]._replace(pages=pages), left - (pages - least) * size
+    return groups

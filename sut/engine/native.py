@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from sut.engine import memory
+from sut.engine.cache import CacheManager
 from sut.engine.config import DraftChoice, NativeConfig
 from sut.engine.kernels import StepSizes
 from sut.engine.loop import StepLoop
 from sut.engine.models.decoder import Model, as_stored
-from sut.engine.pages import PagePool, WindowPool
 from sut.engine.runner import ModelRunner
 from sut.engine.scheduler import Scheduler
 from sut.engine.speculative.dflash import DFlashDrafter, DFlashModel
@@ -38,21 +38,19 @@ class NativeEngine:
             draft_model = DFlashModel(draft.dflash, Safetensors(draft.files.weight_files), model)
         self._weight_bytes = device.weight_bytes(model.config, config.dtype)
 
-        pages, page_tokens = memory.kv_pages(config, device.free_bytes()), model.kernels.page_tokens
-        pool = PagePool(pages.full, page_tokens)
-        windows = WindowPool(pages.windowed, page_tokens, config.window) if config.window else None
-        logger.debug("The KV cache has %d pages of %d tokens.", pool.total, pool.page_tokens)
-        self.scheduler = Scheduler(pool, config.batch_size, config.step_tokens, config.prefill_first, windows)
+        groups = memory.kv_pages(config, device.free_bytes())
+        cache = CacheManager(groups, model.kernels.page_tokens)
+        logger.debug("The KV cache has these groups of layers: %s.", groups)
+        self.scheduler = Scheduler(cache, config.batch_size, config.step_tokens, config.prefill_first)
         self.runner = ModelRunner(
             model,
-            pages=pool.total,
+            groups=groups,
             longest=config.longest,
             step_tokens=config.step_tokens,
             eos=config.rules.eos,
-            window_pages=pages.windowed,
             draft=draft_model,
         )
-        busy_pages = min(pool.needed(config.busy_tokens), pool.total)
+        busy_pages = min(cache.pools[0].needed(config.busy_tokens), groups[0].pages)
         sizes = StepSizes(config.step_tokens, config.batch_size, config.block_size, busy_pages=busy_pages)
         self.runner.prepare(sizes, watcher)
         self.drafter = _drafter(draft, draft_model) if draft else None
@@ -65,13 +63,12 @@ class NativeEngine:
         self._loop.serve(inbox)
 
     def describe(self) -> dict[str, Any]:
-        config, page_bytes = self.config, memory.page_bytes(self.config)
-        pages, windows = self.scheduler.pages, self.scheduler.windows or PagePool(0, 1)
+        config, pools = self.config, self.scheduler.cache.pools
         facts = {
             "kv_dtype": config.kv_dtype,
             "weight_bytes": self._weight_bytes,
-            "kv_pool_bytes": memory.ByKind(pages.total, windows.total).times(page_bytes),
-            "kv_peak_bytes": memory.ByKind(pages.touched, windows.touched).times(page_bytes),
+            "kv_pool_bytes": sum(pool.total * pool.page_bytes for pool in pools),
+            "kv_peak_bytes": sum(pool.touched * pool.page_bytes for pool in pools),
             "preemptions": self.scheduler.preemptions,
         }
         if config.draft:

@@ -1,4 +1,4 @@
-"""The model runner: chunks in, token ids out. It owns the KV cache and a GPU's graphs."""
+"""The model runner: chunks in, a StepOutput out. It owns the KV cache and a GPU's graphs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from sut.engine.kernels import Chunk, StepSizes
+from sut.engine.cache import LayerGroup
+from sut.engine.kernels import Chunk, StepOutput, StepSizes
 from sut.engine.models.decoder import Model, cache_spec
 from sut.engine.sampling import draws_for
 from sut.engine.speculative.dflash import DFlashModel
@@ -19,21 +20,20 @@ class ModelRunner:
         self,
         model: Model,
         *,
-        pages: int,
+        groups: Sequence[LayerGroup],
         longest: int,
         step_tokens: int,
         eos: Iterable[int] = (),
-        window_pages: int = 0,
         draft: DFlashModel | None = None,
     ) -> None:
         """`longest` bounds a prompt plus its output."""
         self._kernels, self._draft, self.steps_ahead = model.kernels, draft, model.kernels.steps_ahead
         if draft:  # first, since the model's pass writes into the draft's cache
-            cache = cache_spec(draft.config, pages, longest, causal=False)
+            cache = cache_spec(draft.config, groups[:1], longest, causal=False)
             draft.forward_pass = model.kernels.build(draft.forward, cache, step_tokens)
         forward = partial(model.forward, eos=sorted(eos), draft=draft)
         self.forward_pass = model.kernels.build(
-            forward, cache_spec(model.config, pages, longest, window_pages=window_pages), step_tokens
+            forward, cache_spec(model.config, groups, longest), step_tokens
         )
 
     def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
@@ -42,17 +42,17 @@ class ModelRunner:
         if self._draft:
             self._draft.forward_pass.prepare(sizes._replace(only_blocks=True, busy_pages=0), watcher)
 
-    def run(self, chunks: Sequence[Chunk], requests: Sequence[Request]) -> Iterable[int]:
+    def run(self, chunks: Sequence[Chunk], requests: Sequence[Request]) -> StepOutput:
         """Launches a step. Gives a token for each sampled row, or -1 where its logits are not numbers.
 
         Each chunk's request says how to sample. Reading the tokens is what waits for the device.
         """
-        return self.forward_pass(list(map(_with_draws, chunks, requests)))
+        return self.forward_pass(list(map(_with_sampling, chunks, requests)))
 
     def describe(self) -> dict[str, Any]:
         return self._kernels.describe() | self.forward_pass.describe()
 
 
-def _with_draws(chunk: Chunk, request: Request) -> Chunk:
+def _with_sampling(chunk: Chunk, request: Request) -> Chunk:
     draws = draws_for(request, chunk.start + len(chunk.tokens) - chunk.samples + 1, chunk.samples)
-    return chunk._replace(draws=draws) if draws else chunk
+    return chunk._replace(sampling=draws) if draws else chunk

@@ -2,13 +2,13 @@
 
 import random
 
-from sut.engine.kernels import Draw
+from sut.engine.kernels import SamplingParams
 from sut.request import Request
 
 MOST_TOP_K = 2**31 - 1  # more than any vocabulary, and what the kernels' integers hold
 
 
-def draws_for(request: Request, position: int, count: int = 1) -> list[Draw]:
+def draws_for(request: Request, position: int, count: int = 1) -> list[SamplingParams]:
     """For `count` tokens from that position on. There are none where the best logit is simply taken.
 
     A draw depends only on the seed, the dataset's row and the position, so neither batching nor speculation
@@ -20,7 +20,10 @@ def draws_for(request: Request, position: int, count: int = 1) -> list[Draw]:
     top_k, seed = min(decoding.top_k or 0, MOST_TOP_K), decoding.seed_for(request.index) << 32
     temperature = decoding.temperature and _within_float32(decoding.temperature)
     settings = temperature, top_k, decoding.top_p, _within_float32(decoding.repetition_penalty)
-    return [Draw(*settings, random.Random(seed | at).random()) for at in range(position, position + count)]
+    return [
+        SamplingParams(*settings, random.Random(seed | at).random())
+        for at in range(position, position + count)
+    ]
 
 
 def _within_float32(setting: float) -> float:

@@ -1,17 +1,13 @@
 """Continuous batching: which tokens of which sequences go into the next step. Integers only."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from sut.engine.kernels import Chunk
-from sut.engine.pages import PagePool, WindowPool, WindowTable
+from sut.engine.cache import CacheManager, Tables
+from sut.engine.kernels import Chunk, StepOutput
 from sut.engine.speculative.drafter import DraftRequest, History
 from sut.request import Inbox, Request
-
-# A windowed layer holds all of a chunk at once, so long chunks would take back what the window saves.
-WINDOWED_CHUNK = 512
 
 
 @dataclass(slots=True, eq=False)
@@ -19,8 +15,7 @@ class Sequence:
     request: Request
     tokens: list[int]  # the prompt, then the output so far, with stand-ins for tokens not yet recorded
     cached: int = 0
-    block_table: list[int] = field(default_factory=list)
-    window_table: WindowTable = field(default_factory=WindowTable)
+    tables: Tables = field(default_factory=list)  # none while it waits
     history: History = field(default_factory=History)
 
     @property
@@ -51,15 +46,10 @@ class Scheduler:
     """
 
     def __init__(
-        self,
-        pages: PagePool,
-        max_sequences: int,
-        step_tokens: int,
-        prefill_first: bool = False,
-        windows: WindowPool | None = None,
+        self, cache: CacheManager, max_sequences: int, step_tokens: int, prefill_first: bool = False
     ) -> None:
         """`prefill_first` keeps prefill and decode in separate steps, so that each can be timed."""
-        self.pages, self.windows, self.prefill_first = pages, windows, prefill_first
+        self.cache, self.prefill_first = cache, prefill_first
         self.max_sequences = min(max_sequences, step_tokens)
         self.step_tokens = step_tokens
         self.running: list[Sequence] = []  # oldest first
@@ -86,10 +76,7 @@ class Scheduler:
             if sequence.pending > 1 or (self.prefill_first and not sequence.answered)
         )
         while budget > 0 and (sequence := prefilling.popleft() if prefilling else self._admit(inbox)):
-            tokens = min(sequence.pending, budget)
-            if windows := self.windows:
-                most = max(WINDOWED_CHUNK, windows.window)
-                tokens = windows.extend(sequence.window_table, sequence.cached, min(tokens, most))
+            tokens = self.cache.fit(sequence.tables, sequence.cached, min(sequence.pending, budget))
             step.append(self._chunk(sequence, tokens))
             budget -= tokens
         return step or decodes
@@ -104,8 +91,9 @@ class Scheduler:
             # last needs none.
             midway = sequence.answered > 0 and sequence.unanswered > 1
             wanted = midway and chunk.samples and not chunk.bans_eos and block > 1
-            if wanted and self._grow(sequence, sequence.cached + block, block):
-                requests[place] = DraftRequest(sequence.history, sequence.tokens, sequence.block_table, block)
+            end = sequence.cached + block
+            if wanted and self.cache.grow(sequence.tables, end, end):
+                requests[place] = DraftRequest(sequence.history, sequence.tokens, sequence.tables[0], block)
                 spare -= block - 1
         return requests
 
@@ -127,9 +115,9 @@ class Scheduler:
                 if sequence.unanswered <= 0:
                     self._retire(sequence)
 
-    def record(self, step: Step, sampled: Iterable[int]) -> None:
+    def record(self, step: Step, output: StepOutput) -> None:
         """Gives each request its new tokens: one, and one more for each drafted token that was right."""
-        tokens = iter(sampled)
+        tokens = iter(output.tokens)
         for sequence, chunk in step:
             own, request = list(islice(tokens, chunk.samples)), sequence.request
             if not own or request.done:  # its end may have been seen only after this step was launched
@@ -145,6 +133,8 @@ class Scheduler:
                 self.rounds[request.rules.max_new_tokens][len(request.output) - before] += 1
             if request.done:
                 self._retire(sequence)
+            elif chunk.samples > 1:
+                self.cache.roll_back(sequence.tables, len(sequence.tokens))
         next(tokens, None)  # waits for the device, even if no chunk samples
 
     @staticmethod
@@ -156,33 +146,22 @@ class Scheduler:
 
     def _retire(self, sequence: Sequence) -> None:
         # Steps run in order, so a later one may be given pages that a launched one still uses.
-        self._release(sequence)
+        self.cache.free(sequence.tables)
         if sequence in self.running:
             self.running.remove(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pages.release(sequence.block_table)
-        if self.windows:
-            self.windows.clear(sequence.window_table)
-
-    def _grow(self, sequence: Sequence, tokens: int, next_tokens: int) -> bool:
-        """Takes pages for `tokens` in all, and in windowed layers for the next few."""
-        return self.pages.grow(sequence.block_table, tokens) and (
-            not self.windows or self.windows.grow(sequence.window_table.pages, sequence.cached + next_tokens)
-        )
-
     def _make_room(self) -> None:
-        if self.windows:
-            for sequence in self.running:
-                self.windows.slide(sequence.window_table, sequence.cached)
+        cache = self.cache
+        for sequence in self.running if cache.slides else ():
+            cache.slide(sequence.tables, sequence.cached)
         for sequence in self.running:  # preempting shortens the list from its far end
-            while not self._grow(sequence, len(sequence.tokens), 1):
+            while not cache.grow(sequence.tables, len(sequence.tokens), sequence.cached + 1):
                 if len(self.running) == 1:
                     raise self._too_long(sequence)
                 newest = self.running.pop()
-                self._release(newest)
+                cache.free(newest.tables)
                 newest.cached = 0
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
@@ -198,14 +177,11 @@ class Scheduler:
             return None
         sequence = self.waiting[0]
         # A spare page for each running sequence keeps a nearly full cache from preempting at every step.
-        tokens, spare, windows = len(sequence.tokens), len(self.running), self.windows
-        if self.pages.needed(tokens) + spare > self.pages.free or (
-            windows and windows.held(tokens) + spare > windows.free
-        ):
+        sequence.tables = self.cache.admit(len(sequence.tokens), spare=len(self.running))
+        if not sequence.tables:
             if not self.running:
                 raise self._too_long(sequence)
             return None
-        self.pages.grow(sequence.block_table, tokens)
         self.running.append(self.waiting.popleft())
         return sequence
 
@@ -218,8 +194,7 @@ class Scheduler:
         return sequence, Chunk(
             sequence.tokens[start : start + tokens],
             start,
-            sequence.block_table,
+            sequence.tables,
             int(tokens == sequence.pending),
             sequence.answered < rules.min_new_tokens and bool(rules.eos),
-            sequence.window_table.pages,
         )

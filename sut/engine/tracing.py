@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sut.engine.kernels import Chunk
+from sut.engine.kernels import Chunk, StepOutput
 
 
 @contextmanager
@@ -34,7 +34,7 @@ def cpu_trace(runner: Any, path: Path) -> Iterator[None]:
         times = {"ts": round(1e6 * start, 2), "dur": round(1e6 * seconds, 2)}
         events.append({"name": name, "ph": "X", "pid": 0, "tid": 0, "args": facts} | times)
 
-    def traced(chunks: Sequence[Chunk]) -> Any:
+    def traced(chunks: Sequence[Chunk]) -> StepOutput:
         start = time.perf_counter()
         result = forward_pass(chunks)
         seconds, timeline = time.perf_counter() - start, forward_pass.timeline()

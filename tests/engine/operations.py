@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from sut.engine.kernels import CacheSpec, Chunk, Norm
+from sut.engine.kernels import CacheGroup, CacheSpec, Chunk, Norm
 from sut.engine.kernels.cpu import CpuKernels
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.kernels.reference import ReferenceKernels
@@ -31,13 +31,15 @@ def random_norm(width):
     return Norm(1 + 0.3 * torch.randn(width), 1e-5)
 
 
-def cache_spec(heads=1, kv_heads=1, head_dim=2, pages=16):
-    angles = torch.rand(512, head_dim // 2, generator=torch.Generator().manual_seed(0)) * 6
-    return CacheSpec(heads, kv_heads, head_dim, pages, torch.cat([angles.cos(), angles.sin()], dim=1))
+def cache_spec(heads=1, kv_heads=1, head_dim=2, pages=16, latent=0):
+    angles = torch.rand(512, (head_dim - latent) // 2, generator=torch.Generator().manual_seed(0)) * 6
+    return CacheSpec(
+        [CacheGroup(heads, kv_heads, head_dim, pages, torch.cat([angles.cos(), angles.sin()], dim=1), latent)]
+    )
 
 
 def whole(rows):
-    return [[Chunk(list(range(rows)), 0, list(range(16)), True, False)]]
+    return [[Chunk(list(range(rows)), 0, [list(range(16))], True, False)]]
 
 
 def run(kernels, inputs, operation, steps, shape=None):
@@ -52,7 +54,7 @@ def run(kernels, inputs, operation, steps, shape=None):
     step = kernels.build(forward, shape or cache_spec(), 512)
     rows, tokens = [], []
     for chunks in steps:
-        tokens += step(chunks)
+        tokens += step(chunks).tokens
         if outputs[0] is not None:
             rows.append(torch.from_numpy(step.read(outputs[0])) if native else outputs[0])
     return torch.cat(rows) if rows else None, tokens

@@ -39,8 +39,8 @@ def test_the_model_runner_gives_token_ids_whether_it_samples_or_not(tiny_llama, 
     rules, prompt = StopRules(3, 0, decoding=decoding), PROMPTS[1][:20]
     (expected,) = tiny.oracle_answers(tiny_llama, [prompt], rules, eos_token_id=None)
     runner = built(tiny_llama, rules)[1].runner
-    chunks = [Chunk(prompt[:5], 0, [1], 0, False), Chunk(prompt + expected[:2], 0, [0], 3, False)]
-    assert list(runner.run(chunks, [Request(0, np.array(prompt), rules)] * 2)) == expected
+    chunks = [Chunk(prompt[:5], 0, [[1]], 0, False), Chunk(prompt + expected[:2], 0, [[0]], 3, False)]
+    assert list(runner.run(chunks, [Request(0, np.array(prompt), rules)] * 2).tokens) == expected
 
 
 @pytest.mark.slow

@@ -13,11 +13,13 @@ import pytest
 import torch
 import triton
 
-from sut.engine.kernels import CacheSpec
+from sut.engine.cache import LayerGroup
+from sut.engine.kernels import CacheGroup, CacheSpec
 from sut.engine.kernels.cuda.kernels import CudaKernels
 from sut.engine.kernels.cuda.metadata import Bucket, buckets
 from sut.engine.kernels.cuda.switches import ALL_SWITCHES, NO_SWITCHES
 from sut.engine.models import read_config
+from sut.engine.models.config import LayerKind
 from sut.engine.models.decoder import Model
 from sut.engine.runner import ModelRunner
 from sut.engine.speculative.dflash import DFlashModel
@@ -41,7 +43,7 @@ def config_of_8b(patch, **changes):
     """With two layers, whose weights are never read."""
     config = ModelFiles(str(Path(__file__).parents[2] / "scripts/shapes/llama-3.1-8b.json")).settings
     patch.setattr("sut.engine.kernels.matrix.Matrix.pieces", lambda self: [(0, torch.zeros(1, self.width))])
-    return replace(read_config(config), **{"windows": (None, None), "tied": True} | changes)
+    return replace(read_config(config), **{"layer_kinds": (LayerKind(),) * 2, "tied": True} | changes)
 
 
 def compiled(patch, capability, dtype, kv_dtype, sizes=ENDS, switches=NO_SWITCHES, **changes):
@@ -49,11 +51,15 @@ def compiled(patch, capability, dtype, kv_dtype, sizes=ENDS, switches=NO_SWITCHE
     gpu = gpus.Compiler(patch, capability)
     kernels = CudaKernels(gpu, dtype, kv_dtype, switches=switches)
     cache = CacheSpec(
-        model_config.heads,
-        model_config.kv_heads,
-        model_config.head_dim,
-        20_000,
-        torch.ones(2000, model_config.head_dim),
+        [
+            CacheGroup(
+                model_config.heads,
+                model_config.kv_heads,
+                model_config.head_dim,
+                20_000,
+                torch.ones(2000, model_config.head_dim),
+            )
+        ],
     )
     kernels.build(
         partial(Model(model_config, RandomWeights(), kernels).forward, eos=[1]), cache, 4096
@@ -113,7 +119,12 @@ def test_the_switches_keep_the_loads_wide_and_overlapped(monkeypatch, tmp_path):
         slow(90, "float32", None, {"head_dim": 24}),
         slow(86, "float32", None, {"head_dim": 256}),
         slow(86, "bfloat16", None, {"head_dim": 256, "heads": 56}),
-        slow(90, "fp8", "fp8", {"head_dim": 80, "head_norms": True, "qkv_bias": True, "windows": (99, 99)}),
+        slow(
+            90,
+            "fp8",
+            "fp8",
+            {"head_dim": 80, "head_norms": True, "qkv_bias": True, "layer_kinds": (LayerKind(99),) * 2},
+        ),
         slow(90, "bfloat16", None, {"hidden": 576, "intermediate": 28672, "heads": 24, "head_dim": 12}),
         slow(100, "fp8", "fp8", {}),
         slow(120, "bfloat16", "fp8", {}),
@@ -134,7 +145,7 @@ def test_a_dflash_draft_and_sampling_compile(monkeypatch, tmp_path, capability, 
     draft = DFlashModel(
         DFlashConfig(replace(model_config, head_norms=True), (0,), 1, 16), RandomWeights(), model
     )
-    runner = ModelRunner(model, pages=132, longest=2000, step_tokens=64, eos=[1], draft=draft)
+    runner = ModelRunner(model, groups=[LayerGroup(132)], longest=2000, step_tokens=64, eos=[1], draft=draft)
     for step in (runner.forward_pass, draft.forward_pass):
         step.capture([Bucket(64, 64, True)])
     assert sum(binary.name == "_attend" for binary in gpu.kernels.values()) == 4

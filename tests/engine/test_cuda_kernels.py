@@ -9,7 +9,7 @@ import torch
 
 from qsl import InputError
 from sut.engine.devices.cuda_check import TOLERANCE, KernelMismatch, check
-from sut.engine.kernels import AttentionSpec, CacheSpec, Chunk, Draw, Norm
+from sut.engine.kernels import AttentionSpec, CacheGroup, CacheSpec, Chunk, Norm, SamplingParams
 from sut.engine.kernels.cuda import operations
 from sut.engine.kernels.cuda.kernels import CudaKernels
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, AttentionMetadata, Bucket, buckets, padded
@@ -49,13 +49,16 @@ def run(kernels, inputs, operation, steps, shape=None):
     def forward(ops):
         output[0] = operation(ops, ops.embed(table, offset))
 
-    step, results = kernels.build(forward, shape or CacheSpec(1, 1, 2, 64, torch.ones(1, 2)), 320), []
+    step, results = (
+        kernels.build(forward, shape or CacheSpec([CacheGroup(1, 1, 2, 64, torch.ones(1, 2))]), 320),
+        [],
+    )
     for chunks in steps:
         if isinstance(kernels, CudaKernels):
             size = Bucket.of(chunks)
             step.graphs.clear()
             step.capture([Bucket(size.rows + 16, size.sequences + 1, size.prefills)])  # with padding
-        tokens, rows = list(step(chunks)), output[0]
+        tokens, rows = list(step(chunks).tokens), output[0]
         if isinstance(rows, operations.CudaRows):
             rows = rows.read()[: sum(len(chunk.tokens) for chunk in chunks)]
         results.append(tokens if rows is None else rows)
@@ -97,7 +100,7 @@ def test_the_check_at_load_passes_with_switches_and_sampling(gpu, family, switch
 @pytest.mark.parametrize("ignored", [{"penalty": 1}, {"top_p": 1}, {"top_k": 0}, {"uniform": 0.01}], ids=str)
 def test_the_check_at_load_finds_a_setting_of_sampling_that_is_ignored(gpu, monkeypatch, ignored):
     def write(metadata, chunks, tile_tokens, real=AttentionMetadata.write):
-        chunks = [c._replace(draws=[draw._replace(**ignored) for draw in c.draws]) for c in chunks]
+        chunks = [c._replace(sampling=[draw._replace(**ignored) for draw in c.draws]) for c in chunks]
         real(metadata, chunks, tile_tokens)
 
     monkeypatch.setattr(AttentionMetadata, "write", write)
@@ -132,7 +135,7 @@ def test_late_scales_reach_a_product_that_is_added_to_and_multiplied_again(gpu):
                 ops.add_linear(total, rows, weight)
             return ops.linear(ops.linear(ops.sampled_rows(total), weight, None), plain, None)
 
-        return run(kernels, inputs, products, [[Chunk(list(range(20)), 0, [0, 1], 20, False)]])[0]
+        return run(kernels, inputs, products, [[Chunk(list(range(20)), 0, [[0, 1]], 20, False)]])[0]
 
     found, expected = result(CudaKernels(gpu, "fp8", switches=ALL_SWITCHES)), result(ReferenceKernels("fp8"))
     assert (found - expected).norm() / expected.norm() < 0.03
@@ -166,8 +169,8 @@ def argmax_of_a_prefix(argmax):
 
 def with_a_wrong_sixth_page(write):
     def misled(chunk):
-        table = chunk.block_table
-        return chunk._replace(block_table=[*table[:5], table[0], *table[6:]]) if chunk.start > 500 else chunk
+        (table,) = chunk.tables
+        return chunk._replace(tables=[[*table[:5], table[0], *table[6:]]]) if chunk.start > 500 else chunk
 
     return lambda metadata, chunks, tile_tokens: write(metadata, list(map(misled, chunks)), tile_tokens)
 
@@ -202,7 +205,7 @@ def conversations(generator, lengths):
             left = length - cached[index]
             if count := min(left, max(1, min(left - 1, generator.choice([1, 63, 90, 100])))):
                 tokens = generator.choices(range(200), k=count)
-                chunks.append(Chunk(tokens, cached[index], tables[index], True, False))
+                chunks.append(Chunk(tokens, cached[index], [tables[index]], True, False))
                 cached[index] += count
         yield generator.sample(chunks, len(chunks))
 
@@ -226,7 +229,9 @@ def test_attention(gpu, heads, kv_heads, head_dim, window, processors, kv_dtype,
     gpus.needs(gpu, kv_dtype)
     gpu.processors = processors
     angles = 6 * torch.rand(256, head_dim // 2)
-    shape = CacheSpec(heads, kv_heads, head_dim, 64, torch.cat([angles.cos(), angles.sin()], dim=1))
+    shape = CacheSpec(
+        [CacheGroup(heads, kv_heads, head_dim, 64, torch.cat([angles.cos(), angles.sin()], dim=1))]
+    )
     inputs = torch.randn(200, heads + 2 * kv_heads, head_dim)
     # Real values are small and uneven.
     inputs[:, -kv_heads:] *= 10 ** torch.empty(200, 1, 1).uniform_(-2.5, -1)
@@ -248,8 +253,13 @@ def test_attention(gpu, heads, kv_heads, head_dim, window, processors, kv_dtype,
 
 @slow
 def test_attention_that_is_not_causal(gpu):
-    steps = [[Chunk(list(range(first, end)), first, [2, 0], 1, False)] for first, end in ((0, 60), (60, 100))]
-    inputs, shape = torch.randn(100, 64), CacheSpec(2, 1, 16, 3, torch.rand(100, 16), causal=False)
+    steps = [
+        [Chunk(list(range(first, end)), first, [[2, 0]], 1, False)] for first, end in ((0, 60), (60, 100))
+    ]
+    inputs, shape = (
+        torch.randn(100, 64),
+        CacheSpec([CacheGroup(2, 1, 16, 3, torch.rand(100, 16))], causal=False),
+    )
     reference = ReferenceKernels("float32")
     reference.page_tokens = PAGE_TOKENS
     found, expected = (
@@ -260,8 +270,8 @@ def test_attention_that_is_not_causal(gpu):
 
 
 def test_a_step_of_more_short_prompts_than_the_grid_has_programs(gpu):
-    steps = [[Chunk([page, page + 1], 0, [page], True, False) for page in range(25)]]
-    inputs, shape = torch.randn(30, 48), CacheSpec(1, 1, 16, 25, torch.rand(2, 16))
+    steps = [[Chunk([page, page + 1], 0, [[page]], True, False) for page in range(25)]]
+    inputs, shape = torch.randn(30, 48), CacheSpec([CacheGroup(1, 1, 16, 25, torch.rand(2, 16))])
     found, expected = (
         run(kernels, inputs, lambda ops, rows: ops.attention(rows, AttentionSpec(0)), steps, shape)
         for kernels in (CudaKernels(gpu, "float32"), ReferenceKernels("float32"))
@@ -271,7 +281,7 @@ def test_a_step_of_more_short_prompts_than_the_grid_has_programs(gpu):
 
 def choices(kernels, inputs, head, bans, eos=()):
     weight, norm = vocabulary(kernels, head), Norm(torch.ones(head.shape[1]), 1e-5)
-    chunks = [Chunk([row], 0, [row], True, banned) for row, banned in enumerate(bans)]
+    chunks = [Chunk([row], 0, [[row]], True, banned) for row, banned in enumerate(bans)]
     return run(kernels, inputs, lambda ops, rows: ops.sample_linear(rows, weight, norm, eos), [chunks])[0]
 
 
@@ -291,9 +301,9 @@ def test_draws_give_the_references_tokens(gpu, vocab):
     settings = [[0, 1e-30, 0.5, 1, 30], [0, 0, 1, 3, 2000], [1, 1, 0.95, 0.3, 1e-9], [1, 0.7, 1.8]]
 
     def chunk(page, start):
-        draws = [Draw(*map(generator.choice, settings), generator.random()) for _ in range(2)]
+        draws = [SamplingParams(*map(generator.choice, settings), generator.random()) for _ in range(2)]
         tokens = generator.choices(range(7), k=2)
-        return Chunk(tokens, start, [page], 2, page % 2 == 0, draws=draws * (page > 0))
+        return Chunk(tokens, start, [[page]], 2, page % 2 == 0, sampling=draws * (page > 0))
 
     steps, norm = [[chunk(page, start) for page in range(5)] for start in (0, 2)], Norm(torch.ones(16), 1e-5)
 
@@ -328,10 +338,12 @@ def test_a_nan_reaches_the_host_as_no_token_and_spares_other_sequences(gpu, dtyp
         ops.sample_linear(ops.sampled_rows(rows), head, norm, [])
 
     steps = [
-        [Chunk([first, 0], 0, [first], True, False) for first in (1, 2, 3)],
-        [Chunk([~0], 2, [1], True, False), Chunk([0], 0, [2], True, False)],  # page 2 is reused, spoilt
+        [Chunk([first, 0], 0, [[first]], True, False) for first in (1, 2, 3)],
+        [Chunk([~0], 2, [[1]], True, False), Chunk([0], 0, [[2]], True, False)],  # page 2 is reused, spoilt
     ]
-    first, second = run(kernels, inputs, layer, steps, CacheSpec(1, 1, 16, 4, torch.rand(4, 16)))
+    first, second = run(
+        kernels, inputs, layer, steps, CacheSpec([CacheGroup(1, 1, 16, 4, torch.rand(4, 16))])
+    )
     assert [token == -1 for token in first + second] == [True, True, False, True, False]
 
 
@@ -339,13 +351,13 @@ def test_a_nan_left_behind_in_a_page_of_transposed_values_is_harmless(gpu):
     gpus.needs(gpu, "fp8")
     inputs = torch.randn(2, 48)
     inputs[1, 40] = math.nan
-    steps = [[Chunk([0, 0, 1], 0, [0], True, False)], [Chunk([0], 0, [0], True, False)]]
+    steps = [[Chunk([0, 0, 1], 0, [[0]], True, False)], [Chunk([0], 0, [[0]], True, False)]]
     spoilt, reused = run(
         CudaKernels(gpu, "float32", "fp8", switches=ALL_SWITCHES),
         inputs,
         lambda ops, rows: ops.attention(rows, AttentionSpec(0)),
         steps,
-        CacheSpec(1, 1, 16, 1, torch.rand(4, 16)),
+        CacheSpec([CacheGroup(1, 1, 16, 1, torch.rand(4, 16))]),
     )
     assert spoilt[2].isnan().all()
     torch.testing.assert_close(reused[0], inputs[0, 32:], rtol=0.07, atol=0.01)

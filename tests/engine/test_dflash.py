@@ -9,12 +9,14 @@ import transformers
 
 from qsl import InputError
 from sut import StopRules
+from sut.engine.kernels import StepOutput
 from sut.engine.kernels.cpu import CpuPass
 from sut.engine.kernels.reference import ReferenceKernels
 from sut.engine.speculative.dflash import PROBING_SHARE
 from sut.engine.speculative.drafter import DraftCost, DraftRequest, History
 from sut.request import Decoding
 from tests import drafts, packages, tiny
+from tests.engine.engines import built, served
 
 always_draft = drafts.always_draft
 PROMPTS = tiny.prompts(5, longest=140)
@@ -41,9 +43,9 @@ def test_a_draft_changes_no_token_in_a_batch_or_a_full_cache(pair, always_draft,
 
 def test_the_reference_drafts_what_the_kernels_do(pair, always_draft, monkeypatch):
     def rounds():
-        sut = tiny.load_sut(pair[0], StopRules(20), draft=str(pair[1]), scenario="Server")
-        tiny.answers(sut, PROMPTS)
-        return sut._engine.scheduler.rounds
+        engine = built(pair[0], StopRules(20), draft=str(pair[1]), scenario="Server")
+        served(engine, PROMPTS)
+        return engine.scheduler.rounds
 
     expected = rounds()
     monkeypatch.setattr("sut.engine.kernels.cpu.CpuKernels", lambda *_: ReferenceKernels("float32"))
@@ -51,9 +53,9 @@ def test_the_reference_drafts_what_the_kernels_do(pair, always_draft, monkeypatc
 
 
 def test_a_draft_that_does_not_pay_runs_only_now_and_then(pair, monkeypatch):
-    drafter = tiny.load_sut(pair[0], StopRules(9), draft=str(pair[1]))._engine.drafter
+    drafter = built(pair[0], StopRules(9), draft=str(pair[1])).drafter
     passes, history, tokens = [], History(), [1]
-    drafter.forward_pass = lambda chunks: passes.append(len(tokens)) or [0] * 5
+    drafter.forward_pass = lambda chunks: passes.append(len(tokens)) or StepOutput([0] * 5)
     monkeypatch.setattr("time.perf_counter", lambda: len(passes) * 0.5)  # each takes half a step
     for _ in range(1000):
         drafter.propose([DraftRequest(history, tokens, [], 6)], DraftCost(0.1, 1))
@@ -97,22 +99,22 @@ def test_states_and_rounds_are_those_of_the_authors_package(pair, always_draft, 
     monkeypatch.setattr(
         CpuPass, "sample_linear", lambda ops, rows, *rest: inputs.append(rows) or argmax(ops, rows, *rest)
     )
-    sut = tiny.load_sut(pair[0], StopRules(40), draft=str(tmp_path / "draft"))
-    drafter = sut._engine.drafter
+    engine = built(pair[0], StopRules(40), draft=str(tmp_path / "draft"))
+    drafter = engine.drafter
     step = drafter.forward_pass
 
     def observed(chunks):
-        tokens = step(chunks)
+        output = step(chunks)
         states.append(torch.from_numpy(step.read(inputs[0])))
         rounds.append(chunks[0].start)
-        return tokens
+        return output
 
     drafter.forward_pass, lengths = observed, set()
     for prompt in PROMPTS:
         for record in (expected_states, states, rounds):
             record.clear()
         theirs = authors.dflash_generate(draft, target, torch.tensor([prompt]), 40, None, return_stats=True)
-        assert tiny.answers(sut, [prompt]) == [theirs.output_ids[0, len(prompt) :].tolist()]
+        assert served(engine, [prompt]) == [theirs.output_ids[0, len(prompt) :].tolist()]
         starts = torch.tensor([len(prompt), *theirs.acceptance_lengths]).cumsum(0).tolist()
         assert rounds == [
             start for start in starts if start < len(prompt) + 38

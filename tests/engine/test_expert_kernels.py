@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from sut.engine.kernels import Chunk, Clamp, Draw, Experts, Norm, Routing
+from sut.engine.kernels import Chunk, Clamp, Experts, Norm, Routing, SamplingParams
 from sut.engine.kernels.cpu import CpuKernels, supported_isas
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.kernels.reference import ReferenceKernels
@@ -119,7 +119,7 @@ def test_experts_are_the_same_bit_for_bit_in_any_batch(isa, dtype, kind):
     operation, inputs = MIXTURES[kind](), torch.randn(300, 96)
     together, _ = run(CpuKernels(dtype, 1, isa), inputs, operation, whole(300))
     starts = [row * (row + 1) // 2 for row in range(25)]
-    steps = [[Chunk(list(range(a, b)), 0, [0], True, False)] for a, b in pairwise(starts)]
+    steps = [[Chunk(list(range(a, b)), 0, [[0]], True, False)] for a, b in pairwise(starts)]
     assert torch.equal(run(CpuKernels(dtype, 3, isa), inputs, operation, steps)[0], together)
 
 
@@ -176,8 +176,10 @@ def test_draws_give_the_references_tokens(isa, vocab, spread):
 
     def chunk(page):
         settings = [[0, 1e-30, 0.5, 1, 1, 30], [0, 0, 1, 3, 4000], [1, 1, 0.95, 0.3, 1e-9], [1, 1, 0.7, 1.8]]
-        draws = [Draw(*map(generator.choice, settings), generator.random()) for _ in range(4)]
-        return Chunk(generator.choices(range(4), k=6), 0, [page], 4, page % 2 == 0, draws=draws * (page > 0))
+        draws = [SamplingParams(*map(generator.choice, settings), generator.random()) for _ in range(4)]
+        return Chunk(
+            generator.choices(range(4), k=6), 0, [[page]], 4, page % 2 == 0, sampling=draws * (page > 0)
+        )
 
     chunks = [chunk(page) for page in range(16)]
     found, expected = (
@@ -191,7 +193,7 @@ def test_draws_give_the_references_tokens(isa, vocab, spread):
 def test_the_outermost_draws_take_a_kept_token(isa, uniform):
     logits = torch.zeros(4, 3000)
     logits[0, [700, 2100]] = 1
-    chunk = Chunk([0], 0, [0], 1, False, draws=[Draw(1, 2, 1, 1, uniform)])
+    chunk = Chunk([0], 0, [[0]], 1, False, sampling=[SamplingParams(1, 2, 1, 1, uniform)])
     assert drawn(CpuKernels("float32", 1, isa), logits, [chunk]) == [2100 if uniform else 700]
 
 
@@ -199,7 +201,8 @@ def test_a_nan_gives_no_token_even_where_it_is_banned(isa):
     logits = torch.zeros(4, 50)
     logits[:, 9] = math.nan
     chunks = [
-        Chunk([0], 0, [0], 1, True, draws=[Draw(temperature, 0, 0.5, 2, 0.5)]) for temperature in (0, 1)
+        Chunk([0], 0, [[0]], 1, True, sampling=[SamplingParams(temperature, 0, 0.5, 2, 0.5)])
+        for temperature in (0, 1)
     ]
     for kernels in (CpuKernels("float32", 1, isa), ReferenceKernels("float32")):
         assert drawn(kernels, logits, chunks, [9]) == [-1, -1]

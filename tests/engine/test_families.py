@@ -104,6 +104,8 @@ def test_the_rope_table_equals_transformers_bit_for_bit(tmp_path, stated, head_d
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "this is NVFP4"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "only in gpt-oss"),
         ({"model_type": "deepseek_v3", "kv_lora_rank": 1024}, "at most 576"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 32}, "the kind linear_attention"),
+        ({"model_type": "llama", "layer_types": ["chunked_attention"] * 32}, "the kind chunked_attention"),
         ({"model_type": "mistral", "layer_types": ["full_attention"] * 32}, "Ministral"),
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qsl import InputError
-from sut.engine.kernels import AttentionSpec, Chunk, Norm
+from sut.engine.kernels import AttentionSpec, CacheSpec, Chunk, Norm
 from sut.engine.kernels.cpu import CpuKernels, chosen_isa, supported_isas
 from sut.engine.kernels.matrix import QuantParams
 from sut.engine.kernels.reference import ReferenceKernels
@@ -248,15 +248,15 @@ def test_embed(isa, dtype, width, is_head):
     def operation(kernels, ops, _):
         return ops.embed(kernels.pack_vocabulary(table, is_head), offset)
 
-    steps = [[Chunk([69, 0, 33, 33, 16], 0, [0], True, False)]]
+    steps = [[Chunk([69, 0, 33, 33, 16], 0, [[0]], True, False)]]
     assert_like_reference(isa, dtype, torch.zeros(70, 1), operation, steps)
 
 
 def test_sampled_rows(isa):
     chunks = [
-        Chunk([0, 1, 2], 0, [0], 2, False),
-        Chunk([3], 0, [1], False, False),
-        Chunk([4], 0, [2], True, False),
+        Chunk([0, 1, 2], 0, [[0]], 2, False),
+        Chunk([3], 0, [[1]], False, False),
+        Chunk([4], 0, [[2]], True, False),
     ]
     inputs = torch.randn(5, 9)
     for kernels in (CpuKernels("float32", 2, isa), ReferenceKernels("float32")):
@@ -265,7 +265,7 @@ def test_sampled_rows(isa):
 
 
 def argmax(kernels, inputs, head, eos=(), bans=None):
-    chunks = [Chunk([row], 0, [0], True, bool(bans and bans[row])) for row in range(len(inputs))]
+    chunks = [Chunk([row], 0, [[0]], True, bool(bans and bans[row])) for row in range(len(inputs))]
 
     def operation(kernels, ops, rows):
         weight, norm = kernels.pack_vocabulary(head, is_head=True), Norm(torch.ones(head.width), 1e-5)
@@ -314,8 +314,8 @@ def test_argmax_never_picks_padding_and_reports_nan(isa, dtype):
 def attention_steps(cuts):
     """Two interleaved sequences on scattered pages. The first is cut at `cuts`."""
     tables = [[9, 2, 14, 5, 0, 11, 7, 3, 12, 1], [4, 13]]
-    steps = [[Chunk(list(range(a, b)), a, tables[0], True, False)] for a, b in pairwise([0, *cuts])]
-    return [[*steps[0], Chunk(list(range(300, 340)), 0, tables[1], True, False)], *steps[1:]]
+    steps = [[Chunk(list(range(a, b)), a, [tables[0]], True, False)] for a, b in pairwise([0, *cuts])]
+    return [[*steps[0], Chunk(list(range(300, 340)), 0, [tables[1]], True, False)], *steps[1:]]
 
 
 def attention_case(heads, kv_heads, head_dim, window, norms):
@@ -361,7 +361,7 @@ def test_attention_with_sinks_and_a_scale(isa, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("heads", "latent", "rotary"), [(5, 37, 10), (14, 512, 64)])
 def test_latent_attention(isa, dtype, heads, latent, rotary):
-    shape = replace(cache_spec(heads, 1, rotary), head_dim=latent + rotary, latent=latent)
+    shape = cache_spec(heads, 1, latent + rotary, latent=latent)
     spec = AttentionSpec(0, key_norm=random_norm(latent), scale=latent**-0.5)
     tables = [matrix(torch.randn(340, width)) for width in (heads * latent, heads * rotary)]
 
@@ -371,6 +371,23 @@ def test_latent_attention(isa, dtype, heads, latent, rotary):
 
     inputs, steps = torch.randn(340, latent + rotary), attention_steps([127, 129, 130, 161])
     assert_like_reference(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])
+
+
+@each_dtype
+def test_each_group_of_layers_has_its_own_shape_rope_and_pages(isa, dtype):
+    (first,), (second,) = cache_spec(6, 2, 16).groups, cache_spec(3, 1, 32, pages=40).groups
+    shape = CacheSpec([first, replace(second, layers=(1,))])
+    steps = [
+        [chunk._replace(tables=[*chunk.tables, [39 - page for page in chunk.tables[0]]]) for chunk in chunks]
+        for chunks in attention_steps([130, 299, 300])
+    ]
+    inputs = torch.randn(340, 160)
+    for shown in range(3):
+
+        def operation(kernels, ops, rows, shown=shown):
+            return [ops.attention(rows, AttentionSpec(layer)) for layer in range(3)][shown]
+
+        assert_like_reference(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])
 
 
 @each_dtype
@@ -386,7 +403,7 @@ def test_attention_is_the_same_bit_for_bit_however_it_is_cut(isa, dtype, case):
     inputs, operation, shape = attention_case(*case)
     at_once, _ = run(CpuKernels(dtype, 1, isa), inputs, operation, attention_steps([300]), shape)
     for threads, cuts in [(2, [1, *range(2, 301)]), (5, [1, 38, 131, 257, 258, 300])]:
-        stale = [[Chunk(list(range(20, 340)), 0, list(range(10)), True, False)]]
+        stale = [[Chunk(list(range(20, 340)), 0, [list(range(10))], True, False)]]
         pieces, _ = run(
             CpuKernels(dtype, threads, isa), inputs, operation, stale + attention_steps(cuts), shape
         )
@@ -403,21 +420,22 @@ def test_linear_is_the_same_bit_for_bit_in_any_batch(isa, dtype, weights):
 
     together, _ = run(CpuKernels(dtype, 1, isa), inputs, operation, whole(300))
     starts = [row * (row + 1) // 2 for row in range(25)]
-    steps = [[Chunk(list(range(a, b)), 0, [0], True, False)] for a, b in pairwise(starts)]
+    steps = [[Chunk(list(range(a, b)), 0, [[0]], True, False)] for a, b in pairwise(starts)]
     assert torch.equal(run(CpuKernels(dtype, 7, isa), inputs, operation, steps)[0], together)
 
 
 @pytest.mark.parametrize(
     ("chunk", "message"),
     [
-        (Chunk([4], 0, [0], True, False), "vocabulary"),
-        (Chunk([-1], 0, [0], True, False), "vocabulary"),
-        (Chunk([0], 0, [16], True, False), "outside the KV cache"),
-        (Chunk([0], 32, [0], True, False), "block table"),
-        (Chunk([0], 512, [0] * 17, True, False), "RoPE table"),
-        (Chunk([0], 0, [0], 2, False), "rows that it lacks"),
-        (Chunk([], 0, [0], True, False), "empty"),
-        (Chunk([0] * 513, 0, [0] * 17, True, False), "more rows"),
+        (Chunk([4], 0, [[0]], True, False), "vocabulary"),
+        (Chunk([-1], 0, [[0]], True, False), "vocabulary"),
+        (Chunk([0], 0, [[16]], True, False), "outside the KV cache"),
+        (Chunk([0], 32, [[0]], True, False), "block table"),
+        (Chunk([0], 512, [[0] * 17], True, False), "RoPE table"),
+        (Chunk([0], 0, [[0]], 2, False), "rows that it lacks"),
+        (Chunk([0], 0, [[0], [0]], True, False), "each group"),
+        (Chunk([], 0, [[0]], True, False), "empty"),
+        (Chunk([0] * 513, 0, [[0] * 17], True, False), "more rows"),
     ],
 )
 def test_steps_are_checked_before_memory_is_touched(isa, chunk, message):

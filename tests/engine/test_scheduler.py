@@ -7,10 +7,10 @@ from collections import deque
 import numpy as np
 import pytest
 
+from sut.engine.cache import CacheManager, LayerGroup
 from sut.engine.costs import LEAST_PREFILL, MARGIN, PrefillBudget, StepCosts
-from sut.engine.kernels import Chunk
+from sut.engine.kernels import Chunk, StepOutput
 from sut.engine.loop import StepLoop
-from sut.engine.pages import PagePool, WindowPool
 from sut.engine.scheduler import Scheduler, Sequence
 from sut.engine.speculative.ngram import NgramDrafter
 from sut.request import Inbox, Listener, Request, StopRules
@@ -49,24 +49,20 @@ class Device:
     def __init__(self, page_tokens, steps_ahead, on_launch=lambda chunks: None):
         self.page_tokens, self.steps_ahead, self._on_launch = page_tokens, steps_ahead, on_launch
         self._memory, self._queue, self._sampled = {}, deque(), []
-        self.window, self._window_memory = None, {}
+        self.windowed, self._window_memory = [], {}  # the groups after the first
         self.now = self._busy_until = 0.0  # simulated seconds
 
     def engine(self, pages, longest, max_sequences, step_tokens, **options):
-        pool = PagePool(min(pages, (-(-longest // self.page_tokens) + 1) * max_sequences), self.page_tokens)
-        return StepLoop(self, Scheduler(pool, max_sequences, step_tokens), **options)
+        first = LayerGroup(min(pages, (-(-longest // self.page_tokens) + 1) * max_sequences))
+        cache = CacheManager([first, *self.windowed], self.page_tokens)
+        return StepLoop(self, Scheduler(cache, max_sequences, step_tokens), **options)
 
     def run(self, chunks, requests):
         assert len(self._queue) <= self.steps_ahead
         self._on_launch(chunks)
         self._busy_until = max(self._busy_until, self.now) + 0.02 + 0.001 * sum(len(c.tokens) for c in chunks)
-        self._queue.append(
-            [
-                chunk._replace(block_table=list(chunk.block_table), window_table=list(chunk.window_table))
-                for chunk in chunks
-            ]
-        )
-        return self._finish(self._busy_until)
+        self._queue.append([chunk._replace(tables=list(map(list, chunk.tables))) for chunk in chunks])
+        return StepOutput(self._finish(self._busy_until))
 
     def _finish(self, end):
         self.now, chunks = end, self._queue.popleft()
@@ -74,8 +70,8 @@ class Device:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 assert token >= 0 or self.steps_ahead
                 self._memory[self._slot(chunk, position)] = token if token >= 0 else self._sampled[~token]
-        if self.window:
-            self._check_windows(chunks)
+        for number, group in enumerate(self.windowed, 1):
+            self._check_window(chunks, number, group.window)
         self._sampled = [
             next_token(
                 [self._memory[self._slot(chunk, at)] for at in range(chunk.start + len(chunk.tokens) - back)],
@@ -86,20 +82,19 @@ class Device:
         ]
         yield from self._sampled
 
-    def _check_windows(self, chunks):
+    def _check_window(self, chunks, group, window):
         """Every key within sight is still the sequence's own once the whole step has written its keys."""
         for reading in (False, True):
             for chunk in chunks:
-                own = chunk._replace(block_table=chunk.window_table)
-                first = max(chunk.start + 1 - self.window, 0) if reading else chunk.start
+                first = max(chunk.start + 1 - window, 0) if reading else chunk.start
                 for at in range(first, chunk.start + len(chunk.tokens)):
                     if reading:
-                        assert self._window_memory[self._slot(own, at)] == self._slot(chunk, at)
+                        assert self._window_memory[self._slot(chunk, at, group)] == self._slot(chunk, at)
                     else:
-                        self._window_memory[self._slot(own, at)] = self._slot(chunk, at)
+                        self._window_memory[self._slot(chunk, at, group)] = self._slot(chunk, at)
 
-    def _slot(self, chunk, position):
-        return chunk.block_table[position // self.page_tokens], position % self.page_tokens
+    def _slot(self, chunk, position, group=0):
+        return group, chunk.tables[group][position // self.page_tokens], position % self.page_tokens
 
 
 class Trickle(Inbox):
@@ -137,11 +132,14 @@ def simulate(seed, steps_ahead, drafter=None):
         assert all(chunk.start + len(chunk.tokens) < longest for chunk in chunks)
         assert len(scheduler.running) <= scheduler.max_sequences
         assert not any(sequence.request.done for sequence in [*scheduler.running, *scheduler.waiting])
-        held = [page for sequence in scheduler.running for page in sequence.block_table]
+        held = [page for sequence in scheduler.running for page in sequence.tables[0]]
         assert len(set(held)) == len(held) == pool.total - pool.free
         assert all(page < pool.total for page in held)
 
     device = Device(generator.choice([1, 4, 32]), steps_ahead, on_launch)
+    for window in generator.sample(range(1, 21), [1, 0, 0, 2, 0, 0][seed % 6]):
+        least = -(-window // device.page_tokens) + 1
+        device.windowed.append(LayerGroup(least * generator.choice([1, 2, 50]), window))
     engine = device.engine(
         longest=longest,
         pages=-(-longest // device.page_tokens) * generator.choice([1, 2, 3, 50]),
@@ -149,11 +147,7 @@ def simulate(seed, steps_ahead, drafter=None):
         step_tokens=generator.randint(1, 64),
         drafter=drafter,
     )
-    scheduler, pool = engine.scheduler, engine.scheduler.pages
-    if seed % 3 == 0:
-        device.window = generator.randint(1, 20)
-        least = pool.needed(device.window) + 1
-        scheduler.windows = WindowPool(least * generator.choice([1, 2, 50]), pool.page_tokens, device.window)
+    scheduler, pool = engine.scheduler, engine.scheduler.cache.pools[0]
     scheduler.prefill_first, schedule = seed % 4 == 0, scheduler.schedule
     scheduler.schedule = lambda inbox, _: schedule(
         inbox, generator.randint(1, 80)
@@ -161,7 +155,7 @@ def simulate(seed, steps_ahead, drafter=None):
     engine.serve(inbox)
     assert [request.output for request in requests] == [alone(prompt, rules) for prompt in prompts]
     assert sorted(events.firsts) == sorted(events.ends) == list(range(len(prompts)))
-    assert all(each.free == each.total for each in (pool, scheduler.windows or pool))
+    assert all(each.free == each.total for each in scheduler.cache.pools)
     return scheduler
 
 
@@ -214,37 +208,49 @@ def test_costs_learn_that_each_row_reads_more_experts():
 
 
 def test_a_request_that_is_ended_from_outside_frees_its_pages_at_the_next_step():
-    scheduler = Scheduler(PagePool(8, 4), 1, 6)
+    scheduler = Scheduler(CacheManager([LayerGroup(8)], 4), 1, 6)
     running, queued, last = (Request(row, np.ones(9, int), StopRules(4)) for row in range(3))
     inbox = Inbox.holding([running, queued, last])
     scheduler.advance(scheduler.schedule(inbox, 6))
     running.cancel()
     queued.cancel()
     assert [sequence.request for sequence, _ in scheduler.schedule(inbox, 6)] == [last]
-    assert scheduler.pages.free == 5
+    assert scheduler.cache.pools[0].free == 5
 
 
 def test_a_sample_longer_than_the_cache_fails_by_name():
-    scheduler = Scheduler(PagePool(2, 4), 4, 64)
+    scheduler = Scheduler(CacheManager([LayerGroup(2)], 4), 4, 64)
     with pytest.raises(MemoryError, match="sample 5"):
         scheduler.schedule(Inbox.holding([Request(5, np.ones(9, int), StopRules(4))]), 64)
 
 
 def test_logits_that_are_not_numbers_fail_by_name():
-    scheduler = Scheduler(PagePool(8, 4), 4, 64)
+    scheduler = Scheduler(CacheManager([LayerGroup(8)], 4), 4, 64)
     step = scheduler.schedule(Inbox.holding([Request(5, np.ones(3, int), StopRules(4))]), 64)
     scheduler.advance(step)
     with pytest.raises(FloatingPointError, match="sample 5"):
-        scheduler.record(step, [-1])
+        scheduler.record(step, StepOutput([-1]))
 
 
 def test_the_lowest_pages_are_reused_first():
-    pool, first, second = PagePool(100, 4), [], []
-    pool.grow(first, 9)
-    pool.grow(second, 4)
-    pool.release(first)
-    pool.grow(second, 12)
-    assert (second, pool.touched) == ([3, 0, 1], 4)
+    cache = CacheManager([LayerGroup(100)], 4)
+    first, second = cache.admit(9, 0), cache.admit(4, 0)
+    cache.free(first)
+    cache.grow(second, 12, 12)
+    assert (second, cache.pools[0].touched) == ([[3, 0, 1]], 4)
+
+
+def test_the_pages_of_rejected_drafts_come_back_in_every_group():
+    cache = CacheManager([LayerGroup(8), LayerGroup(8, window=30)], 4)
+    scheduler, inbox = Scheduler(cache, 1, 64), Inbox.holding([Request(0, np.ones(2, int), StopRules(20))])
+    for guess in ([], [5] * 9):
+        step = scheduler.schedule(inbox, 64)
+        if requests := scheduler.reserve_drafts(step, 10):
+            scheduler.add_drafts(step, requests, [guess])
+            assert [pool.free for pool in cache.pools] == [5, 5]
+        scheduler.advance(step)
+        scheduler.record(step, StepOutput([5, 6] + [7] * 8))
+    assert (step[0][0].request.output, [pool.free for pool in cache.pools]) == ([5, 5, 6], [6, 6])
 
 
 def test_the_prefill_budget_spends_what_the_most_pressed_sequence_can_afford():

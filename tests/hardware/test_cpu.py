@@ -8,6 +8,7 @@ import torch
 
 from qsl import InputError
 from sut import RunOptions, StopRules, host
+from sut.engine.cache import LayerGroup
 from sut.engine.kernels import Chunk
 from sut.engine.kernels.cpu import CpuKernels
 from sut.engine.models import read_config
@@ -75,8 +76,8 @@ def test_a_decode_step_of_the_8b_shape_has_work_for_64_threads():
     settings = ModelFiles(str(Path(__file__).parents[2] / "scripts/shapes/llama-3.1-8b.json")).settings
     config = read_config(settings | {"num_hidden_layers": 1, "tie_word_embeddings": True})
     model = Model(config, RandomWeights(), CpuKernels("int8", 64))
-    step = ModelRunner(model, pages=32, longest=1024, step_tokens=1).forward_pass
-    step([Chunk([5], 870, list(range(32)), True, False)])
+    step = ModelRunner(model, groups=[LayerGroup(32)], longest=1024, step_tokens=1).forward_pass
+    step([Chunk([5], 870, [list(range(32))], True, False)])
     for name in ("linear", "gated linear", "residual linear", "attention", "lm_head"):
         assert step.costs()[name][1] >= 64, name
 

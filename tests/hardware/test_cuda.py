@@ -15,11 +15,13 @@ from sut.engine.devices import cuda_check as check
 from sut.engine.hf import placement
 from sut.engine.hf.engine import TransformersEngine
 from sut.engine.hf.loading import load_model
+from sut.engine.kernels import StepOutput
 from sut.engine.kernels.cuda.graphs import CudaPass
 from sut.hardware import CpuSUT, CudaSUT, cuda, find_sut
 from sut.model_files import ModelFiles
 from sut.request import Decoding
 from tests import drafts, gpus, tiny
+from tests.engine.engines import built, served
 
 gpu, always_draft = gpus.gpu, drafts.always_draft
 slow = pytest.mark.slow
@@ -76,16 +78,16 @@ def test_an_eos_is_seen_a_step_late_and_a_full_cache_preempts(load, gpu, lean, m
     free = tiny.answers(tiny.load_sut(lean, StopRules(8), engine="transformers"), prompts)
     rules = StopRules(8, 2, frozenset([free[1][0], free[2][2], free[3][3]]))  # the first is banned there
     expected = tiny.answers(tiny.load_sut(lean, rules, engine="transformers"), prompts)
-    sut = load(lean, rules, kv_memory=3.5 * LEAN_PAGE_BYTES / 2**30)
+    engine = built(lean, rules, 70, device.Cuda(gpu), kv_memory=3.5 * LEAN_PAGE_BYTES / 2**30)
     chunks, launch = [], CudaPass.__call__
     monkeypatch.setattr(CudaPass, "__call__", lambda self, new: chunks.extend(new) or launch(self, new))
-    assert tiny.answers(sut, prompts) == expected
+    assert served(engine, prompts) == expected
     assert expected[1][0] != free[1][0]
     early = sum(len(output) < 8 for output in expected)
     assert 0 < sum(chunk.samples for chunk in chunks) - sum(map(len, expected)) <= early
     assert all(chunk.tokens[0] < 0 for chunk in chunks if chunk.start > 62 and len(chunk.tokens) == 1)
-    assert sut.describe()["preemptions"] > 0
-    assert sut._engine.scheduler.pages.free == 3
+    assert engine.describe()["preemptions"] > 0
+    assert engine.scheduler.cache.pools[0].free == 3
 
 
 def test_steps_overlap_while_sampling_and_the_penalty_sees_tokens_that_the_host_has_not(
@@ -98,10 +100,12 @@ def test_steps_overlap_while_sampling_and_the_penalty_sees_tokens_that_the_host_
         events.append("read")
         yield from tokens
 
+    def launched(self, chunks):
+        events.append("launch")
+        return StepOutput(read(launch(self, chunks).tokens))
+
     sut = load(lean, rules)
-    monkeypatch.setattr(
-        CudaPass, "__call__", lambda self, chunks: events.append("launch") or read(launch(self, chunks))
-    )
+    monkeypatch.setattr(CudaPass, "__call__", launched)
     assert tiny.answers(sut, prompts) == tiny.answers(
         tiny.load_sut(lean, rules, engine="transformers"), prompts
     )
@@ -143,9 +147,9 @@ def test_speculation_and_sampling_give_the_cpus_tokens_and_rounds(
     sut = load(target, rules, draft=draft, batch_size=2)
     assert tiny.answers(sut, prompts) == tiny.answers(tiny.load_sut(target, rules), prompts)
     # Prefill in the same steps, since those get no drafts.
-    on_cpu = tiny.load_sut(target, rules, draft=draft)
-    on_cpu._engine.scheduler.step_tokens = device.STEP_TOKENS
-    tiny.answers(on_cpu, prompts)
+    on_cpu = built(target, rules, draft=draft)
+    on_cpu.scheduler.step_tokens = device.STEP_TOKENS
+    served(on_cpu, prompts)
     assert sut.describe()["acceptance_histogram"] == on_cpu.describe()["acceptance_histogram"]
     assert decoding.temperature or sut.describe()["acceptance_length"] > 1
 

@@ -17,6 +17,7 @@ from sut.engine.devices.base import Device
 from sut.engine.kernels import Kernels, plain_dtype
 from sut.engine.kernels.cuda.gpu import Gpu
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS
+from sut.engine.kernels.cuda.support import unsupported
 from sut.engine.kernels.cuda.switches import Switches
 from sut.engine.kernels.formats import VALUE_BYTES
 from sut.engine.models.config import ModelConfig
@@ -52,13 +53,17 @@ class Cuda(Device):
             )
 
     def model_obstacle(self, model: ModelConfig) -> str | None:
-        if model.experts or model.attention_scale:
-            what = "mixtures of experts" if model.experts else "Granite"
-            return f"it runs {what} only on a CPU. On GPUs, a serving engine such as vLLM is the fast way"
+        if names := unsupported([model]) + unsupported(model.layer_kinds):
+            return (
+                f"it has this model's {', '.join(names).replace('_', ' ')} only on a CPU. "
+                "On GPUs, a serving engine such as vLLM is the fast way"
+            )
         return None
 
     def check_model(self, model: ModelConfig, dtype: str) -> None:
         Switches.from_environment()  # refuses an unknown name
+        if obstacle := self.model_obstacle(model):  # a draft model cannot fall back to transformers
+            raise InputError(f"The native engine cannot run the draft: {obstacle}.")
         for channels, width in model.layer_matrices if dtype == "fp8" else ():
             if channels % 16 or width % 16:
                 raise InputError(

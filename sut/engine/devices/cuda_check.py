@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from sut.engine.kernels import AttentionSpec, Chunk, Draw, Kernels, Norm, Operations
+from sut.engine.cache import LayerGroup
+from sut.engine.kernels import AttentionSpec, Chunk, Kernels, Norm, Operations, SamplingParams
 from sut.engine.kernels.cuda.attention import PROGRAMS_PER_PROCESSOR
 from sut.engine.kernels.cuda.kernels import CudaKernels
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, Bucket
@@ -24,10 +25,10 @@ LONG_PAGES = 8  # enough for a kernel to reuse each buffer that it loads keys in
 EOS = [3]
 # Each setting in turn decides between a row's two best tokens, by a margin that rounding cannot cross.
 DRAWS = [
-    Draw(temperature=0, top_k=0, top_p=1, penalty=3, uniform=0),
-    Draw(temperature=8, top_k=2, top_p=0.3, penalty=1, uniform=0.99),
-    Draw(temperature=8, top_k=2, top_p=0.99, penalty=1.3, uniform=0.01),
-    Draw(temperature=8, top_k=2, top_p=0.99, penalty=1.3, uniform=0.99),
+    SamplingParams(temperature=0, top_k=0, top_p=1, penalty=3, uniform=0),
+    SamplingParams(temperature=8, top_k=2, top_p=0.3, penalty=1, uniform=0.99),
+    SamplingParams(temperature=8, top_k=2, top_p=0.99, penalty=1.3, uniform=0.01),
+    SamplingParams(temperature=8, top_k=2, top_p=0.99, penalty=1.3, uniform=0.99),
 ]
 
 
@@ -43,8 +44,8 @@ def check(kernels: CudaKernels, model: ModelConfig) -> dict[str, float]:
     if not kernels.greedy:
         steps[-1] = [_drawing(chunk, index) for index, chunk in enumerate(steps[-1])]
     positions = max(chunk.start + len(chunk.tokens) for chunk in steps[-1])
-    pages = sum(len(chunk.block_table) for chunk in steps[-1]) + 8
-    cache = cache_spec(model, pages, positions)
+    pages = sum(len(chunk.tables[0]) for chunk in steps[-1]) + 8
+    cache = cache_spec(model, [LayerGroup(pages)], positions)
     rows = max(Bucket.of(chunks).rows for chunks in steps)
     found: dict[str, Any] = {}
     expected: dict[str, Any] = {}
@@ -57,7 +58,7 @@ def check(kernels: CudaKernels, model: ModelConfig) -> dict[str, float]:
         gpu_pass.graphs.clear()
         gpu_pass.capture([Bucket.of(chunks)])  # `found` now names the tensors that this graph writes
         known = [c._replace(tokens=[t if t >= 0 else tokens[~t] for t in c.tokens]) for c in chunks]
-        tokens, sampled = reference_pass(known), list(gpu_pass(chunks))
+        tokens, sampled = list(reference_pass(known).tokens), list(gpu_pass(chunks).tokens)
         for name, wanted in expected.items():
             sizes = wanted.norm(dim=1)
             error = (found[name].read()[: len(wanted)] - wanted).norm(dim=1) / sizes.clamp(min=sizes.mean())
@@ -65,7 +66,7 @@ def check(kernels: CudaKernels, model: ModelConfig) -> dict[str, float]:
             if not errors[name] <= max(TOLERANCE[kernels.dtype], TOLERANCE[kernels.kv_dtype]):
                 raise _mismatch(kernels, f"{name} differs from PyTorch's by {errors[name]:.2%}")
         if sampled != tokens:
-            chooser = "sampling" if any(chunk.draws for chunk in chunks) else "argmax"
+            chooser = "sampling" if any(chunk.sampling for chunk in chunks) else "argmax"
             raise _mismatch(kernels, f"{chooser} picks other tokens than PyTorch's")
     return errors
 
@@ -84,23 +85,23 @@ def _steps(unsplit: int) -> list[list[Chunk]]:
     long, short = [5, 0, 3], [4]
     grown = long + list(range(6, 7 + unsplit // PAGE_TOKENS))
     too_many_to_split = [
-        Chunk([at % NARROW], PROMPT + 1 + at, grown, True, at % 2 == 1) for at in range(unsplit)
+        Chunk([at % NARROW], PROMPT + 1 + at, [grown], True, at % 2 == 1) for at in range(unsplit)
     ]
     far, repeated = LONG_PAGES * PAGE_TOKENS, long[:2] * (LONG_PAGES // 2)  # full pages, so none is written
     return [
-        [Chunk(prompt[:70], 0, long, False, False), Chunk([9, 8, EOS[0]], 0, short, True, True)],
-        [Chunk([~0], 3, short, True, False), Chunk(prompt[70:], 70, long, True, False)],
-        [Chunk([~1], PROMPT, long, True, False), Chunk([~0], 4, short, True, True)],
+        [Chunk(prompt[:70], 0, [long], False, False), Chunk([9, 8, EOS[0]], 0, [short], True, True)],
+        [Chunk([~0], 3, [short], True, False), Chunk(prompt[70:], 70, [long], True, False)],
+        [Chunk([~1], PROMPT, [long], True, False), Chunk([~0], 4, [short], True, True)],
         [
             *too_many_to_split,
-            Chunk([5], far, [*repeated, 1], True, False),
-            Chunk(prompt[:20], far, [*repeated, 2], True, False),
+            Chunk([5], far, [[*repeated, 1]], True, False),
+            Chunk(prompt[:20], far, [[*repeated, 2]], True, False),
         ],
     ]
 
 
 def _drawing(chunk: Chunk, index: int) -> Chunk:
-    return chunk if chunk.bans_eos else chunk._replace(draws=[DRAWS[index // 2 % len(DRAWS)]])
+    return chunk if chunk.bans_eos else chunk._replace(sampling=[DRAWS[index // 2 % len(DRAWS)]])
 
 
 def _every_operation(

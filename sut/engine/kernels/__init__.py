@@ -22,10 +22,10 @@ Rows = Any  # activations in the device's own layout
 
 
 class NotOnThisDevice(RuntimeError):
-    """An operation that a device's kernels lack. The device refuses the models that need it."""
+    """An operation or a field that a device's kernels lack. The device refuses the models that need it."""
 
 
-class Draw(NamedTuple):
+class SamplingParams(NamedTuple):
     """How one token is chosen, where that is more than taking the best logit."""
 
     temperature: float
@@ -40,11 +40,15 @@ class Chunk(NamedTuple):
 
     tokens: list[int]  # where steps run ahead, ~n stands for the n-th token that the step before samples
     start: int  # tokens cached before these
-    block_table: list[int]
+    tables: Sequence[Sequence[int]]  # a block table for each of the cache's groups
     samples: int  # how many of the last tokens' logits are wanted: more than one to check a draft
     bans_eos: bool
-    window_table: Sequence[int] = ()  # the pages of windowed layers, where those have their own
-    draws: Sequence[Draw] = ()  # for each sampled row, or none
+    sampling: Sequence[SamplingParams] = ()  # for each sampled row, or none
+
+
+@dataclass(slots=True)
+class StepOutput:
+    tokens: Iterable[int]  # of the sampled rows. On a GPU it is reading these that waits for the step
 
 
 class Norm(NamedTuple):
@@ -53,17 +57,24 @@ class Norm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CacheSpec:
-    """What all the attention layers of a forward pass share."""
+class CacheGroup:
+    """Attention layers that share a shape, a RoPE table and each sequence's block table."""
 
     heads: int
     kv_heads: int
     head_dim: int
     pages: int
     rotary: torch.Tensor  # [position, cosines then sines]
-    causal: bool = True  # if not, every token of a chunk sees the whole chunk
     latent: int = 0  # the first values of a key, which RoPE leaves and which are its value too
-    window_pages: int = 0  # if any, layers with a window use these instead
+    layers: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """A forward pass's KV cache. The first group keeps every token, and has the layers that none lists."""
+
+    groups: Sequence[CacheGroup]
+    causal: bool = True  # if not, every token of a chunk sees the whole chunk
 
 
 @dataclass(frozen=True)
@@ -163,8 +174,7 @@ class Operations(Protocol):
 class ForwardPass(Protocol):
     """A model's operations on one device, together with their KV cache."""
 
-    def __call__(self, chunks: Sequence[Chunk]) -> Iterable[int]:
-        """A token for each sampled row. On a GPU it is reading these that waits for the step."""
+    def __call__(self, chunks: Sequence[Chunk]) -> StepOutput: ...
 
     def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
         """Does now whatever would otherwise slow the first steps."""

@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from sut.engine.kernels import Draw
+from sut.engine.kernels import SamplingParams
 
-BEST = Draw(temperature=0, top_k=0, top_p=1, penalty=1, uniform=0)
+BEST = SamplingParams(temperature=0, top_k=0, top_p=1, penalty=1, uniform=0)
 
 
 def draw_tokens(
-    logits: Tensor, draws: Sequence[Draw], seen: Sequence[Tensor], banned: Sequence[Collection[int]]
+    logits: Tensor, draws: Sequence[SamplingParams], seen: Sequence[Tensor], banned: Sequence[Collection[int]]
 ) -> Tensor:
     """In transformers' order: penalty, temperature, top-k, top-p. Arguments have an entry for each row.
 
@@ -30,7 +30,7 @@ def draw_tokens(
     return chosen.where(best.isfinite(), -1)
 
 
-def _look_up(gaps: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _look_up(gaps: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
     """One uniform number for each row is looked up in its cumulative weights, in token order."""
     vocab = gaps.shape[1]
     temperature, _, top_p, _, uniform = gaps.new_tensor(draws).T[..., None]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, cast
@@ -14,6 +13,7 @@ from torch.nn import functional
 
 from sut.engine.kernels import (
     AttentionSpec,
+    CacheGroup,
     CacheSpec,
     Chunk,
     Experts,
@@ -22,6 +22,7 @@ from sut.engine.kernels import (
     Norm,
     Operations,
     Routing,
+    StepOutput,
 )
 from sut.engine.kernels.drawing import draw_tokens
 from sut.engine.kernels.formats import INTEGERS, choose_format
@@ -43,6 +44,12 @@ def normed(values: Tensor, norm: Norm | None) -> Tensor:
         return values
     result = functional.rms_norm(values, norm.gain.shape, norm.gain, norm.epsilon)
     return result.where(values.square().sum(-1, keepdim=True).isfinite(), math.nan)
+
+
+def _rope(heads: Tensor, positions: Tensor, group: CacheGroup) -> Tensor:
+    cos, sin = group.rotary[positions, None].chunk(2, dim=-1)
+    low, high = heads[..., group.latent :].chunk(2, dim=-1)
+    return torch.cat([heads[..., : group.latent], low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def route(logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Tensor:
@@ -147,16 +154,24 @@ class ReferencePass(ForwardPass):
         self._page_tokens, self._kv_dtype = kernels.page_tokens, kernels.kv_dtype
         self._query_dtype = "float16" if kernels.kv_dtype == "fp8" else kernels.input_dtype(kernels.kv_dtype)
         self._forward, self._cache = forward, cache
-        size = (2, cache.pages * self._page_tokens, cache.kv_heads, cache.head_dim)
-        # Per layer: [key or value, slot, KV head, dimension]
-        self._layers: defaultdict[int, Tensor] = defaultdict(lambda: torch.zeros(size))
-        self._cached_tokens = torch.zeros(size[1], dtype=torch.long)
+        self._layers: dict[int, Tensor] = {}  # [key or value, slot, KV head, dimension]
+        self._cached_tokens = torch.zeros(cache.groups[0].pages * self._page_tokens, dtype=torch.long)
 
-    def __call__(self, chunks: Sequence[Chunk]) -> list[int]:
+    def __call__(self, chunks: Sequence[Chunk]) -> StepOutput:
         self._chunks = chunks
         self._tokens: list[int] = []
         self._forward(self)
-        return self._tokens
+        return StepOutput(self._tokens)
+
+    def _layer(self, layer: int) -> tuple[int, CacheGroup, Tensor]:
+        """Its group's number, that group, and its keys and values."""
+        groups = self._cache.groups
+        number = next((number for number, group in enumerate(groups) if layer in group.layers), 0)
+        group = groups[number]
+        if layer not in self._layers:
+            slots = group.pages * self._page_tokens
+            self._layers[layer] = torch.zeros(2, slots, group.kv_heads, group.head_dim)
+        return number, group, self._layers[layer]
 
     def embed(self, table: ReferenceWeight, offset: Tensor, scale: float = 1) -> Tensor:
         return (table.values[[token for chunk in self._chunks for token in chunk.tokens]] + offset) * scale
@@ -186,14 +201,16 @@ class ReferencePass(ForwardPass):
         return torch.cat([self.linear(head, weight, None) for head, weight in heads], dim=1)
 
     def attention(self, qkv: Tensor, spec: AttentionSpec) -> Tensor:
-        queries, kv = qkv.tensor_split([self._cache.heads * self._cache.head_dim], dim=1)
+        _, group, _ = self._layer(spec.layer)
+        queries, kv = qkv.tensor_split([group.heads * group.head_dim], dim=1)
         self.write_kv(kv, self, spec)
         return self._attend(queries, spec).flatten(1)
 
     def latent_attention(
         self, queries: Tensor, rotary_queries: Tensor, kv: Tensor, spec: AttentionSpec
     ) -> Tensor:
-        heads, latent = self._cache.heads, self._cache.latent
+        _, group, _ = self._layer(spec.layer)
+        heads, latent = group.heads, group.latent
         key = torch.cat([normed(kv[:, :latent], spec.key_norm), kv[:, latent:]], dim=1)
         self.write_kv(key.repeat(1, 2), self, AttentionSpec(spec.layer))
         joined = torch.cat([part.unflatten(1, (heads, -1)) for part in (queries, rotary_queries)], dim=2)
@@ -201,14 +218,14 @@ class ReferencePass(ForwardPass):
 
     def _attend(self, queries: Tensor, spec: AttentionSpec) -> Tensor:
         """[row, head, dimension]"""
-        cache, outputs = self._cache, []
+        (table, cache, stored), outputs = self._layer(spec.layer), []
         sinks = torch.full((cache.heads,), -math.inf) if spec.sinks is None else spec.sinks
-        for heads, seen, new, slots in self._by_chunk(queries, cache.head_dim):
-            heads = rounded(self._rope(normed(heads, spec.query_norm), new), self._query_dtype)
-            keys, values = self._layers[spec.layer][:, slots]
+        for heads, seen, new, slots in self._by_chunk(queries, cache.head_dim, table):
+            heads = rounded(_rope(normed(heads, spec.query_norm), new, cache), self._query_dtype)
+            keys, values = stored[:, slots]
             scores = torch.einsum("rkgd,tkd->rkgt", heads.unflatten(1, (cache.kv_heads, -1)), keys)
             scores *= spec.scale or cache.head_dim**-0.5
-            if cache.causal:
+            if self._cache.causal:
                 age = (new[:, None] - seen)[:, None, None]
                 scores = scores.where((age >= 0) & (age < (spec.window or len(seen))), -math.inf)
             total = scores.logsumexp(dim=3).logaddexp(sinks.view(cache.kv_heads, -1))
@@ -218,30 +235,23 @@ class ReferencePass(ForwardPass):
         return torch.cat(outputs)
 
     def write_kv(self, kv: Tensor, owner: ForwardPass, spec: AttentionSpec) -> None:
-        owner = cast(ReferencePass, owner)
-        for heads, _, new, slots in self._by_chunk(kv, owner._cache.head_dim):
+        table, group, stored = cast(ReferencePass, owner)._layer(spec.layer)
+        for heads, _, new, slots in self._by_chunk(kv, group.head_dim, table):
             keys, values = heads.chunk(2, dim=1)
-            keys = owner._rope(normed(keys, spec.key_norm), new)
-            owner._layers[spec.layer][:, slots[new]] = rounded(torch.stack([keys, values]), self._kv_dtype)
+            keys = _rope(normed(keys, spec.key_norm), new, group)
+            stored[:, slots[new]] = rounded(torch.stack([keys, values]), self._kv_dtype)
 
-    def _by_chunk(self, rows: Tensor, head_dim: int) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    def _by_chunk(self, rows: Tensor, head_dim: int, table: int) -> Iterator[tuple[Tensor, ...]]:
         """Each chunk's rows as heads, its sequence's positions, its own, and the slots of the former."""
         for chunk, own in zip(self._chunks, rows.split([len(c.tokens) for c in self._chunks]), strict=True):
             seen = torch.arange(chunk.start + len(own))
-            yield own.unflatten(1, (-1, head_dim)), seen, seen[chunk.start :], self._slots(chunk)
+            yield own.unflatten(1, (-1, head_dim)), seen, seen[chunk.start :], self._slots(chunk, table)
 
-    def _slots(self, chunk: Chunk) -> Tensor:
+    def _slots(self, chunk: Chunk, table: int = 0) -> Tensor:
         seen = torch.arange(chunk.start + len(chunk.tokens))
         return (
-            torch.tensor(chunk.block_table)[seen // self._page_tokens] * self._page_tokens
+            torch.tensor(chunk.tables[table])[seen // self._page_tokens] * self._page_tokens
             + seen % self._page_tokens
-        )
-
-    def _rope(self, heads: Tensor, positions: Tensor) -> Tensor:
-        cos, sin = self._cache.rotary[positions, None].chunk(2, dim=-1)
-        low, high = heads[..., self._cache.latent :].chunk(2, dim=-1)
-        return torch.cat(
-            [heads[..., : self._cache.latent], low * cos - high * sin, high * cos + low * sin], dim=-1
         )
 
     def sampled_rows(self, rows: Tensor) -> Tensor:
@@ -266,10 +276,10 @@ class ReferencePass(ForwardPass):
             self._chunks, logits.split([int(c.samples) for c in self._chunks]), strict=True
         ):
             banned = list(eos) if chunk.bans_eos else []
-            if chunk.draws:
+            if chunk.sampling:
                 tokens = self._cached_tokens[self._slots(chunk)]
                 seen = [tokens[: len(tokens) - back] for back in reversed(range(chunk.samples))]
-                self._tokens += draw_tokens(own, chunk.draws, seen, [banned] * chunk.samples).tolist()
+                self._tokens += draw_tokens(own, chunk.sampling, seen, [banned] * chunk.samples).tolist()
             else:
                 own = own.nan_to_num(nan=-math.inf, posinf=math.inf, neginf=-math.inf)
                 own[:, banned] = -math.inf

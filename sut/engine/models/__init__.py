@@ -43,12 +43,3 @@ def read_config(settings: Mapping[str, Any]) -> ModelConfig:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "its RoPE"
         raise InputError(f"The model's config.json cannot be used: {where}: {fault['msg']}.") from error
-
-
-class Architecture(ModelConfig):
-    """The name that release 0.1.0 gave the model config."""
-
-    @staticmethod
-    def of(config: Any) -> ModelConfig:
-        """From a transformers config."""
-        return read_config(config.to_dict())

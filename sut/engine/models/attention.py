@@ -31,7 +31,7 @@ class SelfAttention:
 
         self.spec = AttentionSpec(
             layer,
-            config.windows[layer],
+            config.layer_kinds[layer].window,
             head_norm(names.query_norm),
             head_norm(names.key_norm),
             config.attention_scale,

@@ -77,6 +77,13 @@ class LatentConfig:
 
 
 @dataclass(frozen=True)
+class LayerKind:
+    """What may differ between a model's attention layers. Layers of one kind share a group of the cache."""
+
+    window: int | None = None  # the keys that a query sees, its own included; None for all
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     vocab: int
     hidden: int
@@ -84,7 +91,7 @@ class ModelConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    windows: tuple[int | None, ...]  # for each layer: the keys that a query sees, its own included
+    layer_kinds: tuple[LayerKind, ...]  # for each layer
     epsilon: float
     tied: bool  # whether lm_head is the embedding
     rope: Rope
@@ -104,7 +111,11 @@ class ModelConfig:
 
     @property
     def layers(self) -> int:
-        return len(self.windows)
+        return len(self.layer_kinds)
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [kind.window for kind in self.layer_kinds]
 
     @property
     def rotary_dim(self) -> int:

@@ -9,7 +9,8 @@ from typing import Protocol
 import torch
 
 from qsl import InputError
-from sut.engine.kernels import CacheSpec, Kernels, Operations, Rows
+from sut.engine.cache import LayerGroup
+from sut.engine.kernels import CacheGroup, CacheSpec, Kernels, Operations, Rows
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.models.attention import LatentAttention, SelfAttention
 from sut.engine.models.config import ModelConfig, SeparateExperts
@@ -87,12 +88,11 @@ class Model:
 
 
 def cache_spec(
-    config: ModelConfig, pages: int, positions: int, causal: bool = True, window_pages: int = 0
+    config: ModelConfig, groups: Sequence[LayerGroup], positions: int, causal: bool = True
 ) -> CacheSpec:
-    rotary, latent = config.rope.table(config.rotary_dim, positions), config.head_dim - config.rotary_dim
-    return CacheSpec(
-        config.heads, config.kv_heads, config.head_dim, pages, rotary, causal, latent, window_pages
-    )
+    shape, latent = (config.heads, config.kv_heads, config.head_dim), config.head_dim - config.rotary_dim
+    rotary = config.rope.table(config.rotary_dim, positions)
+    return CacheSpec([CacheGroup(*shape, each.pages, rotary, latent, each.layers) for each in groups], causal)
 
 
 def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:

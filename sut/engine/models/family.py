@@ -7,10 +7,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, NonNegativeFloat, PositiveInt
 
 from qsl import InputError
-from sut.engine.models.config import ExpertsConfig, ModelConfig, Unsupported, WeightNames
+from sut.engine.models.config import ExpertsConfig, LayerKind, ModelConfig, Unsupported, WeightNames
 from sut.engine.models.rope import ROPE_TYPES, Rope
 
 MAX_HEAD_DIM, MAX_EXPERTS = 256, 2048
+LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 class Family(BaseModel):
@@ -23,6 +24,7 @@ class Family(BaseModel):
     num_attention_heads: PositiveInt = 32
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
+    layer_types: list[str] | None = None
     hidden_act: str = "silu"
     rms_norm_eps: NonNegativeFloat = 1e-6
     tie_word_embeddings: bool = False
@@ -45,6 +47,8 @@ class Family(BaseModel):
         head_dim = self.head_dim or self.hidden_size // heads
         if self.hidden_act != "silu":
             raise Unsupported(f"it lacks the activation {self.hidden_act}")
+        if unknown := sorted(set(self.layer_types or ()).difference(LAYER_TYPES)):
+            raise Unsupported(f"it lacks layers of the kind {', '.join(unknown)}")
         rope = self._rope()
         if head_dim > MAX_HEAD_DIM:
             raise Unsupported(f"its heads hold at most {MAX_HEAD_DIM} values")
@@ -62,8 +66,8 @@ class Family(BaseModel):
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            windows=tuple(
-                window if window and window > 0 else None
+            layer_kinds=tuple(
+                LayerKind(window if window and window > 0 else None)
                 for window in windows or (None,) * self.num_hidden_layers
             ),
             epsilon=self.rms_norm_eps,
@@ -73,11 +77,9 @@ class Family(BaseModel):
             **own,
         )
 
-    def _windows_by_type(
-        self, types: list[str] | None, usual: list[bool], window: int | None
-    ) -> tuple[int | None, ...]:
+    def _windows_by_type(self, usual: list[bool], window: int | None) -> tuple[int | None, ...]:
         """`usual` says which layers slide where the file has no layer_types."""
-        if types is not None and len(types) != self.num_hidden_layers:
+        if (types := self.layer_types) is not None and len(types) != self.num_hidden_layers:
             raise InputError("In the model's config, layer_types must list num_hidden_layers layers.")
         sliding = usual if types is None else [kind == "sliding_attention" for kind in types]
         return tuple(window if slides else None for slides in sliding)

@@ -30,7 +30,6 @@ class GptOss(Family):
     max_position_embeddings: PositiveInt = 131072
     rope_theta: float | None = 150000
     sliding_window: int | None = 128
-    layer_types: list[str] | None = None
     attention_bias: bool = True
     num_local_experts: PositiveInt = Field(
         128, validation_alias=AliasChoices("num_experts", "num_local_experts")
@@ -61,7 +60,5 @@ class GptOss(Family):
             clamp=Clamp(self.swiglu_limit, self.swiglu_alpha),
             mxfp4=mxfp4,
         )
-        windows = self._windows_by_type(
-            self.layer_types, [layer % 2 == 0 for layer in layers], self.sliding_window
-        )
+        windows = self._windows_by_type([layer % 2 == 0 for layer in layers], self.sliding_window)
         return self._config(LLAMA_NAMES, windows, qkv_bias=bias, out_bias=bias, sinks=True, experts=experts)

@@ -17,7 +17,6 @@ class Mistral(Family):
     num_key_value_heads: PositiveInt | None = 8
     max_position_embeddings: PositiveInt = 131072
     sliding_window: int | None = 4096
-    layer_types: list[str] | None = None
 
     def to_config(self) -> ModelConfig:
         if self.layer_types:  # transformers reads such a file as that family

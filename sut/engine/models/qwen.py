@@ -16,16 +16,13 @@ class Qwen2(Family):
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
     max_window_layers: int = 28  # the first layer with a window
-    layer_types: list[str] | None = None
 
     def to_config(self) -> ModelConfig:
         return self._config(LLAMA_NAMES, self._windows(), qkv_bias=True)
 
     def _windows(self) -> tuple[int | None, ...]:
         usual = [layer >= self.max_window_layers for layer in range(self.num_hidden_layers)]
-        return self._windows_by_type(
-            self.layer_types, usual, self.sliding_window if self.use_sliding_window else None
-        )
+        return self._windows_by_type(usual, self.sliding_window if self.use_sliding_window else None)
 
 
 class Qwen3(Qwen2):

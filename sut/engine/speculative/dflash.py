@@ -94,10 +94,10 @@ class DFlashDrafter(Drafter):
             self._credit = 0
         start = time.perf_counter()
         chunks = [
-            Chunk([tokens[-1]] + [self._mask] * (block - 1), len(tokens) - 1, block_table, block - 1, False)
+            Chunk([tokens[-1]] + [self._mask] * (block - 1), len(tokens) - 1, [block_table], block - 1, False)
             for _, tokens, block_table, block in requests
         ]
-        guesses = iter(list(self.forward_pass(chunks)))
+        guesses = iter(list(self.forward_pass(chunks).tokens))
         self._seconds = time.perf_counter() - start
         for history, tokens, _, block in requests:
             # A draft whose logits are not numbers is only a bad guess.

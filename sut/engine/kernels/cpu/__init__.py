@@ -22,6 +22,7 @@ from sut.engine.kernels import (
     Norm,
     Operations,
     Rows,
+    StepOutput,
     StepSizes,
     Weight,
     plain_dtype,
@@ -179,8 +180,7 @@ class CpuKernels(Kernels):
         return weight
 
     def build(self, forward: Callable[[Operations], None], cache: CacheSpec, max_rows: int) -> CpuPass:
-        spec = vars(cache) | {"rotary": cache.rotary.numpy()}
-        forward_pass = CpuPass(self._native.Program(self._machine, max_rows, self._kv_format, **spec))
+        forward_pass = CpuPass(self._native.Program(self._machine, max_rows, self._kv_format, cache))
         forward(forward_pass)
         return forward_pass
 
@@ -204,8 +204,8 @@ class CpuPass(ForwardPass):
     def __init__(self, program: Any) -> None:
         self._native, self._program = extension(), program
 
-    def __call__(self, chunks: Sequence[Chunk]) -> list[int]:
-        return self._program.run(chunks)
+    def __call__(self, chunks: Sequence[Chunk]) -> StepOutput:
+        return StepOutput(self._program.run(chunks))
 
     def embed(self, table: Weight, offset: torch.Tensor, scale: float = 1) -> Rows:
         return self._program.embed(table, offset.tolist(), scale)

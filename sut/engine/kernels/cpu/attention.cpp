@@ -14,12 +14,13 @@ void Program::record_kv_write(std::shared_ptr<const Attention> layer) {
 
 void Program::write_kv(const Handle& kv, const Program& other, const AttentionSpec& spec) {
   require_own(kv);
-  const CacheSpec& theirs = other.cache_spec_;
+  const CacheGroup &theirs = other.cache_spec_.groups[0], &ours = cache_spec_.groups[0];
   require(other.machine_ == machine_ && other.layers_.count(spec.layer),
           "the other program has no such layer on this machine");
-  require(theirs.pages >= cache_spec_.pages && theirs.positions() >= cache_spec_.positions(),
+  require(theirs.pages >= ours.pages && theirs.positions() >= ours.positions(),
           "the other program has fewer pages or positions");
-  require(!theirs.latent && !theirs.window_pages, "the other program's cache has latents or windows");
+  require(!theirs.latent && other.cache_spec_.groups.size() == 1,
+          "the other program's cache has latents or windows");
   require(!kv->sampled && kv->rows.width == 2 * theirs.kv_heads * theirs.head_dim,
           "the write takes every token's keys and values");
   const auto writer = std::make_shared<Attention>(*other.layers_.at(spec.layer));
@@ -30,16 +31,17 @@ void Program::write_kv(const Handle& kv, const Program& other, const AttentionSp
 
 Program::Handle Program::attention(const Handle& qkv, AttentionSpec spec) {
   require_own(qkv);
-  const int queries = cache_spec_.heads * cache_spec_.head_dim,
-            kv = 2 * cache_spec_.kv_heads * cache_spec_.head_dim;
-  require(!qkv->sampled && qkv->rows.width == queries + kv && !cache_spec_.latent,
+  const CacheGroup& group = cache_spec_.group_of(spec.layer);
+  const int queries = group.heads * group.head_dim, kv = 2 * group.kv_heads * group.head_dim;
+  require(!qkv->sampled && qkv->rows.width == queries + kv && !group.latent,
           "attention takes every token's queries, keys and values");
   return record_attention(std::move(spec), qkv->rows, {}, {qkv->rows.data + queries, kv, qkv->rows.stride});
 }
 
 Program::Handle Program::latent_attention(const Handle& queries, const Handle& rotary_queries,
                                           const Handle& kv, AttentionSpec spec) {
-  const int heads = cache_spec_.heads, latent = cache_spec_.latent, dim = cache_spec_.head_dim;
+  const CacheGroup& group = cache_spec_.group_of(spec.layer);
+  const int heads = group.heads, latent = group.latent, dim = group.head_dim;
   for (const auto& [rows, width] :
        {std::pair{queries, heads * latent}, {rotary_queries, heads * (dim - latent)}, {kv, dim}}) {
     require_own(rows);
@@ -50,25 +52,26 @@ Program::Handle Program::latent_attention(const Handle& queries, const Handle& r
 }
 
 Program::Handle Program::record_attention(AttentionSpec spec, Rows queries, Rows rotary_queries, Rows kv) {
-  const CacheSpec& cache = cache_spec_;
+  const CacheGroup& cache = cache_spec_.group_of(spec.layer);
+  const KvFormat format = cache_spec_.format;
   const int value_dim = cache.latent ? cache.latent : cache.head_dim;
   require(spec.window > 0, "the window must be positive");
   require(!layers_.count(spec.layer), "this layer has its attention already");
   require(spec.sinks.empty() || static_cast<int>(spec.sinks.size()) == cache.heads, "each head needs a sink");
   spec.query_norm = padded(std::move(spec.query_norm), value_dim);
   spec.key_norm = padded(std::move(spec.key_norm), value_dim);
-  const bool recycled = cache.window_pages && spec.window < kNoWindow;
-  const size_t page_bytes = head_page_bytes(cache.format, cache.head_dim, cache.latent);
-  caches_.push_back(
-      machine_->arena.allocate(page_bytes * cache.kv_heads * (recycled ? cache.window_pages : cache.pages)));
+  const int table = static_cast<int>(&cache - cache_spec_.groups.data());
+  const size_t page_bytes = head_page_bytes(format, cache.head_dim, cache.latent);
+  caches_.push_back(machine_->arena.allocate(page_bytes * cache.kv_heads * cache.pages));
   const Handle output = new_rows(cache.heads * value_dim, false);
   const auto layer = std::make_shared<Attention>(Attention{
-      std::move(spec), cache.format, cache.heads, cache.kv_heads, cache.head_dim,
-      padded_head(cache.format, cache.head_dim), cache.latent, cache.causal, recycled, caches_.back().get(),
+      std::move(spec), format, cache.heads, cache.kv_heads, cache.head_dim,
+      padded_head(format, cache.head_dim), cache.latent, cache_spec_.causal, table, caches_.back().get(),
       page_bytes, cache.rotary.data(), queries, rotary_queries, kv, output->rows});
   layers_[layer->layer] = layer;
   record_kv_write(layer);
   record("attention", [this, layer] {
+    plan_attention(*layer);
     const int tiles = static_cast<int>(tiles_.size());
     return spread(tiles, [&](int task, int) {
       isa_.attend(*layer, tiles_[task], tiles_[std::min(task + 1, tiles - 1)]);
@@ -78,14 +81,14 @@ Program::Handle Program::record_attention(AttentionSpec spec, Rows queries, Rows
 }
 
 void Program::commit_pages(int pages) {
-  require(pages >= 0 && pages <= cache_spec_.pages, "a page lies outside the KV cache");
+  require(pages >= 0 && pages <= cache_spec_.groups[0].pages, "a page lies outside the KV cache");
   std::vector<const Attention*> layers;
   for (const auto& [number, layer] : layers_)
-    if (!layer->recycled) layers.push_back(layer.get());
+    if (layer->table == 0) layers.push_back(layer.get());
   std::lock_guard<std::mutex> lock(machine_->busy);
   // All threads read one layer at a time, so each layer should lie on all of their NUMA nodes.
   for (const Attention* layer : layers) {
-    const size_t bytes = layer->page_bytes * cache_spec_.kv_heads * pages;
+    const size_t bytes = layer->page_bytes * layer->kv_heads * pages;
     spread(divide_up(bytes, kHugePage), [&](int task, int) {
       std::memset(layer->cache + task * kHugePage, 0, std::min(kHugePage, bytes - task * kHugePage));
     });
@@ -103,12 +106,12 @@ void Program::plan_pieces() {
 }
 
 // Returns the segments of all the tiles together.
-int Program::cut_tiles(int tile_queries) {
+int Program::cut_tiles(const Attention& layer, int tile_queries) {
   tiles_.clear();
-  const int group = cache_spec_.heads / cache_spec_.kv_heads;
+  const int group = layer.group();
   int all_segments = 0;
   for (const Chunk& chunk : chunks_) {
-    for (int kv_head = 0; kv_head < cache_spec_.kv_heads; ++kv_head) {
+    for (int kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
       for (int first = 0; first < chunk.tokens * group; first += tile_queries) {
         const int queries = std::min(tile_queries, chunk.tokens * group - first);
         const int last_position = chunk.start + (first + queries - 1) / group;
@@ -124,11 +127,13 @@ int Program::cut_tiles(int tile_queries) {
 }
 
 // Whole tiles read each key once, so they are cut finer only as far as the threads need: first by segment,
-// then by query.
-void Program::plan_attention() {
+// then by query. Layers with the same heads share the tiles.
+void Program::plan_attention(const Attention& layer) {
+  const std::pair heads = {layer.heads, layer.kv_heads};
+  if (std::exchange(tiled_heads_, heads) == heads) return;
   const int threads = machine_->pool.threads();
   int tile_queries = isa_.tile_queries(cache_spec_.format);
-  while (cut_tiles(tile_queries) < threads && tile_queries > 1) tile_queries /= 2;
+  while (cut_tiles(layer, tile_queries) < threads && tile_queries > 1) tile_queries /= 2;
   if (threads == 1 || tiles_.size() > finished_.size()) return;
 
   size_t partials = 0;

@@ -48,6 +48,53 @@ Experts to_experts(const py::object& experts) {
           experts.attr("downs").cast<Weights>()};
 }
 
+// Copies a Python object's field to the member of that name. The name is made once, since steps use this.
+#define READ(from, to, field)                                          \
+  do {                                                                 \
+    static const py::handle name = PyUnicode_InternFromString(#field); \
+    (to).field = (from).attr(name).cast<decltype((to).field)>();       \
+  } while (false)
+
+CacheSpec to_cache_spec(KvFormat format, const py::object& cache) {
+  CacheSpec spec = {format};
+  READ(cache, spec, causal);
+  for (const py::handle from : cache.attr("groups")) {
+    CacheGroup& group = spec.groups.emplace_back();
+    READ(from, group, heads);
+    READ(from, group, kv_heads);
+    READ(from, group, head_dim);
+    READ(from, group, pages);
+    READ(from, group, latent);
+    READ(from, group, layers);
+    group.rotary = to_floats(from.attr("rotary"));
+  }
+  return spec;
+}
+
+void read_chunk(py::handle from, ChunkRequest& chunk) {
+  READ(from, chunk, tokens);
+  READ(from, chunk, start);
+  READ(from, chunk, tables);
+  READ(from, chunk, samples);
+  READ(from, chunk, bans_eos);
+  static const py::handle sampling = PyUnicode_InternFromString("sampling");
+  for (const py::handle row : from.attr(sampling)) {
+    SamplingParams& params = chunk.sampling.emplace_back();
+    READ(row, params, temperature);
+    READ(row, params, top_k);
+    READ(row, params, top_p);
+    READ(row, params, penalty);
+    READ(row, params, uniform);
+  }
+}
+
+std::vector<int> run(Program& program, const py::sequence& chunks) {
+  std::vector<ChunkRequest> requests(chunks.size());
+  for (size_t at = 0; at < requests.size(); ++at) read_chunk(py::object(chunks[at]), requests[at]);
+  py::gil_scoped_release without_gil;
+  return program.run(requests);
+}
+
 std::shared_ptr<Machine> new_machine(const std::string& name, int threads) {
   require(threads > 0, "threads must be positive");
   for (const Isa* isa : supported_isas())
@@ -156,16 +203,11 @@ PYBIND11_MODULE(_native, module) {
       .def("peak_bandwidth", &Machine::peak_bandwidth);
 
   py::class_<Program>(module, "Program")
-      .def(py::init([](std::shared_ptr<Machine> machine, int max_rows, KvFormat format, int heads,
-                       int kv_heads, int head_dim, int pages, const FloatArray& rotary, bool causal,
-                       int latent, int window_pages) {
-             return std::make_unique<Program>(machine, max_rows,
-                                              CacheSpec{format, heads, kv_heads, head_dim, pages,
-                                                        to_vector(rotary), causal, latent, window_pages});
-           }),
-           py::arg("machine").none(false), py::arg("max_rows"), py::arg("kv_format"), py::arg("heads"),
-           py::arg("kv_heads"), py::arg("head_dim"), py::arg("pages"), py::arg("rotary"), py::arg("causal"),
-           py::arg("latent"), py::arg("window_pages"))
+      .def(py::init(
+               [](std::shared_ptr<Machine> machine, int max_rows, KvFormat format, const py::object& cache) {
+                 return std::make_unique<Program>(machine, max_rows, to_cache_spec(format, cache));
+               }),
+           py::arg("machine").none(false), py::arg("max_rows"), py::arg("kv_format"), py::arg("cache"))
       .def("embed", &Program::embed, py::arg("table").none(false), py::arg("offset"), py::arg("scale"))
       .def("linear", &Program::linear, py::arg("input").none(false), py::arg("weight").none(false),
            py::arg("norm"))
@@ -185,7 +227,7 @@ PYBIND11_MODULE(_native, module) {
            py::keep_alive<1, 3>())
       .def("sampled_rows", &Program::sampled_rows, py::arg("input").none(false))
       .def("commit_pages", &Program::commit_pages, WithoutGil())
-      .def("run", &Program::run, WithoutGil())
+      .def("run", &run)
       .def(
           "read",
           [](const Program& program, const Program::Handle& activations) {

@@ -38,7 +38,7 @@ void Program::penalise(const SampledRow& sampled, float* logits, float shift) co
   for (size_t at = 0; at < seen.size(); ++at) {
     const int token =
         cached_tokens_
-            .get()[static_cast<size_t>(chunk.pages[at / kPageTokens]) * kPageTokens + at % kPageTokens];
+            .get()[static_cast<size_t>(chunk.tables[0][at / kPageTokens]) * kPageTokens + at % kPageTokens];
     seen[at] = {logits[token] + shift, token};
   }
   for (const auto& [logit, token] : seen)

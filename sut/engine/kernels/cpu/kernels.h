@@ -133,7 +133,7 @@ struct Linear {
 };
 
 // How one row's token is drawn.
-struct Draw {
+struct SamplingParams {
   float temperature;
   int top_k;  // 0 for all
   float top_p, penalty;
@@ -142,8 +142,8 @@ struct Draw {
 
 // One sequence's share of a step.
 struct Chunk {
-  int first_row, tokens, start;  // `start` tokens are cached already
-  const int *pages, *window_pages;
+  int first_row, tokens, start;    // `start` tokens are cached already
+  const std::vector<int>* tables;  // a block table for each group of layers
 };
 
 // What a page keeps beside each int8 key and value.
@@ -180,7 +180,8 @@ struct Attention : AttentionSpec {
   KvFormat format;
   int heads, kv_heads, head_dim, padded_dim;
   int latent;  // the first values of a key, which RoPE leaves and which are its value too; 0 for none
-  bool causal, recycled;  // the latter if its pages are the windows' own
+  bool causal;
+  int table;  // which of a chunk's
   char* cache;
   size_t page_bytes;                         // of one head
   const float* rotary;                       // [position][cosines, sines]
@@ -190,7 +191,7 @@ struct Attention : AttentionSpec {
   int padded_values() const { return padded_head(format, value_dim()); }
   int group() const { return heads / kv_heads; }
   char* page(const Chunk& chunk, int place, int kv_head) const {
-    const int number = (recycled ? chunk.window_pages : chunk.pages)[place];
+    const int number = chunk.tables[table][place];
     return cache + (static_cast<size_t>(number) * kv_heads + kv_head) * page_bytes;
   }
 };
@@ -253,7 +254,7 @@ struct Isa {
   int (*tile_queries)(KvFormat);
   void (*store_kv)(const Attention&, const PagePiece&, int kv_head);
   void (*attend)(const Attention&, const QueryTile&, const QueryTile& next);
-  int (*draw_token)(float* logits, int count, const Draw&);
+  int (*draw_token)(float* logits, int count, const SamplingParams&);
   void (*add_scaled)(float* to, const float* values, float factor, int count);
   float (*read)(const char* memory, size_t bytes, bool in_streams);
 

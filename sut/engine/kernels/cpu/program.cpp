@@ -26,17 +26,19 @@ Program::Program(std::shared_ptr<Machine> machine, int max_rows, CacheSpec cache
       max_rows_(max_rows),
       cache_spec_(std::move(cache_spec)),
       finished_(kTilesPerThread * machine_->pool.threads()) {
-  require(max_rows > 0 && cache_spec_.pages > 0, "a program needs room for a row and a page");
-  require(cache_spec_.kv_heads > 0 && cache_spec_.heads > 0 && cache_spec_.heads % cache_spec_.kv_heads == 0,
-          "query heads must be a multiple of KV heads");
-  const int latent = cache_spec_.latent, rotary = cache_spec_.head_dim - latent;
-  require(latent >= 0 && rotary > 0 && rotary % 2 == 0 && cache_spec_.head_dim <= kMaxHeadDim,
-          "a head needs an even number of rotary values, and holds at most 576 in all");
-  require(!latent || (cache_spec_.kv_heads == 1 && cache_spec_.format != KvFormat::int8),
-          "all heads share one latent, and it is never int8");
-  require(cache_spec_.window_pages >= 0, "the windows' pages cannot be negative");
+  require(max_rows > 0 && !cache_spec_.groups.empty(), "a program needs room for a row, and a cache");
+  for (const CacheGroup& group : cache_spec_.groups) {
+    require(group.pages > 0, "a group of layers needs a page");
+    require(group.kv_heads > 0 && group.heads > 0 && group.heads % group.kv_heads == 0,
+            "query heads must be a multiple of KV heads");
+    const int rotary = group.head_dim - group.latent;
+    require(group.latent >= 0 && rotary > 0 && rotary % 2 == 0 && group.head_dim <= kMaxHeadDim,
+            "a head needs an even number of rotary values, and holds at most 576 in all");
+    require(!group.latent || (group.kv_heads == 1 && cache_spec_.format != KvFormat::int8),
+            "all heads share one latent, and it is never int8");
+  }
   best_ = machine_->allocate<Best>(machine_->pool.threads() * best_stride());
-  cached_tokens_ = machine_->allocate<int>(static_cast<size_t>(cache_spec_.pages) * kPageTokens);
+  cached_tokens_ = machine_->allocate<int>(static_cast<size_t>(cache_spec_.groups[0].pages) * kPageTokens);
 }
 
 void Program::record(const std::string& name, std::function<int()> operation) {
@@ -175,33 +177,34 @@ void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
   tokens_.clear(), sampled_.clear(), bans_.clear(), chunks_.clear();
   drawing_rows_ = 0;
   require(!requests.empty(), "a step needs a chunk");
-  for (const auto& [tokens, start, pages, samples, bans, window_pages, draws] : requests) {
-    require(!tokens.empty() && tokens_.size() + tokens.size() <= static_cast<size_t>(max_rows_),
+  for (const ChunkRequest& chunk : requests) {
+    const int count = static_cast<int>(chunk.tokens.size());
+    const size_t end = static_cast<size_t>(chunk.start) + count;
+    require(count > 0 && tokens_.size() + count <= static_cast<size_t>(max_rows_),
             "a chunk is empty, or the step has more rows than the program");
-    require(start >= 0 && start + tokens.size() <= cache_spec_.positions(),
-            "a position lies outside the RoPE table");
-    require(start + tokens.size() <= pages.size() * kPageTokens, "a block table is too short for its tokens");
-    require(!cache_spec_.window_pages || start + tokens.size() <= window_pages.size() * kPageTokens,
-            "the windows' block table is too short for its tokens");
-    require(samples >= 0 && samples <= static_cast<int>(tokens.size()), "a chunk samples rows that it lacks");
-    require(draws.empty() || static_cast<int>(draws.size()) == samples, "each sampled row needs a draw");
-    for (int token : tokens)
+    require(chunk.tables.size() == cache_spec_.groups.size(), "each group of layers needs a block table");
+    const std::vector<int>* table = chunk.tables.data();
+    for (const CacheGroup& group : cache_spec_.groups) {
+      require(chunk.start >= 0 && end <= group.positions(), "a position lies outside the RoPE table");
+      require(end <= table->size() * kPageTokens, "a block table is too short for its tokens");
+      for (int page : *table++) require(page >= 0 && page < group.pages, "a page lies outside the KV cache");
+    }
+    require(chunk.samples >= 0 && chunk.samples <= count, "a chunk samples rows that it lacks");
+    require(chunk.sampling.empty() || static_cast<int>(chunk.sampling.size()) == chunk.samples,
+            "each sampled row needs its sampling parameters");
+    for (int token : chunk.tokens)
       require(token >= 0 && token < vocabulary_, "a token lies outside the vocabulary");
-    for (int page : pages) require(page >= 0 && page < cache_spec_.pages, "a page lies outside the KV cache");
-    for (int page : window_pages)
-      require(page >= 0 && page < cache_spec_.window_pages, "a window's page lies outside the KV cache");
-    chunks_.push_back(
-        {row_count(false), static_cast<int>(tokens.size()), start, pages.data(), window_pages.data()});
-    tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-    for (size_t at = start; at < start + tokens.size(); ++at)
-      cached_tokens_.get()[static_cast<size_t>(pages[at / kPageTokens]) * kPageTokens + at % kPageTokens] =
-          tokens[at - start];
-    for (int sample = 0; sample < samples; ++sample) {
-      sampled_.push_back({row_count(false) - samples + sample, static_cast<int>(chunks_.size()) - 1});
-      bans_.push_back(bans);
-      if (draws.empty()) continue;
-      const auto& [temperature, top_k, top_p, penalty, uniform] = draws[sample];
-      sampled_.back().draw = {temperature, top_k, top_p, penalty, uniform};
+    chunks_.push_back({row_count(false), count, chunk.start, chunk.tables.data()});
+    tokens_.insert(tokens_.end(), chunk.tokens.begin(), chunk.tokens.end());
+    for (size_t at = chunk.start; at < end; ++at)
+      cached_tokens_
+          .get()[static_cast<size_t>(chunk.tables[0][at / kPageTokens]) * kPageTokens + at % kPageTokens] =
+          chunk.tokens[at - chunk.start];
+    for (int sample = 0; sample < chunk.samples; ++sample) {
+      sampled_.push_back({row_count(false) - chunk.samples + sample, static_cast<int>(chunks_.size()) - 1});
+      bans_.push_back(chunk.bans_eos);
+      if (chunk.sampling.empty()) continue;
+      sampled_.back().draw = chunk.sampling[sample];
       ++drawing_rows_;
     }
   }
@@ -211,7 +214,7 @@ std::vector<int> Program::run(const std::vector<ChunkRequest>& requests) {
   std::lock_guard<std::mutex> lock(machine_->busy);
   plan_rows(requests);
   plan_pieces();
-  plan_attention();
+  tiled_heads_ = {};
   auto clock = std::chrono::steady_clock::now();
   for (Operation& operation : operations_) {
     Cost& cost = operation.kind->second;

@@ -17,14 +17,26 @@ struct Activations {
   std::shared_ptr<float> memory;
 };
 
-struct CacheSpec {
-  KvFormat format;
+// The fields of Python's CacheGroup.
+struct CacheGroup {
   int heads, kv_heads, head_dim, pages;
   std::vector<float> rotary;  // [position][cosines, sines]
-  bool causal;
-  int latent, window_pages;
+  int latent;
+  std::vector<int> layers;
 
   size_t positions() const { return rotary.size() / (head_dim - latent); }
+};
+
+struct CacheSpec {
+  KvFormat format;
+  std::vector<CacheGroup> groups;
+  bool causal;
+
+  const CacheGroup& group_of(int layer) const {
+    for (const CacheGroup& group : groups)
+      if (std::count(group.layers.begin(), group.layers.end(), layer)) return group;
+    return groups[0];
+  }
 };
 
 // The fields of Python's Routing.
@@ -73,10 +85,15 @@ int gated_width(const Weight& weight);
 int rows_to_prepare(const Weight& weight);
 int rows_per_task(const Weight& weight, int rows, int threads);
 
-// The fields of Python's Draw, and of its Chunk.
-using DrawRequest = std::tuple<float, int, float, float, double>;
-using ChunkRequest = std::tuple<std::vector<int>, int, std::vector<int>, int, bool, std::vector<int>,
-                                std::vector<DrawRequest>>;
+// The fields of Python's Chunk.
+struct ChunkRequest {
+  std::vector<int> tokens;
+  int start;
+  std::vector<std::vector<int>> tables;
+  int samples;
+  bool bans_eos;
+  std::vector<SamplingParams> sampling;
+};
 
 class Program {
  public:
@@ -105,7 +122,8 @@ class Program {
   void write_kv(const Handle& kv, const Program& other, const AttentionSpec& spec);
   Handle sampled_rows(const Handle& input);
 
-  // Has the system supply the first pages of every layer now, not at their first use. Clears them.
+  // Has the system supply the first pages of the first group's layers now, not at their first use. Clears
+  // them.
   void commit_pages(int pages);
 
   // The chosen token of each row that samples; -1 where the best logit is not finite.
@@ -129,7 +147,7 @@ class Program {
   // A row whose token is wanted. Without a draw it takes its best logit.
   struct SampledRow {
     int row, chunk;
-    std::optional<Draw> draw;
+    std::optional<SamplingParams> draw;
   };
 
   // A step's rows, sorted by the experts that take them. Each pair of a row and an expert has a slot, and an
@@ -170,8 +188,8 @@ class Program {
   void require_own(const Handle& activations) const;
   void plan_rows(const std::vector<ChunkRequest>& requests);
   void plan_pieces();
-  int cut_tiles(int tile_queries);
-  void plan_attention();
+  int cut_tiles(const Attention& layer, int tile_queries);
+  void plan_attention(const Attention& layer);
   int row_count(bool sampled) const { return static_cast<int>(sampled ? sampled_.size() : tokens_.size()); }
 
   template <class Work>
@@ -208,6 +226,7 @@ class Program {
   std::vector<Chunk> chunks_;
   std::vector<PagePiece> pieces_;
   std::vector<QueryTile> tiles_;
+  std::pair<int, int> tiled_heads_;  // the query and KV heads that those were cut for
   std::vector<Partial> partials_;
   std::vector<FinishedSegments> finished_;
   std::shared_ptr<Best> best_;  // [thread][row]

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sut.engine.kernels import AttentionSpec, CacheSpec, Norm
+from sut.engine.kernels import AttentionSpec, CacheGroup, Norm
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, TILE_FIELDS, AttentionMetadata, Bucket
 from sut.engine.kernels.cuda.rows import FP8, FP8_MAX, TILE_VALUES, Operand, inverse_rms, largest, load_scaled
 
@@ -236,12 +236,18 @@ class Attention:
     """The KV cache of every layer, and the sizes at which the kernels run on it."""
 
     def __init__(
-        self, cache: CacheSpec, dtype: torch.dtype, device: torch.device, processors: int, transposed: bool
+        self,
+        cache: CacheGroup,
+        causal: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+        processors: int,
+        transposed: bool,
     ) -> None:
         """With `transposed`, which needs FP8, a page holds its values as [dimension, token]."""
         self._transposed = transposed
         self._cache, self._dtype, self._processors = cache, dtype, processors
-        self._rotary = cache.rotary.to(device)
+        self._rotary, self._causal = cache.rotary.to(device), causal
         self.layers: dict[int, LayerCache] = {}
         # FP8 widens to float16 with one instruction for two values, and to bfloat16 only by way of that.
         self._query_dtype = torch.float16 if dtype == FP8 else dtype
@@ -272,7 +278,7 @@ class Attention:
                 *(queries, *stored, metadata.block_tables, *arguments),
                 SCALE=math.log2(math.e) / math.sqrt(cache.head_dim),
                 WINDOW=window if window and window < len(self._rotary) else None,
-                CAUSAL=cache.causal,
+                CAUSAL=self._causal,
                 TRANSPOSED=self._transposed,
                 GROUP=self._group,
                 KV_HEADS=cache.kv_heads,

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from sut.engine.kernels import Chunk, ForwardPass, Operations, StepSizes
+from sut.engine.kernels import Chunk, ForwardPass, Operations, StepOutput, StepSizes
 from sut.engine.kernels.cuda.attention import Attention
 from sut.engine.kernels.cuda.gpu import Gpu, Work
 from sut.engine.kernels.cuda.metadata import AttentionMetadata, Bucket, buckets
 from sut.engine.kernels.cuda.operations import CudaOperations
+from sut.engine.kernels.cuda.support import require_supported
 from sut.progress import Watcher
 
 STEPS_AHEAD = 1  # a chunk can name only the tokens of the step just before its own
@@ -66,15 +67,16 @@ class CudaPass(ForwardPass):
             progress(done, len(sizes))
         self.graphs = dict(sorted(self.graphs.items()))
 
-    def __call__(self, chunks: Sequence[Chunk]) -> Iterator[int]:
-        if self._greedy and any(chunk.draws for chunk in chunks):
+    def __call__(self, chunks: Sequence[Chunk]) -> StepOutput:
+        require_supported(*chunks)
+        require_supported(*(sampling := [row for chunk in chunks for row in chunk.sampling]))
+        if self._greedy and sampling:
             raise ValueError(
                 "a request asks for sampling, and the GPU's graphs were captured for greedy decoding"
             )
         size = Bucket.of(chunks)
-        return self._launch(
-            chunks, next(graph for bucket, graph in self.graphs.items() if bucket.holds(size))
-        )
+        graph = next(graph for bucket, graph in self.graphs.items() if bucket.holds(size))
+        return StepOutput(self._launch(chunks, graph))
 
     def _pass(self, bucket: Bucket) -> None:
         self._forward(self._operations.begin(bucket))

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import triton
 
-from sut.engine.kernels import CacheSpec, Kernels, Operations, plain_dtype
+from sut.engine.kernels import CacheSpec, Kernels, NotOnThisDevice, Operations, plain_dtype
 from sut.engine.kernels.cuda.attention import Attention
 from sut.engine.kernels.cuda.gpu import Gpu
 from sut.engine.kernels.cuda.graphs import STEPS_AHEAD, CudaPass
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS
 from sut.engine.kernels.cuda.operations import CudaWeight
 from sut.engine.kernels.cuda.rows import FP8, FP8_MAX
+from sut.engine.kernels.cuda.support import require_supported
 from sut.engine.kernels.cuda.switches import NO_SWITCHES, Switches
 from sut.engine.kernels.matrix import Matrix
 
@@ -50,6 +51,7 @@ class CudaKernels(Kernels):
         return self._pack([matrix], self._activations)
 
     def _pack(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> CudaWeight:
+        require_supported(*matrices)
         device, channels, width = self.gpu.device, sum(each.channels for each in matrices), matrices[0].width
         values = torch.empty((channels, width), dtype=dtype, device=device)
         scales = torch.empty((1, channels), dtype=torch.float32, device=device) if dtype == FP8 else None
@@ -77,9 +79,14 @@ class CudaKernels(Kernels):
 
     def build(self, forward: Callable[[Operations], None], cache: CacheSpec, max_rows: int) -> CudaPass:
         """The pass runs once it has been prepared, which is also when the cache is allocated."""
-        gpu, (late_scales, transposed) = self.gpu, self.switches
-        attention = Attention(cache, DTYPES[self.kv_dtype], gpu.device, gpu.processors, transposed)
-        return CudaPass(gpu, forward, attention, max_rows, cache.pages, self.greedy, late_scales)
+        require_supported(cache)
+        require_supported(*cache.groups)
+        gpu, (late_scales, transposed), (group, *others) = self.gpu, self.switches, cache.groups
+        if others or group.rotary.shape[1] != group.head_dim:
+            raise NotOnThisDevice("the GPU's kernels need one group of layers, and RoPE on whole heads")
+        dtype = DTYPES[self.kv_dtype]
+        attention = Attention(group, cache.causal, dtype, gpu.device, gpu.processors, transposed)
+        return CudaPass(gpu, forward, attention, max_rows, group.pages, self.greedy, late_scales)
 
     def describe(self) -> dict[str, Any]:
         errors = {name: float(f"{error:.2g}") for name, error in self.errors.items()}

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from sut.engine.kernels import Chunk, Draw
+from sut.engine.kernels import Chunk, SamplingParams
 
 PAGE_TOKENS = 64
 # A tile's first row, the tokens from there to its chunk's end, its first position, its block table's start.
 TILE_FIELDS = 4
-DRAW_FIELDS = len(Draw._fields)
+DRAW_FIELDS = len(SamplingParams._fields)
 # A matmul over fewer rows is no faster, and multiples of this keep every buffer aligned.
 LEAST_ROWS = 16
 
@@ -94,13 +94,11 @@ class AttentionMetadata:
     def write(self, chunks: Sequence[Chunk], tile_tokens: int) -> None:
         """Fills a buffer on the host. A tile is up to `tile_tokens` rows of one chunk."""
         lengths, starts, pages, samples, bans_eos = (
-            np.array(
-                [(len(c.tokens), c.start, len(c.block_table), c.samples, c.bans_eos) for c in chunks], int
-            )
+            np.array([(len(c.tokens), c.start, len(c.tables[0]), c.samples, c.bans_eos) for c in chunks], int)
             .reshape(-1, 5)
             .T
         )
-        tables = np.fromiter(chain.from_iterable(chunk.block_table for chunk in chunks), int)
+        tables = np.fromiter(chain.from_iterable(chunk.tables[0] for chunk in chunks), int)
         owner = np.repeat(np.arange(len(chunks)), lengths)  # from here on, arrays have an entry per row
         rows = np.arange(len(owner))
         remaining = lengths.cumsum()[owner] - rows
@@ -115,9 +113,9 @@ class AttentionMetadata:
         _fill(self.sampled_rows, rows[remaining <= samples[owner]])
         _fill(self.bans_eos, bans_eos.repeat(samples))
         _fill(self.sampled_tables, table[remaining <= samples[owner]])
-        none, draws = Draw(0, 0, 0, 0, 0), []
-        if any(chunk.draws for chunk in chunks):
-            draws = [draw for chunk in chunks for draw in chunk.draws or [none] * chunk.samples]
+        none, draws = SamplingParams(0, 0, 0, 0, 0), []
+        if any(chunk.sampling for chunk in chunks):
+            draws = [draw for chunk in chunks for draw in chunk.sampling or [none] * chunk.samples]
         _fill(self.draws, np.array(draws, float))
         _fill(self.sample_count, samples.sum())
 

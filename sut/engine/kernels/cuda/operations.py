@@ -15,6 +15,7 @@ from sut.engine.kernels.cuda.attention import Attention
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, AttentionMetadata, Bucket, padded
 from sut.engine.kernels.cuda.rows import Operand, argmax, prepare
 from sut.engine.kernels.cuda.sampling import draw_tokens
+from sut.engine.kernels.cuda.support import require_supported
 
 
 class CudaWeight(NamedTuple):
@@ -85,10 +86,12 @@ class CudaOperations(Operations):
         residual.addend = addend
 
     def attention(self, qkv: CudaRows, spec: AttentionSpec) -> CudaRows:
+        require_supported(spec)
         spec = replace(spec, query_norm=self._on_gpu(spec.query_norm), key_norm=self._on_gpu(spec.key_norm))
         return CudaRows(Operand(self._attention(qkv.operand, self._metadata, self._bucket, spec)))
 
     def write_kv(self, kv: CudaRows, owner: Any, spec: AttentionSpec) -> None:
+        require_supported(spec)
         norm = self._on_gpu(spec.key_norm)
         owner.attention.write(spec.layer, kv.operand, self._metadata, norm, norm)
 
@@ -113,6 +116,8 @@ class CudaOperations(Operations):
             draw_tokens(logits, self._constants[key], self._metadata, self._cached_tokens, self.sampled)
 
     def _on_gpu(self, norm: Norm | None) -> Norm | None:
+        if norm:
+            require_supported(norm)
         return norm and Norm(self._constant(norm.gain), norm.epsilon)
 
     def _constant(self, tensor: Tensor) -> Tensor:

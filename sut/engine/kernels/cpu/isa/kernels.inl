@@ -5,6 +5,6 @@
 #include "grouped.inl"
 #include "limits.inl"
 #include "linear.inl"
-#include "sampling.inl"
+#include "sampler.inl"
 // This lists what they define.
 #include "formats.inl"

@@ -27,7 +27,7 @@ INLINE Tally tally(const float* weights, int count, float least) {
 
 // The highest threshold, from `least` up, that keeps `needed` of the weights' count or mass. Positive floats
 // are ordered as their bits are, so those are bisected.
-float threshold(const float* weights, int count, float least, double Tally::* measure, double needed) {
+float threshold(const float* weights, int count, float least, double Tally::*measure, double needed) {
   constexpr float kAboveAll = 2;
   uint32_t low = load<uint32_t>(&least), high = load<uint32_t>(&kAboveAll);
   alignas(64) float undecided[kMostUndecided + kPanel];
@@ -74,7 +74,7 @@ INLINE int look_up_draw(const float* weights, int count, float least, double uni
 }
 
 // Overwrites the logits, which have room for whole panels. -1 if one is a NaN, or the best is not finite.
-int draw_token(float* logits, int tokens, const Draw& draw) {
+int draw_token(float* logits, int tokens, const SamplingParams& draw) {
   const int count = round_up(tokens, kPanel);
   std::fill(logits + tokens, logits + count, kMinusInfinity);
   Floats largest = splat(kMinusInfinity), broken = {};
