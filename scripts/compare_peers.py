@@ -20,7 +20,7 @@ from peers.contestants import Contestant, Lap, Task
 from peers.limit import Peaks, best_tokens_per_second
 
 from sut import InputError, RunOptions, host
-from sut.engine.hf.loading import load_model
+from sut.engine.hf.loader import load_model
 from sut.engine.kernels.cpu import CpuKernels, chosen_isa
 from sut.engine.models import read_config
 from sut.harness.workloads.benchmark import load_benchmark

@@ -125,7 +125,7 @@ def _check_transformers(options: RunOptions, files: ModelFiles, dtype: str) -> N
         raise InputError("--draft needs the native engine. Drop it, or --engine transformers.")
     refuse_kv_flags(options, dtype, "The transformers engine")
 
-    from sut.engine.hf.loading import require_causal_model, require_quantiser
+    from sut.engine.hf.loader import require_causal_model, require_quantiser
 
     require_causal_model(files)
     require_quantiser(files, options.random_weights)

@@ -9,7 +9,7 @@ from typing import Any
 from sut.engine.cache import LayerGroup
 from sut.engine.kernels import Chunk, StepOutput, StepSizes
 from sut.engine.models.decoder import Model, cache_spec
-from sut.engine.sampling import draws_for
+from sut.engine.sampling_params import sampling_params
 from sut.engine.speculative.dflash import DFlashModel
 from sut.progress import Watcher
 from sut.request import Request
@@ -54,5 +54,5 @@ class ModelRunner:
 
 
 def _with_sampling(chunk: Chunk, request: Request) -> Chunk:
-    draws = draws_for(request, chunk.start + len(chunk.tokens) - chunk.samples + 1, chunk.samples)
+    draws = sampling_params(request, chunk.start + len(chunk.tokens) - chunk.samples + 1, chunk.samples)
     return chunk._replace(sampling=draws) if draws else chunk

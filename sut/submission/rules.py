@@ -8,7 +8,7 @@ from pathlib import Path
 
 from accuracy import missed_bounds
 from accuracy.readiness import sentence_obstacle
-from sut.engine.pruning import is_pruned
+from sut.engine.sparsity import is_pruned
 from sut.engine.weights.compression import states_pruning
 from sut.harness.logs.detail import DetailLog
 from sut.harness.logs.findings import error_reasons, invalid_reasons

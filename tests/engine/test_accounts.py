@@ -7,7 +7,7 @@ import torch
 
 from sut.engine.kernels.cpu import CpuKernels, account, extension, supported_isas
 from sut.engine.kernels.formats import FORMATS, INTEGERS
-from sut.engine.kernels.rounding import rotate
+from sut.engine.kernels.quantisers import rotate
 from tests.engine.operations import matrix, run, whole
 
 each_isa = pytest.mark.parametrize("isa", supported_isas())

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from qsl import InputError
 from scripts.peers.agreement import agreement
 from sut import StopRules
-from sut.engine.hf.loading import load_model
+from sut.engine.hf.loader import load_model
 from sut.engine.kernels.cpu import CpuKernels
 from sut.engine.kernels.cuda.kernels import CudaKernels
 from sut.engine.kernels.matrix import Matrix

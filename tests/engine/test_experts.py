@@ -13,7 +13,7 @@ import qsl
 from qsl import InputError
 from scripts.peers.agreement import agreement
 from sut import StopRules
-from sut.engine.hf.loading import load_model
+from sut.engine.hf.loader import load_model
 from sut.model_files import ModelFiles
 from tests import drafts, tiny
 

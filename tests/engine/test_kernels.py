@@ -12,8 +12,8 @@ from qsl import InputError
 from sut.engine.kernels import AttentionSpec, CacheSpec, Chunk, Norm
 from sut.engine.kernels.cpu import CpuKernels, chosen_isa, supported_isas
 from sut.engine.kernels.matrix import QuantParams
+from sut.engine.kernels.quantisers import rotate
 from sut.engine.kernels.reference import ReferenceKernels
-from sut.engine.kernels.rounding import rotate
 from tests.engine.operations import (
     TOLERANCE,
     assert_like_reference,

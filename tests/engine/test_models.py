@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from qsl import InputError
 from scripts.peers.agreement import agreement
 from sut import StopRules
-from sut.engine.hf.loading import load_model
+from sut.engine.hf.loader import load_model
 from sut.engine.kernels.cpu import supported_isas
 from sut.harness.workloads.demo import demo_rows
 from sut.request import Decoding

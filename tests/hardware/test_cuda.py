@@ -14,7 +14,7 @@ from sut.engine.devices import cuda as device
 from sut.engine.devices import cuda_check as check
 from sut.engine.hf import placement
 from sut.engine.hf.engine import TransformersEngine
-from sut.engine.hf.loading import load_model
+from sut.engine.hf.loader import load_model
 from sut.engine.kernels import StepOutput
 from sut.engine.kernels.cuda.graphs import CudaPass
 from sut.hardware import CpuSUT, CudaSUT, cuda, find_sut

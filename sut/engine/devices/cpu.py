@@ -11,7 +11,7 @@ from sut.engine.devices.base import Device
 from sut.engine.kernels import Kernels, cpu, plain_dtype
 from sut.engine.kernels.formats import INTEGERS, VALUE_BYTES
 from sut.engine.models.config import ModelConfig
-from sut.engine.tracing import cpu_trace
+from sut.engine.traces import cpu_trace
 from sut.progress import Watcher
 
 REPLICA_BYTES = 200 * 2**20  # the least that Python and torch take, in each replica's process

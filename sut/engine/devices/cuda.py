@@ -21,7 +21,7 @@ from sut.engine.kernels.cuda.support import unsupported
 from sut.engine.kernels.cuda.switches import Switches
 from sut.engine.kernels.formats import VALUE_BYTES
 from sut.engine.models.config import ModelConfig
-from sut.engine.tracing import torch_trace
+from sut.engine.traces import torch_trace
 from sut.progress import Watcher
 
 # Enough rows to keep a large GPU's matmuls compute-bound, and few enough for an 8B model's TPOT limit.

@@ -14,11 +14,11 @@ import transformers
 from sut.engine.config import EngineConfig
 from sut.engine.devices.cuda import Cuda
 from sut.engine.hf.attention import check_fused_attention
-from sut.engine.hf.loading import load_model
+from sut.engine.hf.loader import load_model
 from sut.engine.hf.placement import load_on_gpus
-from sut.engine.kernels.drawing import BEST, draw_tokens
-from sut.engine.sampling import draws_for
-from sut.engine.tracing import torch_trace
+from sut.engine.kernels.sampler import BEST, draw_tokens
+from sut.engine.sampling_params import sampling_params
+from sut.engine.traces import torch_trace
 from sut.engine.weights.compression import is_compressed, quant_method
 from sut.model_files import ModelFiles
 from sut.request import Inbox, Request, serve_in_batches
@@ -73,7 +73,7 @@ class _Choose(transformers.LogitsProcessor):
         draws, seen, banned = [], [], []
         for request, tokens in zip(self._batch, input_ids, strict=True):
             length = len(request.prompt) + len(request.output)
-            draws.append(BEST if request.done else next(iter(draws_for(request, length)), BEST))
+            draws.append(BEST if request.done else next(iter(sampling_params(request, length)), BEST))
             seen.append(tokens[-length:])
             banned.append(frozenset() if request.may_stop else request.rules.eos)
         if not any(banned) and set(draws) == {BEST}:

@@ -11,7 +11,7 @@ import transformers
 from qsl import InputError
 from sut.engine.config import EngineConfig
 from sut.engine.devices.cuda import Cuda
-from sut.engine.hf.loading import load_model
+from sut.engine.hf.loader import load_model
 from sut.engine.kernels.cuda.gpu import Gpu
 from sut.engine.weights.compression import is_compressed
 from sut.model_files import ModelFiles, first_line

@@ -24,10 +24,9 @@ from sut.engine.kernels import (
     Routing,
     StepOutput,
 )
-from sut.engine.kernels.drawing import draw_tokens
 from sut.engine.kernels.formats import INTEGERS, choose_format
 from sut.engine.kernels.matrix import Matrix
-from sut.engine.kernels.rounding import (
+from sut.engine.kernels.quantisers import (
     group_for_short_sums,
     in_groups,
     inputs_in_strands,
@@ -36,6 +35,7 @@ from sut.engine.kernels.rounding import (
     to_int8,
     weights_in_strands,
 )
+from sut.engine.kernels.sampler import draw_tokens
 
 
 def normed(values: Tensor, norm: Norm | None) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from qsl import InputError
-from sut.engine.pruning import is_pruned
+from sut.engine.sparsity import is_pruned
 
 COMPRESSED_TENSORS, MODELOPT, FP8, MXFP4 = METHODS = ("compressed-tensors", "modelopt", "fp8", "mxfp4")
 # ModelOpt's FP8 algorithms, with the channels and columns that share a scale.

@@ -85,7 +85,7 @@ def load(loading: Loading) -> Any:
 
 
 def _whole(files: ModelFiles, loading: Loading) -> Any:
-    from sut.engine.hf.loading import load_model
+    from sut.engine.hf.loader import load_model
 
     return load_model(files, loading.dtype, loading.random_weights, attn_implementation="eager")
 

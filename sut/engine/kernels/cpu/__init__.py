@@ -37,7 +37,7 @@ from sut.engine.kernels.formats import (
     stored_scales,
 )
 from sut.engine.kernels.matrix import Matrix
-from sut.engine.pruning import is_pruned
+from sut.engine.sparsity import is_pruned
 from sut.progress import Watcher
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from sut.engine.kernels import AttentionSpec, Norm, Operations
 from sut.engine.kernels.cuda.attention import Attention
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, AttentionMetadata, Bucket, padded
 from sut.engine.kernels.cuda.rows import Operand, argmax, prepare
-from sut.engine.kernels.cuda.sampling import draw_tokens
+from sut.engine.kernels.cuda.sampler import draw_tokens
 from sut.engine.kernels.cuda.support import require_supported
 
 

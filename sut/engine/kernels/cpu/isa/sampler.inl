@@ -1,4 +1,4 @@
-// Drawing a token from one row of logits, without sorting them. sut/engine/sampling.py defines the result.
+// Drawing a token from one row of logits, without sorting them. kernels/sampler.py defines the result.
 
 constexpr int kSumBlock = 1024;       // weights that are summed in float32; the blocks' sums are doubles
 constexpr int kMostUndecided = 2048;  // once so few weights lie near a threshold, only those are read again

@@ -1,4 +1,4 @@
-"""Drawing tokens on the GPU, inside a step's graph. `kernels/drawing.py` defines the result.
+"""Drawing tokens on the GPU, inside a step's graph. `kernels/sampler.py` defines the result.
 
 One program takes a row, and finds the thresholds of top-k and top-p four bits at a time, without sorting.
 """

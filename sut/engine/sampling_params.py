@@ -8,7 +8,7 @@ from sut.request import Request
 MOST_TOP_K = 2**31 - 1  # more than any vocabulary, and what the kernels' integers hold
 
 
-def draws_for(request: Request, position: int, count: int = 1) -> list[SamplingParams]:
+def sampling_params(request: Request, position: int, count: int = 1) -> list[SamplingParams]:
     """For `count` tokens from that position on. There are none where the best logit is simply taken.
 
     A draw depends only on the seed, the dataset's row and the position, so neither batching nor speculation
