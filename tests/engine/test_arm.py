@@ -19,19 +19,6 @@ PROCESSORS = {
     "neoverse-n1": ["neon-dot", "neon", "portable"],
     "max,sve=off,sme=off": ["neon-i8mm", "neon-dot", "neon", "portable"],
 }
-# Emulation is a thousand times slower than a processor. These reach every kernel, format and size of tile.
-QUICK = (
-    "(test_linear[ or gated_linear) and not 230- and not 25-64 or linear_is_the_same and random_matrix"
-    " or attention and (case1 or case3 and not is_the_same or 5-37) or silu or argmax or embed and 130"
-    " or widest or own_integers and int4-32 or mxfp4_keeps and not bfloat16- or test_experts[clamped and int8"
-    " or draws and not 9000 or nan or largest_mxfp4 or lone_one"
-)
-# What another processor has run the same code for.
-REPEATED = {
-    "neon": "float32 or attention_is_the_same",
-    "neon-dot": "bfloat16 or attention_is_the_same",
-    "neon-i8mm": "float32",
-}
 
 pytestmark = [
     pytest.mark.slow,
@@ -71,11 +58,7 @@ def test_a_processor_gets_the_kernels_that_it_can_run(built, processor):
 def test_a_processors_best_kernels_pass_their_tests(built, processor):
     """With SUT_TEST_ARM=all they all run, which takes several minutes for each processor."""
     guest = shlex.join([*python_on(processor, built), "tests/engine/emulated/guest.py"])
-    isa = PROCESSORS[processor][0]
-    chosen = (
-        isa if os.environ.get("SUT_TEST_ARM") == "all" else f"{isa} and ({QUICK}) and not ({REPEATED[isa]})"
-    )
-    command = [sys.executable, "-m", "pytest", "--quiet", "-p", "tests.engine.emulated.plugin", "-k", chosen]
+    command = [sys.executable, "-m", "pytest", "--quiet", "-p", "tests.engine.emulated.plugin"]
     files = ["tests/engine/test_kernels.py", "tests/engine/test_expert_kernels.py"]
     subprocess.run([*command, *files], cwd=ROOT, env=os.environ | {"SUT_TEST_GUEST": guest}, check=True)
 

@@ -26,6 +26,7 @@ from tests.engine.operations import (
 )
 
 pytestmark = [pytest.mark.parametrize("isa", supported_isas())]
+emulated = pytest.mark.emulated
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,7 @@ def mxfp4_matrix(channels, width, pairs=None):
 
 
 @each_weight_dtype
+@emulated(dtype=["float32", "int8", "int4"])
 def test_mxfp4_keeps_its_own_values_in_a_quarter_of_bfloat16s_bytes(isa, dtype):
     weights, kernels = replace(mxfp4_matrix(64, 192), bias=None), CpuKernels(dtype, 2, isa)
     found, _ = run(
@@ -53,6 +55,7 @@ def test_mxfp4_keeps_its_own_values_in_a_quarter_of_bfloat16s_bytes(isa, dtype):
     assert kernels.packed_bytes.total() == 64 * 192 * 4.25 / 8
 
 
+@emulated
 def test_the_largest_mxfp4_products_do_not_overflow(isa):
     sixes = torch.tensor([[0x77, 0x77], [0xFF, 0xFF], [0x77, 0xFF], [0xF7, 0xF7]], dtype=torch.uint8)
     weights, kernels = (
@@ -69,6 +72,7 @@ def test_the_largest_mxfp4_products_do_not_overflow(isa):
 @pytest.mark.parametrize("dtype", ["int8", "int4", "bfloat16"])
 @pytest.mark.parametrize("make", [random_matrix, mxfp4_matrix])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
+@emulated(bad=[math.nan])
 def test_one_bad_input_spoils_its_whole_row_even_without_a_norm(isa, dtype, make, bad):
     weights, kernels, inputs = make(4, 256), CpuKernels(dtype, 1, isa), torch.randn(8, 256)
     inputs[range(7), [0, 5, 63, 64, 130, 200, 255]] = bad
@@ -106,6 +110,7 @@ each_mixture = pytest.mark.parametrize("kind", MIXTURES)
 
 @each_weight_dtype
 @each_mixture
+@emulated(kind=["clamped MXFP4"], dtype=["int8"])
 def test_experts(isa, dtype, kind):
     steps = whole(1) + whole(230)
     assert_like_reference(
@@ -170,6 +175,7 @@ def drawn(kernels, logits, chunks, eos=()):
 
 
 @pytest.mark.parametrize(("vocab", "spread"), [(5, 1), (1001, 3), (9000, 0.3), (9000, 6)])
+@emulated(vocab=[5, 1001])
 def test_draws_give_the_references_tokens(isa, vocab, spread):
     generator, logits = random.Random(vocab), spread * torch.randn(4, vocab)
     logits[1] = logits[1].round()  # many ties
@@ -190,6 +196,7 @@ def test_draws_give_the_references_tokens(isa, vocab, spread):
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
+@emulated
 def test_the_outermost_draws_take_a_kept_token(isa, uniform):
     logits = torch.zeros(4, 3000)
     logits[0, [700, 2100]] = 1
@@ -197,6 +204,7 @@ def test_the_outermost_draws_take_a_kept_token(isa, uniform):
     assert drawn(CpuKernels("float32", 1, isa), logits, [chunk]) == [2100 if uniform else 700]
 
 
+@emulated
 def test_a_nan_gives_no_token_even_where_it_is_banned(isa):
     logits = torch.zeros(4, 50)
     logits[:, 9] = math.nan

@@ -28,6 +28,7 @@ from tests.engine.operations import (
 )
 
 pytestmark = [pytest.mark.parametrize("isa", supported_isas())]
+emulated = pytest.mark.emulated
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +42,7 @@ each_shape = pytest.mark.parametrize(("rows", "channels", "width"), SHAPES)
 
 @each_weight_dtype
 @each_shape
+@emulated(rows=[1, 5, 13])
 def test_linear(isa, dtype, rows, channels, width):
     parts, norm = [random_matrix(channels, width), random_matrix(5, width)], random_norm(width)
 
@@ -52,6 +54,7 @@ def test_linear(isa, dtype, rows, channels, width):
 
 @each_weight_dtype
 @each_shape
+@emulated(rows=[1, 5, 13])
 def test_gated_linear_into_residual(isa, dtype, rows, channels, width):
     gate, up, norm = random_matrix(channels, width), random_matrix(channels, width), random_norm(width)
     down = random_matrix(width, channels)
@@ -165,6 +168,7 @@ def test_one_weight_too_many_for_two_of_four_is_not_lost(isa, width, monkeypatch
 @pytest.mark.parametrize(
     ("dtype", "group"), [("int4", 32), ("int4", 64), ("int4", 256), ("int4", 500), ("int8", 500)]
 )
+@emulated(dtype=["int4"], group=[32])
 def test_a_checkpoints_own_integers_are_kept_exactly(isa, dtype, group):
     counts, top = (37, -(-500 // group)), 8 if dtype == "int4" else 128
     quant = QuantParams(
@@ -184,6 +188,7 @@ def test_a_checkpoints_own_integers_are_kept_exactly(isa, dtype, group):
 
 
 @pytest.mark.parametrize("odd_channel", [None, 0, 36])
+@emulated
 def test_int4_with_no_zero_point_or_a_lone_one_is_exact_in_every_size_of_tile(isa, odd_channel, monkeypatch):
     monkeypatch.setattr("sut.engine.kernels.matrix.PIECE_VALUES", 1000)
     quant = QuantParams("int4", 64, torch.ones(37, 2), torch.zeros(37, 2))
@@ -228,6 +233,7 @@ def test_a_row_that_overflows_in_the_rotation_gives_no_plausible_number(isa, dty
 
 
 @each_dtype
+@emulated
 def test_silu_holds_at_extremes(isa, dtype):
     bias = torch.tensor([-1e30, -1e4, -200, -88, -20, -1, 0, 1, 20, 88, 200, 1e4, 1e30])
     gate, up = matrix(torch.zeros(13, 4), bias), matrix(torch.zeros(13, 4), torch.ones(13))
@@ -242,6 +248,7 @@ def test_silu_holds_at_extremes(isa, dtype):
 @each_weight_dtype
 @pytest.mark.parametrize("width", [3, 64, 130])
 @pytest.mark.parametrize("is_head", [False, True])
+@emulated(width=[130])
 def test_embed(isa, dtype, width, is_head):
     table, offset = matrix(torch.randn(70, width)), torch.randn(width)
 
@@ -275,6 +282,7 @@ def argmax(kernels, inputs, head, eos=(), bans=None):
 
 
 @each_weight_dtype
+@emulated
 def test_argmax_takes_the_lowest_of_ties_and_honours_bans(isa, dtype):
     head = torch.randn(1001, 70)
     head[[500, 999]] = head[40].clone()
@@ -283,6 +291,7 @@ def test_argmax_takes_the_lowest_of_ties_and_honours_bans(isa, dtype):
         assert argmax(kernels, inputs, matrix(head), eos=[40], bans=[1, 0, 1, 0, 0]) == [1000, 40, 500, 0, 7]
 
 
+@emulated
 def test_int8_argmax_tells_apart_logits_closer_than_its_steps(isa):
     head = torch.randn(300, 70).bfloat16().float()
     head[1::2] = head[::2]
@@ -293,6 +302,7 @@ def test_int8_argmax_tells_apart_logits_closer_than_its_steps(isa):
     assert argmax(CpuKernels("int8", 3, isa), inputs, matrix(head)) == expected
 
 
+@emulated
 def test_the_widest_int8_sums_do_not_overflow(isa):
     values = rotate(torch.ones(1, 53_248))  # Llama-3.1-405B's widest; rotated again, all take the top step
 
@@ -303,6 +313,7 @@ def test_the_widest_int8_sums_do_not_overflow(isa):
 
 
 @each_weight_dtype
+@emulated
 def test_argmax_never_picks_padding_and_reports_nan(isa, dtype):
     head = matrix(torch.zeros(3, 8), torch.tensor([-3.0, -1.0, -2.0]))
     inputs = torch.ones(2, 8)
@@ -330,20 +341,15 @@ def attention_case(heads, kv_heads, head_dim, window, norms):
     return inputs, operation, cache_spec(heads, kv_heads, head_dim)
 
 
+ODD_HEADS, MANY_HEADS = (2, 2, 6, None, True), (16, 1, 32, 1, False)
 each_attention = pytest.mark.parametrize(
-    "case",
-    [
-        (9, 3, 64, None, False),
-        (2, 2, 6, None, True),
-        (7, 1, 80, 50, True),
-        (16, 1, 32, 1, False),
-        (2, 1, 256, 130, False),
-    ],
+    "case", [(9, 3, 64, None, False), ODD_HEADS, (7, 1, 80, 50, True), MANY_HEADS, (2, 1, 256, 130, False)]
 )
 
 
 @each_dtype
 @each_attention
+@emulated(case=[ODD_HEADS, MANY_HEADS])
 def test_attention(isa, dtype, case):
     inputs, operation, shape = attention_case(*case)
     steps = attention_steps([127, 128, 129, 170, 298, 299, 300])
@@ -360,6 +366,7 @@ def test_attention_with_sinks_and_a_scale(isa, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("heads", "latent", "rotary"), [(5, 37, 10), (14, 512, 64)])
+@emulated(heads=[5])
 def test_latent_attention(isa, dtype, heads, latent, rotary):
     shape = cache_spec(heads, 1, latent + rotary, latent=latent)
     spec = AttentionSpec(0, key_norm=random_norm(latent), scale=latent**-0.5)
@@ -399,6 +406,7 @@ def test_attention_that_is_not_causal(isa, dtype):
 
 @each_dtype
 @each_attention
+@emulated(isa=["neon-i8mm"], case=[ODD_HEADS])
 def test_attention_is_the_same_bit_for_bit_however_it_is_cut(isa, dtype, case):
     inputs, operation, shape = attention_case(*case)
     at_once, _ = run(CpuKernels(dtype, 1, isa), inputs, operation, attention_steps([300]), shape)
@@ -412,6 +420,7 @@ def test_attention_is_the_same_bit_for_bit_however_it_is_cut(isa, dtype, case):
 
 @each_weight_dtype
 @pytest.mark.parametrize("weights", [random_matrix, pruned_matrix, two_of_four_matrix])
+@emulated(weights=[random_matrix])
 def test_linear_is_the_same_bit_for_bit_in_any_batch(isa, dtype, weights):
     gate, up, norm, inputs = weights(70, 200), weights(70, 200), random_norm(200), torch.randn(300, 200)
 

@@ -17,6 +17,8 @@ guest = subprocess.Popen(
     shlex.split(os.environ["SUT_TEST_GUEST"]), stdin=subprocess.PIPE, stdout=subprocess.PIPE
 )
 dropped = []
+# The precision for which another processor has run the same code.
+REPEATED = {"neon": "float32", "neon-dot": "bfloat16", "neon-i8mm": "float32"}
 
 
 def ask(action, *arguments):
@@ -49,7 +51,22 @@ class Remote:
         dropped.append(self.number)
 
 
-sys.modules["sut.engine.kernels.cpu._native"] = Remote(0)
+native = sys.modules["sut.engine.kernels.cpu._native"] = Remote(0)
+
+
+def pytest_collection_modifyitems(items):
+    """Emulation is a thousand times slower. The marked tests reach every kernel, format and size of tile."""
+    best = native.supported_isas()[0]
+
+    def is_marked(item):
+        given, mark = item.callspec.params, item.get_closest_marker("emulated")
+        if not mark or given.get("dtype") == REPEATED[best]:
+            return False
+        return all(given[name] in values for name, values in mark.kwargs.items())
+
+    items[:] = [item for item in items if item.callspec.params["isa"] == best]
+    if os.environ.get("SUT_TEST_ARM") != "all":
+        items[:] = filter(is_marked, items)
 
 
 def pytest_unconfigure():
