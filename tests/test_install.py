@@ -41,7 +41,7 @@ def test_a_wheel_of_the_sdist_runs_outside_the_checkout(tiny_llama, tiny_dataset
     assert any(name.endswith("/LICENSE") for name in names)
     pip("install", "--target", site, wheel)
 
-    flags = ["--model", tiny_llama, "--dataset", tiny_dataset, "--samples", "3", "--dtype", "int8"]
+    flags = ["--model", tiny_llama, "--dataset", tiny_dataset, "--samples", "3"]
     result = run_from(site, "run", *flags, cwd=tmp_path)
     assert (result["status"], result["engine"]) == ("trial", engine)
     assert any("C++17 compiler" in note for note in result["notes"]) == (engine == "transformers")

@@ -102,10 +102,10 @@ def _load_model(config: NativeConfig, files: ModelFiles, watcher: Watcher) -> Mo
 
 def _open_checkpoint(config: NativeConfig, files: ModelFiles) -> Checkpoint:
     compression = config.compression
+    if config.random_weights and compression:
+        return RandomWeights(compression.sparsity, compression.two_of_four, compression.int4_group)
     if config.random_weights:
-        return (
-            RandomWeights(compression.sparsity, compression.two_of_four) if compression else RandomWeights()
-        )
+        return RandomWeights()
     return (
         CompressedTensors(files.weight_files, compression) if compression else Safetensors(files.weight_files)
     )

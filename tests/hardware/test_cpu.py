@@ -48,10 +48,24 @@ def test_another_architecture_goes_to_transformers_and_says_why(tmp_path):
 
 def test_without_kernels_runs_say_what_they_use_and_why(tiny_llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "sut.engine.kernels.cpu._native", None)
-    engine, dtype, notices = choice(tiny_llama, dtype="int8")
+    engine, dtype, notices = choice(tiny_llama)
     assert (engine, dtype) == ("transformers", "float32")
     assert "C++17 compiler" in notices
-    assert "not int8" in notices
+
+
+def test_random_weights_for_a_4_bit_checkpoint_are_held_in_4_bits(tmp_path):
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+    stated = {"format": "pack-quantized", "config_groups": {"group_0": {"weights": weights}}}
+    shape = {"model_type": "llama", "vocab_size": 64, "hidden_size": 256, "intermediate_size": 512}
+    shape |= {"num_hidden_layers": 1, "num_attention_heads": 2, "quantization_config": stated}
+    (tmp_path / "config.json").write_text(json.dumps(shape))
+    four, eight = (
+        tiny.load_sut(tmp_path, RULES, random_weights=True, threads=1, dtype=dtype)
+        for dtype in ("auto", "int8")
+    )
+    assert four.dtype == "int4"
+    assert four.describe()["weight_bytes"] < 0.7 * eight.describe()["weight_bytes"]
+    assert len(tiny.answers(four, [[5, 6]])[0]) == RULES.max_new_tokens
 
 
 def test_the_kv_cache_follows_dtype_unless_told(tiny_llama):

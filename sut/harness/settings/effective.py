@@ -17,6 +17,7 @@ from sut.harness.settings.effects import Effects, Override
 from sut.harness.workloads.benchmark import Benchmark
 from sut.options import RunOptions
 from sut.progress import Watcher
+from sut.records.result import RESULT_FILE
 
 MS = 1_000_000  # in nanoseconds
 # With fewer queries than these, LoadGen's early-stopping test cannot pass.
@@ -158,14 +159,18 @@ class Settings:
             key: Override("the audit.config", float(lines[0].value))
             for key, lines in lines_for(audit, "*", self.scenario).items()
         }
-        for path, idle_lines in (
-            # The benchmark's lines are there to be overridden.
-            (own_conf, [idle for idle in effects.idle_lines(own_lines, self.model, {}) if not idle.expected]),
-            (options.user_conf, effects.idle_lines(self._user_lines, self.model, later)),
-            (options.audit_conf, effects.idle_lines(audit, "*", {})),
+        # Our own files, the benchmark's and that in a run's folder, are meant to serve several runs.
+        from_a_run = bool(options.user_conf and options.user_conf.with_name(RESULT_FILE).exists())
+        for path, is_ours, idle_lines in (
+            (own_conf, True, effects.idle_lines(own_lines, self.model, {})),
+            (options.user_conf, from_a_run, effects.idle_lines(self._user_lines, self.model, later)),
+            (options.audit_conf, False, effects.idle_lines(audit, "*", {})),
         ):
             for idle in sorted(idle_lines, key=lambda idle: idle.line.number):
-                (self._watcher.inform if idle.expected else self._report_ignored)(f"{path}: {idle}")
+                if not idle.expected:
+                    self._report_ignored(f"{path}: {idle}")
+                elif not is_ours:
+                    self._watcher.inform(f"{path}: {idle}")
         models = {line.model for line in self._user_lines}
         if models and not (models & {"*", self.model} or self.mistaken_lines):
             self._watcher.notice(f"{options.user_conf} has no line for {self.model}, so it has no effect.")

@@ -39,6 +39,13 @@ def judge(tmp_path):
     return judge
 
 
+def test_the_conf_in_a_runs_folder_serves_its_other_runs_without_remark(judge, tmp_path):
+    (tmp_path / "result.json").touch()
+    told = judge("demo.Offline.min_duration = 4\ndemo.Offline.max_duration = 5", accuracy=True)[1]
+    assert told.remarks == []
+    assert ["line 2 is ignored" in notice for notice in told.notices] == [True]
+
+
 def test_of_rival_lines_all_are_reported_but_the_one_that_loadgen_took(judge):
     names = ["demo.Offline", "*.Offline", "demo.*", "*.*"]
     for rivals in [*itertools.product(names, repeat=2), *itertools.permutations(names, 3)]:
