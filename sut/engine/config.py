@@ -45,6 +45,7 @@ class NativeConfig(EngineConfig):
     kv_dtype: str
     kv_limit: float  # bytes
     longest: int  # tokens of a prompt with its output
+    length_flags: str  # those of the user's command that set `longest`, for advice
     step_tokens: int
     busy_tokens: int  # that the KV cache is expected to hold soon after the start
     tpot: float | None  # the Server limit, in seconds

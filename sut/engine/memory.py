@@ -11,9 +11,12 @@ MIB, GIB = 2**20, 2**30
 def require_weights(config: NativeConfig, model: ModelConfig, free: int) -> int:
     """Returns the bytes that will be left."""
     if (needed := config.device.weight_bytes(model, config.dtype)) > free:
+        device = config.device
+        smaller = [each for each in device.quantised_dtypes if device.weight_bytes(model, each) < needed]
+        dtypes = "".join(f"--dtype {each} or " for each in smaller if device.multiplies(each))
         raise InputError(
             f"In {config.dtype} the weights need {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB are free. "
-            f"Use a smaller --dtype or model{config.device.advice_for_large_models}."
+            f"Use {dtypes}a smaller model{device.advice_for_large_models}."
         )
     return free - needed
 
@@ -42,10 +45,11 @@ def kv_pages(config: NativeConfig, free: int) -> list[LayerGroup]:
     )
     kv_bytes = int(min(device.kv_share * max(spare, 0), config.kv_limit))
     if kv_bytes < (needed := sum(group.pages * group.page_bytes for group in groups)):
+        capped = config.kv_limit < needed
+        limit, room = ("--kv-memory allows", "raise that") if capped else ("there is room for", "free memory")
         raise InputError(
             f"The longest sample ({config.longest:,} tokens with its output) needs {needed / MIB:,.1f} MiB "
-            f"of KV cache, and {kv_bytes / MIB:,.1f} MiB are allowed or free. Lower --max-new-tokens or "
-            "--kv-dtype."
+            f"of KV cache, and {limit} {kv_bytes / MIB:,.1f} MiB. Lower {config.length_flags}, or {room}."
         )
     left = kv_bytes - needed
     # Short sequences hold as many pages in one group as in another. The first group takes what is left.

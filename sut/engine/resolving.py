@@ -174,6 +174,7 @@ def _native(
         kv_dtype=_kv_dtype(options.kv_dtype, dtype, model, device),
         kv_limit=(options.kv_memory or math.inf) * memory.GIB,
         longest=traffic.longest,
+        length_flags=_length_flags(options),
         step_tokens=step_tokens,
         busy_tokens=_busy_tokens(traffic, batch_size, step_tokens) if options.scenario == "Offline" else 0,
         tpot=traffic.tpot,
@@ -183,6 +184,14 @@ def _native(
     for each in config.models:
         device.check_model(each, dtype)
     return config
+
+
+def _length_flags(options: RunOptions) -> str:
+    if options.mode == "serve":
+        return "--max-model-len"
+    answer = "--output-tokens" if options.output_tokens else "--max-new-tokens"
+    prompt = "--max-input-tokens" if options.mode == "generate" else options.input_tokens and "--input-tokens"
+    return f"{prompt} or {answer}" if prompt else answer
 
 
 def _kv_dtype(asked: str, dtype: str, model: ModelConfig, device: Device) -> str:

@@ -4,10 +4,13 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import sut
 from sut import host
+from sut.engine.devices.cpu import Cpu
+from sut.engine.resolving import Traffic, check_memory, resolve_config
 from sut.model_files import ModelFiles
 from tests import tiny
 
@@ -122,3 +125,18 @@ def test_check_refuses_a_default_folder_that_cannot_be_made(options, tmp_path, m
     (tmp_path / "results").write_text("a file")
     with pytest.raises(sut.InputError, match="Cannot write results"):
         sut.check(options(out=None))
+
+
+@pytest.mark.parametrize(
+    ("kind", "given", "advice"),
+    [
+        (sut.RunOptions, {}, "Lower --max-new-tokens, or raise that"),
+        (sut.RunOptions, {"input_tokens": 9, "output_tokens": 9}, "Lower --input-tokens or --output-tokens,"),
+        (sut.GenerateOptions, {}, "Lower --max-input-tokens or --max-new-tokens,"),
+        (sut.ServeOptions, {}, "Lower --max-model-len,"),
+    ],
+)
+def test_a_small_kv_cache_is_met_with_the_commands_own_flags(tiny_llama, kind, given, advice):
+    files, traffic = ModelFiles(str(tiny_llama)), Traffic(sut.StopRules(9), np.array([9]))
+    with pytest.raises(sut.InputError, match=f"--kv-memory allows.*{advice}"):
+        check_memory(resolve_config(kind(kv_memory=1e-6, **given), files, Cpu(), traffic), files)

@@ -27,6 +27,10 @@ def _outline(files: ModelFiles, dtype: str, random_weights: bool) -> tuple[Any, 
     return outline, outline.get_memory_footprint()
 
 
+def _smaller(dtype: str) -> str:
+    return "--dtype bfloat16 or " * (dtype == "float32") + "a smaller model"
+
+
 def _place(
     outline: Any, needed: int, dtype: str, device: Cuda, assume_idle: bool = False
 ) -> dict[str, int] | None:
@@ -43,7 +47,7 @@ def _place(
         raise InputError(
             f"In {dtype} the weights need {needed / 2**30:.1f} GiB and room to work, and "
             f"{sum(free) / 2**30:.1f} GiB are free on {len(free)} GPU{'s' * (len(free) > 1)}. "
-            f"Use a smaller --dtype or model{others}."
+            f"Use {_smaller(dtype)}{others}."
         )
     return blocks
 
@@ -67,7 +71,7 @@ def check_room(config: EngineConfig, files: ModelFiles, replicas: int | None) ->
     ):
         raise InputError(
             f"In {dtype} the weights need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB are free. "
-            "Use a smaller --dtype or model."
+            f"Use {_smaller(dtype)}."
         )
 
 
