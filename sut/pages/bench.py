@@ -11,7 +11,10 @@ from sut.records.folder import write_page
 from sut.records.generation import Bench, Spread, Timing
 from sut.wording import figure
 
-LEGEND = "Times are the mean / median / standard deviation / 99th percentile over the iterations."
+LEGEND = (
+    "Times are the mean / median / standard deviation / 99th percentile over the iterations. "
+    "Of fewer than 100, the last is the slowest."
+)
 
 
 def _spread(spread: Spread | None) -> str:

@@ -19,7 +19,7 @@ from sut.generation.sweeping.curve import best_point, chosen_concurrencies, conc
 from sut.generation.sweeping.estimates import Answered, Mark, Proof, Window, final_window
 from sut.pages.sweep import write_sweep_page
 from sut.records.sweep import Curve, Point, Sizing, Sweep
-from sut.report import sweep_summary
+from sut.report.sweep import sweep_summary
 from tests.cli.test_flags import flag_table, spellings
 
 

@@ -27,7 +27,7 @@ def test_windows_cover_the_text_and_never_stop_early(tiny_llama, text):
 
 
 def test_spread():
-    assert Spread.of([1, 2, 6]) == Spread(3, 2, pytest.approx(7**0.5), pytest.approx(5.92))
+    assert Spread.of([1, 2, 6]) == Spread(3, 2, pytest.approx(7**0.5), 6)
     assert Spread.of([None]) is None
 
 

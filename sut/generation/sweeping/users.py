@@ -75,7 +75,7 @@ class Users:
     def _answered(self, query: Query) -> None:
         """On the backend's thread, so that the next request waits before the backend looks for one."""
         now, latencies = time.perf_counter(), query.latencies(0)
-        ttft_ms, tpot_ms = 1000 * latencies["ttft"], 1000 * latencies["tpot"]
+        ttft_ms, tpot_ms = 1000 * latencies["ttft"], 0 if query.in_one_piece else 1000 * latencies["tpot"]
         self.answers.append(
             Answered(
                 query.issued_at, query.finished_at, ttft_ms, tpot_ms, len(query.prompt), len(query.output)
