@@ -37,6 +37,8 @@ def prepare(
 ) -> Dataset:
     """`source` is a file or a hub dataset. `prompt` and `reference` default to the official columns."""
     out = _output_path(out)
+    if out.exists() and user_path(source).exists() and out.samefile(user_path(source)):
+        raise InputError(f"{out} is the source, whose other columns would be lost; choose another --out")
     if out.exists() and not overwrite:
         raise InputError(f"{out} already exists; pass --overwrite to replace it")
     if samples is not None and samples < 1:

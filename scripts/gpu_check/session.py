@@ -19,6 +19,7 @@ from typing import Any
 from sut import InputError
 from sut.host import cause_of_death
 from sut.processes.programs import KeptProgram
+from sut.records.folder import Folder
 
 from .plan import (
     FAILED,
@@ -45,6 +46,7 @@ class Session:
         self, out: Path, settings: Settings, archive: Path, parts: Mapping[str, Part] = PARTS
     ) -> None:
         self._out, self._archive, self._parts = out, archive, parts
+        self._folder = Folder(out)
         self._state: dict[str, Any] = {
             "settings": asdict(settings),
             "host": platform.node(),
@@ -58,6 +60,8 @@ class Session:
             raise InputError(
                 f"{out} holds a check that differs in its {' and '.join(changed)}. Give another --out."
             )
+        if archive.exists() and not earlier:
+            raise InputError(f"{archive} exists. Move it away, or give another --archive.")
         for folder in (out, archive.parent):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -71,7 +75,8 @@ class Session:
         for place, name in enumerate(sorted(waiting, key=lambda name: self._status(name) != "left")):
             limit, left = patience * self._parts[name].limit, deadline - time.monotonic()
             if left >= LEAST_SHARE * limit or (place == 0 and left > 0):
-                self._attempt(name, min(limit, left), out_of_budget=left < limit)
+                with self._folder.writing(name):
+                    self._attempt(name, min(limit, left), out_of_budget=left < limit)
                 self._save()
 
         statuses = {name: self._status(name) for name in wanted}
@@ -88,8 +93,8 @@ class Session:
 
     def _attempt(self, name: str, seconds: float, out_of_budget: bool) -> None:
         folder, started = self._out / name, time.monotonic()
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
+        self._folder.delete(self._folder.find([name]))
+        folder.mkdir(exist_ok=True)
         print(f"{name} has up to {seconds:.0f} s ...", file=sys.stderr, flush=True)
         command = [sys.executable, "-m", f"{__package__}.worker", self._parts[name].function, str(folder)]
         environment = {
@@ -132,7 +137,7 @@ class Session:
         save(self._out / STATE_FILE, self._state | {"parts": self._outcomes})
         if not (names := [name for name in self._parts if name in self._outcomes]):
             return
-        (self._out / "summary.txt").write_text("".join(f"{self._summary(name)}\n" for name in names))
+        self._folder.write("summary.txt", "".join(f"{self._summary(name)}\n" for name in names))
         files = ["summary.txt", STATE_FILE, *(f"{name}/{file}" for name in names for file in ARCHIVED)]
         with tarfile.open(self._archive, "w:gz") as archive:
             for path in filter(Path.exists, map(self._out.joinpath, files)):

@@ -40,12 +40,20 @@ _OF_MODES = {
     "serve": (),
 }
 _TRACES = (files.TRACE_FILE, "hpu_trace", f"replica-*/{files.TRACE_FILE}", "replica-*/hpu_trace")
-_SUMMARIES = {"sweep": ("sweep.json", "sweep.csv"), "bench": ("bench.json",)}
+_SUMMARIES = (files.RESULT_FILE, "sweep.json", "bench.json")
 _PAGES = (files.REPORT_FILE, "sweep.html", "bench.html")
 # Whatever has such a name would pass for a part of the new result, so none may stay.
 RESERVED = (
-    *(files.RESULT_FILE, files.TUNING_FILE, files.SERVER_LOG_FILE, *_OF_A_TEST, *_PAGES, files.TRACE_FILE),
-    *(name for names in (*_OF_MODES.values(), *_SUMMARIES.values()) for name in names),
+    *(
+        *_SUMMARIES,
+        "sweep.csv",
+        files.TUNING_FILE,
+        files.SERVER_LOG_FILE,
+        *_OF_A_TEST,
+        *_PAGES,
+        files.TRACE_FILE,
+    ),
+    *(name for names in _OF_MODES.values() for name in names),
     "TEST0[679]/verify_*.txt",
 )
 
@@ -54,7 +62,7 @@ RESERVED = (
 class Claim:
     path: Path
     overwrite: bool
-    writes: tuple[str, ...]  # globs
+    writes: tuple[str, ...]  # globs of the files that grow during the run, or that LoadGen writes
     reserved: tuple[str, ...] = RESERVED
     inputs: dict[str, str] = field(default_factory=dict)  # what the command reads, by its real path
     whole: Claim | None = None  # of the command that this run is a part of
@@ -80,7 +88,7 @@ class Claim:
     @classmethod
     def of_parts(cls, options: RunOptions) -> Claim:
         """For a command whose runs each have a folder in this one."""
-        return replace(cls.of(options), writes=_SUMMARIES[options.mode], unfinished=options.mode)
+        return replace(cls.of(options), writes=(), unfinished=options.mode)
 
     def part(self, name: str, options: RunOptions) -> Claim:
         return replace(Claim.of(replace(options, out=self.path / name)), overwrite=self.overwrite, whole=self)
@@ -131,9 +139,11 @@ class Claim:
 
     def _survey(self, folder: Folder) -> tuple[list[str], list[str]]:
         """What to delete, and what to set aside."""
-        if self.whole and self.path.is_symlink():
-            raise FolderError(f"{self.path} is a link. Remove it, or choose another --out.")
         record, in_the_way = folder.record, folder.find((*self.reserved, *self.writes))
+        if self.whole and (self.path.is_symlink() or (record.command and not record.is_part)):
+            raise FolderError(
+                f"{self.path} belongs to something else. Move it away, or choose another --out."
+            )
         for path in (self.path / name for name in in_the_way):
             if read := self.inputs.get(os.path.realpath(path)):
                 raise FolderError(f"This would write over its own {read}, {path}. Choose another --out.")
@@ -184,15 +194,16 @@ def written_in(folder: Folder, but_parts: tuple[str, ...] = ()) -> Iterator[tupl
 def _without_record(folder: Folder) -> list[str]:
     """What seems to belong to a result that has no record, such as one of an earlier release."""
     stored: dict[str, Any] = {}
-    for name in () if folder.record.command else (files.RESULT_FILE, "sweep.json", "bench.json"):
+    for name in () if folder.record.command else _SUMMARIES:
         with suppress(InputError):
             stored |= read_json(folder.path / name, dict, files.FORMAT)
     if "out" not in stored:
         return []
-    names = [*(name.partition("/")[0] for name in (*RESERVED, *_TRACES)), "block-size-1"]
+    names = [name.partition("/")[0] for name in RESERVED] + ["hpu_trace", "replica-[0-9]*", "block-size-1"]
     names += ["user.conf"] * (folder.path / files.TUNING_FILE).exists()
     with suppress(KeyError, TypeError):
         parts = stored.get("curves") or stored["timings"]
         names += [glob.escape(Path(each["result"]["out"]).name) for each in parts]
-    found = set(folder.matches(names))
-    return sorted(found - {".."}, key=lambda name: name.endswith(".json"))  # what shows whose it is goes last
+    return sorted(
+        folder.matches(dict.fromkeys(names)), key=lambda name: name.endswith(".json")
+    )  # what shows whose it is goes last

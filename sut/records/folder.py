@@ -71,8 +71,9 @@ class Folder:
         write_whole(self._record_file, json.dumps(asdict(record), indent=2) + "\n")
 
     def matches(self, patterns: Iterable[str]) -> list[str]:
+        inside = (each for each in patterns if is_below(each))
         # Path.glob would pass over a link that leads nowhere.
-        return [name for each in patterns for name in glob.glob(each, root_dir=self.path)]  # noqa: PTH207
+        return [name for each in inside for name in glob.glob(each, root_dir=self.path)]  # noqa: PTH207
 
     def find(self, patterns: Iterable[str]) -> list[str]:
         """The files that match, and all those in a folder that matches. A link counts as a file."""
@@ -85,9 +86,9 @@ class Folder:
         return list(dict.fromkeys(found))
 
     def encloses(self, name: str) -> bool:
-        """A record may come from anyone, and a link leads to what the user keeps elsewhere."""
+        """A link leads to what the user keeps elsewhere."""
         real = os.path.realpath
-        return not os.path.isabs(name) and Path(real(self.path / name)) == Path(real(self.path), name)  # noqa: PTH117
+        return is_below(name) and Path(real(self.path / name)) == Path(real(self.path), name)
 
     def is_ours(self, name: str, record: Record) -> bool:
         """Whether we wrote the file, and nobody has edited it since."""
@@ -101,11 +102,9 @@ class Folder:
     @contextmanager
     def writing(self, *patterns: str) -> Iterator[None]:
         """What anyone writes under these names in the block is ours. The user's files go aside first."""
-        record = self.record
-        self.set_aside(name for name in self.find(patterns) if not self.is_ours(name, record))
-        for name in self.find(patterns):
-            record.files.pop(name, None)
-        record.files = {name: digest for name, digest in record.files.items() if self._exists(name)}
+        record, found = self.record, self.find(patterns)
+        self.set_aside(name for name in found if not self.is_ours(name, record))
+        record.files = {name: digest for name, digest in self._present(record).items() if name not in found}
         record.pending += patterns
         self.save(record)
         try:
@@ -150,8 +149,16 @@ class Folder:
         self.notes.append(note)
         self.watcher.notice(note)
 
+    def _present(self, record: Record) -> dict[str, str]:
+        return {name: digest for name, digest in record.files.items() if self._exists(name)}
+
     def _exists(self, name: str) -> bool:
         return os.path.lexists(self.path / name)
+
+
+def is_below(name: str) -> bool:
+    """A record may come from anyone, and name any path."""
+    return not (Path(name).is_absolute() or ".." in Path(name).parts)
 
 
 def listed(names: list[str], most: int = 12) -> str:

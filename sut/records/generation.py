@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from accuracy.stats import percentile
+from sut.records.folder import Folder
 from sut.records.result import RunResult
-from sut.records.storage import json_text, read_json, write_whole
+from sut.records.storage import json_text, read_json
 
 FORMAT = 1
 BENCH_FILE, BENCH_PAGE = "bench.json", "bench.html"
@@ -82,7 +83,7 @@ class Bench:
         return json_text(self)
 
     def save(self) -> None:
-        write_whole(Path(self.out, BENCH_FILE), self.to_json() + "\n")
+        Folder(self.out).write(BENCH_FILE, self.to_json() + "\n")
 
     @classmethod
     def load(cls, folder: Path | str) -> Bench:

@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 from accuracy.stats import Interval
+from sut.records.folder import Folder
 from sut.records.result import RunResult
-from sut.records.storage import json_text, read_json, write_whole
+from sut.records.storage import json_text, read_json
 
 FORMAT = 1
 SWEEP_FILE, SWEEP_TABLE, SWEEP_PAGE = "sweep.json", "sweep.csv", "sweep.html"
@@ -111,8 +112,8 @@ class Sweep:
         return text.getvalue()
 
     def save(self) -> None:
-        write_whole(Path(self.out, SWEEP_FILE), self.to_json() + "\n")
-        write_whole(Path(self.out, SWEEP_TABLE), self.to_csv())
+        Folder(self.out).write(SWEEP_FILE, self.to_json() + "\n")
+        Folder(self.out).write(SWEEP_TABLE, self.to_csv())
 
     @classmethod
     def load(cls, folder: Path | str) -> Sweep:

@@ -8,8 +8,9 @@ from pathlib import Path
 from pydantic import FiniteFloat
 from typing_extensions import NotRequired, TypedDict  # before Python 3.12, pydantic refuses typing's own
 
+from sut.records.folder import Folder
 from sut.records.result import TUNING_FILE
-from sut.records.storage import json_text, read_json, write_whole
+from sut.records.storage import json_text, read_json
 
 FORMAT = 1
 CONF_FILE = "user.conf"
@@ -52,7 +53,7 @@ class Tuning:
     out: str = ""
 
     def save(self) -> None:
-        write_whole(Path(self.out, TUNING_FILE), json_text(self) + "\n")
+        Folder(self.out).write(TUNING_FILE, json_text(self) + "\n")
 
     @classmethod
     def load(cls, folder: Path | str) -> Tuning:

@@ -11,6 +11,8 @@ from accuracy.log import LOG_NAME
 from qsl import InputError
 from qsl.files import sha256_of
 from sut.harness.workloads.benchmark import OfficialScorer
+from sut.progress import Watcher
+from sut.records.folder import Folder
 from sut.records.result import SCORES_FILE, RunResult
 from sut.records.storage import write_whole
 from sut.redaction import redact_file
@@ -47,7 +49,9 @@ def checker_faults(
     return [f"The official checker {verdict}. Its output is in {log}.", *errors[:10]]
 
 
-def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result: RunResult) -> str:
+def official_accuracy_txt(
+    definition: Definition, scorer: OfficialScorer, result: RunResult, watcher: Watcher | None = None
+) -> str:
     """What the user's scorer prints for an accuracy run.
 
     Scoring code can take hours, so that is kept, with checksums of it and of what made it.
@@ -64,7 +68,6 @@ def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result
 
     if printed.exists() and checksums.exists() and checksums.read_bytes() == sums().encode():
         return printed.read_text(encoding="utf-8")
-    folder.mkdir(exist_ok=True)
     arguments = scorer.arguments_for(
         log=Path(result.out, LOG_NAME),
         dataset=Path(result.dataset["path"]),
@@ -72,13 +75,15 @@ def official_accuracy_txt(definition: Definition, scorer: OfficialScorer, result
         folder=folder,
     )
     command = [python, str(definition.scorer), *arguments]
-    # Its progress and errors go to our stderr.
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd=folder)
-    if done.returncode:
-        raise InputError(
-            f"The scorer {definition.scorer} ended with exit code {done.returncode}. If it needs an "
-            "environment of its own, name that with `scorer_python:`. The runs are kept."
-        )
-    write_whole(printed, text := done.stdout.decode(errors="replace"))
-    write_whole(checksums, sums())
+    with Folder(result.out, watcher).writing(folder.name):
+        folder.mkdir(exist_ok=True)
+        # Its progress and errors go to our stderr.
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd=folder)
+        if done.returncode:
+            raise InputError(
+                f"The scorer {definition.scorer} ended with exit code {done.returncode}. If it needs an "
+                "environment of its own, name that with `scorer_python:`. The runs are kept."
+            )
+        write_whole(printed, text := done.stdout.decode(errors="replace"))
+        write_whole(checksums, sums())
     return text

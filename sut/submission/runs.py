@@ -24,8 +24,8 @@ from sut.options import RunOptions
 from sut.pages.page import write_report
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
+from sut.records.folder import Folder
 from sut.records.result import REPORT_FILE, RunResult
-from sut.records.storage import write_whole
 from sut.records.tuning import CONF_FILE
 from sut.submission.compliance import DETAIL_LOG, TESTS, Compliance, audited, run_compliance
 from sut.submission.store import RunStore
@@ -55,7 +55,7 @@ class Runs:
 
         def at_given_rate(options: RunOptions) -> RunResult:
             assert options.out
-            write_whole(options.out / CONF_FILE, self._inputs.settings.user_conf())
+            Folder(options.out).write(CONF_FILE, self._inputs.settings.user_conf())
             return run(options, self._watcher)
 
         def tuned(options: RunOptions) -> RunResult:

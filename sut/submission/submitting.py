@@ -253,7 +253,9 @@ class _Job:
         """Scored from LoadGen's log each time, since the run's own accuracy.txt may have been edited."""
         if self.definition.scorer and self.benchmark.official_scorer:
             self.watcher.progress("Running the official scorer")
-            return official.official_accuracy_txt(self.definition, self.benchmark.official_scorer, result)
+            return official.official_accuracy_txt(
+                self.definition, self.benchmark.official_scorer, result, self.watcher
+            )
         inputs = self.inputs[result.scenario, True]
         options, answers = self.definition.options(result.scenario, True), Path(result.out, ANSWERS_FILE)
         scored = score_workload(result, inputs, options, self.watcher)

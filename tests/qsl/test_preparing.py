@@ -60,6 +60,14 @@ def test_an_existing_file_is_kept_unless_overwritten(run):
     assert len(run(samples=1, overwrite=True)) == 1
 
 
+def test_the_source_is_never_written_over(run):
+    path = run().path
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="is the source"):
+        run(path, overwrite=True)
+    assert path.read_bytes() == before
+
+
 def test_a_full_disk_leaves_the_old_file(run, tmp_path, monkeypatch):
     path = run().path
     before = path.read_bytes()

@@ -5,6 +5,7 @@ Every file or folder that counts appears by a rename, so these are all the state
 
 import multiprocessing
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -16,7 +17,10 @@ from sut.report.progress import ProgressDisplay
 
 def attempt(definition, out, reached):
     def kill_at_a_new_rename(event, about):
-        if event == "os.rename" and (target := str(about[1])) not in reached.read_text().split("\n"):
+        if event != "os.rename" or re.search(r"\.partial-|\.sut-record", str(about[1])):
+            return
+        target = re.sub(r"-\d{3}/", "/", str(about[1]))  # each attempt at a run has a new folder
+        if target not in reached.read_text().split("\n"):
             with reached.open("a") as file:
                 file.write(f"{target}\n")
             os.kill(os.getpid(), signal.SIGKILL)

@@ -11,7 +11,7 @@ from sut.options import RunOptions
 from sut.pages.page import add_report
 from sut.progress import Watcher
 from sut.records.claim import RESERVED, Claim
-from sut.records.result import TUNING_FILE, RunResult
+from sut.records.result import RunResult
 from sut.records.tuning import CONF_FILE, Tuning
 
 
@@ -20,8 +20,7 @@ def tune(options: RunOptions | None = None, watcher: Watcher | None = None) -> t
     options, watcher = options or RunOptions(), watcher or Watcher()
     if options.accuracy or options.samples or options.audit_conf:
         raise InputError("Tuning needs a full performance run: drop --accuracy, --samples and --audit-conf.")
-    claim = Claim.of(options, "tune")
-    claim = replace(claim, writes=(*claim.writes, TUNING_FILE), reserved=(*RESERVED, CONF_FILE))
+    claim = replace(Claim.of(options, "tune"), reserved=(*RESERVED, CONF_FILE))
     with run_in_session(find_rate, replace(options, out=claim.path), watcher, claim=claim) as result:
         add_report(result, watcher)
         if result.status == "failed":

@@ -15,7 +15,7 @@ from sut.hardware.endpoint.access import KEY_VARIABLE
 from sut.harness.workloads.benchmark import BUNDLED, Benchmark
 from sut.harness.workloads.demo import demo_rows
 from sut.model_files import ModelFiles
-from sut.records.storage import write_whole
+from sut.records.folder import Folder
 from sut.submission.endpoints.definition import CurveDefinition, Free
 from sut.yaml_files import Section, read_yaml
 
@@ -175,5 +175,5 @@ def _write_stand_in(source: Path | None, path: Path, with_template: bool) -> int
         raise InputError(f"{source} holds no prompt.")
     extra = {"chat_template": _BARE_TEMPLATE} if with_template else {}
     rows = ({"prompt": chat.turns[0], "answer": chat.answer or "unknown"} | extra for chat in chats)
-    write_whole(path, "".join(json.dumps(row) + "\n" for row in rows))
+    Folder(path.parent).write(path.name, "".join(json.dumps(row) + "\n" for row in rows))
     return len(chats)

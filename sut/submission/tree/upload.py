@@ -11,7 +11,7 @@ from pathlib import Path
 
 from qsl.files import sha256_of
 from sut.progress import Watcher
-from sut.records.folder import Folder, Record, listed
+from sut.records.folder import Folder, Record, is_below, listed
 from sut.records.measurements import MEASUREMENTS_FILE
 from sut.records.storage import write_whole
 
@@ -34,7 +34,7 @@ class Upload(Folder):
 
     def encloses(self, name: str) -> bool:
         """A folder on the way may be a link, such as one into a clone of the results' repository."""
-        return not (Path(name).is_absolute() or ".." in Path(name).parts)
+        return is_below(name)
 
     def place(self, path: Path, fill: Callable[[Path], None]) -> None:
         """Brings `path` up to date with the file or folder that `fill` makes at the path that it gets.
@@ -57,7 +57,7 @@ class Upload(Folder):
             self._vacate(stale, record)
             record.files = {name: digest for name, digest in record.files.items() if name not in old} | new
             self.save(record)
-            for name in filter(new.__contains__, stale):
+            for name in filter(new.__contains__, stale) if self._exists(top) else [top]:
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(Path(scratch, name), self.path / name)
 
@@ -67,7 +67,7 @@ class Upload(Folder):
     def remove(self, path: Path) -> None:
         record = self.record
         self._vacate(self.find([glob.escape(self._name(path))]), record)
-        record.files = {name: digest for name, digest in record.files.items() if self._exists(name)}
+        record.files = self._present(record)
         self.save(record)
 
     def notes_on(self, path: Path) -> list[str]:
