@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard $(addprefix sut/engine/kernels/cpu/,*.cpp *.h isa/*.* isa/*/*))
 
-.PHONY: run install lint test test-all
+.PHONY: run install lint test tools test-all
 
 run: install
 	$(BIN)/sut run --device cpu --dtype int8
@@ -11,9 +11,11 @@ run: install
 
 install: $(VENV)/installed
 
-# torch comes first and alone, so that no other package's range chooses another build of it.
-$(VENV)/dependencies: requirements-dev.txt
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+
+# torch comes first and alone, so that no other package's range chooses another build of it.
+$(VENV)/dependencies: requirements-dev.txt | $(VENV)/pyvenv.cfg
 	$(BIN)/pip install --quiet $$(grep '^torch==' $<)
 	$(BIN)/pip install --quiet --requirement $<
 	touch $@
@@ -22,7 +24,7 @@ $(VENV)/installed: $(VENV)/dependencies pyproject.toml setup.py $(KERNELS)
 	@echo "Building the kernels ..."
 	@# The build is allowed to fail, so older kernels must not stand in for it.
 	rm -f sut/engine/kernels/cpu/_native*.so
-	$(BIN)/pip install --verbose --no-build-isolation --editable . > $(VENV)/build.log 2>&1 \
+	PATH="/usr/lib/ccache:$$PATH" $(BIN)/pip install --verbose --no-build-isolation --editable . > $(VENV)/build.log 2>&1 \
 		|| { cat $(VENV)/build.log; exit 1; }
 	@# pip leaves this out of an editable install, and every run starts another Python.
 	$(BIN)/python -m compileall -q accuracy qsl sut
@@ -37,10 +39,16 @@ lint: install
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest --quiet --numprocesses 2
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal --durations=30
+
+# It keeps each compiled file by a hash of its sources, for the install and for the slow tests' builds.
+$(VENV)/ccache: | $(VENV)/pyvenv.cfg
+	@[ $$(id -u) = 0 ] || sudo=sudo; \
+	command -v ccache >/dev/null || { $$sudo apt-get update -qq && $$sudo apt-get install -qq --yes ccache; }
+	touch $@
 
 # What runs a model's programs. Debian's packages are installed only where a program is missing.
-$(VENV)/languages: | $(VENV)/dependencies
+$(VENV)/languages: | $(VENV)/ccache
 	@missing=$$(for pair in bwrap:bubblewrap g++:g++ php:php-cli ruby:ruby npm:npm; do \
 		command -v $${pair%:*} >/dev/null || echo $${pair#*:}; done); \
 	[ $$(id -u) = 0 ] || sudo=sudo; \
@@ -59,7 +67,7 @@ ARM_APT = apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o 
 	-o Dir::State=$(abspath $@.part/apt) -o Dir::Cache=$(abspath $@.part/apt) -o APT::Sandbox::User=$$(id -un)
 ARM_ROOT := $(if $(shell [ $$(uname -m) = x86_64 ] && grep -sx ID=debian /etc/os-release),$(VENV)/arm64)
 
-$(VENV)/arm64: | $(VENV)/dependencies
+$(VENV)/arm64: | $(VENV)/clang
 	@[ $$(id -u) = 0 ] || sudo=sudo; \
 	{ command -v aarch64-linux-gnu-g++ && command -v qemu-aarch64; } >/dev/null \
 		|| { $$sudo apt-get update -qq && $$sudo apt-get install -qq --yes --no-install-recommends g++-aarch64-linux-gnu qemu-user; }
@@ -70,5 +78,8 @@ $(VENV)/arm64: | $(VENV)/dependencies
 	rm -r $@.part/apt
 	mv $@.part $@
 
-test-all: install $(VENV)/languages $(VENV)/clang $(ARM_ROOT)
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup -m slow
+# Each waits for the one before it, since apt runs only once at a time.
+tools: $(VENV)/ccache $(VENV)/languages $(VENV)/clang $(ARM_ROOT)
+
+test-all: install tools
+	$(BIN)/pytest --quiet --numprocesses 2 --dist loadgroup --durations=30 -m slow

@@ -17,6 +17,10 @@ from sut import SUT
 EOS = 2
 FATAL_ROW = 9  # warm-up does not reach it
 
+# With torch in reach, loading a tokenizer takes transformers longer than all the rest of such a run.
+if sys.argv[0] == "-c" and "pytest" not in sys.modules:  # a run's own process
+    sys.modules.setdefault("torch", None)
+
 
 class Echo(SUT):
     batch_size = 1

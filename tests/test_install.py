@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import cache
 from tests.submission.made_up import write_dataset
 
 ROOT = Path(__file__).parents[1]
@@ -32,11 +33,12 @@ def test_a_wheel_of_the_sdist_runs_outside_the_checkout(tiny_llama, tiny_dataset
     )
     build = "from setuptools import build_meta; build_meta.build_sdist('dist')"
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
-    pip("wheel", "--wheel-dir", tmp_path, *(source / "dist").iterdir(), environment=os.environ | compiler)
+    environment = cache.with_ccache() | compiler
+    pip("wheel", "--wheel-dir", tmp_path, *(source / "dist").iterdir(), environment=environment)
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
-    data = [*ROOT.glob("user_confs/[!_]*/*"), *ROOT.glob("sut/pages/templates/*")]
+    data = [*ROOT.glob("user_confs/[!_]*/*"), *ROOT.glob("sut/pages/templates/*"), *ROOT.glob("*/*.pyi")]
     assert {str(path.relative_to(ROOT)) for path in data} <= names
     assert any(name.endswith("/LICENSE") for name in names)
     pip("install", "--target", site, wheel)

@@ -9,10 +9,19 @@ from pathlib import Path
 
 import pybind11
 
+from tests import cache
+
 ROOT, KERNELS = Path(__file__).parents[2], Path("sut/engine/kernels/cpu")
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing"]
 KERNEL_TESTS = ["-m", "pytest", "--quiet", "--capture=sys"]
 KERNEL_TESTS += ["tests/engine/test_kernels.py", "tests/engine/test_expert_kernels.py"]
+
+
+def compile_to(folder, command, source):
+    """`source` is a path from the checkout's root, or an absolute one within it."""
+    source = (ROOT / source).relative_to(ROOT)
+    arguments = ["-c", source, "-o", folder / source.with_suffix(".o").name]
+    subprocess.run([*command, *arguments], cwd=ROOT, env=cache.with_ccache(), check=True)
 
 
 def build(copy, sources):
@@ -20,8 +29,7 @@ def build(copy, sources):
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "*.so", "build", "results"))
     includes = [f"-I{folder}" for folder in (KERNELS, pybind11.get_include(), sysconfig.get_path("include"))]
     for source, flags in sources.items():
-        command = ["g++", *FLAGS, *includes, "-fPIC", "-Wno-psabi", *flags, "-c", ROOT / source]
-        subprocess.run(command, cwd=copy, check=True)
+        compile_to(copy, ["g++", *FLAGS, *includes, "-fPIC", "-Wno-psabi", *flags], source)
     library = copy / KERNELS / "_native.so"
     subprocess.run(["g++", "-shared", *copy.glob("*.o"), "-o", library], check=True)
     assert b"__asan_report" in library.read_bytes()

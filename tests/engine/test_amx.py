@@ -1,13 +1,12 @@
 """The AMX kernels without the hardware: on a stand-in for its tiles, and compiled with real intrinsics."""
 
-import os
 import platform
 import subprocess
 import sys
 
 import pytest
 
-from tests.engine.sanitized import FLAGS, KERNEL_TESTS, KERNELS, ROOT, build
+from tests.engine.sanitized import FLAGS, KERNEL_TESTS, KERNELS, ROOT, build, compile_to
 
 pytestmark = [
     pytest.mark.slow,
@@ -56,6 +55,5 @@ def test_the_real_intrinsics_compile(compiler):
 
 
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
-def test_avx2s_assembly_holds_where_the_compiler_may_use_avx512s_registers(compiler):
-    source = ROOT / KERNELS / "isa/x86/avx2.cpp"
-    subprocess.run([compiler, *FLAGS, "-O2", "-march=x86-64-v4", "-c", source, "-o", os.devnull], check=True)
+def test_avx2s_assembly_holds_where_the_compiler_may_use_avx512s_registers(compiler, tmp_path):
+    compile_to(tmp_path, [compiler, *FLAGS, "-O2", "-march=x86-64-v4"], KERNELS / "isa/x86/avx2.cpp")

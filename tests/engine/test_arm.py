@@ -9,7 +9,7 @@ from pathlib import Path
 import pybind11
 import pytest
 
-from tests.engine.sanitized import FLAGS, KERNELS, ROOT
+from tests.engine.sanitized import FLAGS, KERNELS, ROOT, compile_to
 
 SYSTEM = Path(sys.prefix, "arm64")
 LIBRARIES = SYSTEM / "usr/lib/aarch64-linux-gnu"
@@ -38,7 +38,7 @@ def built(tmp_path_factory):
     ]
     for source in (ROOT / KERNELS).rglob("*.cpp"):
         level = "-O3" if source.parent.name == "arm" else "-O0"
-        subprocess.run([*COMPILER, *includes, level, "-c", source], cwd=folder, check=True)
+        compile_to(folder, [*COMPILER, *includes, level], source)
     subprocess.run([*COMPILER, "-shared", *folder.glob("*.o"), "-o", folder / "_native.so"], check=True)
     return folder
 
@@ -64,6 +64,5 @@ def test_a_processors_best_kernels_pass_their_tests(built, processor):
 
 
 @pytest.mark.parametrize("flag", ["-march=armv8.2-a+crypto", "-mcpu=neoverse-v1"])
-def test_the_kernels_compile_for_a_named_processor(flag):
-    source = ROOT / KERNELS / "isa/arm/neon_i8mm.cpp"
-    subprocess.run([*COMPILER, flag, "-c", source, "-o", os.devnull], check=True)
+def test_the_kernels_compile_for_a_named_processor(flag, tmp_path):
+    compile_to(tmp_path, [*COMPILER, flag], KERNELS / "isa/arm/neon_i8mm.cpp")

@@ -51,7 +51,7 @@ def written(tmp_path_factory):
         folder / "m"
     )
     for version, names in SCHEMES.items():
-        library = packages.install(folder / version, f"compressed-tensors=={version}", "loguru")
+        library = packages.install(f"compressed-tensors=={version}", "loguru")
         script = Path(__file__).with_name("write_compressed.py")
         environment = os.environ | {"PYTHONPATH": str(library), "TORCHDYNAMO_DISABLE": "1"}
         subprocess.run([sys.executable, script, folder / "m", folder, *names], env=environment, check=True)

@@ -27,6 +27,7 @@ from sut.engine.speculative.dflash_config import DFlashConfig
 from sut.engine.weights.checkpoint import RandomWeights
 from sut.model_files import ModelFiles
 from tests import gpus
+from tests.cache import FOLDER
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that one program may have
 KERNELS = {"_prepare", "_rope_and_write", "_attend", "_merge", "_argmax"}
@@ -35,8 +36,8 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
-def private_binaries(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "triton"))
+def kept_binaries(monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(FOLDER / "triton"))
 
 
 def config_of_8b(patch, **changes):

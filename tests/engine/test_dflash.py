@@ -86,7 +86,7 @@ def test_a_draft_of_another_kind_or_model_is_refused(pair, tmp_path, change, mes
 
 @pytest.mark.slow
 def test_states_and_rounds_are_those_of_the_authors_package(pair, always_draft, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(packages.install(tmp_path / "library", "dflash==0.1.0"))
+    monkeypatch.syspath_prepend(packages.install("dflash==0.1.0"))
     authors = importlib.import_module("dflash.model")
     monkeypatch.setattr(authors, "_cuda_time", lambda: 0)
     target = transformers.AutoModelForCausalLM.from_pretrained(pair[0])

@@ -1,13 +1,14 @@
 """The `openai` package and guidellm, against the real SmolLM2."""
 
 import json
+import os
 import subprocess
 import sys
-import sysconfig
 
 import pytest
 
 import sut
+from tests import packages
 from tests.serving.calls import begin_stream
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("served-smol")]
@@ -52,11 +53,7 @@ def test_clients_that_leave_give_their_pages_back(serving, smol):
 
 
 def test_guidellm_measures_it(server, tmp_path):
-    # Its environment sees this one's libraries, so that pip fetches only the rest, and no second torch.
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
-    (next(tmp_path.glob("lib/*/site-packages")) / "ours.pth").write_text(sysconfig.get_path("purelib"))
-    python = tmp_path / "bin/python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", "guidellm==0.8.1"], check=True)
+    environment = os.environ | {"PYTHONPATH": str(packages.install_with_dependencies("guidellm==0.8.1"))}
     flags = {
         "--backend": f"kind=openai_http,target={server.url}",
         "--profile": "kind=concurrent,streams=4",
@@ -65,7 +62,8 @@ def test_guidellm_measures_it(server, tmp_path):
         "--output": "kind=json,path=report.json",
     }
     words = [word for pair in flags.items() for word in pair]
-    subprocess.run([python, "-m", "guidellm", "run", "--disable-console", *words], cwd=tmp_path, check=True)
+    command = [sys.executable, "-m", "guidellm", "run", "--disable-console", *words]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
     metrics = json.loads((tmp_path / "report.json").read_text())["benchmarks"][0]["metrics"]
     assert (metrics["request_totals"]["successful"], metrics["request_totals"]["errored"]) == (12, 0)
     assert metrics["output_token_count"]["successful"]["mean"] == 16

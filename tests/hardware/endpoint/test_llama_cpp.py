@@ -24,7 +24,7 @@ from tests.hardware.endpoint import scripted_model
 from tests.hardware.endpoint.scripted_model import ANSWERS, EOS
 from tests.packages import conda_program
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("llama-cpp")]
 RULES = StopRules(20, eos=frozenset([EOS]))
 ASCII, WIDE, WIDE_FIRST, EMPTY = ANSWERS
 SLOTS = 3
@@ -39,8 +39,8 @@ def expected(key):
 
 
 @pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    yield from conda_program(tmp_path_factory, "llama-server", "llama.cpp=*=cpu*")
+def program():
+    return conda_program("llama-server", "llama.cpp=9222=cpu*")
 
 
 @pytest.fixture(scope="module")

@@ -24,8 +24,8 @@ def own_temporary_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def ollama(tmp_path_factory):
-    yield from conda_program(tmp_path_factory, "ollama", "ollama=*=cpu*")
+def ollama():
+    return conda_program("ollama", "ollama=0.24.0=cpu*")
 
 
 def test_ollama_is_driven_by_chat(ollama, load, tmp_path):
@@ -52,7 +52,7 @@ def test_ollama_is_driven_by_chat(ollama, load, tmp_path):
 
 
 def test_dynamos_frontend_gives_every_id(load, tiny_llama, tmp_path, monkeypatch):
-    site = install(tmp_path / "site", "ai-dynamo==1.6.1", "ai-dynamo-runtime==1.6.1", "uvloop", "msgspec")
+    site = install("ai-dynamo==1.6.1", "ai-dynamo-runtime==1.6.1", "uvloop", "msgspec")
     monkeypatch.setenv("PYTHONPATH", str(site))
     monkeypatch.setenv("DYN_FILE_KV", str(tmp_path / "discovery"))
     for name in ("TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE"):

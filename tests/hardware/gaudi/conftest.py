@@ -1,12 +1,14 @@
 import json
 import os
+import re
 import subprocess
-import sys
 import sysconfig
 import venv
 from pathlib import Path
 
 import pytest
+
+from tests import packages
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -20,8 +22,9 @@ def old_python(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gaudi-environment")
     venv.create(folder, symlinks=True)
     (site,) = folder.glob("lib/python*/site-packages")
-    install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", site]
-    subprocess.run([sys.executable, "-m", "pip", *install, "-r", HERE / "requirements.txt"], check=True)
+    requirements = re.findall(r"^\w.*", (HERE / "requirements.txt").read_text(), re.MULTILINE)
+    for entry in packages.install(*requirements).iterdir():
+        (site / entry.name).symlink_to(entry)
     # transformers imports these two if it finds them, and they need a newer huggingface-hub.
     left_out = {"datasets", "kernels"} | {entry.name.split("-")[0] for entry in site.iterdir()}
     for entry in Path(sysconfig.get_path("purelib")).iterdir():

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.hardware.gaudi.make_models import FAMILIES, FEW_PROMPTS, FEW_RULES
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gaudi")]
 
 TESTS = Path(__file__).parents[2]
 QUICK_TESTS = "mistral or outputs_end or batched_beams"

@@ -9,7 +9,7 @@ import pytest
 from tests import tiny
 from tests.waiting import wait_until_ended
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gaudi")]
 
 SERVER = "--scenario Server --batch-size 2 --tpot 60000"
 

@@ -1,32 +1,23 @@
-import importlib.util
 import os
-import subprocess
-import sys
 
 import pytest
 
+from tests import packages
 from tests.hardware.replicas.ray_cluster import two_nodes
 from tests.harness.conftest import run  # noqa: F401
 
 RAY = "ray==2.61.0"
 
 
-@pytest.fixture(scope="session")
-def ray_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ray")
-    if not importlib.util.find_spec("ray"):
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile"]
-        subprocess.run([*pip, "--target", folder, RAY], check=True)
-    return folder
-
-
 @pytest.fixture(scope="module")
-def cluster(ray_folder, pytestconfig):
+def cluster(pytestconfig):
     """The address of a two-node cluster, with Ray importable for as long."""
+    ray_folder = packages.install_with_dependencies(RAY)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ray_folder)
         patch.setenv("PYTHONPATH", f"{pytestconfig.rootpath}{os.pathsep}{ray_folder}", prepend=os.pathsep)
         patch.setenv("RAY_AUTH_MODE", "disabled")
+        patch.setenv("PYTHONDONTWRITEBYTECODE", "")  # or each of Ray's many processes compiles Ray again
         with two_nodes() as address:
             yield address
 

@@ -21,6 +21,7 @@ from tests.harness.test_failures import eventually, is_running
 
 OURS = "tests.hardware.replicas.backends:"
 slow = pytest.mark.slow
+pytestmark = pytest.mark.xdist_group("ray")
 
 
 def answers(result):

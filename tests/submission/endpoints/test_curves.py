@@ -24,8 +24,8 @@ print(json.dumps(bands))
 
 
 @pytest.fixture(scope="module")
-def checker_package(tmp_path_factory):
-    return packages.install(tmp_path_factory.mktemp("checker"), "endpoints-submission-cli==1.5.3.0")
+def checker_package():
+    return packages.install("endpoints-submission-cli==1.5.3.0")
 
 
 @pytest.fixture
