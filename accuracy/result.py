@@ -50,10 +50,6 @@ class Score:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, of the graded metrics
     at_token_limit: int | None = None  # answers that the limit cut off. None where the limit is unknown
 
-    @property
-    def approximate(self) -> list[str]:
-        return []
-
     def accuracy_txt(self) -> str:
         """The reference scorer's output. The checker matches a Python dict's quoting, so JSON will not do."""
         notes = f"Not scored: {', '.join(self.unscored)}\n" if self.unscored else ""

@@ -20,6 +20,7 @@ from sut import host
 
 ABSENT = "absent"
 MISSED = "import "  # starts the name under which an import that found nothing is recorded
+OWN_CLASS = re.compile(r"[\w.]+:(?!\d)\w+")  # a --device such as module:Class
 _OURS = ("sut", "qsl", "accuracy", "user_confs")
 _GENERATED = ("__main__", "transformers_modules", "_remote_module_non_scriptable")  # and not by the user
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -50,7 +51,7 @@ class ImportWatch:
     """Hashes the user's modules as they are imported. A file edited later is not what runs."""
 
     def __init__(self, device: str) -> None:
-        self._module = device.partition(":")[0] if re.fullmatch(r"[\w.]+:(?!\d)\w+", device) else ""
+        self._module = device.partition(":")[0] if OWN_CLASS.fullmatch(device) else ""
         self._digests: dict[str, str] = {}
         self._missed: set[str] = set()
         self._system = (*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages())

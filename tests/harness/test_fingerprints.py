@@ -153,6 +153,14 @@ def test_what_an_option_names_counts_by_its_content(flags, name, model, tmp_path
     assert before.differences(taken(model, **flags)) == [f"the files that options name ({name})"]
 
 
+def test_an_own_sut_may_read_the_folders_in_its_model(model):
+    (model / "compiled").mkdir()
+    before = [taken(model, device=device) for device in ("card:Card", "cuda:0")]
+    (model / "compiled/graph.bin").write_text("new")
+    assert "the model's compiled/" in before[0].differences(taken(model, device="card:Card"))[0]
+    assert before[1] == taken(model, device="cuda:0")
+
+
 def test_the_measurements_of_a_quant_config_count(model, tmp_path):
     (config := tmp_path / "quant.json").write_text(f'{{"dump_stats_path": "{tmp_path}/measure"}}')
     (measured := tmp_path / "measure_hooks_maxabs.npz").write_text("first")

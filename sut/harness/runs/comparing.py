@@ -77,7 +77,7 @@ def _scorer_of(ours: RunResult, scorer: Callable[..., Score]) -> Callable[[Path]
 
 def _add_score(run: Run, scored: Score) -> None:
     result = run.result
-    result.scores, result.approximate_scores = (result.scores or {}) | scored.scores, scored.approximate
+    result.scores, result.approximate_scores = (result.scores or {}) | scored.scores, []
     run.answers = by_row(AnswerRecord(**asdict(answer), prompt=None) for answer in scored.answers)
 
 

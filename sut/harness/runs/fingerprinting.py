@@ -14,7 +14,7 @@ from typing import Any
 
 from qsl import InputError
 from qsl.files import MIB, read_text
-from sut.hardware.loaded_code import MISSED, LoadedCode, digest_of, own_code_now, versions_now
+from sut.hardware.loaded_code import MISSED, OWN_CLASS, LoadedCode, digest_of, own_code_now, versions_now
 from sut.harness.runs.named_files import may_be_input, named_by, named_in, sampled
 from sut.harness.settings.conf import conf_text
 from sut.harness.settings.effective import Settings
@@ -52,6 +52,9 @@ def before_loading(
     if options.draft and options.draft != "ngram":
         weights |= _draft_weights(options.draft)
     files = named_by(options)
+    if model.is_local and OWN_CLASS.fullmatch(options.device):  # it may read compiled weights
+        inner = [path.name for path in model.folder.glob("*/") if path.is_dir() and may_be_input(path.name)]
+        files |= {f"the model's {name}/": digest for name, digest in named_in(inner, model.folder).items()}
     if options.quant_config:  # its measurements are in files whose names start with a path that it gives
         stems = re.findall(r'"dump_stats_path"\s*:\s*"([^"]+)"', read_text(options.quant_config, MIB))
         files |= named_in(

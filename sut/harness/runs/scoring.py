@@ -133,8 +133,8 @@ def _run_of(log: Path) -> RunResult | None:
 def _require_inputs_of(run: RunResult, dataset: Path, sha256: str, model: ModelFiles) -> None:
     if run.dataset.get("sha256") not in (None, sha256):
         raise InputError(
-            f"The log is of another dataset: {dataset} does not hold what its run read from "
-            f"{run.dataset.get('path')}. Give --dataset with that content, or repeat the run."
+            f"The log is of another dataset: the content of {dataset} is not what its run read. Give "
+            "--dataset with the file as it was then, or repeat the run."
         )
     if run.scored_from.get("tokenizer") not in (None, _vocabulary_digest(model)):
         raise InputError(
