@@ -63,7 +63,7 @@ def load_dataset(
     if token_column is not None:
         with reading(path):
             prompts = table.token_ids(token_column)
-        notes = check_tokens(table, prompts, tokenizer_file, text_column) if tokenizer_file else ()
+        notes = check_tokens(table, prompts, tokenizer_file, text_column, tokenizer) if tokenizer_file else ()
     else:
         if not (columns.prompt or text_column):
             raise table.lacks(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,11 @@ _OPENING = 48  # characters
 
 
 def check_tokens(
-    table: Table, prompts: Sequence[NDArray[np.int32]], tokenizer_file: Path, text_column: str | None
+    table: Table,
+    prompts: Sequence[NDArray[np.int32]],
+    tokenizer_file: Path,
+    text_column: str | None,
+    load_tokenizer: Callable[[], Any] | None,
 ) -> tuple[str, ...]:
     """Refuses tokens that do not spell their rows' text. Returns a note if that cannot be known."""
     columns = [name for name in table.columns if name == text_column or spelling(name) in TEXT_COLUMNS]
@@ -37,8 +41,12 @@ def check_tokens(
     try:
         tokenizer = Tokenizer.from_file(str(tokenizer_file))
     except Exception:  # it has no narrower type
-        cause = "cannot be read" if tokenizer_file.exists() else "is absent"
-        return (f"{table.source}: its tokens are not checked, since the model's tokenizer.json {cause}.",)
+        try:  # transformers makes one from the older files
+            tokenizer = load_tokenizer().backend_tokenizer if load_tokenizer else None
+        except (InputError, AttributeError):
+            tokenizer = None
+    if tokenizer is None:
+        return (f"{table.source}: its tokens are not checked, since the model has no tokenizer that loads.",)
     tokenizer.no_padding()
     tokenizer.no_truncation()
 

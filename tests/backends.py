@@ -41,6 +41,11 @@ class InHalves(Echo):
     dtype = "torch.float16"
 
 
+class Calibrates(Echo):
+    def describe(self):
+        return {"calibrating": True}
+
+
 class Endless(Echo):
     def answer(self, request):
         request.extend([EOS] * request.rules.max_new_tokens)

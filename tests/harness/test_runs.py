@@ -10,6 +10,7 @@ import pytest
 import sut
 from sut import RunResult, StopRules
 from sut.harness.logs.detail import DetailLog
+from sut.report.terminal import run_summary
 from tests import tiny
 
 PROMPTS = tiny.prompts(24)
@@ -109,6 +110,12 @@ def test_offline_sorts_each_pass_by_itself(run, tmp_path):
     conf.write_text("demo.Offline.min_query_count = 50\ndemo.*.sample_concatenate_permutation = 1\n")
     lengths = [request["input_tokens"] for request in requests(run("Echo", user_conf=conf, min_duration=0))]
     assert lengths == 3 * sorted(map(len, PROMPTS), reverse=True)
+
+
+def test_a_calibration_gives_no_speed(run):
+    result = run("Calibrates", samples=2)
+    assert (result.status, result.samples, result.tokens_per_second) == ("trial", 2, None)
+    assert "Tokens/s" not in run_summary(result)
 
 
 def test_an_error_in_the_detail_log_is_no_valid_run(run):

@@ -53,5 +53,11 @@ def test_words_that_the_tokenizer_does_not_know_are_no_mismatch(jsonl, tiny_llam
 def test_without_a_tokenizer_a_note_says_that_nothing_was_checked(jsonl, tmp_path):
     absent = tmp_path / "tokenizer.json"
     (note,) = load_dataset(jsonl({"tok_input": [1], "input": "a"}), tokenizer_file=absent).notes
-    assert "not checked, since the model's tokenizer.json is absent" in note
+    assert "not checked, since the model has no tokenizer" in note
     assert load_dataset(jsonl({"tok_input": [1], "input": ""}), tokenizer_file=absent).notes == ()
+
+
+def test_a_model_without_tokenizer_json_is_checked_all_the_same(jsonl, tokenizer, tmp_path):
+    path = jsonl({"tok_input": tokenizer.encode(TEXTS[0])[::-1], "input": TEXTS[0]})
+    with pytest.raises(InputError, match="tokenised for another model"):
+        load_dataset(path, tokenizer=lambda: tokenizer, tokenizer_file=tmp_path / "tokenizer.json")

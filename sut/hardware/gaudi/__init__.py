@@ -92,9 +92,7 @@ class GaudiSUT(SUT):
         self._ranks.call("load", loading, setup.rules.eos, self._shapes.slice_tokens)
         self._batcher = Batcher(self._shapes, self._generate, setup.ttft, setup.tpot)
         if self._measures:  # warm-up's made-up prompts would be measured too
-            setup.watcher.notice(
-                "This run measures for FP8 and compiles as it goes. Its speed means nothing."
-            )
+            setup.watcher.notice("This run measures for FP8 and compiles as it goes, so it gives no speed.")
         else:
             self._batcher.warm_up(setup.model.vocab_size, setup.watcher)
 
@@ -184,6 +182,7 @@ class GaudiSUT(SUT):
             "ttft_budget_ms": batcher.ttft_budget and round(1000 * batcher.ttft_budget, 3),
             "batches": batcher.batches,
             "resumed": batcher.resumed,
+            "calibrating": self._measures,
             "quant_config": self._quant_config and self._quant_config.settings,
         }
 

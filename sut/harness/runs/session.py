@@ -214,8 +214,9 @@ class Session:
         self.close()
         result = self.result
         result.status, result.reasons, result.seconds = "trial", [], round(seconds, 3)
-        result.tokens_per_second = result.output_tokens / seconds
-        result.samples_per_second = result.samples / seconds
+        if not result.backend.get("calibrating"):
+            result.tokens_per_second = result.output_tokens / seconds
+            result.samples_per_second = result.samples / seconds
 
     def conclude(self, log: DetailLog) -> None:
         self.close()
@@ -231,7 +232,8 @@ class Session:
             reasons += invalid_reasons(log)
         if options.draft:
             self.reporter.notice("With this speculation a result belongs to the open division.")
-        if not log.errors:  # LoadGen's figures leave out the samples that it complains of
+        # LoadGen's figures leave out the samples that it complains of, and a calibration compiles as it goes.
+        if not (log.errors or result.backend.get("calibrating")):
             result.tokens_per_second = log.tokens_per_second
             result.samples_per_second, result.latency_ms = log.samples_per_second, log.latency_ms
         result.status = "invalid" if reasons else "trial" if trial else "valid"

@@ -92,6 +92,7 @@ def test_fp8_is_measured_and_then_runs_offline(gaudi):
     loading = ["to_hpu", "wrap_in_hpu_graph", "hpu_initialize", "compile"]
     assert gaudi.calls() == ["device_count", "hpu_set_env", "prepare", *loading, "finalize_calibration"]
     assert (result["status"], result["dtype"], result["backend"]["shapes"]) == ("trial", "bfloat16", [])
+    assert result["tokens_per_second"] is None
 
     quantising = quant_config(gaudi, "QUANTIZE")
     result = gaudi.sut(
