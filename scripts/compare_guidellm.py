@@ -50,7 +50,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, tuple[floa
             out=folder / "sweep",
         )
         answer = sut.sweep(options).answer
-    if not (point := answer.point):
+    if not (point := answer.point or answer.candidate):
         raise SystemExit(" ".join([answer.text, *answer.notes]))
     # "total" has the tokens of the requests that the end of guidellm's window cut off.
     figures = {"tokens/s": (metrics["output_tokens_per_second"]["total"]["mean"], point.tokens_per_second)}
