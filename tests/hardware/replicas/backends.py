@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from sut import InputError, host
-from sut.records.result import write_whole
+from sut.records.storage import write_whole
 from tests.backends import FATAL_ROW, Echo
 
 
