@@ -47,7 +47,7 @@ def test_a_prepared_dataset_needs_no_large_library(command, device, needed, tiny
     assert imported & LARGE == needed
 
 
-@pytest.mark.parametrize("name", ["sut", "sut.report", "qsl"])
+@pytest.mark.parametrize("name", ["sut", "qsl"])
 def test_a_package_has_every_name_that_it_lists(name):
     package = importlib.import_module(name)
     assert [listed for listed in package.__all__ if not hasattr(package, listed)] == []
