@@ -134,7 +134,7 @@ def refuse_unread_columns(table: Table, column: str, chats: Sequence[Chat]) -> N
 def _adds_to(chats: Sequence[Chat], table: Table, column: str) -> bool:
     for row, (chat, cell) in enumerate(zip(chats, table.cells(column), strict=True)):
         try:
-            parts = [content for _, content in _chat(table, column, row, cell).messages]
+            parts: list[Any] = [content for _, content in _chat(table, column, row, cell).messages]
         except InputError:  # it is missing, a count, or neither a text nor a chat
             parts = [part for part in _items(cell) or [cell] if isinstance(part, str | dict | list)]
         prompt = "\n".join(content for _, content in chat.messages)

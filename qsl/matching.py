@@ -39,7 +39,7 @@ def check_tokens(
     from tokenizers import Tokenizer  # transformers would take seconds to import
 
     try:
-        tokenizer = Tokenizer.from_file(str(tokenizer_file))
+        tokenizer: Any = Tokenizer.from_file(str(tokenizer_file))
     except Exception:  # it has no narrower type
         try:  # transformers makes one from the older files
             tokenizer = load_tokenizer().backend_tokenizer if load_tokenizer else None
