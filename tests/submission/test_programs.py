@@ -100,7 +100,7 @@ def test_a_run_says_at_its_start_what_scoring_lacks(submission, tmp_path, monkey
         "livecodebench": tmp_path / "tests",
     }
     options = sut.RunOptions(
-        "deepseek-r1", accuracy=True, device="tests.backends:Replay", out=tmp_path / "out", **inputs
+        benchmark="deepseek-r1", accuracy=True, device="tests.backends:Replay", out=tmp_path / "out", **inputs
     )
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "")
