@@ -55,7 +55,7 @@ class Record:
 class Folder:
     def __init__(self, path: Path | str, watcher: Watcher | None = None) -> None:
         self.path, self.watcher = Path(path), watcher or Watcher()
-        self.notes: list[str] = []
+        self._aside: Path | None = None  # where this object has set files aside
         self._record_file = self.path / RECORD_FILE
 
     @property
@@ -138,16 +138,13 @@ class Folder:
         """For files and folders that are in the way, and that nothing proves to be ours."""
         if not (names := list(names)):
             return
-        places = (self._record_file.parent / SET_ASIDE / str(number) for number in itertools.count(1))
-        place = next(each for each in places if not os.path.lexists(each))
+        if not (place := self._aside) or any(os.path.lexists(place / name) for name in names):
+            places = (self._record_file.parent / SET_ASIDE / str(number) for number in itertools.count(1))
+            place = self._aside = next(each for each in places if not os.path.lexists(each))
         for name in names:
             (place / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(self.path / name, place / name)
-        self._note(f"Moved to {place}, since they may hold your edits: {listed(names)}.")
-
-    def _note(self, note: str) -> None:
-        self.notes.append(note)
-        self.watcher.notice(note)
+        self.watcher.notice(f"Moved to {place}, since they may hold your edits: {listed(names)}.")
 
     def _present(self, record: Record) -> dict[str, str]:
         return {name: digest for name, digest in record.files.items() if self._exists(name)}

@@ -29,7 +29,7 @@ def texts(folder):
 
 def test_additions_stay_and_so_do_edited_descriptions_until_ours_change(upload):
     top = place(upload, ours := {"README.md": "1", "log.txt": "1", "TEST06/verdict": "1"})
-    for name in ("README.md", "log.txt", "power/spl.txt"):
+    for name in (edited := ("README.md", "log.txt", "power/spl.txt")):
         put(top / name)
     place(upload, ours)
     assert texts(top) == ours | {"README.md": "mine", "power/spl.txt": "mine"}
@@ -38,10 +38,9 @@ def test_additions_stay_and_so_do_edited_descriptions_until_ours_change(upload):
 
     place(upload, {"README.md": "2", "log.txt": "2"})
     assert texts(top) == {"README.md": "2", "log.txt": "2", "power/spl.txt": "mine"}
-    assert texts(upload.path / "runs/set-aside/2/open/result") == {"README.md": "mine"}
 
     upload.remove(top)
-    assert texts(upload.path / "runs/set-aside/3/open/result") == {"power/spl.txt": "mine"}
+    assert texts(upload.path / "runs/set-aside/1/open/result") == dict.fromkeys(edited, "mine")
     assert not top.exists()
 
 

@@ -65,8 +65,10 @@ class Upload(Folder):
         self.place(path, lambda new: write_whole(new, text))
 
     def remove(self, path: Path) -> None:
-        record = self.record
-        self._vacate(self.find([glob.escape(self._name(path))]), record)
+        record, top = self.record, self._name(path)
+        if self._exists(top) and not any(Path(name).is_relative_to(top) for name in record.files):
+            self.set_aside([top])
+        self._vacate(self.find([glob.escape(top)]), record)
         record.files = self._present(record)
         self.save(record)
 
@@ -76,11 +78,9 @@ class Upload(Folder):
             self.record,
             self.find(glob.escape(self._name(each)) for each in sorted(path.iterdir())),
         )
-        if theirs := [
-            os.path.relpath(self.path / name, path) for name in found if not self.is_ours(name, record)
-        ]:
-            self._note(f"{path} also holds files that you added or edited: {listed(theirs)}.")
-        return self.notes
+        theirs = [os.path.relpath(self.path / name, path) for name in found if not self.is_ours(name, record)]
+        notes = [f"Files that may hold your edits were moved to {self._aside}."] if self._aside else []
+        return notes + [f"{path} also holds files that you added or edited: {listed(theirs)}."] * bool(theirs)
 
     def _name(self, path: Path) -> str:
         return str(path.relative_to(self.path))
