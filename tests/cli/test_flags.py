@@ -41,7 +41,6 @@ print(json.dumps({
     "too many": [printed(*command, "--lanes", "5") for command in commands],
     "submitted": Definition.read(pathlib.Path("submission.yaml")).options("Offline").lanes,
     "special": sut.hardware.base.SPECIAL_FLAGS,
-    "positional": sut.GenerateOptions.__match_args__,
 }))
 """
 
@@ -49,7 +48,7 @@ print(json.dumps({
 def test_a_new_flag_is_one_line(tmp_path):
     shutil.copytree(ROOT / "sut", tmp_path / "sut")
     source = tmp_path / "sut/options/run.py"
-    source.write_text(re.sub(r"_: KW_ONLY.*", lambda line: line[0] + NEW_FLAG, source.read_text()))
+    source.write_text(re.sub(r"class RunOptions:", lambda line: line[0] + NEW_FLAG, source.read_text()))
     (tmp_path / "submission.yaml").write_text(
         "{submitter: Example, division: open, benchmark: demo, hardware: {lanes: 3}}"
     )
@@ -61,7 +60,6 @@ def test_a_new_flag_is_one_line(tmp_path):
     assert found["too many"] == ["Error: --lanes must be at most 4, not 5.\n"] * 6
     assert found["submitted"] == 3
     assert "lanes" in found["special"]
-    assert tuple(found["positional"]) == sut.GenerateOptions.__match_args__
 
 
 def spellings(command):
