@@ -18,19 +18,21 @@ from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records import result as files
 from sut.records.folder import (
+    PAGE_STAMP,
     RECORD_FILE,
     Folder,
     FolderError,
     FolderLock,
     Record,
     folder_errors,
+    is_our_page,
     listed,
     sole_use,
 )
 from sut.records.result import RunResult, title_of
 from sut.records.storage import read_json
 
-_ACCURACY_LOG = "mlperf_log_accuracy.json"
+_ACCURACY_LOG, _CONF = "mlperf_log_accuracy.json", "user.conf"
 _LOGS = ("mlperf_log_summary.txt", "mlperf_log_detail.txt", _ACCURACY_LOG, "mlperf_log_trace.json")
 _OF_A_TEST = (*_LOGS, files.REQUESTS_FILE, files.SCORES_FILE, files.ANSWERS_FILE)
 _OF_MODES = {
@@ -147,26 +149,29 @@ class Claim:
         for path in (self.path / name for name in in_the_way):
             if read := self.inputs.get(os.path.realpath(path)):
                 raise FolderError(f"This would write over its own {read}, {path}. Choose another --out.")
-        earlier = {name: folder.is_ours(name, record) for name in in_the_way}
-        earlier |= dict(written_in(folder, self.kept_parts))
-        unproven = [
-            name for name in _without_record(folder) if not (earlier.get(name) or self._is_input(name))
+        earlier = {name: True for name in in_the_way if folder.is_ours(name, record)}
+        earlier |= written_in(folder, self.kept_parts)
+        unrecorded = [
+            name for name in _without_record(folder) if not (name in earlier or self._is_input(name))
         ]
-        earlier = {
-            name: is_ours
-            for name, is_ours in earlier.items()
-            if not (self._is_input(name) or Path(name).parts[0] in unproven)
-        }
-        if theirs := [name for name, is_ours in earlier.items() if not is_ours]:
+
+        def known(name: str) -> bool:
+            return name in earlier or Path(name).parts[0] in unrecorded
+
+        if theirs := [name for name in in_the_way if not known(name)]:
             raise FolderError(
-                f"{self.path} already holds {listed(theirs)}, which llm-sut did not write, or someone has "
-                "edited. Even --overwrite leaves that alone: move it away, or choose another --out."
+                f"{self.path} already holds {listed(theirs)}, which llm-sut did not write. "
+                "Even --overwrite leaves that alone: move it away, or choose another --out."
             )
-        if not self.overwrite and (held := sorted({Path(name).parts[0] for name in (*earlier, *unproven)})):
+        if earlier.get(_CONF) is False and _CONF not in in_the_way:  # it is the user's now, and no verdict
+            del earlier[_CONF]
+        going = [name for name in earlier if not (self._is_input(name) or Path(name).parts[0] in unrecorded)]
+        if not self.overwrite and (held := sorted({Path(name).parts[0] for name in (*going, *unrecorded)})):
             raise FolderError(
                 f"{self.path} already holds {listed(held)}. Choose another --out, or add --overwrite."
             )
-        return list(earlier), unproven
+        edited = [name for name in going if not earlier[name]]
+        return [name for name in going if earlier[name]], edited + unrecorded
 
     def _is_input(self, name: str) -> bool:
         return os.path.realpath(self.path / name) in self.inputs
@@ -178,7 +183,9 @@ def written_in(folder: Folder, but_parts: tuple[str, ...] = ()) -> Iterator[tupl
     for name in folder.find([*map(glob.escape, record.files), *record.pending]):
         if folder.encloses(str(Path(name).parent)):
             yield name, folder.is_ours(name, record)
-    yield from ((name, True) for name in _PAGES if folder.is_ours(name, record))
+    for page in (folder.path / name for name in _PAGES):
+        if page.is_file() and PAGE_STAMP.encode() in page.read_bytes():
+            yield page.name, is_our_page(page)
     for name in record.parts:
         part = Folder(folder.path / name)
         if (
@@ -200,7 +207,7 @@ def _without_record(folder: Folder) -> list[str]:
     if "out" not in stored:
         return []
     names = [name.partition("/")[0] for name in RESERVED] + ["hpu_trace", "replica-[0-9]*", "block-size-1"]
-    names += ["user.conf"] * (folder.path / files.TUNING_FILE).exists()
+    names += [_CONF] * (folder.path / files.TUNING_FILE).exists()
     with suppress(KeyError, TypeError):
         parts = stored.get("curves") or stored["timings"]
         names += [glob.escape(Path(each["result"]["out"]).name) for each in parts]

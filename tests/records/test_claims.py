@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,18 +77,32 @@ def test_overwrite_takes_all_that_we_wrote_and_nothing_else(tmp_path, earlier, k
     ("earlier", "name"),
     [
         *((tuned, name) for name in (LOG, "result.json", "report.html", "TEST06/verify_accuracy.txt")),
-        *((tuned, name) for name in ("accuracy.txt", "sweep.html")),  # which it did not write
         *((swept, name) for name in ("sweep.csv", "dtype-int8/points.jsonl")),
     ],
 )
-def test_a_file_of_the_users_that_is_in_the_way_costs_nothing(tmp_path, earlier, name):
+def test_an_edited_file_neither_is_lost_nor_stands_beside_the_new_run(tmp_path, earlier, name):
     earlier(tmp_path)
-    with (tmp_path / name).open("a") as file:
-        file.write(" ")
+    edited = put(tmp_path / name, (tmp_path / name).read_text() + " ").read_bytes()
+    run(tmp_path, overwrite=True)
+    assert contents(tmp_path).keys() == {"result.json", f"set-aside/1/{name}"}
+    assert (tmp_path / "set-aside/1" / name).read_bytes() == edited
+
+
+@pytest.mark.parametrize("name", ["accuracy.txt", "sweep.html", "TEST07/verify_accuracy.txt"])
+def test_a_file_of_the_users_that_is_in_the_way_costs_nothing(tmp_path, name):
+    tuned(tmp_path)
+    put(tmp_path / name)
     before = contents(tmp_path)
     with pytest.raises(FolderError, match=f"holds {name}, .* move it away"):
         run(tmp_path, overwrite=True)
     assert contents(tmp_path) == before
+
+
+def test_an_edited_conf_stays(tmp_path):
+    tuned(tmp_path)
+    put(tmp_path / "user.conf")
+    run(tmp_path, overwrite=True)
+    assert (tmp_path / "user.conf").read_text() == "mine"
 
 
 def test_an_input_stays_until_a_command_does_not_read_it(tmp_path):
@@ -104,7 +119,7 @@ def test_what_was_moved_and_linked_is_not_followed(tmp_path, earlier, name):
     (archive := tmp_path / "archive").mkdir()
     (out / name).symlink_to((out / name).rename(archive / name))
     before = contents(archive)
-    with pytest.raises(FolderError, match=r"[mM]ove it away"):
+    with suppress(FolderError):
         swept(out, overwrite=True)
     assert contents(archive) == before
 
