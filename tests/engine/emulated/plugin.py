@@ -17,6 +17,7 @@ guest = subprocess.Popen(
     shlex.split(os.environ["SUT_TEST_GUEST"]), stdin=subprocess.PIPE, stdout=subprocess.PIPE
 )
 dropped = []
+NATIVE = "sut.engine.kernels.cpu._native"
 # The precision for which another processor has run the same code.
 REPEATED = {"neon": "float32", "neon-dot": "bfloat16", "neon-i8mm": "float32"}
 
@@ -51,12 +52,12 @@ class Remote:
         dropped.append(self.number)
 
 
-native = sys.modules["sut.engine.kernels.cpu._native"] = Remote(0)
+sys.modules[NATIVE] = Remote(0)
 
 
 def pytest_collection_modifyitems(items):
     """Emulation is a thousand times slower. The marked tests reach every kernel, format and size of tile."""
-    best = native.supported_isas()[0]
+    best = sys.modules[NATIVE].supported_isas()[0]
 
     def is_marked(item):
         given, mark = item.callspec.params, item.get_closest_marker("emulated")
