@@ -1,9 +1,9 @@
 from .dataset import Dataset as Dataset
 from .errors import InputError as InputError
-from .loading import Columns as Columns
-from .loading import load_answer_key as load_answer_key
-from .loading import load_dataset as load_dataset
-from .loading import load_references as load_references
+from .loader import Columns as Columns
+from .loader import load_answer_key as load_answer_key
+from .loader import load_dataset as load_dataset
+from .loader import load_references as load_references
 from .preparing import prepare as prepare
 from .preparing import write_dataset as write_dataset
 from .tokenising import Tokenizer as Tokenizer

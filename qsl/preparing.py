@@ -12,7 +12,7 @@ from qsl.dataset import Dataset
 from qsl.errors import InputError
 from qsl.files import format_suffix, user_path
 from qsl.hub import read_hub_table
-from qsl.loading import Columns, choose_column, column_names, load_dataset, written_prompts
+from qsl.loader import Columns, choose_column, column_names, load_dataset, written_prompts
 from qsl.pickles import PICKLE_SUFFIXES, write_pickle
 from qsl.readers import SUFFIXES, read_table
 from qsl.table import REFERENCE_COLUMNS

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import sut
-from sut.harness.workloads.benchmark import load_benchmark
+from sut.workloads.benchmark import load_benchmark
 
 PROMPT, PROMPT_DEVIATION, ANSWER, ANSWER_DEVIATION = 96, 16, 48, 12
 WARM_UP_SECONDS = 3

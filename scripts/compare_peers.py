@@ -19,13 +19,14 @@ from peers.agreement import agreement
 from peers.contestants import Contestant, Lap, Task
 from peers.limit import Peaks, best_tokens_per_second
 
-from sut import InputError, RunOptions, host
+from sut import InputError, RunOptions
 from sut.engine.hf.loader import load_model
 from sut.engine.kernels.cpu import CpuKernels, chosen_isa
 from sut.engine.models import read_config
-from sut.harness.workloads.benchmark import load_benchmark
-from sut.harness.workloads.workload import Workload, load_workload
 from sut.model_files import ModelFiles
+from sut.system import host
+from sut.workloads.benchmark import load_benchmark
+from sut.workloads.workload import Workload, load_workload
 
 OURS = {"llm-sut-int8": "int8", "llm-sut-bf16": "bfloat16"}
 # These take part only if --only names them.

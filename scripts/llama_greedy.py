@@ -8,8 +8,8 @@ from pathlib import Path
 
 import sut
 from accuracy.log import LOG_NAME
+from sut.cli.summaries import generate_summary
 from sut.report.progress import ProgressDisplay
-from sut.report.summaries import generate_summary
 
 # None of these changes an answer, and each hardware's SUT chooses them for itself.
 SWITCHES = [

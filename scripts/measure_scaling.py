@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from sut import InputError, host
+from sut import InputError
 from sut.engine.cache import LayerGroup
 from sut.engine.kernels import Chunk, cpu
 from sut.engine.models import read_config
@@ -23,6 +23,7 @@ from sut.engine.models.config import ModelConfig
 from sut.engine.models.decoder import Model, cache_spec
 from sut.engine.weights.checkpoint import RandomWeights
 from sut.model_files import ModelFiles
+from sut.system import host
 
 SHOWN_SHARE = 0.01  # operations with less of a step's time are left out of the table
 

@@ -28,9 +28,9 @@ import aiohttp
 import psutil
 
 import sut
-from sut.harness.workloads.benchmark import load_benchmark
-from sut.harness.workloads.workload import load_workload
 from sut.model_files import ModelFiles
+from sut.workloads.benchmark import load_benchmark
+from sut.workloads.workload import load_workload
 
 PROMPT = list(range(1000, 1870))  # as long as the mean of llama3.1-8b's
 WORD = 1028  # a token that is text by itself, so that each gives an event

@@ -2,7 +2,7 @@
 
 import sys
 
-from sut.processes.streams import guard_streams
+from sut.system.streams import guard_streams
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver, interpreter
 from triton.runtime.jit import JITFunction
 
+from sut.backends import CudaSUT
 from sut.engine.kernels.cuda.gpu import Gpu
-from sut.hardware import CudaSUT
 
 REAL = torch.cuda.is_available()
 FLOATS = {

@@ -16,8 +16,8 @@ from scripts.gpu_check import logits, wheels
 from scripts.gpu_check.plan import Findings, Part, Settings
 from scripts.gpu_check.session import Session
 from sut import InputError
+from sut.backends import CudaSUT
 from sut.engine.kernels.cuda.metadata import AttentionMetadata
-from sut.hardware import CudaSUT
 from tests import gpus
 from tests.waiting import has_ended
 
@@ -146,7 +146,7 @@ def test_the_logits_show_a_wrong_page(gpu, shape, tmp_path, monkeypatch, least_p
     monkeypatch.setattr(logits, "PRECISIONS", {"fp8": logits.PRECISIONS["fp8"]})
     gpus.needs(gpu, "fp8")
     sizes = {"input_tokens": 66, "max_new_tokens": 2, "step_tokens": 8, "kv_memory": 0.001}
-    logits.compare(Settings("sut.hardware:CudaSUT", shape, **sizes), findings := Findings(tmp_path))
+    logits.compare(Settings("sut.backends:CudaSUT", shape, **sizes), findings := Findings(tmp_path))
     failures = [line for line in findings.lines if line.startswith("FAILED")]
     assert blamed in failures[0]
     assert not any("prefill alone" in line for line in failures)

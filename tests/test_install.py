@@ -38,7 +38,11 @@ def test_a_wheel_of_the_sdist_runs_outside_the_checkout(tiny_llama, tiny_dataset
     (wheel,) = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
-    data = [*ROOT.glob("user_confs/[!_]*/*"), *ROOT.glob("sut/pages/templates/*"), *ROOT.glob("*/*.pyi")]
+    data = [
+        *ROOT.glob("user_confs/[!_]*/*"),
+        *ROOT.glob("sut/report/html/templates/*"),
+        *ROOT.glob("*/*.pyi"),
+    ]
     assert {str(path.relative_to(ROOT)) for path in data} <= names
     assert any(name.endswith("/LICENSE") for name in names)
     pip("install", "--target", site, wheel)

@@ -28,7 +28,7 @@ LARGE = {
 
 @pytest.mark.parametrize(
     ("command", "device", "needed"),
-    [("check", "cpu", set()), ("run", "tests.backends:Echo", set()), ("run", "cpu", {"torch"})],
+    [("check", "cpu", set()), ("run", "tests.suts:Echo", set()), ("run", "cpu", {"torch"})],
 )
 def test_a_prepared_dataset_needs_no_large_library(command, device, needed, tiny_llama, tmp_path):
     prompts, dataset = tiny.prompts(4), tmp_path / "rows.pkl"

@@ -19,10 +19,10 @@ from accuracy.log import read_entries
 from qsl import InputError, files, load_dataset
 from qsl.chats import read_chats
 from qsl.files import MIB
-from sut.harness.logs.detail import DetailLog
-from sut.harness.logs.summary import read_summary
-from sut.harness.settings.conf import read_conf
-from sut.harness.workloads.benchmark import load_benchmark
+from sut.loadgen.logs.detail import DetailLog
+from sut.loadgen.logs.summary import read_summary
+from sut.loadgen.settings.conf import read_conf
+from sut.workloads.benchmark import load_benchmark
 
 ROW = b'{"tok_input": [1, 2]}\n'
 

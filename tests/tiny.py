@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from sut import Inbox, Request, RunOptions, Setup, Watcher
-from sut.hardware import CpuSUT
+from sut.backends import CpuSUT
 from sut.model_files import ModelFiles
 
 VOCAB = 211

@@ -49,7 +49,7 @@ def test_cuda_kernels(settings: Settings, findings: Findings) -> None:
 def test_cuda_engine(settings: Settings, findings: Findings) -> None:
     require_device(settings, findings)
     _require_kernels()  # some compare with the CPU's
-    _pytest(findings, "-m", "", "tests/hardware/test_cuda.py")
+    _pytest(findings, "-m", "", "tests/backends/test_cuda.py")
 
 
 def _require_kernels() -> None:

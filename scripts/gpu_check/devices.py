@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from sut import SUT, InputError, RunOptions
-from sut.hardware import CudaSUT, find_sut
+from sut.backends import CudaSUT, find_sut
 
 from .plan import UNUSABLE, Findings, Settings, Skipped
 

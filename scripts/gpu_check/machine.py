@@ -10,10 +10,10 @@ from importlib.metadata import version
 import torch
 from torch.utils.benchmark import Timer
 
-from sut import host
 from sut.engine.kernels.cuda.rows import FP8
 from sut.engine.models import read_config
 from sut.model_files import ModelFiles
+from sut.system import host
 
 from .devices import open_gpu
 from .plan import Findings, Settings

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from sut import InputError
-from sut.host import cause_of_death
-from sut.processes.programs import KeptProgram
 from sut.records.folder import Folder
+from sut.system.host import cause_of_death
+from sut.system.programs import KeptProgram
 
 from .plan import (
     FAILED,

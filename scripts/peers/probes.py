@@ -4,9 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from peers.limit import Peaks
-from sut import SUT, Request, host
+from sut import SUT, Request
+from sut.backends import CpuSUT
 from sut.engine.kernels.cpu import CpuKernels
-from sut.hardware import CpuSUT
+from sut.system import host
 
 
 class InstantSUT(SUT):

@@ -23,7 +23,7 @@ from sut.cli.serve import serve
 from sut.cli.submit import submit
 from sut.cli.tune import tune
 from sut.cli.verbose import Verbose, debug_logging, with_verbose
-from sut.processes.streams import print_error
+from sut.system.streams import print_error
 
 app = typer.Typer(
     help="Run a language model under MLPerf Inference's LoadGen, and score it.",
@@ -43,7 +43,7 @@ for command in (*_WITH_LOADGEN, *_WITHOUT_LOADGEN, explain, compare, report, sco
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from sut import host  # here, since --help needs no psutil
+        from sut.system import host  # here, since --help needs no psutil
 
         print("llm-sut", host.versions().get("llm-sut", "(not installed)"))
         raise typer.Exit

@@ -11,7 +11,7 @@ from sut.records.storage import json_text
 from sut.wording import bound_text
 
 if TYPE_CHECKING:
-    from sut.harness.workloads.benchmark import Benchmark, Generation
+    from sut.workloads.benchmark import Benchmark, Generation
 
 _INDENT = 21  # where the table's second column starts
 
@@ -23,8 +23,8 @@ def benchmarks(
     json: flags.Json = False,
 ) -> None:
     """List the benchmarks, and where their models and data come from."""
-    from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
     from sut.report.layout import table
+    from sut.workloads.benchmark import bundled_benchmarks, load_benchmark
 
     chosen = [load_benchmark(name)] if name else bundled_benchmarks()
     if json:

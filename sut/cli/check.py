@@ -8,8 +8,8 @@ from sut.records.storage import json_text
 @flags.with_flags(flags.offered(sut.RunOptions))
 def check(given: flags.Given, json: flags.Json = False) -> None:
     """Say what `sut run` would do with these flags, and what is wrong, without loading weights."""
+    from sut.cli.summaries import check_summary
     from sut.report.progress import ProgressDisplay
-    from sut.report.summaries import check_summary
 
     options = sut.RunOptions(**given)
     with ProgressDisplay() as display:

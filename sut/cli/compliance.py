@@ -17,8 +17,8 @@ def compliance(
     json: flags.Json = False,
 ) -> None:
     """Run a compliance test, verify it, and write the files that the checker reads."""
+    from sut.cli.summaries import compliance_summary
     from sut.report.progress import ProgressDisplay
-    from sut.report.summaries import compliance_summary
     from sut.report.terminal import run_summary
     from sut.submission.compliance import compliance_run  # here, since --help needs none of it
 

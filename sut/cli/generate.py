@@ -21,8 +21,8 @@ def generate(
     json: flags.Json = False,
 ) -> None:
     """Answer prompts, chats or a dataset without LoadGen, and write an MLPerf accuracy log."""
+    from sut.cli.summaries import generate_summary
     from sut.report.progress import ProgressDisplay
-    from sut.report.summaries import generate_summary
 
     options = sut.GenerateOptions(**given, prompts=[prompts] if chat and prompts else prompts or [])
     with ProgressDisplay() as display:

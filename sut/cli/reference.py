@@ -7,7 +7,7 @@ from typing import Any
 
 from qsl import InputError
 from sut.options.run import DEMO
-from sut.processes.streams import print_error
+from sut.system.streams import print_error
 
 # Each one's type, and the field that it sets.
 _RENAMED: dict[str, tuple[type, str]] = {

@@ -4,14 +4,14 @@ from typer import Exit
 
 import sut
 from sut.cli import flags
-from sut.options.serving import OF_A_DATASET
+from sut.options.serve import OF_A_DATASET
 
 
 @flags.with_flags(flags.offered(sut.ServeOptions, without=OF_A_DATASET))
 def serve(given: flags.Given, json: flags.Json = False) -> None:
     """Put the model behind an OpenAI-compatible API, until SIGTERM drains it."""
+    from sut.cli.summaries import serve_summary
     from sut.report.progress import ProgressDisplay
-    from sut.report.summaries import serve_summary
 
     options = sut.ServeOptions(**given)
     with ProgressDisplay() as display, sut.serve(options, display) as server:

@@ -23,8 +23,8 @@ def submit(
     json: flags.Json = False,
 ) -> None:
     """Make every run of a submission, and its tree. Run it again to resume."""
+    from sut.cli.summaries import submit_summary
     from sut.report.progress import ProgressDisplay
-    from sut.report.summaries import submit_summary
 
     with ProgressDisplay() as display:
         outcome = sut.submit(

@@ -10,8 +10,8 @@ from sut.records.storage import json_text
 @flags.with_flags(flags.offered(sut.RunOptions, without=("accuracy", "samples", "audit_conf")))
 def tune(given: flags.Given, json: flags.Json = False) -> None:
     """Find the highest VALID target QPS, confirm it with a real run, and write the user.conf."""
+    from sut.cli.summaries import tune_summary
     from sut.report.progress import ProgressDisplay
-    from sut.report.summaries import tune_summary
 
     options = sut.RunOptions(**given)
     with ProgressDisplay() as display:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from sut.cli import flags
-from sut.processes.messages import LOGGERS
-from sut.processes.streams import inert
+from sut.system.messages import LOGGERS
+from sut.system.streams import inert
 
 Verbose = Annotated[bool, Option("--verbose", help="Log each step on stderr.")]
 

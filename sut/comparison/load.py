@@ -26,7 +26,7 @@ from sut.records.result import (
 from sut.records.samples import AnswerRecord, RequestRecord
 from sut.records.storage import read_json_lines
 from sut.records.sweep import SWEEP_FILE, SWEEP_PAGE, Point, Sweep
-from sut.records.tuning import Tuning
+from sut.records.tune import Tuning
 
 
 class Requests:

@@ -1,9 +1,9 @@
 """A sweep of `sut bench` in the terminal."""
 
-from sut.pages.bench import LEGEND, bench_failures, bench_table, bench_title
-from sut.processes.streams import inert
 from sut.records.generation import Bench
+from sut.report.html.bench import LEGEND, bench_failures, bench_table, bench_title
 from sut.report.layout import columns
+from sut.system.streams import inert
 
 
 def bench_summary(bench: Bench) -> str:

@@ -5,8 +5,8 @@ import io
 
 from sut.comparison.answers import shared_start
 from sut.comparison.outcome import AnswerChanges, ChangedAnswer, Comparison, Difference
-from sut.processes.streams import inert
 from sut.report.layout import columns
+from sut.system.streams import inert
 from sut.wording import figure, in_full
 
 SHOWN_BEFORE, SHOWN = 30, 100  # characters of an answer: before the two part, and in all

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from sut.processes.streams import inert
+from sut.system.streams import inert
 
 LABEL_WIDTH = 17
 _NEVER_WRAPS = 1 << 30  # the terminal wraps long lines itself, which keeps a path or a command whole

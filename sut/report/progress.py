@@ -7,8 +7,8 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from sut.processes.streams import inert
 from sut.progress import Watcher
+from sut.system.streams import inert
 
 LINE_SECONDS = 10
 DRAW_SECONDS = 0.5  # drawing takes time from the cores being measured

@@ -1,9 +1,16 @@
 """What `sut sweep` prints at its end."""
 
-from sut.pages.sweep import LEGEND, answer_commands, answer_figures, sweep_table, sweep_title, sweep_verdict
-from sut.processes.streams import inert
 from sut.records.sweep import SWEEP_PAGE, Sweep
+from sut.report.html.sweep import (
+    LEGEND,
+    answer_commands,
+    answer_figures,
+    sweep_table,
+    sweep_title,
+    sweep_verdict,
+)
 from sut.report.layout import columns, table
+from sut.system.streams import inert
 
 
 def sweep_summary(sweep: Sweep) -> str:

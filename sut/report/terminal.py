@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from sut.harness.logs.explain import Explanation
+from sut.loadgen.logs.explain import Explanation
 from sut.records.result import RunResult
 from sut.report.layout import table
 from sut.report.scores import score_rows

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
-from sut.hardware.replicas.messages import Cancel, RequestFailed, Tokens
+from sut.backends.replicas.messages import Cancel, RequestFailed, Tokens
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
 from sut.serving.messages import LENGTH, Ask, Close, Offer, frame

@@ -14,19 +14,19 @@ import numpy as np
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from sut import host
-from sut.options.serving import ServeOptions
+from sut.options.serve import ServeOptions
 from sut.serving import fields
-from sut.serving.answering import Exchange, json_response
 from sut.serving.backend import Backend
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
+from sut.serving.handler import Exchange, json_response
 from sut.serving.metrics import Metrics
 from sut.serving.prompts import Asked, Prompter
 from sut.serving.replies import Reply
 from sut.serving.rules import decoding_for, rules_for
 from sut.serving.templates import TemplateSandbox
 from sut.serving.text import Vocabulary
+from sut.system import host
 
 QUICK_BYTES = 2**14  # a larger body is tokenised on a thread, so that it holds up no stream
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]

@@ -19,9 +19,9 @@ import psutil
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from sut.processes.child import Parent
-from sut.processes.parent import Child, receive, send, start
 from sut.serving.errors import ApiError
+from sut.system.child import Parent
+from sut.system.parent import Child, receive, send, start
 
 SECONDS, MEMORY_MIB = 2, 256
 

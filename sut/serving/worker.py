@@ -10,16 +10,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from sut.hardware.replicas.messages import Cancel
-from sut.hardware.replicas.relay import Relay
-from sut.harness.supervision.messages import Phase
-from sut.harness.workloads.served import Served
+from sut.backends.replicas.messages import Cancel
+from sut.backends.replicas.relay import Relay
+from sut.harness.supervisor.messages import Phase
 from sut.request import Request
 from sut.serving.messages import LENGTH, Ask, Close, Offer, frame
+from sut.workloads.served import Served
 
 if TYPE_CHECKING:
-    from sut.harness.runs.dispatch import Dispatcher
-    from sut.harness.runs.session import Session
+    from sut.harness.dispatcher import Dispatcher
+    from sut.harness.session import Session
 
 
 class _WatchedRelay(Relay):
@@ -48,7 +48,7 @@ class _WatchedRelay(Relay):
 
 
 def answer_requests(descriptor: int, session: Session) -> None:
-    from sut.harness.runs.dispatch import Query  # here, since it imports LoadGen
+    from sut.harness.dispatcher import Query  # here, since it imports LoadGen
 
     front, dispatcher = socket.socket(fileno=descriptor), session.dispatcher
     front.setblocking(True)

@@ -15,21 +15,21 @@ from accuracy.log import LOG_NAME, Entry, read_entries
 from accuracy.payload import TOKEN_DTYPES, count_fault, find_token_dtype, first_token_fault
 from qsl import InputError
 from qsl.files import user_path
-from sut.harness.logs.audit import LOG_SEED
-from sut.harness.logs.detail import DetailLog
-from sut.harness.logs.findings import error_reasons
-from sut.harness.runs.running import one_test, run_in_session
-from sut.harness.runs.scoring import score
-from sut.harness.settings.conf import Line, conf_text
-from sut.harness.workloads.benchmark import Benchmark, load_benchmark
-from sut.harness.workloads.workload import find_model
+from sut.harness.job import one_test, run_in_session
+from sut.harness.scores import score
+from sut.loadgen.logs.audit import LOG_SEED
+from sut.loadgen.logs.detail import DetailLog
+from sut.loadgen.logs.findings import error_reasons
+from sut.loadgen.settings.conf import Line, conf_text
 from sut.options import RunOptions, choose
-from sut.pages.page import add_report
 from sut.progress import Watcher
 from sut.records.claim import Claim
 from sut.records.folder import Folder, folder_errors
 from sut.records.result import RunResult
 from sut.records.storage import write_whole
+from sut.report.html.page import add_report
+from sut.workloads.benchmark import Benchmark, load_benchmark
+from sut.workloads.workload import find_model
 
 TESTS = ("TEST06", "TEST07", "TEST09")
 DETAIL_LOG = "mlperf_log_detail.txt"

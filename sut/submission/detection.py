@@ -9,9 +9,9 @@ from pathlib import Path
 
 import psutil
 
-from sut import host
 from sut.options.launch import SERVER_ENGINES
 from sut.submission.definition import Hardware
+from sut.system import host
 
 
 def _gigabytes(size: int) -> str:

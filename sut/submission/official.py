@@ -10,13 +10,13 @@ from pathlib import Path
 from accuracy.log import LOG_NAME
 from qsl import InputError
 from qsl.files import sha256_of
-from sut.harness.workloads.benchmark import OfficialScorer
 from sut.progress import Watcher
 from sut.records.folder import Folder
 from sut.records.result import SCORES_FILE, RunResult
 from sut.records.storage import write_whole
 from sut.redaction import redact_file
 from sut.submission.definition import Definition
+from sut.workloads.benchmark import OfficialScorer
 
 CHECKER = Path("tools/submission/submission_checker/main.py")
 

@@ -10,16 +10,16 @@ from accuracy import missed_bounds
 from accuracy.readiness import sentence_obstacle
 from sut.engine.sparsity import is_pruned
 from sut.engine.weights.compression import states_pruning
-from sut.harness.logs.detail import DetailLog
-from sut.harness.logs.findings import error_reasons, invalid_reasons
-from sut.harness.runs.checking import Inputs
-from sut.harness.runs.division import DRAFT_STEPS, FREE_IN_OPEN, TEXT_ONLY, forbidden_in_closed
-from sut.harness.workloads.benchmark import Benchmark
+from sut.harness.division import DRAFT_STEPS, FREE_IN_OPEN, TEXT_ONLY, forbidden_in_closed
+from sut.harness.inputs import Inputs
+from sut.loadgen.logs.detail import DetailLog
+from sut.loadgen.logs.findings import error_reasons, invalid_reasons
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
 from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 from sut.submission.definition import Definition
+from sut.workloads.benchmark import Benchmark
 
 _TO_OPEN = "or set `division: open`"
 _BY_IDS = "Use a server that gives token ids."

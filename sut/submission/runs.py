@@ -10,25 +10,25 @@ from pathlib import Path
 
 from qsl import InputError
 from qsl.files import sha256_of
-from sut import host
-from sut.hardware.loaded_code import own_code_now
-from sut.harness.logs.detail import DetailLog
-from sut.harness.runs import fingerprinting
-from sut.harness.runs.checking import Inputs
-from sut.harness.runs.running import one_test, run, run_in_session
-from sut.harness.runs.scoring import wrote
-from sut.harness.tuning import tune
-from sut.harness.workloads.benchmark import load_benchmark
-from sut.harness.workloads.workload import find_dataset
+from sut.backends.loaded_code import own_code_now
+from sut.commands.tune import tune
+from sut.harness import fingerprint
+from sut.harness.inputs import Inputs
+from sut.harness.job import one_test, run, run_in_session
+from sut.harness.scores import wrote
+from sut.loadgen.logs.detail import DetailLog
 from sut.options import RunOptions
-from sut.pages.page import write_report
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
 from sut.records.folder import Folder
 from sut.records.result import REPORT_FILE, RunResult
-from sut.records.tuning import CONF_FILE
+from sut.records.tune import CONF_FILE
+from sut.report.html.page import write_report
 from sut.submission.compliance import DETAIL_LOG, TESTS, Compliance, audited, run_compliance
 from sut.submission.store import RunStore
+from sut.system import host
+from sut.workloads.benchmark import load_benchmark
+from sut.workloads.workload import find_dataset
 
 _LOGGED_LIMITS = {"ttft_ms": "requested_server_ttft_latency", "tpot_ms": "requested_server_tpot_latency"}
 
@@ -96,7 +96,7 @@ class Runs:
         benchmark, model = load_benchmark(options.benchmark), self._inputs.workload.model
         data = sha256_of(self._dataset(options))
         with audited(step, options) if step in TESTS else contextlib.nullcontext(options) as effective:
-            return fingerprinting.before_loading(effective, benchmark, model, data, host.identity())
+            return fingerprint.before_loading(effective, benchmark, model, data, host.identity())
 
     def _dataset(self, options: RunOptions) -> Path:
         benchmark = load_benchmark(options.benchmark).for_mode(options.accuracy)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qsl import InputError
-from sut.harness.runs.fingerprinting import backend_of, changes_since, mark_outputs
+from sut.harness.fingerprint import backend_of, changes_since, mark_outputs
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RESULT_FILE, RunResult

@@ -10,24 +10,21 @@ from accuracy import sentences
 from accuracy.result import figures_in
 from qsl import InputError
 from qsl.files import user_path
-from sut.hardware import choose_sut
-from sut.harness.runs.checking import Inputs
-from sut.harness.runs.scoring import score_workload, write_answers
-from sut.harness.settings.conf import Line, conf_text, read_conf
-from sut.harness.workloads.benchmark import BUNDLED, load_benchmark
-from sut.harness.workloads.demo import demo_dataset
-from sut.harness.workloads.workload import find_model
+from sut.backends import choose_sut
+from sut.harness.inputs import Inputs
+from sut.harness.scores import score_workload, write_answers
+from sut.loadgen.settings.conf import Line, conf_text, read_conf
 from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.folder import Folder, sole_use
 from sut.records.result import ANSWERS_FILE, RunResult
-from sut.records.tuning import CONF_FILE
+from sut.records.tune import CONF_FILE
 from sut.submission import official, rules, system
 from sut.submission.compliance import verify_compliance
 from sut.submission.definition import Definition, suite_of
 from sut.submission.detection import agreed, detect
 from sut.submission.endpoints.definition import CurveDefinition
-from sut.submission.endpoints.submitting import CurveJob
+from sut.submission.endpoints.submit import CurveJob
 from sut.submission.endpoints.tools import Checker
 from sut.submission.outcome import Stopped, Submission, refuse, slug, stop_at
 from sut.submission.questions import Ask, Questions
@@ -38,6 +35,9 @@ from sut.submission.tree.layout import Tree
 from sut.submission.tree.source import Source, build_files
 from sut.submission.tree.upload import Upload
 from sut.submission.tree.weights import Weights
+from sut.workloads.benchmark import BUNDLED, load_benchmark
+from sut.workloads.demo import demo_dataset
+from sut.workloads.workload import find_model
 
 
 def submit(

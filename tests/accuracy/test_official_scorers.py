@@ -17,7 +17,7 @@ import pytest
 import sut
 from accuracy import matching, read_accuracy_txt
 from accuracy.sentences import sentence_splitter
-from sut.harness.workloads.benchmark import load_benchmark
+from sut.workloads.benchmark import load_benchmark
 from tests import official
 from tests.conftest import SENTENCE_DATA
 

@@ -18,7 +18,7 @@ from accuracy.readiness import unreadable_references
 from accuracy.stats import score_interval
 from qsl import InputError
 from sut.cli import main
-from sut.harness.workloads.benchmark import load_benchmark
+from sut.workloads.benchmark import load_benchmark
 from tests import tiny
 from tests.conftest import SHARED_DATA
 
@@ -35,7 +35,7 @@ def benchmark(tmp_path, tiny_llama, monkeypatch):
         definition |= {"scoring": {"graders": {"*": grader}}, "generation": {"max_new_tokens": 4}}
         (path := tmp_path / "mine.yaml").write_text(json.dumps(definition))
         return sut.RunOptions(
-            benchmark=str(path), accuracy=True, device="tests.backends:Replay", out=tmp_path / "out"
+            benchmark=str(path), accuracy=True, device="tests.suts:Replay", out=tmp_path / "out"
         )
 
     return write
@@ -169,7 +169,7 @@ def test_a_run_whose_bounds_need_the_sentence_data_is_refused(
         model=str(tiny_llama),
         dataset=tiny_dataset,
         accuracy=True,
-        device="tests.backends:Replay",
+        device="tests.suts:Replay",
         out=tmp_path / "out",
     )
     for command in (sut.run, sut.check):

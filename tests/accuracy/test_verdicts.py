@@ -94,7 +94,7 @@ def test_reading_an_accuracy_txt(tmp_path, text, expected):
     ],
 )
 def test_published_results_meet_our_bounds(folder, name):
-    from sut.harness.workloads.benchmark import load_benchmark
+    from sut.workloads.benchmark import load_benchmark
 
     path = SHARED_DATA / "published" / folder / "accuracy.txt"
     if not path.exists():

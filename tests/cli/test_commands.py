@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from sut.cli import app, main
-from sut.harness.workloads import benchmark
+from sut.workloads import benchmark
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -52,7 +52,7 @@ def test_prepare_run_and_score(sut, tiny_llama, tiny_dataset, tmp_path):
         "--accuracy",
         "--json",
         "--device",
-        "tests.backends:Chatty",
+        "tests.suts:Chatty",
     )
     result = json.loads(stdout)
     assert (code, result["format"], result["scenario"], result["scores"]["rouge1"]) == (
@@ -90,7 +90,7 @@ def test_scripts(tiny_llama, tiny_dataset, tmp_path):
 
     flags = [
         "--device",
-        "tests.backends:Echo",
+        "tests.suts:Echo",
         "--samples",
         "5",
         "--target-qps",
@@ -182,7 +182,7 @@ def logging_command(monkeypatch):
     """Makes `sut benchmarks` write a DEBUG record in each package, and in a library."""
 
     def log():
-        for name in ("sut.engine", "qsl.loading", "accuracy", "library"):
+        for name in ("sut.engine", "qsl.loader", "accuracy", "library"):
             logging.getLogger(name).debug("a step")
         return []
 
@@ -197,7 +197,7 @@ def test_verbose_logs_our_records_once_on_stderr(sut, logging_command, line):
     assert (code, json.loads(stdout)) == (0, {})
     assert [each.partition(" ")[2] for each in stderr.splitlines()] == [
         "DEBUG sut.engine: a step",
-        "DEBUG qsl.loading: a step",
+        "DEBUG qsl.loader: a step",
         "DEBUG accuracy: a step",
     ]
     assert sut("benchmarks", "--json") == (0, "{}\n", "")
@@ -225,7 +225,7 @@ runpy.run_module("sut", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize("module", ["typer", "numpy.version", "sut.harness.workloads.benchmark"])
+@pytest.mark.parametrize("module", ["typer", "numpy.version", "sut.workloads.benchmark"])
 def test_ctrl_c_during_the_imports_is_quiet(module):
     command = [sys.executable, "-c", INTERRUPTED_IMPORT.format(module), "benchmarks"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True)

@@ -26,7 +26,7 @@ NEW_FLAG = """
 """
 USE_NEW_FLAG = """
 import contextlib, io, json, pathlib
-import sut, sut.cli, sut.hardware
+import sut, sut.cli, sut.backends
 from sut.submission.definition import Definition
 
 def printed(*arguments):
@@ -40,7 +40,7 @@ print(json.dumps({
     "help": [printed(*command, "--help") for command in commands],
     "too many": [printed(*command, "--lanes", "5") for command in commands],
     "submitted": Definition.read(pathlib.Path("submission.yaml")).options("Offline").lanes,
-    "special": sut.hardware.base.SPECIAL_FLAGS,
+    "special": sut.backends.base.SPECIAL_FLAGS,
 }))
 """
 

@@ -18,7 +18,7 @@ slow = pytest.mark.slow
 def command(tiny_llama, tiny_dataset, tmp_path):
     def command(backend, *flags, out=tmp_path, redirection="", **streams):
         inputs = ["--model", tiny_llama, "--dataset", tiny_dataset, "--samples", "2", "--out", out]
-        words = [sys.executable, "-m", "sut", "run", "--device", f"tests.backends:{backend}", *inputs, *flags]
+        words = [sys.executable, "-m", "sut", "run", "--device", f"tests.suts:{backend}", *inputs, *flags]
         return subprocess.run(
             ["sh", "-c", f'exec "$@" {redirection}', "sh", *words],
             cwd=Path(__file__).parents[2],

@@ -9,14 +9,14 @@ import pytest
 
 from accuracy.stats import percentile
 from sut import RunResult
+from sut.commands.compare import _read
+from sut.commands.sweep.estimates import Answered, Mark, Window, point_of
 from sut.comparison.verdict import judge
-from sut.generation.sweeping.estimates import Answered, Mark, Window, point_of
-from sut.harness.runs.comparing import _read
 from sut.records.generation import Answer, Iteration
 from sut.records.samples import AnswerRecord, RequestRecord
 from sut.records.storage import json_line
 from sut.records.sweep import Curve, Sizing, Sweep
-from sut.records.tuning import Tuning
+from sut.records.tune import Tuning
 
 RUNS = 30  # of one system, and each is compared with the two before it
 TOKENS = 21

@@ -8,8 +8,8 @@ import pytest
 
 import sut
 from sut.records.sweep import Curve, Sizing, Sweep
+from tests.commands.test_sweep import point
 from tests.comparison.test_comparing import command  # noqa: F401
-from tests.generation.test_sweeping import point
 from tests.report.conftest import folder  # noqa: F401
 
 

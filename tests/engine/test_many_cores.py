@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sut import host
 from sut.engine.kernels.cpu import CpuKernels
+from sut.system import host
 from tests.engine.operations import random_matrix
 
 HERE = Path(__file__).parent

@@ -12,8 +12,8 @@ from scripts.peers.agreement import agreement
 from sut import StopRules
 from sut.engine.hf.loader import load_model
 from sut.engine.kernels.cpu import supported_isas
-from sut.harness.workloads.demo import demo_rows
 from sut.request import Decoding
+from sut.workloads.demo import demo_rows
 from tests import tiny
 
 RULES = StopRules(24, 3, frozenset(tiny.EOS))

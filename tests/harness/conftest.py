@@ -14,7 +14,7 @@ def run(tiny_llama, tiny_dataset, tmp_path):
             "max_new_tokens": 20,
             "out": tmp_path / "out",
         }
-        device = {"device": f"tests.backends:{backend}"} if backend else {}
+        device = {"device": f"tests.suts:{backend}"} if backend else {}
         return sut.run(sut.RunOptions(**defaults | device | options))
 
     return run

@@ -5,7 +5,7 @@ import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.backends import EOS, Echo
+from tests.suts import EOS, Echo
 
 QUERIES = 50
 

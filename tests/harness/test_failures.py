@@ -16,7 +16,7 @@ from sut import InputError, RunResult, write_report
 from sut.records.samples import RequestRecord
 from sut.records.storage import read_json_lines
 from sut.submission.rules import faults_of_run
-from tests.backends import FATAL_ROW
+from tests.suts import FATAL_ROW
 
 
 def records_of(result):
@@ -152,7 +152,7 @@ def is_running(pid):
 def test_no_process_outlives_an_ended_command(tiny_llama, tiny_dataset, tmp_path, backend, sent, code):
     flags = ["--model", tiny_llama, "--dataset", tiny_dataset, "--samples", "24", "--out", tmp_path]
     command = subprocess.Popen(
-        [sys.executable, "-m", "sut", "run", "--device", f"tests.backends:{backend}", *flags],
+        [sys.executable, "-m", "sut", "run", "--device", f"tests.suts:{backend}", *flags],
         cwd=Path(__file__).parents[2],
         # A shell that runs the tests in the background has them ignore Ctrl-C.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),

@@ -9,12 +9,12 @@ import pytest
 
 import sut
 from qsl.pickles import write_pickle
-from sut import host
-from sut.hardware.loaded_code import own_code_now, versions_now
-from sut.harness.runs import fingerprinting, named_files
-from sut.harness.workloads.benchmark import load_benchmark
+from sut.backends.loaded_code import own_code_now, versions_now
+from sut.harness import fingerprint, named_files
 from sut.model_files import ModelFiles
 from sut.records.fingerprint import Fingerprint
+from sut.system import host
+from sut.workloads.benchmark import load_benchmark
 from tests import tiny
 
 VENDOR = """
@@ -96,7 +96,7 @@ def model(tiny_llama, tmp_path):
 
 def taken(model, **flags):
     options = sut.RunOptions(model=model, **flags)
-    return fingerprinting.before_loading(options, load_benchmark("demo"), ModelFiles(str(model)), "", {})
+    return fingerprint.before_loading(options, load_benchmark("demo"), ModelFiles(str(model)), "", {})
 
 
 def test_a_copy_of_a_model_is_the_same_model(model, tmp_path):

@@ -16,15 +16,15 @@ import pytest
 import sut
 from qsl import load_dataset
 from sut.cli import main
-from sut.failure import RunFailure
-from sut.generation import commands
-from sut.harness.logs.completeness import require_whole_logs
-from sut.harness.runs import running
-from sut.harness.workloads import demo
+from sut.commands import both
+from sut.harness import job
+from sut.loadgen.logs.completeness import require_whole_logs
 from sut.model_files import ModelFiles
 from sut.records.claim import Claim
 from sut.records.folder import FolderLock
 from sut.submission import compliance
+from sut.system.failure import RunFailure
+from sut.workloads import demo
 from tests import tiny
 
 
@@ -104,12 +104,12 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("command", "owner", "last_step"),
     [
-        ("run --dataset DATA --samples 2", running, "add_report"),
-        slow("run --dataset DATA --samples 2 --device tests.backends:StopsServing", running, "add_report"),
+        ("run --dataset DATA --samples 2", job, "add_report"),
+        slow("run --dataset DATA --samples 2 --device tests.suts:StopsServing", job, "add_report"),
         slow("tune --dataset DATA --min-duration 0.1", sut.Tuning, "load"),
         slow("compliance TEST06 --dataset DATA --target-qps 100", compliance, "_write"),
-        slow("generate --dataset DATA", commands, "records_of"),
-        slow("bench --input-tokens 8 --max-new-tokens 4 --iterations 1", commands, "write_bench_page"),
+        slow("generate --dataset DATA", both, "records_of"),
+        slow("bench --input-tokens 8 --max-new-tokens 4 --iterations 1", both, "write_bench_page"),
     ],
 )
 def test_the_lock_lasts_through_a_commands_last_step(
@@ -120,7 +120,7 @@ def test_the_lock_lasts_through_a_commands_last_step(
         owner, last_step, lambda *given: (step(*given), locked.append(is_locked(tmp_path)))[0]
     )
     name, *flags = command.replace("DATA", str(tiny_dataset)).split()
-    shared = ["--model", str(tiny_llama), "--device", "tests.backends:Echo", "--max-new-tokens", "20"]
+    shared = ["--model", str(tiny_llama), "--device", "tests.suts:Echo", "--max-new-tokens", "20"]
     with pytest.raises(SystemExit):
         main([name, *shared, *flags, "--out", str(tmp_path)])
     assert set(locked) == {True}

@@ -9,7 +9,7 @@ import pytest
 
 import sut
 from sut import RunResult, StopRules
-from sut.harness.logs.detail import DetailLog
+from sut.loadgen.logs.detail import DetailLog
 from sut.report.terminal import run_summary
 from tests import tiny
 
@@ -123,7 +123,7 @@ def test_an_error_in_the_detail_log_is_no_valid_run(run):
     assert "Result is : VALID" in Path(result.out, "mlperf_log_summary.txt").read_text()
     assert (result.status, result.tokens_per_second) == ("invalid", None)
     assert "Number of tokens" in result.reasons[0]
-    assert result.backend == {"a vendor's own type": "<class 'tests.backends.Echo'>"}
+    assert result.backend == {"a vendor's own type": "<class 'tests.suts.Echo'>"}
 
 
 def test_an_audit_config_applies_and_is_announced(run, tmp_path):
@@ -154,7 +154,7 @@ def test_a_users_benchmark_gives_stop_sequences_and_bounds(tiny_llama, tiny_data
         "bounds": {"rouge1": {"minimum": 99.9}},
     }
     (tmp_path / "mine.yaml").write_text(json.dumps(definition))
-    options = {"device": "tests.backends:Echo", "accuracy": True, "out": tmp_path / "out"}
+    options = {"device": "tests.suts:Echo", "accuracy": True, "out": tmp_path / "out"}
     result = sut.run(sut.RunOptions(benchmark=tmp_path / "mine.yaml", **options))
     assert [tokens(entry["data"]) for entry in log_entries(result) if entry["qsl_idx"] == 3] == [
         PROMPTS[3][:3]

@@ -6,14 +6,14 @@ import shutil
 import pytest
 
 import sut
-from sut.harness.runs.checking import Inputs
-from sut.harness.runs.division import judge_division
-from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
-from sut.harness.workloads.recognition import missing_benchmark
-from sut.harness.workloads.workload import find_model
+from sut.cli.summaries import check_summary
+from sut.harness.division import judge_division
+from sut.harness.inputs import Inputs
 from sut.model_files import ModelFiles
-from sut.report.summaries import check_summary
 from sut.report.terminal import run_summary
+from sut.workloads.benchmark import bundled_benchmarks, load_benchmark
+from sut.workloads.recognition import missing_benchmark
+from sut.workloads.workload import find_model
 from tests import tiny
 
 OFFICIAL = """
@@ -109,7 +109,7 @@ def test_the_shapes_in_scripts_are_those_of_their_benchmarks(request):
 
 
 def test_an_official_model_is_fetched_at_its_pinned_revision_unless_told(monkeypatch):
-    monkeypatch.setattr("sut.harness.workloads.workload.ModelFiles", lambda name, revision, _: revision)
+    monkeypatch.setattr("sut.workloads.workload.ModelFiles", lambda name, revision, _: revision)
     for benchmark in bundled_benchmarks():
         if benchmark.official and benchmark.model:
             assert len(find_model(benchmark, None)) == 40

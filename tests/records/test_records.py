@@ -11,7 +11,7 @@ from sut.records.declarations import Declarations
 from sut.records.generation import Bench, Spread, Timing
 from sut.records.samples import RequestRecord
 from sut.records.storage import json_line, read_json_lines
-from sut.records.tuning import Probe, Tuning
+from sut.records.tune import Probe, Tuning
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import yaml
 
-from sut.harness.workloads.benchmark import Benchmark
 from sut.submission.definition import Definition
 from sut.submission.endpoints.definition import CurveDefinition
+from sut.workloads.benchmark import Benchmark
 from sut.yaml_files import read_yaml
 
 INTERFACE = yaml.safe_load(Path(__file__).with_name("interface.yaml").read_bytes())

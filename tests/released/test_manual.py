@@ -16,7 +16,7 @@ import yaml
 
 import sut
 from qsl.pickles import write_pickle
-from sut.hardware.coroutines import complete
+from sut.backends.coroutines import complete
 from sut.model_files import ModelFiles
 from sut.report.progress import ProgressDisplay
 from tests import tiny

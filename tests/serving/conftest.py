@@ -5,7 +5,7 @@ import openai
 import pytest
 
 import sut
-from tests.generation.conftest import TEMPLATE
+from tests.commands.conftest import TEMPLATE
 
 
 @pytest.fixture(scope="session")

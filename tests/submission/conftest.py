@@ -19,7 +19,7 @@ def definition(tiny_llama, tmp_path):
             "scenarios": ["Offline"],
             "model": str(tiny_llama),
             "dataset": write_dataset(tmp_path / "rows.json", rows).name,
-            "hardware": {"device": "tests.backends:Replay"},
+            "hardware": {"device": "tests.suts:Replay"},
             "min_duration": 0,
         }
         path = tmp_path / "submission.yaml"

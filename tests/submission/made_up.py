@@ -1,4 +1,4 @@
-"""A dataset in llama3.1-8b's schema, whose answers `tests.backends:Replay` gives word for word."""
+"""A dataset in llama3.1-8b's schema, whose answers `tests.suts:Replay` gives word for word."""
 
 import json
 import random

@@ -105,7 +105,7 @@ def test_the_official_test06_agrees_on_a_real_run(official, tiny_llama, tiny_dat
 @pytest.mark.slow
 def test_test09_runs_each_row_once_and_logs_it(tiny_llama, tiny_dataset, tmp_path):
     inputs = {"benchmark": "gpt-oss-120b", "model": tiny_llama, "dataset": tiny_dataset, "max_new_tokens": 20}
-    options = sut.RunOptions(**inputs, device="tests.backends:Samples", out=tmp_path)
+    options = sut.RunOptions(**inputs, device="tests.suts:Samples", out=tmp_path)
     verdict = sut.verify_compliance("TEST09", sut.run_compliance("TEST09", options).out, options)
     mean = np.mean([min(len(prompt), 6) + 1 for prompt in tiny.prompts(24)])
     assert verdict.findings[:2] == ["Samples: 24", f"Mean output tokens: {mean:.2f}"]

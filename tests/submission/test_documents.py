@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import sut
-from sut.hardware import find_sut
-from sut.harness.workloads.benchmark import bundled_benchmarks, load_benchmark
+from sut.backends import find_sut
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
 from sut.records.measurements import Measurements
@@ -18,10 +17,11 @@ from sut.submission.tree import bandwidth, documents, source
 from sut.submission.tree.layout import Tree
 from sut.submission.tree.upload import Upload
 from sut.submission.tree.weights import Weights
+from sut.workloads.benchmark import bundled_benchmarks, load_benchmark
 
 SERVER = {"device": "endpoint", "endpoint": "http://server.invalid"}
 SERVED = {"engine": "vllm", "dtype": "unknown", "backend": {"servers": [{"model": "theirs"}]}}
-OWN = {"device": "tests.backends:Replay"}
+OWN = {"device": "tests.suts:Replay"}
 PREPARED = ["quantisation", "retraining"]
 
 

@@ -50,7 +50,7 @@ def submission(definition, smol, tmp_path):
         (tests := tmp_path / "tests").mkdir()
         write_problems(tests)
         keys = {"model": "model", "dataset": "made-up.json", "livecodebench": "tests", "round": "v6.0"}
-        return definition(benchmark=name, hardware={"device": "tests.backends:ReplaysAnyDecoding"}, **keys)
+        return definition(benchmark=name, hardware={"device": "tests.suts:ReplaysAnyDecoding"}, **keys)
 
     return write
 
@@ -100,7 +100,7 @@ def test_a_run_says_at_its_start_what_scoring_lacks(submission, tmp_path, monkey
         "livecodebench": tmp_path / "tests",
     }
     options = sut.RunOptions(
-        benchmark="deepseek-r1", accuracy=True, device="tests.backends:Replay", out=tmp_path / "out", **inputs
+        benchmark="deepseek-r1", accuracy=True, device="tests.suts:Replay", out=tmp_path / "out", **inputs
     )
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "")

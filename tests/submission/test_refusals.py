@@ -10,11 +10,11 @@ import safetensors.torch
 import yaml
 
 import sut
-from sut.harness.workloads.benchmark import load_benchmark
 from sut.submission import official, rules, system
 from sut.submission.definition import Definition, Hardware
 from sut.submission.detection import agreed, detect
 from sut.submission.questions import Questions
+from sut.workloads.benchmark import load_benchmark
 
 CLOSED = {"division": "closed", "scenarios": ["Offline", "Server"]}
 

@@ -9,13 +9,13 @@ import pytest
 import yaml
 
 import sut
-from sut import host
-from sut.harness.workloads.benchmark import load_benchmark
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
 from sut.submission import official
 from sut.submission.definition import Definition
 from sut.submission.store import RunStore
+from sut.system import host
+from sut.workloads.benchmark import load_benchmark
 from tests.submission.made_up import write_dataset
 
 OWN_SUT = """

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 KEYS = {name: f"made-up-{name}-7f3" for name in ("variable", "option", "url", "source", "note", "log")}
 BACKEND = f"""
 import os
-from tests.backends import Replay
+from tests.suts import Replay
 
 API_KEY = "{KEYS["source"]}"
 

@@ -13,7 +13,7 @@ import pytest
 import sut
 from sut.submission.tree.layout import truncate
 
-REPLAY = {"device": "tests.backends:Replay"}
+REPLAY = {"device": "tests.suts:Replay"}
 LOGS = ("mlperf_log_detail.txt", "mlperf_log_summary.txt")
 RESULT_FILES = {
     "README.md",
@@ -111,12 +111,12 @@ def test_a_kill_at_any_stage_costs_no_finished_run(definition, tiny_llama, tmp_p
         ({"target_qps": {"Offline": 1}, "min_duration": 60}, "refused", "Change or remove its `target_qps:`"),
         ({"division": "closed"}, "refused", "gen_len is 14376, below the minimum"),
         (
-            {"division": "closed", "hardware": {"device": "tests.backends:Speculates"}},
+            {"division": "closed", "hardware": {"device": "tests.suts:Speculates"}},
             "refused",
             "uses ngram",
         ),
-        ({"hardware": {"device": "tests.backends:CutsShort"}}, "failed", "cut short"),
-        ({"hardware": {"device": "tests.backends:Raises"}}, "failed", "fell off the bus"),
+        ({"hardware": {"device": "tests.suts:CutsShort"}}, "failed", "cut short"),
+        ({"hardware": {"device": "tests.suts:Raises"}}, "failed", "fell off the bus"),
     ],
 )
 def test_a_run_that_may_not_be_submitted_leaves_no_tree(definition, tmp_path, changes, status, reason):
@@ -147,7 +147,7 @@ def test_each_scenario_is_run_and_described_with_its_own_hardware(definition, tm
     assert ["--draft ngram --block-size 3" in each for each in readmes] == [True, False]
     documentation = tmp_path / "out/open/Example/documentation"
     _, offline, single = (documentation / "calibration.md").read_text().split("\n## ")
-    assert "quantised to int4" in offline and "own SUT, tests.backends:Replay" in single
+    assert "quantised to int4" in offline and "own SUT, tests.suts:Replay" in single
     bandwidth = (documentation / "bandwidth.md").read_text()
     assert bandwidth.count("Data path: PCIe \\<Gen5>") == 2
     assert ": 0 samples/s" not in bandwidth

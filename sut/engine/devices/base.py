@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from sut import host
 from sut.engine.kernels import Kernels
 from sut.engine.models.config import ModelConfig
 from sut.progress import Watcher
+from sut.system import host
 
 
 class Device(ABC):

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from sut import host
 from sut.engine.devices.base import Device
 from sut.engine.kernels import Kernels, cpu, plain_dtype
 from sut.engine.kernels.formats import INTEGERS, VALUE_BYTES
 from sut.engine.models.config import ModelConfig
 from sut.engine.traces import cpu_trace
 from sut.progress import Watcher
+from sut.system import host
 
 REPLICA_BYTES = 200 * 2**20  # the least that Python and torch take, in each replica's process
 EXPERT_ROWS = 64  # with fewer in a step, an expert takes longer to read than to multiply

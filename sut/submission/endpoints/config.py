@@ -11,12 +11,12 @@ from typing import Any
 from qsl import InputError
 from qsl.chats import Chat, read_chats
 from qsl.readers import read_table
-from sut.hardware.endpoint.access import KEY_VARIABLE
-from sut.harness.workloads.benchmark import BUNDLED, Benchmark
-from sut.harness.workloads.demo import demo_rows
+from sut.backends.endpoint.access import KEY_VARIABLE
 from sut.model_files import ModelFiles
 from sut.records.folder import Folder
 from sut.submission.endpoints.definition import CurveDefinition, Free
+from sut.workloads.benchmark import BUNDLED, Benchmark
+from sut.workloads.demo import demo_rows
 from sut.yaml_files import Section, read_yaml
 
 Json = dict[str, Any]

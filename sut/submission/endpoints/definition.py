@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from sut.options.serving import ServeOptions
+from sut.options.serve import ServeOptions
 from sut.submission.definition import Definition, any_case
 from sut.yaml_files import Section
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from sut.hardware.base import SUT, WARM_UP_SAMPLES
+from sut.backends.base import SUT, WARM_UP_SAMPLES
 from sut.records.endpoints import ACCURACY_FILE, CONFIG_FILE, SUMMARY_FILE
 from sut.records.storage import json_text, write_whole
 from sut.submission.endpoints.config import STAND_IN, Json, Listing, merged

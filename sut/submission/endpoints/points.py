@@ -12,13 +12,9 @@ import yaml
 
 from qsl import InputError
 from qsl.files import sha256_of
-from sut import host
-from sut.failure import RunFailure
-from sut.harness.runs import fingerprinting
-from sut.harness.runs.named_files import named_in
-from sut.harness.workloads.benchmark import Benchmark
-from sut.harness.workloads.workload import find_model
-from sut.options.serving import ServeOptions
+from sut.harness import fingerprint
+from sut.harness.named_files import named_in
+from sut.options.serve import ServeOptions
 from sut.progress import Watcher
 from sut.records.endpoints import CurvePoint
 from sut.records.fingerprint import Fingerprint
@@ -31,7 +27,11 @@ from sut.submission.endpoints.targets import given_server, own_server
 from sut.submission.endpoints.tools import Client
 from sut.submission.outcome import Stopped
 from sut.submission.store import RunStore
+from sut.system import host
+from sut.system.failure import RunFailure
 from sut.wording import duration
+from sut.workloads.benchmark import Benchmark
+from sut.workloads.workload import find_model
 
 MODE, CLIENT = "endpoints", "MLCommons' client"
 REPORT_FOLDER = "client"
@@ -115,11 +115,11 @@ class Points:
         options, config = self._options, self._config
         model = find_model(self._benchmark, options.model, options.trust_remote_code, options.revision)
         data = sha256_of(config.file) if config.file else config.listing.dataset
-        ours = fingerprinting.before_loading(options, self._benchmark, model, data, host.identity())
+        ours = fingerprint.before_loading(options, self._benchmark, model, data, host.identity())
         settings = config.fingerprinted(concurrency, scored, self._shares_cores)
         return replace(
             ours,
-            settings=ours.settings | {"the client's config": fingerprinting.text_digest(settings)},
+            settings=ours.settings | {"the client's config": fingerprint.text_digest(settings)},
             libraries=ours.libraries | {CLIENT: self._client.digest()},
             files=ours.files | named_in([settings], self._beside),
         )

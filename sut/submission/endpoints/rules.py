@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from accuracy import missed_bounds
-from sut.harness.workloads.benchmark import Benchmark
 from sut.model_files import ModelFiles
 from sut.records.declarations import Declarations
 from sut.records.storage import plain
@@ -15,6 +14,7 @@ from sut.submission.endpoints.config import ClientConfig, changed_keys
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.plan import LONG_SECONDS
 from sut.submission.endpoints.points import PointRun
+from sut.workloads.benchmark import Benchmark
 
 _NEUTRAL = {
     "top_k": 0,

@@ -10,18 +10,18 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from sut import host
-from sut.failure import RunFailure
-from sut.hardware.endpoint import EndpointSUT
-from sut.hardware.loaded_code import ImportWatch
-from sut.harness.runs import fingerprinting
-from sut.harness.runs.checking import Inputs
-from sut.harness.supervision.server_log import move_into
-from sut.options.serving import ServeOptions
+from sut.backends.endpoint import EndpointSUT
+from sut.backends.loaded_code import ImportWatch
+from sut.harness import fingerprint as fingerprinting
+from sut.harness.inputs import Inputs
+from sut.harness.supervisor.server_log import move_into
+from sut.options.serve import ServeOptions
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
 from sut.serving.server import serve
+from sut.system import host
+from sut.system.failure import RunFailure
 
 PROBE_CONTEXT = 512  # tokens. The given server need not have the model's whole context
 

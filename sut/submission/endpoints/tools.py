@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 
 from qsl import InputError
-from sut.hardware.loaded_code import digest_of
-from sut.harness.runs.fingerprinting import text_digest
-from sut.processes.child import Parent
-from sut.processes.parent import receive, start
+from sut.backends.loaded_code import digest_of
+from sut.harness.fingerprint import text_digest
 from sut.progress import Watcher
 from sut.records.storage import write_whole
 from sut.redaction import redact_file, redact_output
+from sut.system.child import Parent
+from sut.system.parent import receive, start
 
 LOOK_SECONDS = 0.5
 _FIND = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from sut.harness.logs.detail import DetailLog
-from sut.harness.workloads.benchmark import Benchmark
+from sut.loadgen.logs.detail import DetailLog
 from sut.submission.definition import Bandwidth, Definition
 from sut.submission.questions import NOT_STATED, Questions
 from sut.submission.tree.documents import plain
+from sut.workloads.benchmark import Benchmark
 
 TOKEN_BYTES = 4
 _HINTS = {

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from qsl import InputError
 from qsl.files import sha256_of
-from sut.hardware import SUT
+from sut.backends import SUT
 from sut.options.run import DEMO
 from sut.records.result import RunResult
 from sut.redaction import redact_source

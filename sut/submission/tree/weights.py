@@ -7,13 +7,13 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from sut.backends import SUT
+from sut.backends.engine_sut import EngineSUT
+from sut.backends.gaudi import GaudiSUT
 from sut.engine.kernels.cpu import account
 from sut.engine.kernels.formats import INTEGERS, LEAST_GROUP, mxfp4_format
 from sut.engine.models import read_config
 from sut.engine.weights.compression import MXFP4, Compression, is_compressed, quant_method
-from sut.hardware import SUT
-from sut.hardware.engines import EngineSUT
-from sut.hardware.gaudi import GaudiSUT
 from sut.model_files import ModelFiles
 from sut.records.measurements import Measurements
 from sut.records.result import RunResult

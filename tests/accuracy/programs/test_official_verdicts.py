@@ -120,7 +120,7 @@ def test_math(judge):
 
 def test_an_answer_that_sympy_cannot_finish_costs_no_other_its_verdict(judge, monkeypatch):
     monkeypatch.setattr(languages, "MATH_SECONDS", 4)
-    monkeypatch.setattr("accuracy.programs.running.usable_cpus", lambda: 1)
+    monkeypatch.setattr("accuracy.programs.pool.usable_cpus", lambda: 1)
     whys = judge("math", [("x", "\\boxed{9**9**9}"), ("x", "\\boxed{x}")])
     assert whys == ["it took more than 4 s", ""]
 

@@ -12,7 +12,7 @@ import pytest
 from accuracy import Scheme
 from accuracy.executing import Executor
 from accuracy.grading import GradingTask
-from accuracy.programs import extraction, running, sandbox, tools
+from accuracy.programs import extraction, pool, sandbox, tools
 from accuracy.programs.problems import FILES, REPOSITORY, NotDownloaded, load_problems
 from accuracy.programs.sandbox import Lacking
 from accuracy.readiness import program_obstacles
@@ -131,7 +131,7 @@ def test_private_tests_that_name_a_class_give_no_verdict(tmp_path):
 
 @pytest.mark.slow
 def test_interrupted_scoring_goes_on_where_it_was(judge, tmp_path, monkeypatch):
-    monkeypatch.setattr(running, "usable_cpus", lambda: 1)
+    monkeypatch.setattr(pool, "usable_cpus", lambda: 1)
     answers = [mbxp_answer("python", right=number < 6) + f"# {number}" for number in range(8)]
     pairs, journal, ran = [(MBXP["python"][1], answer) for answer in answers * 2], tmp_path / "journal", []
 
@@ -142,8 +142,8 @@ def test_interrupted_scoring_goes_on_where_it_was(judge, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         judge("mbxp", pairs, journal=journal, progress=interrupt)
     journal.write_text(journal.read_text() + "\n0f8e")
-    real, counts = running._judge, []
-    monkeypatch.setattr(running, "_judge", lambda program, *rest: ran.append(program) or real(program, *rest))
+    real, counts = pool._judge, []
+    monkeypatch.setattr(pool, "_judge", lambda program, *rest: ran.append(program) or real(program, *rest))
     whys = judge("mbxp", pairs, journal=journal, progress=counts.append)
     assert [not why for why in whys] == ([True] * 6 + [False] * 2) * 2
     assert (counts, len(ran)) == ([6, 8, 10, 12, 14, 16], 1 + 5)  # the first proves the tools

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import sut
-from sut.harness.workloads.benchmark import load_benchmark
 from sut.model_files import ModelFiles
 from sut.submission.definition import Definition
 from sut.submission.endpoints.config import ClientConfig
 from sut.submission.endpoints.definition import SHARED_KEYS, CurveDefinition
 from sut.submission.endpoints.plan import Plan, official_seconds, passes_for
 from sut.submission.endpoints.report import ClientReport
+from sut.workloads.benchmark import load_benchmark
 
 
 def test_the_plan_of_the_rules_example():

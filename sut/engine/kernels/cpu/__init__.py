@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from qsl import InputError
-from sut import host
 from sut.engine.kernels import (
     AttentionSpec,
     CacheSpec,
@@ -39,6 +38,7 @@ from sut.engine.kernels.formats import (
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.sparsity import is_pruned
 from sut.progress import Watcher
+from sut.system import host
 
 if TYPE_CHECKING:
     import torch

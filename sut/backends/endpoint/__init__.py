@@ -1,0 +1,252 @@
+"""Servers, running already or started here, with token ids in and out wherever they allow it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import math
+import resource
+import shlex
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import aiohttp
+
+from qsl import InputError
+from sut.backends.base import SUT, Setup
+from sut.backends.endpoint.access import Credentials, base_url
+from sut.backends.endpoint.accumulator import AnswerBuilder
+from sut.backends.endpoint.commands import FOLLOWED, server_command
+from sut.backends.endpoint.declarations import declarations, notes_on, reported_dtype
+from sut.backends.endpoint.http_client import Link, open_session
+from sut.backends.endpoint.launcher import DYING_SECONDS, LaunchedServer, check_command
+from sut.backends.endpoint.preflight import Preflight
+from sut.backends.endpoint.protocols import ServerFailure
+from sut.backends.endpoint.server import Server
+from sut.options import RunOptions, flags_of
+from sut.options.launch import SERVER_ENGINES
+from sut.request import Inbox, Request
+
+__all__ = ["EndpointSUT"]
+
+ROOM = 1024  # requests in flight for each copy of the model: vLLM's largest default batch
+SPARE_FILES = 256
+FULL_COLLECTION_EVERY = 100  # collections of the middle generation; Python's default is 10
+READ_MODES = ("generate", "serve")  # their answers are read, and not only timed
+LONGEST_WHOLE_ANSWER = 1024  # tokens; the wait for a longer one could pass for silence
+
+
+class EndpointSUT(SUT):
+    sorts_by_length = False  # there is no padding to save
+    decodings = ("greedy", "sampling")
+    flags = ("tensor_parallel",)
+    is_client = True  # or it only checks the servers, for another program that sends the requests
+    _launched: LaunchedServer | None = None
+
+    @classmethod
+    def check_setup(cls, setup: Setup) -> None:
+        super().check_setup(setup)
+        options = setup.options
+        if options.tensor_parallel and options.engine not in SERVER_ENGINES:
+            raise InputError(
+                "--tensor-parallel does not apply to a server, unless --engine makes its command."
+            )
+        if options.starts_server:
+            check_command(setup)
+
+    @classmethod
+    def probe_setup(cls, setup: Setup) -> None:
+        if setup.options.starts_server:
+            setup.watcher.inform(
+                f"{setup.options.scenario} starts its server with: {shlex.join(server_command(setup))}"
+            )
+            return
+        try:
+            cls(setup)._connect(sends_prompts=False)
+        except ServerFailure as failure:  # it may yet be started before the run
+            setup.watcher.notice(f"The servers were not checked. {failure}")
+
+    def load(self) -> None:
+        with self._naming_death():
+            self._connect(sends_prompts=True)
+
+    def _connect(self, sends_prompts: bool) -> None:
+        options = self.setup.options
+        self._credentials = Credentials.from_environment()
+        self._needs_ids = self.setup.logs_answers or options.accuracy or options.audit_conf is not None
+        self._unseen = self._held_back = 0
+        self._noted: set[tuple[str, str]] = set()
+        if options.starts_server:
+            self._launched = LaunchedServer(self.setup, self._credentials)
+        urls = self._launched.urls if self._launched else list(dict.fromkeys(map(base_url, options.endpoint)))
+        if not urls:
+            raise InputError("--device endpoint needs a server: add --endpoint, --launch or --engine.")
+        if self.setup.model.has_tokenizer:
+            self.setup.model.tokenizer  # noqa: B018  Loading it must not count as a server's silence.
+        self._servers = asyncio.run(self._preflight(urls, sends_prompts))
+        for server in self._servers:
+            facts = server.facts
+            # A queue at the server lets it fill a place at once.
+            usual = max(ROOM * facts.engines, (facts.capacity or 0) * 5 // 4)
+            server.room = facts.slots or options.batch_size or usual
+            self._report(server)
+        room = sum(server.room for server in self._servers)
+        self.batch_size = min(options.batch_size or room, room)
+        _allow_open_files(self.batch_size + SPARE_FILES)
+        self.engine = "+".join(sorted({server.protocol.name for server in self._servers}))
+        self._settle_flags()
+
+    def _settle_flags(self) -> None:
+        options, watcher = self.setup.options, self.setup.watcher
+        self.dtype = reported_dtype(self._servers, self.setup)
+        if self.dtype == SUT.dtype and options.dtype != "auto":
+            self.dtype = options.dtype
+            if options.engine not in SERVER_ENGINES:
+                watcher.notice(
+                    f"--dtype {options.dtype} is only recorded. The server sets its own precision."
+                )
+        followed = ("engine", *FOLLOWED[options.engine]) if options.engine in SERVER_ENGINES else ()
+        for flag in flags_of(RunOptions):
+            if flag.local and flag.name not in followed and getattr(options, flag.name) != flag.default:
+                watcher.notice(f"{flag.spelling} has no effect on this server.")
+
+    async def _preflight(self, urls: list[str], sends_prompts: bool) -> list[Server]:
+        servers: list[Server] = []
+        log = self._launched.log_start() if self._launched else ""
+        async with open_session(self._credentials) as session:
+            for url in urls:
+                self.setup.watcher.progress("Checking the servers", len(servers), len(urls))
+                preflight = Preflight(
+                    session,
+                    Link(url, self._credentials),
+                    self.setup,
+                    log,
+                    sends_prompts=sends_prompts,
+                    is_client=self.is_client,
+                )
+                servers.append(await preflight.server())
+        return servers
+
+    @contextlib.contextmanager
+    def _naming_death(self) -> Iterator[None]:
+        """A cut connection is only the sign of a server's death."""
+        try:
+            yield
+        except ServerFailure:
+            if self._launched:
+                self._launched.require_alive(DYING_SECONDS)
+            raise
+
+    def serve(self, inbox: Inbox) -> None:
+        # A full collection visits every token in flight, which holds up all streams. Make them rarer.
+        gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_EVERY)
+        # Not asyncio's own threads: after a failure it would wait for the one that waits on the inbox.
+        waiter = ThreadPoolExecutor(1, "inbox")
+        try:
+            with self._naming_death():
+                asyncio.run(self._serve(inbox, waiter))
+        finally:
+            waiter.shutdown(wait=False)
+
+    async def _serve(self, inbox: Inbox, waiter: ThreadPoolExecutor) -> None:
+        loop, room = asyncio.get_running_loop(), asyncio.Semaphore(self.batch_size)
+        ended: asyncio.Future[None] = loop.create_future()
+        tasks: set[asyncio.Task[None]] = set()
+
+        def start(work: Coroutine[Any, Any, None]) -> None:
+            tasks.add(task := loop.create_task(work))
+            task.add_done_callback(reap)
+
+        def reap(task: asyncio.Task[None]) -> None:
+            tasks.remove(task)
+            if not task.cancelled() and (error := task.exception()) and not ended.done():
+                ended.set_exception(error)
+
+        async def feed(session: aiohttp.ClientSession) -> None:
+            while inbox.peek() is not None or await loop.run_in_executor(waiter, inbox.wait):
+                if room.locked():
+                    self._hold_back()
+                await room.acquire()
+                start(self._send(session, inbox.take(1)[0], room))
+            for _ in range(self.batch_size):  # all the room is free once every answer is in
+                await room.acquire()
+            ended.set_result(None)
+
+        async with open_session(self._credentials) as session:
+            for server in self._servers:
+                start(server.watch(session, self.setup.options.timeout))
+            if self._launched:
+                start(self._launched.watch())
+            start(feed(session))
+            try:
+                await ended
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def _send(self, session: aiohttp.ClientSession, request: Request, room: asyncio.Semaphore) -> None:
+        server = min(self._servers, key=lambda server: (len(server.in_flight) / server.room, server.answered))
+        is_read = self._needs_ids or self.setup.options.mode in READ_MODES
+        answer, stream = server.builder(request, is_read, self._needs_ids), self._streams(server, request)
+        server.admit(answer, stream)
+        with server.link.naming_failures(f"sample {request.index}"):
+            await server.answer(session, answer, stream)
+        server.release(answer)
+        room.release()
+        self._unseen += answer.unseen
+        self._report(server, answer)
+
+    def _streams(self, server: Server, request: Request) -> bool:
+        """Offline times no first token, and a whole reply costs both sides far less than a stream."""
+        options = self.setup.options
+        if options.scenario != "Offline" or not (options.uses_loadgen or options.mode == "generate"):
+            return True
+        rules = request.rules  # only hanging up makes a server stop at a sequence of ids
+        gains = bool(rules.stop_sequences) or rules.max_new_tokens > LONGEST_WHOLE_ANSWER
+        # A server of text may be slow, and has no page that shows it at work.
+        return (gains and server.protocol.streams_every_id) or not server.protocol.gives_ids
+
+    def _report(self, server: Server, answer: AnswerBuilder | None = None) -> None:
+        for kind, note in notes_on(server, answer):
+            if (kind, server.link.url) not in self._noted:
+                self._noted.add((kind, server.link.url))
+                self.setup.watcher.notice(note)
+
+    def _hold_back(self) -> None:
+        """A request has to wait here. That limits the figures unless the servers are full anyway."""
+        options, self._held_back = self.setup.options, self._held_back + 1
+        is_wanted = options.batch_size and (options.scenario == "Offline" or options.engine in SERVER_ENGINES)
+        capacity = sum(server.facts.capacity or math.inf for server in self._servers)
+        if self._held_back == 1 and not is_wanted and capacity > self.batch_size:
+            self.setup.watcher.notice(
+                f"Requests are waiting in the client, which keeps at most {self.batch_size:,} in flight. "
+                "If the server can run more at once, raise --batch-size."
+            )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **super().describe(),
+            **({"command": self._launched.command} if self._launched else {}),
+            "servers": [server.describe() for server in self._servers],
+            "tokens_without_ids": self._unseen,
+            "requests_held_back": self._held_back,
+            **declarations(self._servers),
+        }
+
+    def close(self) -> None:
+        if self._launched:
+            self._launched.end()
+
+
+def _allow_open_files(count: int) -> None:
+    """Each request in flight holds a socket, and the usual limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard != resource.RLIM_INFINITY and hard < count:
+        raise InputError(
+            f"This run needs {count} open files, and the limit is {hard}. Lower --batch-size, "
+            "or raise `ulimit -n`."
+        )
+    if soft != resource.RLIM_INFINITY and soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))

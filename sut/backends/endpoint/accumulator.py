@@ -1,0 +1,128 @@
+"""One sample's answer, put together from a server's chunks and checked against the server's own counts."""
+
+from __future__ import annotations
+
+from sut.backends.endpoint import evidence
+from sut.backends.endpoint.protocols import Completion, Protocol, ReplyChunk, ServerFailure
+from sut.request import Request
+
+
+class AnswerBuilder:
+    """The request gets its first token at once, and its last only when the reply has proved whole.
+
+    An answer is usually one reply. A server that knows no minimum length may give an EOS too early, and the
+    answer then takes three: that EOS is dropped, a second reply with EOS banned reaches the minimum, and a
+    third goes on from there.
+    """
+
+    def __init__(self, request: Request, needs_ids: bool) -> None:
+        self.request, self._rules, self._needs_ids = request, request.rules, needs_ids
+        self.unseen = 0  # tokens that the server counted and gave no id for
+        self.hidden = 0  # tokens of reasoning that a server of text counted and did not send
+        self.by_usage = False  # whether such a server's count stands for the answer's length
+        self._ids: list[int] = []
+        self._ended = False
+        self.is_streamed = True
+        self.catches_up = False  # the next reply is only to reach the minimum
+        self._held = max(map(len, self._rules.stop_sequences), default=1)
+
+    def next_completion(self, interval: int = 1) -> Completion:
+        """What to ask the server for next."""
+        rules, done = self._rules, len(self._ids) + self.unseen
+        least = max(min(rules.min_new_tokens, rules.max_new_tokens) - done, 0)
+        self._completion = Completion(
+            self.request.prompt.tolist() + self._ids,
+            least if self.catches_up else rules.max_new_tokens - done,
+            least,
+            sorted(rules.eos),
+            rules.decoding,
+            rules.decoding.seed_for(self.request.index),
+            rules.stop_sequences,
+            1 if rules.stop_sequences else interval,  # only this side sees where a stop sequence ends
+        )
+        self.received, self.told = 0, ReplyChunk([], None)  # all that the reply has said of itself
+        self._continuing_bytes = 0  # in the reply's text, those of a character after its first
+        return self._completion
+
+    def take(self, chunk: ReplyChunk) -> bool:
+        """Adds the chunk. False means hang up: the answer has ended, as at a stop sequence, mid-reply."""
+        told, ids, rules = self.told, self._ids, self._rules
+        if self._ended and chunk.tokens:
+            told.end = "stop"
+            return False
+        self.received += len(chunk.tokens)
+        self._continuing_bytes += len(chunk.text.encode()) - len(chunk.text)
+        self._hear(chunk)
+        is_short = len(ids) + len(chunk.tokens) < rules.max_new_tokens
+        if is_short and not rules.stop_sequences and rules.eos.isdisjoint(chunk.tokens):
+            ids += chunk.tokens
+        else:
+            for token in chunk.tokens:
+                ids.append(token)
+                if rules.ends(ids):
+                    self._ended = True
+                    break
+        # The request ends as soon as it is given an ending, so keep back the last tokens, which may become a
+        # stop sequence. `settle` must first check the reply, and insert any tokens that came without ids.
+        ready = len(ids) - self._held if self._ended else max(len(ids) - self._held + 1, 1)
+        if self.is_streamed:  # or else it goes over in one piece, as it came
+            self.request.extend(ids[len(self.request.output) : max(ready, 0)])
+        if self._ended and not told.end and ids[-1] not in rules.eos and len(ids) < rules.max_new_tokens:
+            told.end = "stop"
+            return False
+        return True
+
+    def _hear(self, chunk: ReplyChunk) -> None:
+        told = self.told
+        told.end = chunk.end or told.end
+        # An event may give only some of the counts, or zeros in their place.
+        told.generated = chunk.generated or told.generated
+        told.prompt_tokens = chunk.prompt_tokens or told.prompt_tokens
+        told.reasoning_tokens = chunk.reasoning_tokens or told.reasoning_tokens
+        if chunk.cached_tokens is not None:
+            told.cached_tokens = max(told.cached_tokens or 0, chunk.cached_tokens)
+
+    def settle(self, protocol: Protocol) -> None:
+        """Checks the reply that has ended, and finishes the request unless it needs another reply."""
+        ids, rules, request, told = self._ids, self._rules, self.request, self.told
+        if protocol.may_omit_eos and told.end == "stop" and rules.eos and not self._ended:
+            self.take(ReplyChunk([min(rules.eos)], None))  # the model did generate it
+        self._check(protocol)
+        count = len(ids) + self.unseen
+        if self.catches_up:
+            self.catches_up = False
+            if not self._ended and count < rules.max_new_tokens:
+                return
+        elif not self._ended and count < rules.max_new_tokens:
+            raise ServerFailure(
+                f"cut its answer short, after {count} tokens, with no EOS of --model and no stop sequence"
+            )
+        elif (
+            not protocol.has_minimum and ids and ids[-1] in rules.eos and count <= self._completion.min_tokens
+        ):
+            ids.pop()
+            self._ended, self.catches_up = False, True
+            return
+        handed = len(request.output)
+        if self.unseen:  # so that the count is right
+            request.extend([self._filler()] * self.unseen)
+        request.extend(ids[handed:])
+        request.finish()
+
+    def _filler(self) -> int:
+        """An id that cannot end the answer."""
+        reserved = self._rules.eos.union(*self._rules.stop_sequences)
+        return min(set(range(len(reserved) + 1)) - reserved)
+
+    def _check(self, protocol: Protocol) -> None:
+        told, completion, received = self.told, self._completion, self.received
+        omissible = 0 if protocol.streams_every_id else self._continuing_bytes + evidence.UNSPOKEN
+        count = evidence.count_of_ids(told, received, omissible, completion.max_tokens, self._ended)
+        evidence.check_prompt_of_ids(told, len(completion.prompt))
+        if count > received and self._needs_ids:
+            raise ServerFailure(
+                f"dropped token ids: it counted {count} tokens and sent {received} ids, and an accuracy "
+                "or compliance run needs them all. llama.cpp's stream omits a token that ends inside a "
+                "UTF-8 character; Offline is not streamed, and has every id."
+            )
+        self.unseen += count - received

@@ -1,0 +1,24 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from sut.backends.endpoint.protocols.facts import Facts, Speculation
+from sut.backends.endpoint.protocols.vllm import Vllm
+
+
+class LlmSut(Vllm):
+    """`sut serve`, which takes vLLM's requests."""
+
+    name = owner = "llm-sut"
+    facts_paths = ("/server_info",)
+    has_interval = False
+
+    def learn(self, pages: Mapping[str, Any]) -> Facts:
+        page = pages["/server_info"]
+        draft, block, dtype = page.get("draft"), page.get("block_size"), page.get("dtype")
+        return Facts(
+            version=page.get("version"),
+            dtype=None if dtype == "unknown" else dtype,
+            speculation=Speculation(draft, block and block - 1) if draft else None,
+        )

@@ -1,0 +1,109 @@
+"""A short Server load on LoadGen's own schedule. Unlike a LoadGen test, it can be given up at once."""
+
+from __future__ import annotations
+
+import itertools
+import time
+
+import numpy as np
+
+from accuracy.stats import percentile
+from sut.harness.dispatcher import Query
+from sut.harness.session import Session
+from sut.harness.supervisor.messages import Phase
+from sut.harness.warm_up import shuffled_rows
+from sut.loadgen.settings.early_stopping import most_late
+from sut.loadgen.settings.effective import FEWEST_VALID
+from sut.loadgen.settings.schedule import arrivals
+from sut.records.tune import Probe
+from sut.wording import in_full
+
+SHARE = 0.1  # a probe lasts at least this share of the real run's duration
+LIMITS = 30  # a probe lasts at least this many latency limits, so that a rate 3% over capacity fails it
+LOOK_SECONDS = 0.05
+
+
+class _Tally:
+    """Counts the queries that are sure to miss each limit, finished or not."""
+
+    def __init__(self, limits: dict[str, float]) -> None:
+        self.limits = limits
+        self.open: list[Query] = []
+        self.latencies: dict[str, list[float]] = {name: [] for name in limits}
+        self.tokens = 0
+        self._late = dict.fromkeys(limits, 0)
+
+    def late(self) -> dict[str, int]:
+        now, late, queries = time.perf_counter(), dict(self._late), self.open
+        self.open = []
+        for query in queries:
+            finished = bool(query.finished_at)
+            latencies = query.latencies(now)
+            if finished:
+                self.tokens += len(query.output)
+            else:
+                self.open.append(query)
+            for name, limit in self.limits.items():
+                late[name] += latencies[name] > limit
+                if finished:
+                    self._late[name] += latencies[name] > limit
+                    self.latencies[name].append(latencies[name])
+        return late
+
+
+def probe(session: Session, rate: float) -> Probe:
+    """Passes if no larger share of its queries is late than the real run at this rate would allow."""
+    settings, dispatcher = session.settings, session.dispatcher
+    settings.rate = rate
+    full = session.inputs.schedule.samples
+    duration = max(SHARE * settings.test.min_duration_ms / 1000, LIMITS * max(settings.limits.values()))
+    count = min(full, max(FEWEST_VALID["Server"], round(rate * duration)))
+    allowed = max(most_late(full, settings.percentile), 0) * count // full
+    times = (arrivals(settings.test.schedule_rng_seed, rate, count) / 1e9).tolist()
+    rows = list(itertools.islice(shuffled_rows(session.workload), count))
+    session.reporter.enter(Phase.RUNNING, f"Probing {in_full(rate)} queries/s", count)
+    tally, sent = _Tally(settings.limits), 0
+    start = next_look = time.perf_counter()
+    while sent < count:
+        now = time.perf_counter()
+        if now >= next_look:
+            if max(tally.late().values()) > allowed:
+                break
+            # Counting late queries holds the GIL, so it gets at most a twentieth of the time.
+            next_look = now + max(LOOK_SECONDS, 20 * (time.perf_counter() - now))
+        if now >= start + times[sent]:
+            tally.open.append(dispatcher.send(rows[sent], start + times[sent]))
+            sent += 1
+        else:
+            time.sleep(min(start + times[sent], next_look) - now)
+    dispatcher.drain()
+    seconds, late = time.perf_counter() - start, tally.late()
+    worst = max(late, key=late.__getitem__)
+    passed = sent == count and late[worst] <= allowed
+    p99_ms = {name: 1000 * percentile(values, 99) for name, values in tally.latencies.items()}
+    return Probe(
+        target_qps=rate,
+        samples=sent,
+        seconds=round(seconds, 3),
+        tokens_per_second=tally.tokens / seconds if sent == count else None,
+        missed=None if passed else worst,
+        abandoned=sent < count,
+        confirmation=False,
+        passed=passed,
+        ttft_p99_ms=p99_ms.get("ttft"),
+        tpot_p99_ms=p99_ms.get("tpot"),
+        latency_p99_ms=p99_ms.get("latency"),
+    )
+
+
+def alone(session: Session) -> dict[str, float]:
+    """The latencies, on an idle system, of the prompt whose length is at the limits' percentile."""
+    session.reporter.enter(Phase.RUNNING, "Timing one query alone")
+    lengths = session.workload.dataset.lengths
+    row = int(np.argsort(lengths)[int(session.settings.percentile * (len(lengths) - 1))])
+    tries = []
+    for _ in range(2):
+        query = session.dispatcher.send(row, time.perf_counter())
+        session.dispatcher.drain()
+        tries.append(query.latencies(0))
+    return {name: min(each[name] for each in tries) for name in tries[0]}

@@ -1,0 +1,92 @@
+"""Which of MLPerf's divisions a finished run could enter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from sut.harness.inputs import Inputs
+from sut.options import RunOptions
+from sut.records.declarations import Declarations
+from sut.records.result import RunResult
+from sut.workloads.benchmark import Benchmark
+
+TEXT_ONLY = "The server gave text, so the answers' token ids and counts are not known to be the model's."
+DRAFT_STEPS = 3  # speculative-num-steps, wherever the rules allow speculation
+FREE_IN_OPEN = ("sample_concatenate_permutation",)  # of LoadGen's settings
+
+
+def judge_division(result: RunResult, options: RunOptions, inputs: Inputs) -> None:
+    if not inputs.benchmark.official:
+        return
+    barred = list(_bars_to_both(result, options, inputs))
+    not_closed = list(_bars_to_closed(result, inputs))
+    result.division = None if barred else "open" if not_closed else "closed"
+    result.division_reasons = barred + not_closed
+    result.submittable = result.division == "closed"
+
+
+def _bars_to_both(result: RunResult, options: RunOptions, inputs: Inputs) -> Iterator[str]:
+    benchmark, settings, workload = inputs.benchmark, inputs.settings, inputs.workload
+    if result.status != "valid":
+        yield "It is a trial." if result.status == "trial" else "It is not VALID."
+    if benchmark.retired:
+        yield f"{benchmark.name} is retired."
+    elif (
+        options.round
+        and benchmark.rounds
+        and benchmark.checker_name not in benchmark.rounds.get(options.round, [])
+    ):
+        yield f"{benchmark.checker_name} is no benchmark of round {options.round}."
+    if options.random_weights:
+        yield "The weights are random."
+    if workload.answer_lengths is not None:
+        yield "The traffic is made up."
+    if workload.size_fault:
+        yield "The dataset is not of the official size."
+    official_rows = benchmark.accuracy_samples if settings.accuracy else benchmark.samples
+    if options.total_sample_count not in (None, official_rows):
+        yield "--total-sample-count is not the dataset's official size."
+    if not options.output_tokens and workload.rules.max_new_tokens != benchmark.generation.max_new_tokens:
+        yield "--max-new-tokens is not the benchmark's."
+    if settings.audit is not None:
+        yield "It ran under an audit.config."
+    for name in settings.deviations:
+        if name not in FREE_IN_OPEN:
+            yield f"{name} is not as the benchmark prescribes."
+    if result.declarations.kv_reuse:
+        yield "KV was reused across samples."
+    if result.declarations.text_only:
+        yield TEXT_ONLY
+    if result.declarations.unknown:
+        yield "The backend's describe() failed, so what it would declare is unknown."
+
+
+def _bars_to_closed(result: RunResult, inputs: Inputs) -> Iterator[str]:
+    benchmark, scenarios = inputs.benchmark, inputs.benchmark.closed_scenarios
+    if fault := benchmark.shape_fault(inputs.workload.model):
+        yield fault
+    if scenarios and not any(result.scenario in choices for choices in scenarios):
+        yield f"{benchmark.name} has no {result.scenario} in the closed division."
+    for name in inputs.settings.deviations:
+        if name in FREE_IN_OPEN:
+            yield f"{name} is not as the closed division prescribes."
+    for fault, _ in forbidden_in_closed(result.declarations, benchmark, result.scenario):
+        yield fault
+
+
+def forbidden_in_closed(used: Declarations, benchmark: Benchmark, scenario: str) -> Iterator[tuple[str, str]]:
+    """Each technique that the closed division forbids, and how to do without it."""
+    if used.pruned:
+        yield "The closed division forbids pruning.", "Use the dense reference weights"
+    if used.retraining:
+        yield "The closed division forbids retraining.", "Use the reference weights"
+    listed = next((draft for name, draft in benchmark.closed_speculation.items() if name == scenario), None)
+    if used.speculation and used.speculation != listed:
+        allowed = f"only {listed}" if listed else "no speculation"
+        rule = f"The closed division allows {benchmark.name} {allowed} in {scenario}"
+        elsewhere = " here, with `per_scenario:`" if benchmark.closed_speculation and not listed else ""
+        yield f"{rule}, and this uses {used.speculation}.", f"Turn it off{elsewhere}"
+    elif used.speculation and (set(used.draft_tokens) - {DRAFT_STEPS} or used.draft_top_k > 1):
+        rule = f"The closed division's speculation drafts {DRAFT_STEPS} tokens a step, with a top-k of 1"
+        drafted = "/".join(map(str, used.draft_tokens)) or "its tokens"
+        yield f"{rule}, and this drafts {drafted} with a top-k of {used.draft_top_k or 1}.", "Set those"

@@ -1,0 +1,191 @@
+"""Everything that can be known about a run without loading weights."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from qsl import InputError
+from qsl.wording import counted
+from sut.backends import SUT, Setup, choose_sut
+from sut.backends.replicas.clusters import check_cluster
+from sut.backends.replicas.machine import Machine
+from sut.backends.replicas.placement import ResourceRequest, place_replicas
+from sut.harness.scorability import check_references, require_sentence_data, scoring_obstacles
+from sut.loadgen.settings.effective import Settings
+from sut.loadgen.settings.schedule import Schedule
+from sut.options import BenchOptions, GenerateOptions, RunOptions
+from sut.options.run import DEMO
+from sut.options.serve import ServeOptions
+from sut.progress import Watcher
+from sut.records.claim import RESERVED, Claim
+from sut.records.result import title_of
+from sut.workloads.bench_prompts import load_windows
+from sut.workloads.benchmark import Benchmark, load_benchmark
+from sut.workloads.prompts import load_prompts
+from sut.workloads.recognition import missing_benchmark
+from sut.workloads.served import load_served
+from sut.workloads.workload import Workload, load_workload
+
+logger = logging.getLogger(__name__)
+
+
+def _workload(benchmark: Benchmark, options: RunOptions) -> Workload:
+    if isinstance(options, GenerateOptions):
+        return load_prompts(benchmark, options)
+    if isinstance(options, BenchOptions):
+        return load_windows(benchmark, options)
+    if isinstance(options, ServeOptions):
+        return load_served(benchmark, options)
+    return load_workload(benchmark, options)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    benchmark: Benchmark
+    settings: Settings
+    workload: Workload
+
+    @classmethod
+    def load(cls, options: RunOptions, watcher: Watcher) -> Inputs:
+        benchmark = load_benchmark(options.benchmark)
+        settings = Settings(benchmark, options, watcher)
+        benchmark = benchmark.for_mode(settings.accuracy)
+        # Without --benchmark, the user's own model or dataset runs with the demo's settings.
+        unnamed = options.uses_loadgen and options.benchmark == DEMO and not options.random_weights
+        try:
+            workload = _workload(benchmark, options)
+        except InputError as error:
+            if unnamed and (hint := missing_benchmark(options.dataset, None, None)):
+                raise InputError(f"{error} {hint}") from error
+            raise
+        if unnamed and (options.dataset or options.model):
+            hint = missing_benchmark(options.dataset, len(workload.dataset), workload.model)
+            if hint:
+                watcher.notice(hint)
+        settings.fit(len(workload.dataset))
+        if settings.accuracy:
+            official = benchmark.official and not workload.size_fault
+            references, kinds = workload.dataset.require_references(), workload.dataset.kinds
+            if unreadable := check_references(benchmark, options.benchmark, references, kinds, official):
+                watcher.notice(unreadable)
+            workload.model.tokenizer  # noqa: B018  One that fails should do so before the run, not after it.
+        for note in workload.dataset.notes:
+            watcher.notice(note)
+        if workload.size_fault:
+            watcher.notice(workload.size_fault)
+        dataset = workload.dataset
+        logger.debug("Benchmark: %s. Model: %s", benchmark.name, workload.model.folder)
+        logger.debug("Dataset: %s, with %d rows. Rules: %s", dataset.path, len(dataset), workload.rules)
+        return cls(benchmark, settings, workload)
+
+    def setup(self, options: RunOptions, watcher: Watcher, out: Path | None) -> Setup:
+        settings, workload = self.settings, self.workload
+        return Setup(
+            options=options,
+            model=workload.model,
+            rules=workload.rules,
+            prompt_lengths=workload.prompt_lengths,
+            tpot=settings.limits.get("tpot") or None,
+            watcher=watcher,
+            ttft=settings.limits.get("ttft") or None,
+            out=out,
+            logs_answers=settings.logs_answers,
+        )
+
+    def check_against(self, sut_class: type[SUT], setup: Setup) -> None:
+        """Refuses all that this hardware and this folder would, before any weights are fetched."""
+        dataset = self.workload.dataset.path
+        if setup.out and dataset.resolve() in [(setup.out / name).resolve() for name in RESERVED]:
+            raise InputError(f"The run would write over its own dataset, {dataset}. Choose another --out.")
+        sut_class.check_setup(setup)
+        if sut_class.needs_weights and not setup.options.random_weights:
+            setup.model.check_weights()
+
+    def scoring_obstacles(self, options: RunOptions, watcher: Watcher, download: bool = True) -> list[str]:
+        if not self.settings.accuracy:
+            return []
+        return scoring_obstacles(self.benchmark, self.workload.dataset, options, watcher, download)
+
+    @property
+    def schedule(self) -> Schedule:
+        """Under the settings as they are now."""
+        return Schedule.of(self.settings, len(self.workload.dataset))
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `sut check` found. docs/tuning.md describes each key."""
+
+    benchmark: str
+    scenario: str
+    mode: str
+    model: str
+    device: str
+    rows: int
+    settings: dict[str, Any]
+    samples: int
+    exact: bool
+    seconds: float | None
+    plan: str
+    can_be_valid: bool
+    condition: str
+    obstacles: list[str]
+    ignored_lines: list[str]
+    title: str = ""
+
+    @property
+    def exit_code(self) -> int:
+        return 1 if self.obstacles or self.ignored_lines else 0
+
+
+def probe_hardware(sut_class: type[SUT], setup: Setup, resources: ResourceRequest | None) -> None:
+    """The slow checks, which loading makes anyway. They are worth their time only before a download."""
+    watcher, ray_address = setup.watcher, setup.options.ray_address
+    if ray_address:  # this node may have none of the hardware
+        check_cluster(ray_address)
+        watcher.inform("The cluster's nodes and cards are checked when the run joins it.")
+        return
+    if resources:
+        machines = [(Machine.survey(resources.accelerator), resources.replicas)]
+        for placement in place_replicas(resources, machines, watcher):
+            watcher.inform(f"{placement}: {counted(placement.threads, 'thread')}.")
+    sut_class.probe_setup(setup)
+
+
+def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> Check:
+    """What `run` would do with these options. Whatever it would refuse raises InputError here too."""
+    options, watcher = options or RunOptions(), watcher or Watcher()
+    Claim.of(options).check()
+    watcher.progress("Reading the model's settings and the dataset")
+    require_sentence_data(options)
+    device, sut_class = choose_sut(options)
+    resources = ResourceRequest.of(options, device, sut_class)
+    if resources:
+        options = replace(options, replicas=resources.replicas)
+    inputs = Inputs.load(options, watcher)
+    model, schedule = inputs.workload.model, inputs.schedule
+    inputs.check_against(sut_class, setup := inputs.setup(options, watcher, options.out))
+    probe_hardware(sut_class, setup, resources)
+    obstacles = [] if options.samples else schedule.obstacles  # a trial has no verdict
+    obstacles = [*obstacles, *inputs.scoring_obstacles(options, watcher, download=False)]
+    return Check(
+        benchmark=inputs.benchmark.name,
+        scenario=options.scenario,
+        mode=inputs.settings.mode,
+        model=model.name,
+        device=device,
+        rows=len(inputs.workload.dataset),
+        settings=inputs.settings.describe(),
+        samples=schedule.samples,
+        exact=schedule.exact,
+        seconds=schedule.seconds,
+        plan=schedule.plan,
+        can_be_valid=not (obstacles or options.samples),
+        condition="" if options.samples else schedule.condition,
+        obstacles=obstacles,
+        ignored_lines=inputs.settings.ignored_lines,
+        title=title_of(inputs.benchmark.name, options.benchmark, options.dataset),
+    )

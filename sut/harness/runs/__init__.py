@@ -1,1 +1,0 @@
-"""One run: checking its inputs, loading the SUT, LoadGen's test and the scores."""

@@ -1,0 +1,63 @@
+"""Finding the logs of one LoadGen test, from its folder or from any one of them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from qsl import InputError
+from qsl.files import require_file
+from sut.loadgen.logs.detail import PREFIX
+from sut.loadgen.logs.summary import LAST_LINE
+from sut.records.result import RESULT_FILE
+
+_SUFFIXES = {"summary": ".txt", "detail": ".txt", "accuracy": ".json"}
+# LoadGen lets a harness replace the prefix "mlperf_log_" of these names, and add a suffix.
+_NAME = re.compile(r"(.*)(summary|detail|accuracy)(.*)\.(?:txt|json)")
+_HEAD_BYTES = 1 << 16
+
+
+def find_logs(path: Path) -> tuple[Path, dict[str, Path]]:
+    """The test's folder, and those of its summary, detail and accuracy logs that exist."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_dir():
+        require_file(path)
+        kind = _kind(path)
+        named = _NAME.fullmatch(path.name)
+        return path.parent, (_family(path) if named and named[2] == kind else {}) | {kind: path}
+    if (path / RESULT_FILE).exists() or (path / "mlperf_log_summary.txt").exists():
+        return path, _family(path / "mlperf_log_summary.txt")
+    for depths in ([""], ["*/", "*/*/"]):  # a submission keeps a scenario's logs in performance/run_1
+        found = [log for depth in depths for log in path.glob(f"{depth}*mlperf_log_*")]
+        families = {min(logs.values()): logs for log in found if (logs := _family(log))}
+        if len(families) > 1:
+            raise InputError(
+                f"{path} holds several tests. Name one: {', '.join(map(str, sorted(families)[:6]))}"
+            )
+        for first, logs in families.items():
+            return first.parent, logs
+    raise InputError(f"{path} holds no logs of LoadGen's, such as mlperf_log_summary.txt.")
+
+
+def _family(path: Path) -> dict[str, Path]:
+    if not (named := _NAME.fullmatch(path.name)):
+        return {}
+    paths = {kind: path.with_name(f"{named[1]}{kind}{named[3]}{end}") for kind, end in _SUFFIXES.items()}
+    return {kind: path for kind, path in paths.items() if path.is_file()}
+
+
+def _kind(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace")
+    if PREFIX in head:
+        return "detail"
+    if "MLPerf Results Summary" in head or "Result is :" in head or LAST_LINE.search(head):
+        return "summary"
+    if re.match(r'\s*\[\s*(\]|$|\{[^}]*"(seq_id|qsl_idx)")', head):
+        return "accuracy"
+    # LoadGen leaves a log empty until it has something to say.
+    if not head.strip() and (named := _NAME.fullmatch(path.name)) and len(_family(path)) > 1:
+        return named[2]
+    fault = "is no summary, detail log or accuracy log of LoadGen's in UTF-8" if head.strip() else "is empty"
+    raise InputError(f"{path} {fault}.")

@@ -1,0 +1,140 @@
+"""The page's charts. Each shows every run that has the data for it, in that run's colour."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from accuracy.stats import percentile
+from sut.comparison.load import Requests, Run
+from sut.records.tune import outcome_of
+from sut.report.html.plot import Axis, Chart, Dot, Rule, Series
+from sut.wording import figure
+
+LATENCY_BINS = 60
+TIME_BINS = 100
+_TITLES = {"ttft": "Time to first token", "tpot": "Time per output token"}
+_LOAD_KEY = (
+    "The line joins the probes that ran to their end. Large dots are full runs. "
+    "Hollow ones were abandoned early, so their latency understates that load's."
+)
+
+
+def latency_charts(runs: Sequence[Run]) -> list[Chart]:
+    return [chart for name in _TITLES if (chart := _distribution(runs, name))]
+
+
+def _distribution(runs: Sequence[Run], name: str) -> Chart | None:
+    columns = {
+        colour: column
+        for colour, run in enumerate(runs)
+        if run.requests and len(column := getattr(run.requests, f"{name}_ms"))
+    }
+    if not columns:
+        return None
+    limits = {colour: limit for colour in columns if (limit := runs[colour].limit_ms(name))}
+    # The axis leaves out the fastest 1% of samples, which would stretch it. They count in its first bin.
+    ends = [end for column in columns.values() for end in (percentile(column, 1), column.max())]
+    x = Axis.spanning("ms", [*ends, *limits.values()])
+    edges, series, captions = x.edges(LATENCY_BINS), [], []
+    for colour, column in columns.items():
+        counts, _ = np.histogram(column.clip(edges[0], edges[-1]), edges)
+        series.append(Series.steps(colour, edges, 100 * counts / len(column)))
+        if colour in limits:
+            late = np.count_nonzero(column > limits[colour])
+            verdict = f"{late:,} of {len(column):,} over the limit"
+        else:
+            verdict = "no limit applies"
+        whose = f"{runs[colour].name}: " if len(runs) > 1 else ""
+        captions.append(f"{whose}slowest {figure(column.max())} ms, {verdict}")
+    rules = [Rule("x", limit, "limit", f"limit {figure(limit)}") for limit in sorted(set(limits.values()))]
+    if len(runs) == 1 and (p99 := runs[0].result.latency_ms.get(f"{name}_p99")):
+        rules.append(Rule("x", p99, "mark", f"p99 {figure(p99)}"))
+    return Chart(_TITLES[name], x, _height("% of samples", series), series, rules, captions)
+
+
+def _height(title: str, series: Sequence[Series]) -> Axis:
+    return Axis.from_zero(title, max(y for one in series for _, y in one.points))
+
+
+def mean_count(start: np.ndarray, end: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """For each bin, how many of the intervals are open, on average."""
+    return np.diff([(np.clip(edge, start, end) - start).sum() for edge in edges]) / np.diff(edges)
+
+
+def token_rate(requests: Requests, edges: np.ndarray) -> np.ndarray:
+    """Tokens per second in each bin, with an answer's later tokens spread evenly over its time."""
+    first, later = requests.first_token, requests.tokens - 1
+    span = np.maximum(requests.finished - first, 1e-9)
+    totals = [((edge >= first) + later * np.clip((edge - first) / span, 0, 1)).sum() for edge in edges[1:-1]]
+    return np.diff([0, *totals, requests.tokens.sum()]) / np.diff(edges)
+
+
+def _waiting(requests: Requests, edges: np.ndarray) -> np.ndarray:
+    return mean_count(requests.issued, requests.taken, edges)
+
+
+def _in_backend(requests: Requests, edges: np.ndarray) -> np.ndarray:
+    return mean_count(requests.taken, requests.finished, edges)
+
+
+def time_charts(runs: Sequence[Run]) -> list[Chart]:
+    timed = {colour: run.requests for colour, run in enumerate(runs) if run.requests}
+    if not timed:
+        return []
+    ends = {colour: max(float(requests.finished.max()), 1e-6) for colour, requests in timed.items()}
+    x = Axis.from_zero("seconds", max(ends.values())).cut_at(max(ends.values()))
+
+    def chart(title: str, unit: str, heights: Callable[[Requests, np.ndarray], np.ndarray]) -> Chart:
+        series = []
+        for colour, requests in timed.items():
+            edges = np.linspace(0, ends[colour], TIME_BINS + 1)
+            series.append(Series.steps(colour, edges, heights(requests, edges)))
+        return Chart(title, x, _height(unit, series), series, wide=heights is token_rate)
+
+    return [
+        chart("Throughput", "output tokens/s", token_rate),
+        chart("Waiting in the queue", "samples", _waiting),
+        chart("In the backend", "samples", _in_backend),
+    ]
+
+
+def load_charts(runs: Sequence[Run]) -> list[Chart]:
+    return [chart for name in _TITLES if (chart := _against_load(runs, name))]
+
+
+def _against_load(runs: Sequence[Run], name: str) -> Chart | None:
+    series, rules = [], []
+    for colour, run in enumerate(runs):
+        if not (tuning := run.tuning):
+            continue
+        dots, line = [], []
+        for probe in sorted(tuning.probes, key=lambda probe: probe["target_qps"]):
+            rate, p99 = probe["target_qps"], probe["ttft_p99_ms"] if name == "ttft" else probe["tpot_p99_ms"]
+            if p99 is None:
+                continue
+            full = probe["confirmation"]
+            text = f"{figure(rate)} QPS{', full run' if full else ''}: {figure(p99)} ms"
+            dots.append(Dot(rate, p99, outcome_of(probe), text, large=full))
+            # A queue grows with time, so only loads of a like length can be compared.
+            if not (full or probe["abandoned"]):
+                line.append((rate, p99))
+        if dots:
+            series.append(Series(colour, line, filled=False, dots=dots))
+            if limit := getattr(tuning, f"{name}_ms"):
+                rules.append(Rule("y", limit, "limit", f"limit {figure(limit)}"))
+            if tuning.target_qps:
+                rules.append(Rule("x", tuning.target_qps, "mark", f"{figure(tuning.target_qps)} QPS"))
+    if not series:
+        return None
+    x, y = (
+        Axis.spanning(
+            title,
+            [getattr(dot, axis) for one in series for dot in one.dots]
+            + [rule.value for rule in rules if rule.axis == axis],
+            wide=8,  # the probes that matter lie close together, far from the first
+        )
+        for axis, title in (("x", "target QPS"), ("y", "p99 in ms"))
+    )
+    return Chart(_TITLES[name], x, y, series, list(dict.fromkeys(rules)), [_LOAD_KEY])

@@ -1,0 +1,94 @@
+"""report.html: one run, or several side by side, on a page that needs no other file and runs no script."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qsl import InputError
+from qsl.files import user_path
+from sut.progress import Watcher
+from sut.records.folder import PAGE_STAMP, is_our_page, write_page
+from sut.records.result import REPORT_FILE, RunResult
+from sut.wording import figure, in_full
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+LONGEST_TEXT = 1600  # characters of a prompt, an answer or a reference
+
+
+def add_report(result: RunResult, watcher: Watcher) -> None:
+    """A run's own page. Its command calls this while it still holds the folder."""
+    out = Path(result.out)
+    if not result.is_saved:  # a run that failed before it began has left an earlier result in place
+        return
+    watcher.progress("Writing the report")
+    try:
+        write_report([out], out / REPORT_FILE, watcher)
+    except InputError as error:  # the result itself stands
+        watcher.notice(str(error))
+
+
+def write_report(folders: Sequence[Path], out: Path, watcher: Watcher | None = None) -> None:
+    """Each folder is the `--out` of a run. At `out`, only an unedited page of ours is replaced."""
+    from sut.comparison.load import names_of, read_run
+    from sut.records.tune import outcome_of
+    from sut.report.html import charts, tables
+
+    folders, out = [user_path(folder) for folder in folders], user_path(out)
+    if not folders:
+        raise InputError("Name the folder of at least one run.")
+    runs = [read_run(folder, name) for folder, name in zip(folders, names_of(folders), strict=True)]
+    facts = tables.side_by_side([tables.facts(run) for run in runs])
+    page = template("page.html").render(
+        runs=runs,
+        headlines=tables.side_by_side([tables.headlines(run) for run in runs]),
+        comparisons=tables.comparisons(runs),
+        scores=tables.side_by_side([tables.score_cells(run) for run in runs]),
+        facts={title: tables.side_by_side(groups) for title, groups in facts.items()},
+        latency_charts=charts.latency_charts(runs),
+        time_charts=charts.time_charts(runs),
+        load_charts=charts.load_charts(runs),
+        outcome_of=outcome_of,
+        extremes_of=tables.extremes_of,
+    )
+    try:
+        if os.path.lexists(out) and not (is_our_page(out) or _predates_stamps(out)):
+            raise InputError(
+                f"{out} is no page of llm-sut's, or was edited. Move it away, or choose another --out."
+            )
+        write_page(out, page, watcher)
+    except OSError as error:
+        raise InputError(f"Cannot write the report to {out}: {error.strerror}.") from error
+
+
+def _predates_stamps(path: Path) -> bool:
+    page = path.read_bytes()
+    return b"Made by llm-sut." in page and PAGE_STAMP.encode() not in page
+
+
+def _abridged(text: str) -> str:
+    """Keeps both ends: a prompt ends with its question, and an answer with its conclusion."""
+    if len(text) <= LONGEST_TEXT:
+        return text
+    half = LONGEST_TEXT // 2
+    return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
+
+
+@functools.cache
+def template(name: str) -> Template:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("sut.report.html"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": figure, "in_full": in_full, "abridged": _abridged}
+    return environment.get_template(name)

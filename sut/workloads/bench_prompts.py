@@ -1,0 +1,38 @@
+"""The workload of `sut bench`: prompts of a given length, cut from a text or drawn at random."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from qsl import Dataset, InputError
+from qsl.files import read_text
+from sut.model_files import ModelFiles
+from sut.options import BenchOptions
+from sut.request import StopRules
+from sut.workloads.benchmark import Benchmark
+from sut.workloads.traffic import prompt_lengths, random_prompts
+from sut.workloads.workload import Workload, find_model
+
+MOST_WINDOWS = 4096
+
+
+def load_windows(benchmark: Benchmark, options: BenchOptions) -> Workload:
+    model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
+    rows = options.samples or min(options.batch_size * (options.warmup + options.iterations), MOST_WINDOWS)
+    # The dispatcher queues one pass over the dataset at a time, so a smaller dataset would split a batch.
+    rows = max(rows, options.batch_size)
+    if options.text:
+        windows = _windows(options.text, model, prompt_lengths(options, rows))
+    else:
+        windows = random_prompts(options, rows, model)
+    return Workload.made_up(model, windows, StopRules(options.max_new_tokens), options)
+
+
+def _windows(path: Path, model: ModelFiles, lengths: np.ndarray) -> Dataset:
+    tokens = model.tokenizer(read_text(path), add_special_tokens=False, verbose=False)["input_ids"]
+    if len(tokens) < (longest := lengths.max()):
+        raise InputError(f"{path} has {len(tokens):,} tokens, fewer than --input-tokens {longest}.")
+    starts = np.linspace(0, len(tokens) - longest, len(lengths), dtype=int)
+    return Dataset.holding(path, [tokens[at : at + size] for at, size in zip(starts, lengths, strict=True)])

@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from sut import BenchOptions, InputError, bench
+from sut.cli import main
+from sut.commands.both import Spread
+from sut.workloads.bench_prompts import load_windows
+from sut.workloads.benchmark import load_benchmark
+from tests import tiny
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(tiny.text(range(20, 60)))
+    return tmp_path / "text.txt"
+
+
+def test_windows_cover_the_text_and_never_stop_early(tiny_llama, text):
+    options = BenchOptions(model=tiny_llama, text=text, input_tokens=10, iterations=3, warmup=1)
+    workload = load_windows(load_benchmark("demo"), options)
+    assert workload.dataset.tokens.tolist() == list(range(20, 60))
+    assert not workload.rules.eos
+    options.input_tokens = 41
+    with pytest.raises(InputError, match="40 tokens, fewer than --input-tokens 41"):
+        load_windows(load_benchmark("demo"), options)
+
+
+def test_spread():
+    assert Spread.of([1, 2, 6]) == Spread(3, 2, pytest.approx(7**0.5), 6)
+    assert Spread.of([None]) is None
+
+
+@pytest.mark.slow
+def test_a_sweep_leaves_out_what_an_engine_lacks(tiny_llama, text, tmp_path, capfd):
+    flags = f"bench --model {tiny_llama} --text {text} --input-tokens 10 --max-new-tokens 3 --iterations 4"
+    flags += f" --engine native,transformers --dtype int8 --batch-size 1,2 --out {tmp_path / 'out'} --json"
+    with pytest.raises(SystemExit, match="0"):
+        main(flags.split())
+    stdout, stderr = capfd.readouterr()
+    timings = json.loads(stdout)["timings"]
+    assert [(each["label"], each["result"]["output_tokens"]) for each in timings] == [
+        ("engine native, batch size 1", 12),
+        ("engine native, batch size 2", 24),
+    ]
+    for each in timings:
+        milliseconds = each["prefill_ms"]["mean"] + 2 * each["per_token_ms"]["mean"]
+        tokens = each["result"]["output_tokens"] / 4
+        assert each["result"]["tokens_per_second"] == pytest.approx(1000 * tokens / milliseconds)
+    assert "Left out: engine transformers, batch size 2" in stderr
+    assert "engine native, batch size 2" in (tmp_path / "out/bench.html").read_text()
+
+
+@pytest.mark.slow
+def test_each_block_size_is_compared_with_plain_decoding_of_its_own_batch(tiny_llama, tmp_path):
+    options = BenchOptions(model=tiny_llama, input_tokens=10, max_new_tokens=8, draft="ngram", out=tmp_path)
+    timings = {each.label: each for each in bench(options, {"batch_size": [1, 2]}).timings}
+    assert len(timings) == 4
+    for size in (1, 2):
+        plain, drafted = (timings[f"batch size {size}, block size {block}"] for block in (1, "auto"))
+        assert (plain.speed_up, plain.result.backend["acceptance_length"]) == (1, 1)
+        assert drafted.speed_up == plain.per_token_ms.mean / drafted.per_token_ms.mean
