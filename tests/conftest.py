@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import sut
 from tests import tiny
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -71,3 +72,20 @@ def dolly_prompts(smol):
     rows = [json.loads(line) for line in path.read_text(encoding="utf-8").split("\n")[:24]]
     texts = [f"{row['context']}\n\n{row['instruction']}" for row in rows]
     return qsl.tokenise(texts, smol.tokenizer, chat_template=True)
+
+
+@pytest.fixture
+def run(tiny_llama, tiny_dataset, tmp_path):
+    """A supervised run of the tiny model and dataset, into tmp_path/out."""
+
+    def run(backend=None, **options):
+        defaults = {
+            "model": tiny_llama,
+            "dataset": tiny_dataset,
+            "max_new_tokens": 20,
+            "out": tmp_path / "out",
+        }
+        device = {"device": f"tests.suts:{backend}"} if backend else {}
+        return sut.run(sut.RunOptions(**defaults | device | options))
+
+    return run

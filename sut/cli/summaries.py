@@ -14,7 +14,7 @@ from sut.system.streams import inert
 from sut.wording import in_full
 
 if TYPE_CHECKING:
-    from sut.harness.inputs import Check
+    from sut.commands.check import Check
     from sut.records.generation import Answer
     from sut.records.tune import Tuning
     from sut.submission.compliance import Compliance

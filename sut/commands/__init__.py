@@ -1,1 +1,1 @@
-"""Generating and timing without LoadGen, through the same supervised SUT classes as a run."""
+"""Each command's public function, with the job that it runs and any search of its own."""

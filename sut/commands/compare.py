@@ -1,4 +1,4 @@
-"""`sut compare`: reading two runs, each of them ours or another harness's."""
+"""`sut compare`: two runs, each of them ours or another harness's."""
 
 from __future__ import annotations
 
@@ -7,30 +7,18 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from accuracy import Score, read_accuracy_txt
+from accuracy import Score
 from qsl import InputError
-from qsl.files import read_text, user_path
-from sut.comparison.load import Run, by_row, names_of, read_configurations, read_run
+from qsl.files import user_path
+from sut.commands.score import benchmark_of, score
+from sut.comparison.any_harness import read_any
+from sut.comparison.load import Run, by_row, names_of
 from sut.comparison.outcome import Comparison, Tolerances
 from sut.comparison.verdict import judge
-from sut.harness.scores import benchmark_of, score
-from sut.loadgen.logs.detail import DetailLog
-from sut.loadgen.logs.explain import explain, read_logs
-from sut.loadgen.logs.files import find_logs
 from sut.progress import Watcher
-from sut.records.claim import RESERVED
-from sut.records.generation import BENCH_FILE
-from sut.records.result import RESULT_FILE, SCORES_FILE, RunResult
+from sut.records.result import RunResult
 from sut.records.samples import AnswerRecord
-from sut.records.sweep import SWEEP_FILE
 from sut.workloads.benchmark import load_benchmark
-
-_NO_FIGURES = ("error", "unfinished")  # checks of `explain`
-_LEAST_KEYS = {
-    "ttft": "result_first_token_min_latency_ns",
-    "tpot": "result_time_to_output_token_min",
-    "latency": "result_min_latency_ns",
-}
 
 
 def compare(
@@ -53,7 +41,7 @@ def compare(
     tolerances, watcher = Tolerances(max_slowdown, max_latency_rise, max_score_drop), watcher or Watcher()
     paths = [user_path(old), user_path(new)]
     watcher.progress("Reading the runs")
-    runs = [_read(path, name) for path, name in zip(paths, names_of(paths), strict=True)]
+    runs = [read_any(path, name) for path, name in zip(paths, names_of(paths), strict=True)]
     scorer = partial(score, trust_pickle=trust_pickle, watcher=watcher)
     for run, other in (runs, runs[::-1]):
         if run.ours or not run.log:
@@ -79,73 +67,3 @@ def _add_score(run: Run, scored: Score) -> None:
     result = run.result
     result.scores, result.approximate_scores = (result.scores or {}) | scored.scores, []
     run.answers = by_row(AnswerRecord(**asdict(answer), prompt=None) for answer in scored.answers)
-
-
-def _read(path: Path, name: str) -> Run:
-    folder = path if path.is_dir() else path.parent
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    if (path == folder or path.name in (SWEEP_FILE, BENCH_FILE)) and (
-        run := read_configurations(folder, name)
-    ):
-        return run
-    if (path == folder or path.name in RESERVED) and _is_ours(folder):
-        return read_run(folder, name)
-    result = RunResult(benchmark="", scenario="", mode="accuracy", device="", out=str(folder), started="")
-    result.status, result.reasons = "trial", []
-    run, scores = Run(name=name, result=result, ours=False), folder / SCORES_FILE
-    only_scores = path == folder and scores.is_file() and not any(folder.glob("*mlperf_log_*"))
-    if not (path == scores or only_scores):
-        scores = _add_logs(run, path) / SCORES_FILE
-    if scores.is_file():
-        result.scores = read_accuracy_txt(scores)
-        if not result.scores:
-            result.reasons.append(f"Its {SCORES_FILE} holds no score.")
-    elif result.mode == "accuracy" and not run.log:
-        result.reasons.append(f"It has neither a whole accuracy log nor an {SCORES_FILE}.")
-    return run
-
-
-def _is_ours(folder: Path) -> bool:
-    """Another harness may keep a result.json of its own, which has no `format`. Ours must be whole."""
-    path = folder / RESULT_FILE
-    return path.is_file() and not (any(folder.glob("*mlperf_log_*")) and '"format"' not in read_text(path))
-
-
-def _add_logs(run: Run, path: Path) -> Path:
-    """Returns their folder."""
-    told, (folder, files), result = explain(path), find_logs(path), run.result
-    log = read_logs(files)
-    result.scenario, result.mode, result.reasons = told.scenario or "", told.mode or "accuracy", told.reasons
-    result.status = {True: "valid", False: "invalid", None: "trial"}[told.valid]
-    if any(finding.check in _NO_FIGURES for finding in told.findings):
-        result.status = "failed"
-    result.tokens_per_second, result.samples_per_second = told.tokens_per_second, told.samples_per_second
-    result.latency_ms, result.options = told.latency_ms, {"audit_conf": told.compliance_test}
-    result.settings = {f"{name}_ms": limit for name, limit in told.limits_ms.items()}
-    result.settings["target_qps"] = log.first("effective_target_qps")
-    if result.mode == "accuracy":  # it is held to its answers
-        run.log = files["accuracy"] if told.accuracy_log == "complete" else None
-        return folder
-    result.dataset = {
-        "rows": log.first("qsl_reported_total_count"),
-        "performance_sample_count": int(log.first("effective_performance_sample_count") or 0),
-    }
-    result.samples = _least_samples(log)
-    for latency, key in _LEAST_KEYS.items():
-        logged = {percent: log.percentile_ms(latency, percent) for percent in (50, 90, 95, 97, 99, 99.9)}
-        if known := {percent: ms for percent, ms in logged.items() if ms}:
-            run.percentiles[latency] = {0: (log.first(key) or 0) / 1e6, **known}
-    return folder
-
-
-def _least_samples(log: DetailLog) -> int:
-    """A summary does not count them."""
-    if log.first("effective_scenario") == "Offline" and (samples := log.first("effective_samples_per_query")):
-        return int(samples)
-    if queries := log.first("result_query_count"):
-        return int(queries)
-    if log.too_short or log.first("result_min_queries_met") is False:
-        return 0
-    in_time = (log.samples_per_second or 0) * (log.first("effective_min_duration_ms") or 0) / 1000
-    return int(max(in_time, log.first("effective_min_query_count") or 0))

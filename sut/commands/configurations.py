@@ -73,7 +73,7 @@ def _finished_parts(folder: Folder, configurations: Mapping[str, RunOptions]) ->
 
 def _changes(part: Folder, options: RunOptions | None) -> list[str]:
     from sut.harness import fingerprint  # here, since only resuming needs them
-    from sut.harness import inputs as checking  # here, since only resuming needs them
+    from sut.harness.inputs import Inputs
 
     if not options:
         return ["being none of these configurations"]
@@ -82,7 +82,7 @@ def _changes(part: Folder, options: RunOptions | None) -> list[str]:
     result = RunResult.load(part.path)
     if result.status == "failed" and result.load_seconds is None:  # nothing was measured
         return []
-    inputs = checking.Inputs.load(options, Watcher())
+    inputs = Inputs.load(options, Watcher())
     model, data = inputs.workload.model, inputs.workload.dataset.sha256
     now = fingerprint.before_loading(options, inputs.benchmark, model, data, host.identity())
     return fingerprint.changes_since(result, now)

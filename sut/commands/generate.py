@@ -1,9 +1,10 @@
-"""The job of `sut generate` in the supervised process."""
+"""`sut generate`, and its job in the supervised process."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -11,14 +12,45 @@ import numpy as np
 
 from accuracy.log import LOG_NAME, log_text
 from qsl import InputError
+from sut.commands.configurations import records_of
 from sut.harness.dispatcher import Query
+from sut.harness.job import run_in_session
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
 from sut.options.generation import GenerateOptions
+from sut.progress import Watcher
+from sut.records.claim import Claim
 from sut.records.generation import Answer
-from sut.records.result import GENERATIONS_FILE
+from sut.records.result import GENERATIONS_FILE, RunResult
 from sut.records.storage import json_line, write_whole
 from sut.workloads.prompts import Chats
+
+
+def generate(options: GenerateOptions, watcher: Watcher | None = None) -> tuple[list[Answer], RunResult]:
+    """The answers in the order of their prompts, and the result. After a failure there are none."""
+    watcher = watcher or Watcher()
+    claim = Claim.of(options)
+    with run_in_session(answer_prompts, options, watcher, claim=claim) as result:
+        answers = records_of(result, GENERATIONS_FILE, Answer)
+        if options.speed_up and (rate := result.tokens_per_second):
+            watcher.inform("== block size 1")
+            try:
+                result.backend["speed_up"] = rate / _plain_rate(options, claim, watcher)
+            except InputError as error:  # the answers stand without it
+                result.notes.append(note := f"There is no speed-up, since block size 1 failed. {error}")
+                watcher.notice(note)
+            result.save()
+    return sorted(answers, key=lambda answer: (answer.qsl_idx, answer.turn)), result
+
+
+def _plain_rate(options: GenerateOptions, claim: Claim, watcher: Watcher) -> float:
+    part = claim.part("block-size-1", options)
+    options = replace(options, speed_up=False, block_size=1, out=part.path)
+    with run_in_session(answer_prompts, options, watcher, claim=part) as plain:
+        pass
+    if not plain.tokens_per_second:
+        raise InputError(" ".join(plain.reasons))
+    return plain.tokens_per_second
 
 
 def answer_prompts(session: Session) -> None:

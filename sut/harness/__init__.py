@@ -1,1 +1,1 @@
-"""Drives a SUT under LoadGen. Each package here has one job."""
+"""One supervised SUT: checking its inputs, loading it, sending it queries and scoring its answers."""

@@ -27,7 +27,7 @@ from sut.redaction import redact_record
 from sut.workloads.benchmark import Benchmark
 
 _CODE_SUFFIXES = (".py", ".so", ".cpp", ".h", ".inl")
-_AROUND_RUNS = ("sut/cli/", "sut/comparison/", "sut/report/html/", "sut/report/", "sut/submission/")
+_AROUND_RUNS = ("sut/cli/", "sut/comparison/", "sut/report/", "sut/submission/")
 # These count by what they hold or bring about, and not by their spelling.
 _BY_CONTENT = ("benchmark", "model", "revision", "dataset", "user_conf", "audit_conf", "draft", "sut_option")
 _PACE = ("target_qps", "min_duration_ms", "min_query_count")

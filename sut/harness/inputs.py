@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from qsl import InputError
 from qsl.wording import counted
-from sut.backends import SUT, Setup, choose_sut
+from sut.backends import SUT, Setup
 from sut.backends.replicas.clusters import check_cluster
 from sut.backends.replicas.machine import Machine
 from sut.backends.replicas.placement import ResourceRequest, place_replicas
-from sut.harness.scorability import check_references, require_sentence_data, scoring_obstacles
+from sut.harness.scorability import check_references, scoring_obstacles
 from sut.loadgen.settings.effective import Settings
 from sut.loadgen.settings.schedule import Schedule
 from sut.options import BenchOptions, GenerateOptions, RunOptions
 from sut.options.run import DEMO
 from sut.options.serve import ServeOptions
 from sut.progress import Watcher
-from sut.records.claim import RESERVED, Claim
-from sut.records.result import title_of
+from sut.records.claim import RESERVED
 from sut.workloads.bench_prompts import load_windows
 from sut.workloads.benchmark import Benchmark, load_benchmark
 from sut.workloads.prompts import load_prompts
@@ -115,32 +113,6 @@ class Inputs:
         return Schedule.of(self.settings, len(self.workload.dataset))
 
 
-@dataclass(frozen=True)
-class Check:
-    """What `sut check` found. docs/tuning.md describes each key."""
-
-    benchmark: str
-    scenario: str
-    mode: str
-    model: str
-    device: str
-    rows: int
-    settings: dict[str, Any]
-    samples: int
-    exact: bool
-    seconds: float | None
-    plan: str
-    can_be_valid: bool
-    condition: str
-    obstacles: list[str]
-    ignored_lines: list[str]
-    title: str = ""
-
-    @property
-    def exit_code(self) -> int:
-        return 1 if self.obstacles or self.ignored_lines else 0
-
-
 def probe_hardware(sut_class: type[SUT], setup: Setup, resources: ResourceRequest | None) -> None:
     """The slow checks, which loading makes anyway. They are worth their time only before a download."""
     watcher, ray_address = setup.watcher, setup.options.ray_address
@@ -153,39 +125,3 @@ def probe_hardware(sut_class: type[SUT], setup: Setup, resources: ResourceReques
         for placement in place_replicas(resources, machines, watcher):
             watcher.inform(f"{placement}: {counted(placement.threads, 'thread')}.")
     sut_class.probe_setup(setup)
-
-
-def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> Check:
-    """What `run` would do with these options. Whatever it would refuse raises InputError here too."""
-    options, watcher = options or RunOptions(), watcher or Watcher()
-    Claim.of(options).check()
-    watcher.progress("Reading the model's settings and the dataset")
-    require_sentence_data(options)
-    device, sut_class = choose_sut(options)
-    resources = ResourceRequest.of(options, device, sut_class)
-    if resources:
-        options = replace(options, replicas=resources.replicas)
-    inputs = Inputs.load(options, watcher)
-    model, schedule = inputs.workload.model, inputs.schedule
-    inputs.check_against(sut_class, setup := inputs.setup(options, watcher, options.out))
-    probe_hardware(sut_class, setup, resources)
-    obstacles = [] if options.samples else schedule.obstacles  # a trial has no verdict
-    obstacles = [*obstacles, *inputs.scoring_obstacles(options, watcher, download=False)]
-    return Check(
-        benchmark=inputs.benchmark.name,
-        scenario=options.scenario,
-        mode=inputs.settings.mode,
-        model=model.name,
-        device=device,
-        rows=len(inputs.workload.dataset),
-        settings=inputs.settings.describe(),
-        samples=schedule.samples,
-        exact=schedule.exact,
-        seconds=schedule.seconds,
-        plan=schedule.plan,
-        can_be_valid=not (obstacles or options.samples),
-        condition="" if options.samples else schedule.condition,
-        obstacles=obstacles,
-        ignored_lines=inputs.settings.ignored_lines,
-        title=title_of(inputs.benchmark.name, options.benchmark, options.dataset),
-    )

@@ -1,4 +1,4 @@
-"""`sut run`, and the way in which every command hands its work to a supervised Session."""
+"""The way in which every command hands its work to a supervised Session."""
 
 from __future__ import annotations
 
@@ -14,26 +14,12 @@ from sut.progress import Watcher
 from sut.records.claim import Claim
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
-from sut.report.html.page import add_report
 from sut.system import host
 
 if TYPE_CHECKING:
     from sut.harness.session import Session
 
 Work = Callable[["Session"], None]
-
-
-def run(options: RunOptions | None = None, watcher: Watcher | None = None) -> RunResult:
-    """One LoadGen test. A failed backend gives the status "failed". Bad input raises InputError."""
-    watcher = watcher or Watcher()
-    options = options or RunOptions()
-    if options.accuracy:
-        from sut.harness.scorability import require_sentence_data  # here, since it is slow to import
-
-        require_sentence_data(options)
-    with run_in_session(one_test, options, watcher) as result:
-        add_report(result, watcher)
-        return result
 
 
 def run_in_session(

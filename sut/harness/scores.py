@@ -1,120 +1,34 @@
-"""Scoring an accuracy log from any SUT, with the model and data of a benchmark or of the log's own run."""
+"""Scoring a run's accuracy log, and holding any later scoring to the same answers, data and tokenizer."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import shlex
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import platformdirs
 
 from accuracy import Score, score_log
-from accuracy.graders import OWN
 from accuracy.log import LOG_NAME
 from accuracy.reasoning import opens_reasoning
-from qsl import InputError, load_answer_key
-from qsl.files import sha256_of, user_path
+from qsl import InputError
+from qsl.files import sha256_of
 from sut.backends.loaded_code import digest_of
 from sut.harness.fingerprint import text_digest
 from sut.harness.inputs import Inputs
-from sut.harness.scorability import check_references, row_ids
+from sut.harness.scorability import row_ids
 from sut.model_files import ModelFiles
 from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.result import ANSWERS_FILE, SCORES_FILE, RunResult
 from sut.records.samples import AnswerRecord
 from sut.records.storage import json_line
-from sut.workloads.benchmark import Benchmark, load_benchmark
-from sut.workloads.workload import Workload, find_dataset, find_model
+from sut.workloads.benchmark import Benchmark
+from sut.workloads.workload import Workload
 
 PROMPT_CHARACTERS = 500  # of a prompt's end, in answers.jsonl
 PROMPT_END_TOKENS = 32  # hold any mark that opens reasoning
-
-
-def score(
-    log: Path | str,
-    *,
-    dataset: Path | str | None = None,
-    model: str | None = None,
-    benchmark: str | None = None,
-    token_dtype: str | None = None,
-    samples: int | None = None,
-    trust_pickle: bool = False,
-    trust_remote_code: bool = False,
-    watcher: Watcher | None = None,
-    revision: str | None = None,
-    livecodebench: Path | str | None = None,
-    answers: Path | str | None = None,
-    trust_log: bool = False,
-) -> Score:
-    """`log` is mlperf_log_accuracy.json or its folder. `samples` says that it covers only the first rows.
-
-    `answers` is a new file, which gets what a run's answers.jsonl has, less the prompts.
-    """
-    log, watcher = user_path(log), watcher or Watcher()
-    if not log.exists():
-        raise InputError(f"The accuracy log {log} does not exist.")
-    answers = user_path(answers) if answers else None
-    if answers and (answers.exists() or not answers.parent.is_dir()):
-        raise InputError(f"--answers must name a new file in a folder that exists, and {answers} is none.")
-    watcher.progress("Reading the log and the dataset")
-    own_run, limit = _run_of(log), None
-    if not (own_run or dataset or benchmark):
-        raise InputError(
-            f"No result.json beside {log} is of the run that wrote it, so nothing tells its dataset and "
-            "tokenizer. Give --benchmark, or --dataset and --model."
-        )
-    if own_run:
-        benchmark = benchmark or benchmark_of(own_run, dataset)
-        revision = revision or (own_run.revision if model in (None, own_run.model) else None)
-        model, dataset = model or own_run.model, dataset or own_run.dataset.get("path")
-        livecodebench = livecodebench or own_run.options.get("livecodebench")
-        limit = own_run.options.get("max_new_tokens")
-    definition = load_benchmark(benchmark or "demo").for_mode(accuracy=True)
-    if dataset and not (model or benchmark):
-        raise InputError(
-            "Give --model or --benchmark: the log's tokens mean nothing without their tokenizer."
-        )
-    files = find_model(definition, model, trust_remote_code, revision)
-    path = find_dataset(definition, user_path(dataset) if dataset else None, files)
-    if own_run:
-        _require_inputs_of(own_run, path, sha256_of(path), files)
-    references, kinds = load_answer_key(path, definition.dataset.columns, trust_pickle=trust_pickle)
-    if unreadable := check_references(
-        definition, benchmark or "demo", references, kinds, definition.official
-    ):
-        watcher.notice(unreadable)
-    vocab_size, eos = 0, frozenset[int]()
-    with contextlib.suppress(InputError):  # a tokenizer alone will do
-        vocab_size = files.vocab_size
-        eos = files.eos
-    scored = score_log(
-        log,
-        references,
-        files.tokenizer,
-        scheme=definition.scoring,
-        kinds=kinds,
-        token_dtype=token_dtype,
-        vocab_size=vocab_size,
-        expected_samples=samples,
-        bounds=definition.bounds,
-        remedy=_remedy(definition, log, path, files),
-        progress=functools.partial(watcher.progress, "Scoring"),
-        ids=row_ids(definition, path, trust_pickle),
-        livecodebench=Path(livecodebench) if livecodebench else None,
-        journal=_journal(definition, log),
-        max_new_tokens=limit or (definition.generation.max_new_tokens if benchmark else None),
-        eos=eos,
-        reasoning_opened=own_run.reasoning_opened if own_run else None,
-        proven=trust_log or bool(own_run),
-    )
-    if answers:
-        write_answers(answers, scored, None, watcher)
-    if size_fault := definition.size_fault(len(references), accuracy=True):
-        scored = replace(scored, warnings=[size_fault, *scored.warnings])
-    return scored
 
 
 def wrote(run: RunResult, log: Path) -> bool:
@@ -123,14 +37,7 @@ def wrote(run: RunResult, log: Path) -> bool:
     return not recorded or recorded == digest_of(_log_file(log))
 
 
-def _run_of(log: Path) -> RunResult | None:
-    with contextlib.suppress(InputError):  # another SUT's log has no result.json of ours beside it
-        if wrote(run := RunResult.load(log if log.is_dir() else log.parent), log):
-            return run
-    return None
-
-
-def _require_inputs_of(run: RunResult, dataset: Path, sha256: str, model: ModelFiles) -> None:
+def require_inputs_of(run: RunResult, dataset: Path, sha256: str, model: ModelFiles) -> None:
     if run.dataset.get("sha256") not in (None, sha256):
         raise InputError(
             f"The log is of another dataset: the content of {dataset} is not what its run read. Give "
@@ -149,20 +56,6 @@ def _vocabulary_digest(model: ModelFiles) -> str:
     return text_digest("\0".join(sorted(vocabulary, key=vocabulary.get)))
 
 
-def benchmark_of(run: RunResult, dataset: Path | str | None = None) -> str:
-    """The folder may be another's, so what its result.json names is used only if that runs no code."""
-    name = run.options.get("benchmark") or run.benchmark
-    definition = load_benchmark(name).for_mode(accuracy=True)
-    if own := next(filter(OWN.fullmatch, definition.scoring.graders.values()), None):
-        raise InputError(
-            f"The run's benchmark has the grader {own}, which is Python code that would run as you. "
-            f"If you trust it, add --benchmark {shlex.quote(name)}."
-        )
-    if not (dataset or run.dataset.get("path")):  # making the demo's would run the model's chat template
-        raise InputError("The run's result.json names no dataset. Give --dataset.")
-    return name
-
-
 def record_answers(result: RunResult, workload: Workload) -> None:
     """What any later scoring of the run's log must know, and be held to."""
     log = _log_file(Path(result.out))
@@ -175,7 +68,7 @@ def score_workload(result: RunResult, inputs: Inputs, options: RunOptions, watch
     """Scores the log of one of our own runs. A trial has no bounds."""
     benchmark, workload = inputs.benchmark, inputs.workload
     folder, dataset, model = Path(result.out), workload.dataset, workload.model
-    _require_inputs_of(result, dataset.path, dataset.sha256, model)
+    require_inputs_of(result, dataset.path, dataset.sha256, model)
     return score_log(
         folder,
         dataset.require_references(),
@@ -186,11 +79,11 @@ def score_workload(result: RunResult, inputs: Inputs, options: RunOptions, watch
         vocab_size=model.vocab_size,
         expected_samples=inputs.schedule.samples,
         bounds=None if options.samples else benchmark.bounds,
-        remedy=_remedy(benchmark, folder, dataset.path, model),
+        remedy=scoring_advice(benchmark, folder, dataset.path, model),
         progress=functools.partial(watcher.progress, "Scoring"),
         ids=row_ids(benchmark, dataset.path, options.trust_pickle),
         livecodebench=options.livecodebench,
-        journal=_journal(benchmark, folder),
+        journal=journal_of(benchmark, folder),
         max_new_tokens=workload.rules.max_new_tokens,
         eos=workload.rules.eos,
         reasoning_opened=result.reasoning_opened,
@@ -217,14 +110,14 @@ def _log_file(log: Path) -> Path:
     return (log / LOG_NAME if log.is_dir() else log).absolute()
 
 
-def _journal(benchmark: Benchmark, log: Path) -> Path | None:
+def journal_of(benchmark: Benchmark, log: Path) -> Path | None:
     """In the cache, since a log's folder may be another's, and a verdict that came with it proves nothing."""
     if not (benchmark.scoring.runs_programs and _log_file(log).is_file()):
         return None
     return platformdirs.user_cache_path("llm-sut") / "verdicts" / f"{sha256_of(_log_file(log))[:16]}.jsonl"
 
 
-def _remedy(benchmark: Benchmark, log: Path, dataset: Path, model: ModelFiles) -> str:
+def scoring_advice(benchmark: Benchmark, log: Path, dataset: Path, model: ModelFiles) -> str:
     scorer = benchmark.official_scorer
     if scorer is None:
         return ""

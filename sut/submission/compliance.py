@@ -15,8 +15,8 @@ from accuracy.log import LOG_NAME, Entry, read_entries
 from accuracy.payload import TOKEN_DTYPES, count_fault, find_token_dtype, first_token_fault
 from qsl import InputError
 from qsl.files import user_path
+from sut.commands.score import score
 from sut.harness.job import one_test, run_in_session
-from sut.harness.scores import score
 from sut.loadgen.logs.audit import LOG_SEED
 from sut.loadgen.logs.detail import DetailLog
 from sut.loadgen.logs.findings import error_reasons

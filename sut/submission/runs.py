@@ -11,10 +11,11 @@ from pathlib import Path
 from qsl import InputError
 from qsl.files import sha256_of
 from sut.backends.loaded_code import own_code_now
-from sut.commands.tune import tune
+from sut.commands.run import run
+from sut.commands.tune.command import tune
 from sut.harness import fingerprint
 from sut.harness.inputs import Inputs
-from sut.harness.job import one_test, run, run_in_session
+from sut.harness.job import one_test, run_in_session
 from sut.harness.scores import wrote
 from sut.loadgen.logs.detail import DetailLog
 from sut.options import RunOptions

@@ -1,1 +1,1 @@
-"""Child processes that report their progress, logs and errors to their parent, and never outlive it."""
+"""This machine, and child processes that report to their parent and never outlive it."""

@@ -18,7 +18,6 @@ from sut.cli import main
 from sut.request import Listener
 from sut.submission.definition import Definition
 from sut.submission.tree.documents import _command
-from tests.harness.conftest import run  # noqa: F401
 from tests.suts import FATAL_ROW, Echo
 
 ENGINE = """
@@ -43,7 +42,7 @@ async def connect(lanes):
 
 
 @pytest.mark.parametrize("replicas", [None, 2])
-def test_the_manuals_streaming_example_runs_with_its_settings(run, tmp_path, monkeypatch, replicas):  # noqa: F811
+def test_the_manuals_streaming_example_runs_with_its_settings(run, tmp_path, monkeypatch, replicas):
     manual = (Path(__file__).parents[2] / "docs/hardware.md").read_text()
     (tmp_path / "streaming.py").write_text(re.findall(r"```python\n(.*?)```", manual, re.S)[-1])
     (tmp_path / "my_engine.py").write_text(ENGINE)
@@ -62,7 +61,7 @@ def test_the_manuals_streaming_example_runs_with_its_settings(run, tmp_path, mon
 
 
 @pytest.mark.parametrize(("replicas", "subject"), [(None, "The run"), (2, r"[Rr]eplica \d.*")])
-def test_a_failed_request_ends_the_run_with_its_own_sample(run, replicas, subject):  # noqa: F811
+def test_a_failed_request_ends_the_run_with_its_own_sample(run, replicas, subject):
     result = run("FailsInACallback", samples=24, replicas=replicas)
     assert (result.status, result.tokens_per_second) == ("failed", None)
     cause = f"{subject} failed on sample {FATAL_ROW}: OSError: the card fell off the bus"

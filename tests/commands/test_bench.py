@@ -4,7 +4,7 @@ import pytest
 
 from sut import BenchOptions, InputError, bench
 from sut.cli import main
-from sut.commands.both import Spread
+from sut.records.generation import Spread
 from sut.workloads.bench_prompts import load_windows
 from sut.workloads.benchmark import load_benchmark
 from tests import tiny

@@ -9,8 +9,8 @@ import pytest
 
 from accuracy.stats import percentile
 from sut import RunResult
-from sut.commands.compare import _read
 from sut.commands.sweep.estimates import Answered, Mark, Window, point_of
+from sut.comparison.any_harness import read_any
 from sut.comparison.verdict import judge
 from sut.records.generation import Answer, Iteration
 from sut.records.samples import AnswerRecord, RequestRecord
@@ -185,7 +185,7 @@ def test_chance_gets_no_verdict_and_a_real_difference_does(kind, tmp_path):
     runs = []
     for number in range(RUNS + 1):
         write(out := tmp_path / str(number), random, slowness if number == RUNS else 1)
-        runs.append(_read(out, str(number)))
+        runs.append(read_any(out, str(number)))
     *same, slower = runs
     verdicts = [judge(same[at - back], same[at]).verdict for at in range(RUNS) for back in (1, 2)]
     assert np.isin(verdicts, ["better", "worse", "mixed"]).mean() <= 0.05

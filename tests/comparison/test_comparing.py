@@ -14,7 +14,6 @@ from sut import InputError
 from sut.cli import main
 from sut.records.fingerprint import Fingerprint
 from tests.conftest import SHARED_DATA
-from tests.harness.conftest import run  # noqa: F401
 from tests.report.conftest import folder  # noqa: F401
 from tests.report.test_page import MARKUP, page  # noqa: F401
 

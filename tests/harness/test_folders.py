@@ -16,8 +16,8 @@ import pytest
 import sut
 from qsl import load_dataset
 from sut.cli import main
-from sut.commands import both
-from sut.harness import job
+from sut.commands import bench, generate
+from sut.commands import run as run_command
 from sut.loadgen.logs.completeness import require_whole_logs
 from sut.model_files import ModelFiles
 from sut.records.claim import Claim
@@ -104,12 +104,12 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("command", "owner", "last_step"),
     [
-        ("run --dataset DATA --samples 2", job, "add_report"),
-        slow("run --dataset DATA --samples 2 --device tests.suts:StopsServing", job, "add_report"),
+        ("run --dataset DATA --samples 2", run_command, "add_report"),
+        slow("run --dataset DATA --samples 2 --device tests.suts:StopsServing", run_command, "add_report"),
         slow("tune --dataset DATA --min-duration 0.1", sut.Tuning, "load"),
         slow("compliance TEST06 --dataset DATA --target-qps 100", compliance, "_write"),
-        slow("generate --dataset DATA", both, "records_of"),
-        slow("bench --input-tokens 8 --max-new-tokens 4 --iterations 1", both, "write_bench_page"),
+        slow("generate --dataset DATA", generate, "records_of"),
+        slow("bench --input-tokens 8 --max-new-tokens 4 --iterations 1", bench, "write_bench_page"),
     ],
 )
 def test_the_lock_lasts_through_a_commands_last_step(

@@ -133,7 +133,7 @@ def test_each_scenario_is_run_and_described_with_its_own_hardware(definition, tm
         rows=4,
         scenarios=["Offline", "SingleStream"],
         hardware={"device": "cpu", "dtype": "float32", "threads": 1},
-        per_scenario={"Offline": {"hardware": own}, "SingleStream": {"hardware": REPLAY}},
+        per_scenario={"Offline": {"hardware": own}, "SingleStream": {"hardware": REPLAY | {"dtype": "auto"}}},
         user_conf="user.conf",
         bandwidth={"data_path": "PCIe <Gen5>"},
     )

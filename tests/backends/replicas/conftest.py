@@ -4,7 +4,6 @@ import pytest
 
 from tests import packages
 from tests.backends.replicas.ray_cluster import two_nodes
-from tests.harness.conftest import run  # noqa: F401
 
 RAY = "ray==2.61.0"
 
