@@ -13,6 +13,7 @@ from qsl import InputError
 from sut.backends.coroutines import OverlappingCalls, complete, is_async
 from sut.model_files import ModelFiles
 from sut.options import RunOptions, flags_of
+from sut.options.needs import Needs
 from sut.progress import Watcher
 from sut.request import Inbox, Request, StopRules, serve_in_batches
 
@@ -33,6 +34,10 @@ class Setup:
     watcher: Watcher = field(default_factory=Watcher)
     out: Path | None = None  # the run's folder. It is not the run's own until after `load`
     logs_answers: bool = False  # whether LoadGen keeps any answer's tokens, in its accuracy log
+
+    @property
+    def needs(self) -> Needs:
+        return self.options.needs
 
 
 class SUT:

@@ -174,24 +174,16 @@ def _native(
         kv_dtype=_kv_dtype(options.kv_dtype, dtype, model, device),
         kv_limit=(options.kv_memory or math.inf) * memory.GIB,
         longest=traffic.longest,
-        length_flags=_length_flags(options),
+        length_flags=options.length_flags,
         step_tokens=step_tokens,
         busy_tokens=_busy_tokens(traffic, batch_size, step_tokens) if options.scenario == "Offline" else 0,
         tpot=traffic.tpot,
-        prefill_first=options.mode == "bench",
-        greedy=traffic.rules.decoding.needs == ["greedy"] and options.mode != "serve",
+        prefill_first=options.needs.prefill_apart,
+        greedy=traffic.rules.decoding.needs == ["greedy"] and not options.needs.may_sample,
     )
     for each in config.models:
         device.check_model(each, dtype)
     return config
-
-
-def _length_flags(options: RunOptions) -> str:
-    if options.mode == "serve":
-        return "--max-model-len"
-    answer = "--output-tokens" if options.output_tokens else "--max-new-tokens"
-    prompt = "--max-input-tokens" if options.mode == "generate" else options.input_tokens and "--input-tokens"
-    return f"{prompt} or {answer}" if prompt else answer
 
 
 def _kv_dtype(asked: str, dtype: str, model: ModelConfig, device: Device) -> str:

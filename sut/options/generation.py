@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar
 
 from qsl import InputError
 from sut.options.flag import Flag
+from sut.options.needs import Needs
 from sut.options.run import MAX_TOKENS, RunOptions, length_flag
 
 LOG_DTYPES = ("int32", "int64")
@@ -52,9 +53,15 @@ class GenerateOptions(_WithoutLoadGen):
     log_dtype: Annotated[str, Flag("The accuracy log's tokens.", choices=LOG_DTYPES)] = "int32"
     speed_up: Annotated[bool, Flag("With --draft: answer again at block size 1, and compare.")] = False
 
+    needs: ClassVar = Needs(every_token=True, reads_answers=True, no_kv_reuse=False)
+
     @property
     def mode(self) -> str:
         return "generate"
+
+    @property
+    def length_flags(self) -> str:
+        return "--max-input-tokens or " + ("--output-tokens" if self.output_tokens else "--max-new-tokens")
 
     @property
     def has_text(self) -> bool:
@@ -87,6 +94,8 @@ class BenchOptions(_WithoutLoadGen):
     text: Annotated[Path | None, Flag("Prompts are windows of this text file. Default: random tokens.")] = (
         None
     )
+
+    needs: ClassVar = Needs(every_token=True, prefill_apart=True)
 
     @property
     def mode(self) -> str:

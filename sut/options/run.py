@@ -11,6 +11,7 @@ from qsl import InputError
 from qsl.files import user_path
 from sut.options.flag import Flag, Pairs, flags_of
 from sut.options.launch import SERVER_ENGINES, check_launch
+from sut.options.needs import Needs
 from sut.options.own_class import device_name
 
 DEMO = "demo"  # the benchmark of a run that names none
@@ -218,6 +219,7 @@ class RunOptions:
     ] = None
 
     uses_loadgen: ClassVar[bool] = True
+    needs: ClassVar[Needs] = Needs()
 
     @property
     def starts_server(self) -> bool:
@@ -234,13 +236,18 @@ class RunOptions:
 
     @property
     def forbids_kv_reuse(self) -> bool:
-        """Reuse changes no answer, so it does harm only where speed is measured."""
-        return not self.prefix_cache and self.mode in ("performance", "bench", "sweep")
+        return self.needs.no_kv_reuse and not (self.prefix_cache or self.accuracy)
 
     @property
     def sends_new_prompts(self) -> bool:
         """After the warm-up no prompt is repeated, even from an earlier run."""
-        return self.mode == "sweep" and bool(self.input_tokens)
+        return False
+
+    @property
+    def length_flags(self) -> str:
+        """Those that shorten a prompt with its answer."""
+        answer = "--output-tokens" if self.output_tokens else "--max-new-tokens"
+        return f"--input-tokens or {answer}" if self.input_tokens else answer
 
     def __post_init__(self) -> None:
         for flag in flags_of(type(self)):

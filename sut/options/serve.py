@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 
 from qsl import InputError
 from sut.options.flag import Flag
+from sut.options.needs import Needs
 from sut.options.run import MAX_TOKENS, RunOptions
 
 _serving = partial(Flag, panel="Serving")
@@ -42,10 +43,17 @@ class ServeOptions(RunOptions):
     ] = 300
 
     uses_loadgen: ClassVar = False
+    needs: ClassVar = Needs(
+        every_token=True, streams=True, reads_answers=True, may_sample=True, no_kv_reuse=False
+    )
 
     @property
     def mode(self) -> str:
         return "serve"
+
+    @property
+    def length_flags(self) -> str:
+        return "--max-model-len"
 
     def _check_combination(self) -> None:
         if self.accuracy or self.audit_conf or self.scenario != "Server":

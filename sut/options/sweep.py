@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar
 
 from qsl import InputError
 from sut.options.flag import Flag
+from sut.options.needs import Needs
 from sut.options.run import RunOptions
 
 MOST_CONCURRENCY = 2**16
@@ -41,10 +42,15 @@ class SweepOptions(RunOptions):
     ] = None
 
     uses_loadgen: ClassVar = False
+    needs: ClassVar = Needs(every_token=True)
 
     @property
     def mode(self) -> str:
         return "sweep"
+
+    @property
+    def sends_new_prompts(self) -> bool:
+        return bool(self.input_tokens)
 
     @property
     def limits_ms(self) -> dict[str, float]:

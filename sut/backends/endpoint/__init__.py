@@ -34,7 +34,6 @@ __all__ = ["EndpointSUT"]
 ROOM = 1024  # requests in flight for each copy of the model: vLLM's largest default batch
 SPARE_FILES = 256
 FULL_COLLECTION_EVERY = 100  # collections of the middle generation; Python's default is 10
-READ_MODES = ("generate", "serve")  # their answers are read, and not only timed
 LONGEST_WHOLE_ANSWER = 1024  # tokens; the wait for a longer one could pass for silence
 
 
@@ -188,7 +187,7 @@ class EndpointSUT(SUT):
 
     async def _send(self, session: aiohttp.ClientSession, request: Request, room: asyncio.Semaphore) -> None:
         server = min(self._servers, key=lambda server: (len(server.in_flight) / server.room, server.answered))
-        is_read = self._needs_ids or self.setup.options.mode in READ_MODES
+        is_read = self._needs_ids or self.setup.needs.reads_answers
         answer, stream = server.builder(request, is_read, self._needs_ids), self._streams(server, request)
         server.admit(answer, stream)
         with server.link.naming_failures(f"sample {request.index}"):
@@ -200,8 +199,7 @@ class EndpointSUT(SUT):
 
     def _streams(self, server: Server, request: Request) -> bool:
         """Offline times no first token, and a whole reply costs both sides far less than a stream."""
-        options = self.setup.options
-        if options.scenario != "Offline" or not (options.uses_loadgen or options.mode == "generate"):
+        if self.setup.options.scenario != "Offline" or self.setup.needs.prefill_apart:
             return True
         rules = request.rules  # only hanging up makes a server stop at a sequence of ids
         gains = bool(rules.stop_sequences) or rules.max_new_tokens > LONGEST_WHOLE_ANSWER

@@ -63,9 +63,7 @@ class Preflight:
         self._session, self._link, self._setup, self._sends_prompts = session, link, setup, sends_prompts
         self._timeout = setup.options.timeout  # for each request
         self._log = log  # of a server that was started here
-        self._interval = setup.options.stream_interval or (
-            STREAM_INTERVAL if setup.options.uses_loadgen else 1
-        )
+        self._interval = setup.options.stream_interval or (1 if setup.needs.every_token else STREAM_INTERVAL)
         self._refusals: list[str] = []
         self._extra_prompt_tokens = 0
 

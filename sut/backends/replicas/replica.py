@@ -24,7 +24,7 @@ from sut.system.child import Parent
 
 def run_replica(driver: Parent) -> NoReturn:
     setup = driver.receive()
-    relay = Relay(driver.send, streams=setup.options.mode == "serve")
+    relay = Relay(driver.send, streams=setup.needs.streams)
     inbox = RemoteInbox(relay, driver.send)
     threading.Thread(target=_listen, args=[driver, inbox], name="listen", daemon=True).start()
     imports = ImportWatch(setup.options.device)

@@ -1,0 +1,15 @@
+"""What a command needs of the hardware, so that no backend or engine asks which command is running."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """The defaults are those of a LoadGen test, which times only an answer's first and last tokens."""
+
+    every_token: bool = False  # a server must not hold tokens back to send several at once
+    streams: bool = False  # clients read each token as it comes
+    reads_answers: bool = False  # they are not only timed
+    may_sample: bool = False  # a request may ask for it, although the setup's rules are greedy
+    prefill_apart: bool = False  # a batch's prefill is timed apart from its decoding
+    no_kv_reuse: bool = True  # reuse changes no answer, so it does harm only where speed is measured
