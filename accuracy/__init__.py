@@ -2,7 +2,7 @@
 
 from accuracy.result import Bound, Score, ScoredAnswer, missed_bounds, read_accuracy_txt
 from accuracy.scheme import Scheme
-from accuracy.scoring import score_log
+from accuracy.scorer import score_log
 
 __all__ = [
     "Bound",

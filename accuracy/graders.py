@@ -14,7 +14,7 @@ from typing import Literal
 
 import numpy as np
 
-from accuracy import matching, stated
+from accuracy import matchers, stated
 from accuracy.programs import extraction
 from accuracy.rouge import rouge
 from qsl.errors import InputError
@@ -52,35 +52,35 @@ def _rouge_l(reference: str, answer: str) -> float:
 _TEXT = ReferenceForm("a text that is not blank", str.strip)
 _NUMBER = ReferenceForm(
     "a number such as 2125, or a text that ends with one such as `#### 2,125`",
-    lambda reference: matching.gsm8k_number(reference) is not None,
+    lambda reference: matchers.gsm8k_number(reference) is not None,
 )
-_INTEGER = ReferenceForm("an integer from 0 to 999", lambda text: matching.aime_number(text) is not None)
+_INTEGER = ReferenceForm("an integer from 0 to 999", lambda text: matchers.aime_number(text) is not None)
 _A_TO_D = ReferenceForm("one letter from A to D", re.compile("[A-Da-d]").fullmatch)
 _A_TO_J = ReferenceForm("one letter from A to J", re.compile("[A-Ja-j]").fullmatch)
-_UUIDS = ReferenceForm("a text with a UUID", matching.UUID.search)
+_UUIDS = ReferenceForm("a text with a UUID", matchers.UUID.search)
 _livecodebench = partial(Grader, _EXACT_MATCH, reads=_TEXT, runs="livecodebench")
 
 GRADERS = {
     "rouge": Grader(ROUGE_METRICS, rouge, by_sentence=True, sentence_metrics=("rougeLsum",), scale=100),
     "rougeL": Grader(("rougeL",), _rouge_l, by_sentence=True),
-    "exact": Grader(_EXACT_MATCH, matching.exact, _TEXT),
-    "contains": Grader(_EXACT_MATCH, matching.contains, _TEXT),
-    "needles": Grader(_EXACT_MATCH, matching.needles, _UUIDS, by_sentence=True),
+    "exact": Grader(_EXACT_MATCH, matchers.exact, _TEXT),
+    "contains": Grader(_EXACT_MATCH, matchers.contains, _TEXT),
+    "needles": Grader(_EXACT_MATCH, matchers.needles, _UUIDS, by_sentence=True),
     "short_answer": Grader(
         _EXACT_MATCH,
         stated.short_answer,
         _TEXT,
-        matching.short_answer,
+        matchers.short_answer,
         by_sentence=True,
         sentence_metrics=_EXACT_MATCH,
     ),
-    "gsm8k": Grader(("gsm8k",), matching.gsm8k, _NUMBER),
-    "choice_of_4": Grader(_EXACT_MATCH, stated.choice_of_4, _A_TO_D, matching.choice_of_4),
-    "choice_of_10": Grader(_EXACT_MATCH, stated.choice_of_10, _A_TO_J, matching.choice_of_10),
+    "gsm8k": Grader(("gsm8k",), matchers.gsm8k, _NUMBER),
+    "choice_of_4": Grader(_EXACT_MATCH, stated.choice_of_4, _A_TO_D, matchers.choice_of_4),
+    "choice_of_10": Grader(_EXACT_MATCH, stated.choice_of_10, _A_TO_J, matchers.choice_of_10),
     "harmony_choice_of_4": Grader(
-        _EXACT_MATCH, stated.harmony_choice_of_4, _A_TO_D, matching.harmony_choice_of_4
+        _EXACT_MATCH, stated.harmony_choice_of_4, _A_TO_D, matchers.harmony_choice_of_4
     ),
-    "aime": Grader(_EXACT_MATCH, stated.aime, _INTEGER, matching.aime),
+    "aime": Grader(_EXACT_MATCH, stated.aime, _INTEGER, matchers.aime),
     "mbxp": Grader(("mbxp",), reads=_TEXT, runs="mbxp", extract=extraction.before_fence),
     "livecodebench": _livecodebench(extract=extraction.first_fence),
     "harmony_livecodebench": _livecodebench(extract=extraction.last_fence),

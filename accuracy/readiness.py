@@ -6,9 +6,9 @@ import reprlib
 from collections.abc import Collection
 from pathlib import Path
 
-from accuracy.executing import Executor
+from accuracy.executor import Executor
 from accuracy.graders import OWN, grader_named, own_function
-from accuracy.grading import GradingTask
+from accuracy.grades import GradingTask
 from accuracy.scheme import Scheme
 from accuracy.sentences import NEED, sentence_splitter
 from accuracy.totals import obstacles

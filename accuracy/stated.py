@@ -1,13 +1,13 @@
 """Whether an answer states its reference, from 0 to 100, as a person would read it.
 
-These grade a benchmark of one's own. Their namesakes in matching.py misread as the official scorers do.
+These grade a benchmark of one's own. Their namesakes in matchers.py misread as the official scorers do.
 """
 
 from __future__ import annotations
 
 import re
 
-from accuracy import matching
+from accuracy import matchers
 
 # Markdown, LaTeX and the like. Each repetition is bounded, so no answer takes more than linear time.
 _LATEX = r"\\(?:boxed|text|textbf|mathbf|mathrm|[(\[])"
@@ -27,18 +27,18 @@ def choice_of_10(reference: str, answer: str) -> float:
 
 
 def harmony_choice_of_4(reference: str, answer: str) -> float:
-    return choice_of_4(reference, matching.final_channel(answer))
+    return choice_of_4(reference, matchers.final_channel(answer))
 
 
 def aime(reference: str, answer: str) -> float:
     number = r"(\d{1,9})(?![.,]?\d|/)"
     found = re.findall(_BOXED + number, answer) or re.findall(_AFTER_ANSWER + number, answer)
-    return 100.0 * (bool(found) and int(found[-1]) == matching.aime_number(reference))
+    return 100.0 * (bool(found) and int(found[-1]) == matchers.aime_number(reference))
 
 
 def short_answer(reference: str, answer: str) -> float:
     """Nothing is part of every reference, and still no answer."""
-    return matching.short_answer(reference, answer) if answer.rpartition("Answer:")[2].strip() else 0.0
+    return matchers.short_answer(reference, answer) if answer.rpartition("Answer:")[2].strip() else 0.0
 
 
 def _chosen(answer: str, letters: str) -> list[str]:

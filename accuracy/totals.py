@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accuracy.graders import Grader, grader_named
-from accuracy.grading import Grade
+from accuracy.grades import Grade
 from accuracy.scheme import Scheme
 from accuracy.stats import score_interval
 

@@ -4,7 +4,7 @@ from .loader import Columns as Columns
 from .loader import load_answer_key as load_answer_key
 from .loader import load_dataset as load_dataset
 from .loader import load_references as load_references
-from .preparing import prepare as prepare
-from .preparing import write_dataset as write_dataset
-from .tokenising import Tokenizer as Tokenizer
-from .tokenising import tokenise as tokenise
+from .tokenizer import Tokenizer as Tokenizer
+from .tokenizer import tokenise as tokenise
+from .writer import prepare as prepare
+from .writer import write_dataset as write_dataset

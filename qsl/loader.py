@@ -22,7 +22,7 @@ from qsl.readers import read_table
 from qsl.table import PROMPT_COLUMNS, REFERENCE_COLUMNS, TOKEN_COLUMNS, Table
 from qsl.template import PromptTemplate
 from qsl.token_check import check_tokens
-from qsl.tokenising import Tokenizer, tokenise
+from qsl.tokenizer import Tokenizer, tokenise
 
 
 @dataclass(frozen=True)

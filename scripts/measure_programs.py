@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
-from accuracy.executing import Executor
-from accuracy.grading import GradingTask
+from accuracy.executor import Executor
+from accuracy.grades import GradingTask
 from accuracy.programs.extraction import last_box
 
 Row = tuple[str, str, str]  # its id, its reference and the answer

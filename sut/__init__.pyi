@@ -25,7 +25,7 @@ from .records.generation import Bench as Bench
 from .records.result import RunResult as RunResult
 from .records.sweep import Sweep as Sweep
 from .records.tune import Tuning as Tuning
-from .report.html.page import write_report as write_report
+from .report.html import write_report as write_report
 from .request import Inbox as Inbox
 from .request import Request as Request
 from .request import StopRules as StopRules

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from accuracy.matching import final_channel
+from accuracy.matchers import final_channel
 
 _PYTHON_FENCE = re.compile(r"```python(.*?)```", re.DOTALL)
 _ANY_FENCE = re.compile(r"```(.*?)```", re.DOTALL)

@@ -6,7 +6,7 @@ from sut.harness.job import one_test, run_in_session
 from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.result import RunResult
-from sut.report.html.page import add_report
+from sut.report.html import add_report
 
 
 def run(options: RunOptions | None = None, watcher: Watcher | None = None) -> RunResult:

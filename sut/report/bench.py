@@ -1,7 +1,7 @@
 """A sweep of `sut bench` in the terminal."""
 
 from sut.records.generation import Bench
-from sut.report.html.bench import LEGEND, bench_failures, bench_table, bench_title
+from sut.report.bench_page import LEGEND, bench_failures, bench_table, bench_title
 from sut.report.layout import columns
 from sut.system.streams import inert
 

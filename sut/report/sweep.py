@@ -1,7 +1,8 @@
 """What `sut sweep` prints at its end."""
 
 from sut.records.sweep import SWEEP_PAGE, Sweep
-from sut.report.html.sweep import (
+from sut.report.layout import columns, table
+from sut.report.sweep_page import (
     LEGEND,
     answer_commands,
     answer_figures,
@@ -9,7 +10,6 @@ from sut.report.html.sweep import (
     sweep_title,
     sweep_verdict,
 )
-from sut.report.layout import columns, table
 from sut.system.streams import inert
 
 

@@ -27,7 +27,7 @@ from sut.records.claim import Claim
 from sut.records.folder import Folder, folder_errors
 from sut.records.result import RunResult
 from sut.records.storage import write_whole
-from sut.report.html.page import add_report
+from sut.report.html import add_report
 from sut.workloads.benchmark import Benchmark, load_benchmark
 from sut.workloads.workload import find_model
 

@@ -24,7 +24,7 @@ from sut.records.fingerprint import Fingerprint
 from sut.records.folder import Folder
 from sut.records.result import REPORT_FILE, RunResult
 from sut.records.tune import CONF_FILE
-from sut.report.html.page import write_report
+from sut.report.html import write_report
 from sut.submission.compliance import DETAIL_LOG, TESTS, Compliance, audited, run_compliance
 from sut.submission.store import RunStore
 from sut.system import host

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import sut
-from accuracy import matching, read_accuracy_txt
+from accuracy import matchers, read_accuracy_txt
 from accuracy.sentences import sentence_splitter
 from sut.workloads.benchmark import load_benchmark
 from tests import official
@@ -132,16 +132,16 @@ def test_each_answer_is_graded_as_the_official_functions_grade_it():
         return 100 * (number is not None and number == mix.try_float(reference))
 
     oracles = {
-        "gpqa": (matching.choice_of_4, choice(r1, "ABCD")),
-        "mmlu_pro": (matching.choice_of_10, choice(r1, "ABCDEFGHIJ")),
-        "gpqa_diamond": (matching.harmony_choice_of_4, choice(oss, "ABCD")),
+        "gpqa": (matchers.choice_of_4, choice(r1, "ABCD")),
+        "mmlu_pro": (matchers.choice_of_10, choice(r1, "ABCDEFGHIJ")),
+        "gpqa_diamond": (matchers.harmony_choice_of_4, choice(oss, "ABCD")),
         "aime": (
-            matching.aime,
+            matchers.aime,
             lambda wanted, given: 100 * r1.evaluate_aime(r1.parse_aime_answer(given), wanted),
         ),
-        "GSM8K": (matching.gsm8k, gsm8k),
-        "niah_em": (matching.needles, lambda *pair: long.niah_em(*pair)["exact_match"]),
-        "qa_em": (matching.short_answer, lambda *pair: long.qa_em(*pair)["exact_match"]),
+        "GSM8K": (matchers.gsm8k, gsm8k),
+        "niah_em": (matchers.needles, lambda *pair: long.niah_em(*pair)["exact_match"]),
+        "qa_em": (matchers.short_answer, lambda *pair: long.qa_em(*pair)["exact_match"]),
     }
     for kind, (ours, theirs) in oracles.items():
         rng = random.Random(0)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import sut
-from accuracy import Scheme, matching, score_log, stated
+from accuracy import Scheme, matchers, score_log, stated
 from accuracy.log import LOG_NAME, log_text
 from accuracy.readiness import unreadable_references
 from accuracy.stats import score_interval
@@ -44,14 +44,14 @@ def benchmark(tmp_path, tiny_llama, monkeypatch):
 @pytest.mark.parametrize(
     ("grader", "reference", "answer", "score"),
     [
-        (matching.gsm8k, "3 * 5 = <<3*5=15>>15\n#### 2,125", "The answer is $2125.", 100),
-        (matching.gsm8k, "#### -10\r\n", "so -10", 100),
-        (matching.gsm8k, "15 apples\n#### 2,125", "15", 0),
-        (matching.gsm8k, "7", "," * 300_000 + " 7 -" + "," * 300_000, 100),
-        (matching.exact, "Paris ", "\nParis", 100),
-        (matching.exact, "Paris", "Paris.", 0),
-        (matching.contains, "Paris\n", "It is Paris.", 100),
-        (matching.contains, "Paris", "paris", 0),
+        (matchers.gsm8k, "3 * 5 = <<3*5=15>>15\n#### 2,125", "The answer is $2125.", 100),
+        (matchers.gsm8k, "#### -10\r\n", "so -10", 100),
+        (matchers.gsm8k, "15 apples\n#### 2,125", "15", 0),
+        (matchers.gsm8k, "7", "," * 300_000 + " 7 -" + "," * 300_000, 100),
+        (matchers.exact, "Paris ", "\nParis", 100),
+        (matchers.exact, "Paris", "Paris.", 0),
+        (matchers.contains, "Paris\n", "It is Paris.", 100),
+        (matchers.contains, "Paris", "paris", 0),
     ],
     ids=range(8),
 )
@@ -183,14 +183,14 @@ def test_a_run_whose_bounds_need_the_sentence_data_is_refused(
 def test_numbers_are_found_as_by_the_official_pattern():
     rng = random.Random(0)
     for text in ("".join(rng.choices("12,,.- ", k=12)) for _ in range(5000)):
-        assert matching._numbers(text) == re.findall(r"-?[\d,]*\.?\d+", text)
+        assert matchers._numbers(text) == re.findall(r"-?[\d,]*\.?\d+", text)
 
 
 def test_the_published_gsm8k_solutions_are_all_right():
     if not (path := SHARED_DATA / "gsm8k-test.jsonl").exists():
         pytest.skip(f"{path} is absent")
     solutions = [json.loads(line)["answer"] for line in path.read_bytes().splitlines()]
-    assert {matching.gsm8k(each, each) for each in solutions} == {100}
+    assert {matchers.gsm8k(each, each) for each in solutions} == {100}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from accuracy import Scheme
 from accuracy.graders import GRADERS, ROUGE_METRICS
-from accuracy.grading import GradingTask, grade_all
+from accuracy.grades import GradingTask, grade_all
 from accuracy.rouge import rouge
 from accuracy.sentences import sentence_splitter
 from accuracy.totals import Row, totals

@@ -7,8 +7,8 @@ import pytest
 
 import sut
 from sut.comparison.load import read_run
-from sut.report.html.charts import load_charts, mean_count, token_rate
-from sut.report.html.plot import MOST_TICKS, Axis, Chart, Dot, Series
+from sut.report.charts import load_charts, mean_count, token_rate
+from sut.report.plot import MOST_TICKS, Axis, Chart, Dot, Series
 from sut.wording import duration, figure, in_full
 
 

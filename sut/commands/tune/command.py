@@ -12,7 +12,7 @@ from sut.progress import Watcher
 from sut.records.claim import RESERVED, Claim
 from sut.records.result import RunResult
 from sut.records.tune import CONF_FILE, Tuning
-from sut.report.html.page import add_report
+from sut.report.html import add_report
 
 
 def tune(options: RunOptions | None = None, watcher: Watcher | None = None) -> tuple[Tuning, RunResult]:

@@ -10,7 +10,7 @@ from sut.backends import SUT, choose_sut
 from sut.progress import Watcher
 from sut.records.folder import Folder
 from sut.records.result import REPORT_FILE
-from sut.report.html.curve import curve_page
+from sut.report.curve_page import curve_page
 from sut.submission.detection import detect
 from sut.submission.endpoints import rules
 from sut.submission.endpoints.config import ClientConfig

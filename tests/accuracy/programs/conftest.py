@@ -1,7 +1,7 @@
 import pytest
 
-from accuracy.executing import Executor
-from accuracy.grading import GradingTask
+from accuracy.executor import Executor
+from accuracy.grades import GradingTask
 from tests import programs
 
 

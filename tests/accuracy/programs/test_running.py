@@ -10,8 +10,8 @@ from base64 import b64encode
 import pytest
 
 from accuracy import Scheme
-from accuracy.executing import Executor
-from accuracy.grading import GradingTask
+from accuracy.executor import Executor
+from accuracy.grades import GradingTask
 from accuracy.programs import extraction, pool, sandbox, tools
 from accuracy.programs.problems import FILES, REPOSITORY, NotDownloaded, load_problems
 from accuracy.programs.sandbox import Lacking

@@ -9,7 +9,7 @@ import numpy as np
 from accuracy.stats import percentile
 from sut.comparison.load import Requests, Run
 from sut.records.tune import outcome_of
-from sut.report.html.plot import Axis, Chart, Dot, Rule, Series
+from sut.report.plot import Axis, Chart, Dot, Rule, Series
 from sut.wording import figure
 
 LATENCY_BINS = 60

@@ -17,7 +17,7 @@ from qsl.pickles import PICKLE_SUFFIXES, write_pickle
 from qsl.readers import SUFFIXES, read_table
 from qsl.table import REFERENCE_COLUMNS
 from qsl.template import PromptTemplate
-from qsl.tokenising import Tokenizer, tokenise
+from qsl.tokenizer import Tokenizer, tokenise
 
 
 def prepare(

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from sut.records.folder import write_page
 from sut.records.sweep import Point, Sweep
-from sut.report.html.page import template
-from sut.report.html.plot import Axis, Chart, Dot, Rule, Series
+from sut.report.html import template
+from sut.report.plot import Axis, Chart, Dot, Rule, Series
 from sut.wording import figure, in_full
 
 LEGEND = (

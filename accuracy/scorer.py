@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from accuracy.executing import Executor
+from accuracy.executor import Executor
 from accuracy.graders import OWN, grader_named
-from accuracy.grading import Grade, GradingTask, grade_all
+from accuracy.grades import Grade, GradingTask, grade_all
 from accuracy.log import LOG_NAME, Entry, read_entries
 from accuracy.payload import find_token_dtype, reporting_warnings, token_ids
 from accuracy.reasoning import conclusions

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from sut.records.endpoints import CurvePoint
-from sut.report.html.page import template
-from sut.report.html.plot import Axis, Chart, Dot, Series
+from sut.report.html import template
+from sut.report.plot import Axis, Chart, Dot, Series
 from sut.wording import figure
 
 

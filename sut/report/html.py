@@ -37,24 +37,24 @@ def write_report(folders: Sequence[Path], out: Path, watcher: Watcher | None = N
     """Each folder is the `--out` of a run. At `out`, only an unedited page of ours is replaced."""
     from sut.comparison.load import names_of, read_run
     from sut.records.tune import outcome_of
-    from sut.report.html import charts, tables
+    from sut.report import charts, rows
 
     folders, out = [user_path(folder) for folder in folders], user_path(out)
     if not folders:
         raise InputError("Name the folder of at least one run.")
     runs = [read_run(folder, name) for folder, name in zip(folders, names_of(folders), strict=True)]
-    facts = tables.side_by_side([tables.facts(run) for run in runs])
+    facts = rows.side_by_side([rows.facts(run) for run in runs])
     page = template("page.html").render(
         runs=runs,
-        headlines=tables.side_by_side([tables.headlines(run) for run in runs]),
-        comparisons=tables.comparisons(runs),
-        scores=tables.side_by_side([tables.score_cells(run) for run in runs]),
-        facts={title: tables.side_by_side(groups) for title, groups in facts.items()},
+        headlines=rows.side_by_side([rows.headlines(run) for run in runs]),
+        comparisons=rows.comparisons(runs),
+        scores=rows.side_by_side([rows.score_cells(run) for run in runs]),
+        facts={title: rows.side_by_side(groups) for title, groups in facts.items()},
         latency_charts=charts.latency_charts(runs),
         time_charts=charts.time_charts(runs),
         load_charts=charts.load_charts(runs),
         outcome_of=outcome_of,
-        extremes_of=tables.extremes_of,
+        extremes_of=rows.extremes_of,
     )
     try:
         if os.path.lexists(out) and not (is_our_page(out) or _predates_stamps(out)):
@@ -84,7 +84,7 @@ def template(name: str) -> Template:
     import jinja2
 
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("sut.report.html"),
+        loader=jinja2.PackageLoader("sut.report"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

@@ -8,7 +8,7 @@ from pathlib import Path
 from sut.options.lengths import Lengths
 from sut.records.folder import write_page
 from sut.records.generation import Bench, Spread, Timing
-from sut.report.html.page import template
+from sut.report.html import template
 from sut.wording import figure
 
 LEGEND = (

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from accuracy.graders import grader_named
-from accuracy.grading import Grade, GradingTask
+from accuracy.grades import Grade, GradingTask
 from accuracy.programs.languages import MBXP_LANGUAGES, Program
 from accuracy.programs.pool import Verdict, proven_tools, run_programs
 from accuracy.programs.problems import REPOSITORY, NotDownloaded, Problem, load_problems

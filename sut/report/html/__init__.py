@@ -1,1 +1,0 @@
-"""The HTML pages, drawn from stored results alone."""
