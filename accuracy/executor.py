@@ -12,7 +12,7 @@ from accuracy.grades import Grade, GradingTask
 from accuracy.programs.languages import MBXP_LANGUAGES, Program
 from accuracy.programs.pool import Verdict, proven_tools, run_programs
 from accuracy.programs.problems import REPOSITORY, NotDownloaded, Problem, load_problems
-from accuracy.programs.sandbox import Command, Lacking
+from accuracy.programs.sandbox import Invocation, Lacking
 from qsl.wording import counted
 
 
@@ -69,8 +69,8 @@ class Executor:
         return problems
 
     @cached_property
-    def _tools(self) -> dict[str, list[Command] | Lacking]:
-        tools: dict[str, list[Command] | Lacking] = {}
+    def _tools(self) -> dict[str, list[Invocation] | Lacking]:
+        tools: dict[str, list[Invocation] | Lacking] = {}
         for language in set(map(self._language, self.tasks)) - {""}:
             try:
                 tools[language] = proven_tools(language)

@@ -58,11 +58,11 @@ def token_ids(entry: Entry, dtype: str, vocab_size: int, path: Path) -> NDArray[
 
 
 def reporting_warnings(entries: Sequence[Entry], dtype: str) -> list[str]:
-    """Faults in what the SUT told LoadGen. They leave the scores alone but fail the compliance test."""
-    return [fault for fault in (count_fault(entries, dtype), first_token_fault(entries, dtype)) if fault]
+    """Errors in what the SUT told LoadGen. They leave the scores alone but fail the compliance test."""
+    return list(filter(None, [count_violation(entries, dtype), first_token_violation(entries, dtype)]))
 
 
-def count_fault(entries: Sequence[Entry], dtype: str) -> str | None:
+def count_violation(entries: Sequence[Entry], dtype: str) -> str | None:
     width = TOKEN_DTYPES[dtype].itemsize
     miscounted = [entry for entry in entries if entry.token_count not in (None, len(entry.data) // width)]
     if not miscounted:
@@ -74,7 +74,7 @@ def count_fault(entries: Sequence[Entry], dtype: str) -> str | None:
     )
 
 
-def first_token_fault(entries: Sequence[Entry], dtype: str) -> str | None:
+def first_token_violation(entries: Sequence[Entry], dtype: str) -> str | None:
     width = TOKEN_DTYPES[dtype].itemsize
     misreported = [
         entry

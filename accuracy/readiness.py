@@ -11,7 +11,7 @@ from accuracy.graders import OWN, grader_named, own_function
 from accuracy.grades import GradingTask
 from accuracy.scheme import Scheme
 from accuracy.sentences import NEED, sentence_splitter
-from accuracy.totals import obstacles
+from accuracy.totals import needs_text
 
 
 def unreadable_references(scheme: Scheme, references: list[str], kinds: list[str] | None) -> str | None:
@@ -20,21 +20,21 @@ def unreadable_references(scheme: Scheme, references: list[str], kinds: list[str
     for name in filter(OWN.fullmatch, set(names)):
         own_function(name)
     forms = {name: grader_named(name).reads for name in set(names)}
-    faults = [
+    unreadable = [
         (row, name, form)
         for row, name in enumerate(names)
         if (form := forms[name]) and not form.holds(references[row])
     ]
-    if not faults:
+    if not unreadable:
         return None
-    row, name, form = faults[0]
+    row, name, form = unreadable[0]
     return (
         f"Row {row} has the reference {reprlib.repr(references[row])}, and the grader {name} reads only "
-        f"{form.description} (unreadable references: {len(faults):,} of {len(references):,})."
+        f"{form.description} (unreadable references: {len(unreadable):,} of {len(references):,})."
     )
 
 
-def sentence_obstacle(scheme: Scheme, wanted: Collection[str]) -> str | None:
+def sentence_need(scheme: Scheme, wanted: Collection[str]) -> str | None:
     """Says so if any of the `wanted` metrics would be left out for lack of NLTK's data."""
     metrics = [metric for metric in scheme.sentence_metrics if metric in wanted]
     return (
@@ -44,7 +44,7 @@ def sentence_obstacle(scheme: Scheme, wanted: Collection[str]) -> str | None:
     )
 
 
-def program_obstacles(
+def program_needs(
     scheme: Scheme,
     references: list[str],
     kinds: list[str] | None,
@@ -58,4 +58,4 @@ def program_obstacles(
     tasks = [task for task in tasks if grader_named(task.grader).runs]
     executor = Executor(tasks, ids, livecodebench, scheme.livecodebench_release, download)
     needs = zip((keys[task.row] for task in tasks), executor.needs(), strict=True)
-    return obstacles(needs), executor.warnings()
+    return needs_text(needs), executor.warnings()

@@ -24,13 +24,13 @@ class Row:
     tokens: int
 
 
-class Totals(NamedTuple):
+class ScoreTotals(NamedTuple):
     scores: dict[str, float | int]
     unscored: dict[str, str]  # for each metric that has no score, the reason
     intervals: dict[str, tuple[float, float]]
 
 
-def totals(rows: list[Row], entries: int, scheme: Scheme) -> Totals:
+def totals(rows: list[Row], entries: int, scheme: Scheme) -> ScoreTotals:
     """`entries` includes duplicates."""
     scores: dict[str, float | int] = {}
     unscored, intervals = {}, {}
@@ -49,7 +49,7 @@ def totals(rows: list[Row], entries: int, scheme: Scheme) -> Totals:
         if not parts:
             unscored[metric] = f"the log has no {' or '.join(keys)} rows"
         elif lacking := [row for part in parts.values() for row in part if metric not in row.grade.figures]:
-            unscored[metric] = ". ".join(obstacles((row.key, row.grade.needs) for row in lacking))
+            unscored[metric] = ". ".join(needs_text((row.key, row.grade.needs) for row in lacking))
             # A mean of only the gradable rows could be mistaken for the metric, so each kind gets its own.
             for key, part in parts.items():
                 if key not in scores and all(metric in row.grade.figures for row in part):
@@ -66,12 +66,12 @@ def totals(rows: list[Row], entries: int, scheme: Scheme) -> Totals:
         "num-samples": samples,
     }
     if "gen_len" in scheme.counts and (unsplit := [row for row in rows if row.grade.characters is None]):
-        unscored["gen_len"] = ". ".join(obstacles((row.key, row.grade.needs) for row in unsplit))
+        unscored["gen_len"] = ". ".join(needs_text((row.key, row.grade.needs) for row in unsplit))
     scores |= {name: counts[name] for name in scheme.counts if name not in unscored}
-    return Totals(scores, unscored, intervals)
+    return ScoreTotals(scores, unscored, intervals)
 
 
-def obstacles(needs: Iterable[tuple[str, str]]) -> list[str]:
+def needs_text(needs: Iterable[tuple[str, str]]) -> list[str]:
     """From each row's key in the graders and what it needs, one sentence for each need."""
     keys: dict[str, dict[str, None]] = defaultdict(dict)
     for key, need in needs:

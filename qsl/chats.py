@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from qsl.errors import InputError
 from qsl.files import format_suffix, read_text
 from qsl.readers import SUFFIXES, read_table
-from qsl.table import CHAT_COLUMNS, PROMPT_COLUMNS, Table, row_fault, spelling
+from qsl.table import CHAT_COLUMNS, PROMPT_COLUMNS, Table, row_error, spelling
 
 _ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
@@ -36,19 +36,21 @@ _PART_COLUMNS = (
 )
 
 
-class Message(NamedTuple):
+class ChatMessage(NamedTuple):
     role: str
     content: str
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: tuple[Message, ...]  # they end with the user's
+    messages: tuple[ChatMessage, ...]  # they end with the user's
     answer: str | None = None  # the recorded reply to the last of them
 
     @classmethod
     def of(cls, turns: str | Sequence[str]) -> Chat:
-        return cls(tuple(Message("user", turn) for turn in ([turns] if isinstance(turns, str) else turns)))
+        return cls(
+            tuple(ChatMessage("user", turn) for turn in ([turns] if isinstance(turns, str) else turns))
+        )
 
     @property
     def turns(self) -> list[str]:
@@ -56,7 +58,7 @@ class Chat:
 
     def replayed(self, answers: Sequence[str]) -> Chat:
         """With these answers in place of the recorded ones, up to the first turn that has none."""
-        messages: list[Message] = []
+        messages: list[ChatMessage] = []
         turn = 0
         for message in self.messages:
             if message.role != "assistant" or not turn:
@@ -64,7 +66,7 @@ class Chat:
             if message.role == "user":
                 if turn == len(answers):
                     break
-                messages.append(Message("assistant", answers[turn]))
+                messages.append(ChatMessage("assistant", answers[turn]))
                 turn += 1
         return Chat(tuple(messages))
 
@@ -96,7 +98,7 @@ def prompts_in(table: Table, column: str) -> list[Chat]:
     chats = chats_in(table, column)
     for row, chat in enumerate(chats):
         if len(chat.turns) > 1 and all(role != "assistant" for role, _ in chat.messages):
-            raise table.fault(
+            raise table.cell_error(
                 row, column, "has several turns and no answers, which only `sut generate --prompts-file` runs"
             )
     return chats
@@ -147,7 +149,7 @@ def refuse_blank(chats: Sequence[Chat], source: str, lines: Sequence[int] = ()) 
     """Done on the text, because a BOS or a chat template would hide a blank prompt among the tokens."""
     for row, chat in enumerate(chats):
         if not (chat.turns and all(turn.strip() for turn in chat.turns)):
-            raise row_fault(source, row, " is an empty prompt", lines)
+            raise row_error(source, row, " is an empty prompt", lines)
 
 
 def _is_chat(column: str, cell: Any) -> bool:
@@ -159,14 +161,16 @@ def _chat(table: Table, column: str, row: int, cell: Any) -> Chat:
     if not _is_chat(column, cell):
         return Chat.of(table.text(cell, row, column))
     if not (items := _items(_parsed(cell) if isinstance(cell, str) else cell)):
-        raise table.fault(row, column, f"must be a list of messages, or such JSON text: {reprlib.repr(cell)}")
+        raise table.cell_error(
+            row, column, f"must be a list of messages, or such JSON text: {reprlib.repr(cell)}"
+        )
     messages = [_message(table, column, row, item) for item in items]
     turns = [index for index, message in enumerate(messages) if message.role == "user"]
     if not turns:
-        raise table.fault(row, column, "has no message from the user")
+        raise table.cell_error(row, column, "has no message from the user")
     prompt, replies = messages[: turns[-1] + 1], messages[turns[-1] + 1 :]
     if any(role != "assistant" for role, _ in replies):
-        raise table.fault(row, column, "has a system message after the user's last")
+        raise table.cell_error(row, column, "has a system message after the user's last")
     return Chat(tuple(prompt), "\n".join(content for _, content in replies) if replies else None)
 
 
@@ -180,12 +184,12 @@ def _parsed(text: str) -> Any:
     return None
 
 
-def _message(table: Table, column: str, row: int, item: Any) -> Message:
+def _message(table: Table, column: str, row: int, item: Any) -> ChatMessage:
     if not isinstance(item, dict):
-        return Message("user", table.text(item, row, column))
+        return ChatMessage("user", table.text(item, row, column))
     speaker, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
     if (role := _ROLES.get(str(speaker).lower())) is None:
-        raise table.fault(
+        raise table.cell_error(
             row,
             column,
             f"has a message that is not the user's, assistant's or system's: {reprlib.repr(item)}",
@@ -194,7 +198,7 @@ def _message(table: Table, column: str, row: int, item: Any) -> Message:
     parts = [
         part.get("text", part) if isinstance(part, dict) else part for part in _items(content) or [content]
     ]
-    return Message(role, "\n".join(table.text(part, row, column) for part in parts))
+    return ChatMessage(role, "\n".join(table.text(part, row, column) for part in parts))
 
 
 def _items(cell: Any) -> list[Any]:

@@ -32,7 +32,7 @@ class Dataset:
     offsets: NDArray[np.int64]  # row i is tokens[offsets[i] : offsets[i + 1]]
     references: list[str] | None
     # A performance run needs no references, so what is wrong with them waits until they are asked for.
-    reference_fault: str = "there is no reference column"
+    reference_error: str = "there is no reference column"
     kinds: list[str] | None = None  # where a dataset mixes tasks, the one that each row belongs to
     notes: tuple[str, ...] = ()  # what the user should know about how the file was read
 
@@ -87,5 +87,5 @@ class Dataset:
 
     def require_references(self) -> list[str]:
         if self.references is None:
-            raise InputError(self.reference_fault)
+            raise InputError(self.reference_error)
         return self.references

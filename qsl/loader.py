@@ -79,13 +79,13 @@ def load_dataset(
     prompts = [prompt[:max_prompt_tokens] for prompt in prompts]
 
     try:
-        references, fault = _references(table, reference_column, text_column), ""
+        references, reference_error = _references(table, reference_column, text_column), ""
     except InputError as error:
-        references, fault = None, str(error)
+        references, reference_error = None, str(error)
     with reading(path):
         kinds = _kinds(table, columns)
         return Dataset(
-            path, sha256_of(path), *flatten(prompts), references, fault, kinds, table.notes + notes
+            path, sha256_of(path), *flatten(prompts), references, reference_error, kinds, table.notes + notes
         )
 
 

@@ -101,20 +101,20 @@ class Table:
 
     def text(self, cell: Any, row: int, column: str) -> str:
         if _is_missing(cell):
-            raise self.fault(row, column, "has no value")
+            raise self.cell_error(row, column, "has no value")
         # Numbers pass: answers to arithmetic are often stored as such.
         if not isinstance(cell, str | Number):
-            raise self.fault(row, column, f"is not text: {reprlib.repr(cell)}")
+            raise self.cell_error(row, column, f"is not text: {reprlib.repr(cell)}")
         text = str(cell)
         try:
             text.encode()
         except UnicodeEncodeError as error:  # JSON can spell half an emoji; tokenizers reject it
-            raise self.fault(row, column, f"has a broken character at position {error.start}") from None
+            raise self.cell_error(row, column, f"has a broken character at position {error.start}") from None
         return text
 
     def _token_ids(self, cell: Any, row: int, column: str) -> NDArray[np.int32]:
         if _is_missing(cell):
-            raise self.fault(row, column, "has no value")
+            raise self.cell_error(row, column, "has no value")
         try:
             if _is_nested(cell):  # NumPy would first expand it, however large
                 raise ValueError
@@ -122,22 +122,22 @@ class Table:
             if ids.dtype == object:
                 ids = np.asarray(ids.tolist())
         except (ValueError, TypeError, RecursionError):
-            raise self.fault(row, column, f"is not a list of token ids: {reprlib.repr(cell)}") from None
+            raise self.cell_error(row, column, f"is not a list of token ids: {reprlib.repr(cell)}") from None
         if ids.ndim == 2 and len(ids) == 1:  # the batch was an array, a tensor or JSON text
             ids = ids[0]
         if ids.size == 0:
-            raise self.fault(row, column, "is an empty prompt")
+            raise self.cell_error(row, column, "is an empty prompt")
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise self.fault(row, column, f"is not a list of integer token ids: {reprlib.repr(cell)}")
+            raise self.cell_error(row, column, f"is not a list of integer token ids: {reprlib.repr(cell)}")
         if ids.max() > _INT32.max or ids.min() < _INT32.min:
-            raise self.fault(row, column, "has a token id that does not fit in 32 bits")
+            raise self.cell_error(row, column, "has a token id that does not fit in 32 bits")
         return ids.astype(np.int32)
 
-    def fault(self, row: int, column: str, cause: str) -> InputError:
-        return row_fault(self.source, row, f", column {column!r} {cause}", self.lines)
+    def cell_error(self, row: int, column: str, cause: str) -> InputError:
+        return row_error(self.source, row, f", column {column!r} {cause}", self.lines)
 
 
-def row_fault(source: str, row: int, cause: str, lines: Sequence[int] = ()) -> InputError:
+def row_error(source: str, row: int, cause: str, lines: Sequence[int] = ()) -> InputError:
     return InputError(f"{source}: row {row}{cause}" + (f" (line {lines[row]})" if lines else ""))
 
 
@@ -167,7 +167,7 @@ def table_of_records(source: str, records: Sequence[Any], lines: Sequence[int] =
     """From one dict a row. A key that a row lacks becomes None."""
     for row, record in enumerate(records):
         if not isinstance(record, dict):
-            raise row_fault(
+            raise row_error(
                 source, row, f" is not an object with named fields: {reprlib.repr(record)}", lines
             )
     names = dict.fromkeys(name for record in records for name in record)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from qsl.chats import Chat, Message
+from qsl.chats import Chat, ChatMessage
 from qsl.errors import InputError
 
 _BATCH = 256
@@ -76,7 +76,7 @@ def _try_template(chats: Sequence[Chat], tokenizer: Tokenizer, thinking: bool | 
     if not tokenizer.chat_template:
         raise InputError("the model has no chat template; use its instruct version, or raw prompts (--raw)")
     for roles in dict.fromkeys(tuple(role for role, _ in chat.messages) for chat in chats):
-        trial = Chat(tuple(Message(role, f"trial{index}message") for index, role in enumerate(roles)))
+        trial = Chat(tuple(ChatMessage(role, f"trial{index}message") for index, role in enumerate(roles)))
         text = _render(trial, tokenizer, thinking)
         for role, content in trial.messages:
             if content not in text.casefold():

@@ -14,7 +14,7 @@ from pathlib import Path
 
 # These two need only the standard library, since the rest may have yet to be installed.
 from gpu_check import wheels
-from gpu_check.plan import PARTS, ROOT, UNUSABLE, Settings
+from gpu_check.plan import PARTS, ROOT, UNUSABLE, CheckSettings
 
 
 def positive(text: str) -> float:
@@ -48,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--kv-memory", type=positive, metavar="GIB", help="a cap on the KV cache")
     add("--server-seconds", type=positive)
     add("--target-qps", type=positive, help="for server; default: 85%% of the best Offline rate")
-    parser.set_defaults(**vars(Settings()))
+    parser.set_defaults(**vars(CheckSettings()))
     arguments = parser.parse_intermixed_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"{min(unknown)} is none of {', '.join(PARTS)}")
@@ -63,7 +63,7 @@ def main() -> int:
             wheels.gather(arguments.wheels, arguments.gather)
             return 0
         sys.path[:0] = map(str, [*wheels.install(arguments.wheels, out / "site"), ROOT])
-        from gpu_check.session import Session
+        from gpu_check.session import GpuCheck
 
         from sut import InputError
     except subprocess.CalledProcessError:
@@ -74,9 +74,11 @@ def main() -> int:
         print(f"{error}. {advice}", file=sys.stderr)
         return UNUSABLE
 
-    settings = Settings(**{field.name: getattr(arguments, field.name) for field in fields(Settings)})
+    settings = CheckSettings(
+        **{field.name: getattr(arguments, field.name) for field in fields(CheckSettings)}
+    )
     try:
-        session = Session(out, settings, arguments.archive or out.with_name(f"{out.name}.tar.gz"))
+        session = GpuCheck(out, settings, arguments.archive or out.with_name(f"{out.name}.tar.gz"))
         return session.run(arguments.parts, started + 60 * arguments.minutes, arguments.patience)
     except InputError as error:
         print(error, file=sys.stderr)

@@ -29,7 +29,7 @@ SHOWN_SHARE = 0.01  # operations with less of a step's time are left out of the 
 
 
 @dataclass(frozen=True)
-class Timing:
+class StepTiming:
     tokens_per_second: float
     operation_ms: dict[str, float]  # in one step
 
@@ -56,7 +56,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def measure(
     config: ModelConfig, threads: int, arguments: argparse.Namespace, seconds: float
-) -> dict[str, Timing]:
+) -> dict[str, StepTiming]:
     """`seconds` is for each kind of step, which is timed once however long that takes."""
     kernels = cpu.CpuKernels(arguments.dtype, threads)
     model = Model(config, RandomWeights(), kernels)  # anew, so that these threads place its memory
@@ -71,7 +71,7 @@ def measure(
             Chunk(generator.choices(range(config.vocab), k=count), start, [own], 1, False) for own in tables
         ]
 
-    def timing(work: list[Chunk]) -> Timing:
+    def timing(work: list[Chunk]) -> StepTiming:
         laps: list[float] = []
         operations: Counter[str] = Counter()
         while not laps or (len(laps) < arguments.repeats and sum(laps) + laps[-1] < seconds):
@@ -81,7 +81,7 @@ def measure(
             for name, took in step.timeline():
                 operations[name] += took  # type: ignore[assignment]
         by_operation = {name: 1e3 * took / len(laps) for name, took in operations.most_common()}
-        return Timing(sum(len(chunk.tokens) for chunk in work) / statistics.median(laps), by_operation)
+        return StepTiming(sum(len(chunk.tokens) for chunk in work) / statistics.median(laps), by_operation)
 
     for first in range(0, sequences, prompts):  # gives every sequence its own keys, and warms up
         step(chunks(range(first, min(first + prompts, sequences)), 0, length))
@@ -92,7 +92,7 @@ def measure(
     }
 
 
-def table(kind: str, timings: dict[int, Timing]) -> str:
+def table(kind: str, timings: dict[int, StepTiming]) -> str:
     """Efficiency is the speed of each thread, over what it is with the fewest."""
     fewest = min(timings)
     shown = {
@@ -125,7 +125,7 @@ def main() -> int:
     print(
         f"{Path(arguments.model).name} in {arguments.dtype}, on {machine['processor']} with {isa}", flush=True
     )
-    found: dict[str, dict[int, Timing]] = {}
+    found: dict[str, dict[int, StepTiming]] = {}
     for threads in counts:  # the quickest first, in case time runs out
         print(f"Timing {threads} threads ...", file=sys.stderr, flush=True)
         # Three kinds of step share half of the time. The rest goes to loading and to filling the cache.

@@ -13,8 +13,8 @@ import pytest
 import transformers
 
 from scripts.gpu_check import logits, wheels
-from scripts.gpu_check.plan import Findings, Part, Settings
-from scripts.gpu_check.session import Session
+from scripts.gpu_check.plan import CheckSettings, Findings, Part
+from scripts.gpu_check.session import GpuCheck
 from sut import InputError
 from sut.backends import CudaSUT
 from sut.engine.kernels.cuda.metadata import AttentionMetadata
@@ -52,7 +52,7 @@ def session(tmp_path, monkeypatch):
 
     def session(samples=7, **limits):
         parts = {name: Part(f"quick_parts:{name}", limit) for name, limit in limits.items()}
-        return Session(tmp_path / "out", Settings(samples=samples), tmp_path / "out.tar.gz", parts)
+        return GpuCheck(tmp_path / "out", CheckSettings(samples=samples), tmp_path / "out.tar.gz", parts)
 
     return session
 
@@ -146,7 +146,7 @@ def test_the_logits_show_a_wrong_page(gpu, shape, tmp_path, monkeypatch, least_p
     monkeypatch.setattr(logits, "PRECISIONS", {"fp8": logits.PRECISIONS["fp8"]})
     gpus.needs(gpu, "fp8")
     sizes = {"input_tokens": 66, "max_new_tokens": 2, "step_tokens": 8, "kv_memory": 0.001}
-    logits.compare(Settings("sut.backends:CudaSUT", shape, **sizes), findings := Findings(tmp_path))
+    logits.compare(CheckSettings("sut.backends:CudaSUT", shape, **sizes), findings := Findings(tmp_path))
     failures = [line for line in findings.lines if line.startswith("FAILED")]
     assert blamed in failures[0]
     assert not any("prefill alone" in line for line in failures)

@@ -11,27 +11,27 @@ from threading import Event, Lock
 
 import platformdirs
 
-from accuracy.programs.sandbox import START_SECONDS, Command, Failed, Sandbox
+from accuracy.programs.sandbox import START_SECONDS, Invocation, NotPassed, Sandbox
 from accuracy.programs.tools import identity
 
 _building = Lock()
 _given_up: set[Path] = set()
 
 
-def header_folder(compiler: Command, cancelled: Event) -> Path | None:
+def header_folder(compiler: Invocation, cancelled: Event) -> Path | None:
     """For -I. g++ itself takes the precompiled file only where that means the same as the header."""
     name = hashlib.sha256(identity(compiler).encode()).hexdigest()[:16]
     folder = platformdirs.user_cache_path("llm-sut") / f"header-{name}"
     with _building:
         if not folder.exists() and folder not in _given_up:
-            with suppress(OSError, Failed):  # without it the verdicts are the same, and only slower
+            with suppress(OSError, NotPassed):  # without it the verdicts are the same, and only slower
                 _build(folder, compiler, cancelled)
             if not folder.exists():
                 _given_up.add(folder)
     return folder if folder.exists() else None
 
 
-def _build(folder: Path, compiler: Command, cancelled: Event) -> None:
+def _build(folder: Path, compiler: Invocation, cancelled: Event) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         (bits := Path(scratch, "whole/bits")).mkdir(parents=True)

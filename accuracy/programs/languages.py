@@ -1,4 +1,4 @@
-"""How each kind of program is run. A function here returns if the program passes, and else raises Failed.
+"""How each kind of program is run. A function here returns if the program passes, and else raises NotPassed.
 
 A program can exit with 0 and write anything. So a pass needs a proof: random text that follows its tests.
 """
@@ -16,7 +16,7 @@ from typing import Any
 from accuracy.programs import sandbox, tools
 from accuracy.programs.header import header_folder
 from accuracy.programs.problems import Problem
-from accuracy.programs.sandbox import START_SECONDS, Command, Failed, Lacking, Sandbox
+from accuracy.programs.sandbox import START_SECONDS, Invocation, Lacking, NotPassed, Sandbox
 
 # The official scorers' limits, except for MATH, which has none there.
 RUN_SECONDS, COMPILE_SECONDS, TEST_SECONDS, MATH_SECONDS = 20, 100, 60, 60
@@ -50,10 +50,10 @@ class Worker:
         self.cancelled = cancelled
         self._services: dict[str, Sandbox] = {}
 
-    def start(self, command: Command) -> Sandbox:
+    def start(self, command: Invocation) -> Sandbox:
         return Sandbox(command, self.cancelled)
 
-    def ask(self, name: str, command: Command, request: Any, seconds: float) -> dict[str, Any]:
+    def ask(self, name: str, command: Invocation, request: Any, seconds: float) -> dict[str, Any]:
         try:
             if name not in self._services:
                 self._services[name] = self.start(command)
@@ -62,7 +62,7 @@ class Worker:
             return _reply(self._services[name], seconds)
         except _Refused:
             raise
-        except (Failed, Lacking):
+        except (NotPassed, Lacking):
             if service := self._services.pop(name, None):
                 service.close()
             raise
@@ -72,7 +72,7 @@ class Worker:
             self._services.popitem()[1].close()
 
 
-class _Refused(Failed):
+class _Refused(NotPassed):
     """A verdict that came from inside, so the sandbox is still in order."""
 
 
@@ -84,7 +84,7 @@ def _reply(box: Sandbox, seconds: float, proof: str | None = None) -> dict[str, 
         why = reply["failed"]
         raise _Refused(why[:_LONGEST_REASON] if why and isinstance(why, str) else "it failed")
     if not isinstance(reply, dict) or reply.get("proof") != proof:
-        raise Failed("it wrote to the scorer's own descriptor")
+        raise NotPassed("it wrote to the scorer's own descriptor")
     return reply
 
 
@@ -92,7 +92,7 @@ def _await_ready(box: Sandbox, what: str = "a scorer that starts in the sandbox"
     """Until then only our own code has run, so a failure is not the program's."""
     try:
         return _reply(box, START_SECONDS)
-    except Failed as error:
+    except NotPassed as error:
         raise Lacking(f"{what} ({error})") from error
 
 
@@ -106,12 +106,12 @@ def _finish(box: Sandbox, *proofs: str) -> None:
     try:
         printed, _ = (stream.decode() for stream in box.finish(RUN_SECONDS))
     except UnicodeDecodeError:
-        raise Failed("its output is not UTF-8, which the official scorer cannot read") from None
+        raise NotPassed("its output is not UTF-8, which the official scorer cannot read") from None
     if not any(proof in printed for proof in proofs):
-        raise Failed("it ended before its tests did")
+        raise NotPassed("it ended before its tests did")
 
 
-def _run_script(name: str, text: str, template: str, interpreter: Command, worker: Worker) -> None:
+def _run_script(name: str, text: str, template: str, interpreter: Invocation, worker: Worker) -> None:
     end, proof = _ending(template)
     command = replace(interpreter, words=[*interpreter.words, name], files={name: text + end})
     with worker.start(command) as box:
@@ -119,36 +119,36 @@ def _run_script(name: str, text: str, template: str, interpreter: Command, worke
         _finish(box, proof, *[end] * name.endswith(".php"))
 
 
-def _interpreted(name: str, end: str) -> Callable[[Program, list[Command], Worker], None]:
+def _interpreted(name: str, end: str) -> Callable[[Program, list[Invocation], Worker], None]:
     return lambda program, found, worker: _run_script(
         name, f"{program.code}{program.tests}", end, found[0], worker
     )
 
 
-def _typescript(program: Program, found: list[Command], worker: Worker) -> None:
+def _typescript(program: Program, found: list[Invocation], worker: Worker) -> None:
     node, compiler = found
     words = [*compiler.words, "/opt/scorer/inside/typescript.js"]
-    service = Command(words, {**compiler.mounts, **tools.SCRIPTS}, talks=True)
+    service = Invocation(words, {**compiler.mounts, **tools.SCRIPTS}, talks=True)
     compiled = worker.ask("typescript", service, f"{program.code}{program.tests}", COMPILE_SECONDS)
     _run_script("main.js", compiled["script"], _JAVASCRIPT_END, node, worker)
 
 
-def _cpp(program: Program, found: list[Command], worker: Worker) -> None:
+def _cpp(program: Program, found: list[Invocation], worker: Worker) -> None:
     (compiler,), steps = found, '"$@" main.cpp -Wl,--wrap=main -o main && echo >&0 && exec ./main </dev/null'
     words, mounts = ["sh", "-c", steps, "sh", *compiler.words], dict(compiler.mounts)
     if "<bits/stdc++.h>" in program.code and (folder := header_folder(compiler, worker.cancelled)):
         words, mounts = [*words, "-I/opt/header"], mounts | {"/opt/header": folder}
     end, proof = _ending(_CPP_END)
     files = {"main.cpp": f"{program.code}{program.tests}{end}"}
-    with worker.start(Command(words, mounts, files=files, talks=True)) as box:
+    with worker.start(Invocation(words, mounts, files=files, talks=True)) as box:
         try:
             box.reply(COMPILE_SECONDS)
-        except Failed as error:
-            raise Failed(f"it does not compile: {error}") from None
+        except NotPassed as error:
+            raise NotPassed(f"it does not compile: {error}") from None
         _finish(box, proof)
 
 
-def _python(program: Program, found: list[Command], worker: Worker) -> None:
+def _python(program: Program, found: list[Invocation], worker: Worker) -> None:
     source = f"{program.code.lstrip()}\n{program.tests}\ncheck({program.entry_point})"
     with worker.start(*found) as box:
         box.send(json.dumps([source, sandbox.MAX_OUTPUT]).encode())
@@ -157,7 +157,7 @@ def _python(program: Program, found: list[Command], worker: Worker) -> None:
         _reply(box, RUN_SECONDS, proof)
 
 
-def _livecodebench(program: Program, found: list[Command], worker: Worker) -> None:
+def _livecodebench(program: Program, found: list[Invocation], worker: Worker) -> None:
     problem, proof = program.tests, secrets.token_hex(16)
     with worker.start(*found) as box:
         box.send(json.dumps([program.code, sandbox.MAX_OUTPUT, proof]).encode())
@@ -169,18 +169,18 @@ def _livecodebench(program: Program, found: list[Command], worker: Worker) -> No
         for step in range(tests + 1):
             try:
                 _reply(box, TEST_SECONDS, proof)
-            except Failed as error:
-                raise Failed(f"{f'test {step} of {tests}' if step else 'loading'}: {error}") from None
+            except NotPassed as error:
+                raise NotPassed(f"{f'test {step} of {tests}' if step else 'loading'}: {error}") from None
 
 
-def _math(program: Program, found: list[Command], worker: Worker) -> None:
+def _math(program: Program, found: list[Invocation], worker: Worker) -> None:
     worker.ask("math", found[0], [program.tests, program.code], MATH_SECONDS)
 
 
 @dataclass(frozen=True)
 class Language:
-    find: Callable[[], list[Command]]  # raises Lacking
-    run: Callable[[Program, list[Command], Worker], None]
+    find: Callable[[], list[Invocation]]  # raises Lacking
+    run: Callable[[Program, list[Invocation], Worker], None]
     # A right program and its tests. Tools that fail it would fail every answer, and so give a false score.
     proof: tuple[str, str]
 

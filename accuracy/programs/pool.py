@@ -14,7 +14,7 @@ import psutil
 
 from accuracy.programs.journal import Journal, key_of
 from accuracy.programs.languages import LANGUAGES, Program, Worker
-from accuracy.programs.sandbox import KILLED, Command, Failed, Lacking
+from accuracy.programs.sandbox import KILLED, Invocation, Lacking, NotPassed
 from accuracy.programs.tools import identity
 from qsl.cpus import usable_cpus
 from qsl.files import MIB
@@ -23,7 +23,7 @@ Verdict = str | Lacking  # "" for a pass, why the program failed, or why it coul
 _MEMORY_PER_WORKER = 1024 * MIB
 
 
-def proven_tools(language: str) -> list[Command]:
+def proven_tools(language: str) -> list[Invocation]:
     """The language's tools, once they have passed a right program in the sandbox. Else it raises Lacking."""
     found = LANGUAGES[language].find()
     with closing(Worker(Event())) as worker:
@@ -39,7 +39,7 @@ def proven_tools(language: str) -> list[Command]:
 
 def run_programs(
     programs: Sequence[Program],
-    tools: dict[str, list[Command]],
+    tools: dict[str, list[Invocation]],
     journal_path: Path | None,
     progress: Callable[[int], None],
 ) -> list[Verdict]:
@@ -61,7 +61,7 @@ def run_programs(
 
 
 def _in_parallel(
-    programs: list[Program], tools: dict[str, list[Command]]
+    programs: list[Program], tools: dict[str, list[Invocation]]
 ) -> Generator[tuple[Program, Verdict], None, None]:
     pending, cancelled = deque(programs), Event()
     results = queue.SimpleQueue[tuple[Program, Verdict] | BaseException]()
@@ -92,10 +92,10 @@ def _in_parallel(
             cancelled.set()
 
 
-def _judge(program: Program, found: list[Command], worker: Worker, last_try: bool = False) -> Verdict:
+def _judge(program: Program, found: list[Invocation], worker: Worker, last_try: bool = False) -> Verdict:
     try:
         LANGUAGES[program.language].run(program, found, worker)
-    except Failed as failure:
+    except NotPassed as failure:
         verdict: Verdict = str(failure)
     except Lacking as lack:
         verdict = lack

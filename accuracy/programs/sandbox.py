@@ -38,7 +38,7 @@ class Lacking(Exception):
     """No verdict can be had on this machine. The text completes "These rows need ..."."""
 
 
-class Failed(Exception):
+class NotPassed(Exception):
     """The program did not pass, and the text says why."""
 
 
@@ -47,7 +47,7 @@ class Cancelled(Exception):
 
 
 @dataclass(frozen=True)
-class Command:
+class Invocation:
     words: Sequence[str]
     mounts: Mapping[str, Path] = field(default_factory=dict)  # read-only, by their place inside
     environment: Mapping[str, str] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Command:
 class Sandbox:
     """It must be closed by the thread that started it, or while that lives: it dies with that thread."""
 
-    def __init__(self, command: Command, cancelled: Event) -> None:
+    def __init__(self, command: Invocation, cancelled: Event) -> None:
         self._cancelled, self._cpu_seconds, self._polled = cancelled, 0.0, time.monotonic()
         self._replies, self._stdout, self._stderr = bytearray(), bytearray(), bytearray()
         self._stack = ExitStack()
@@ -68,7 +68,7 @@ class Sandbox:
             self.reply(START_SECONDS)
         except BaseException as error:
             self.close()
-            if isinstance(error, Failed | OSError):
+            if isinstance(error, NotPassed | OSError):
                 raise Lacking(
                     f"a sandbox, and bubblewrap cannot start one here ({error}). It needs user namespaces, "
                     f"which Docker's defaults and AppArmor may forbid. To install it: {_INSTALL}"
@@ -93,17 +93,17 @@ class Sandbox:
         self._wait(lambda: b"\n" in self._replies, seconds)
         line, found, self._replies = self._replies.partition(b"\n")
         if not found:
-            raise Failed(self._ending() or "it ended early, with exit code 0")
+            raise NotPassed(self._ending() or "it ended early, with exit code 0")
         return bytes(line)
 
     def finish(self, seconds: float) -> tuple[bytearray, bytearray]:
         """Its stdout and stderr, if it exits with 0."""
         self._wait(lambda: False, seconds)
         if ending := self._ending():
-            raise Failed(ending)
+            raise NotPassed(ending)
         return self._stdout, self._stderr
 
-    def _start(self, command: Command) -> None:
+    def _start(self, command: Invocation) -> None:
         if not (bubblewrap := shutil.which("bwrap")):
             raise Lacking(f"the sandbox bubblewrap, which is for Linux. To install it: {_INSTALL}")
         if not can_watch():
@@ -142,7 +142,7 @@ class Sandbox:
             if self._cancelled.is_set():
                 raise Cancelled
             if spent > seconds:
-                raise Failed(f"it took more than {seconds:g} s")
+                raise NotPassed(f"it took more than {seconds:g} s")
             for stream, _ in self._selector.select(_POLL_SECONDS):
                 chunk = b""
                 with suppress(ConnectionError):
@@ -151,7 +151,7 @@ class Sandbox:
                 if not chunk:
                     self._selector.unregister(stream.fd)
             if len(self._replies) + len(self._stdout) + len(self._stderr) > MAX_OUTPUT:
-                raise Failed(f"it printed more than {MAX_OUTPUT // MIB} MiB")
+                raise NotPassed(f"it printed more than {MAX_OUTPUT // MIB} MiB")
             if (now := time.monotonic()) - self._polled >= _POLL_SECONDS:
                 spent += self._poll(now - max(self._polled, start))
                 self._polled = now
@@ -160,11 +160,11 @@ class Sandbox:
         """Enforces the limits. Returns the share of `elapsed` that was not spent in waiting for a core."""
         usage = usage_of(self._process.pid, MAX_THREADS)
         if usage.threads > MAX_THREADS:
-            raise Failed(f"it had more than {MAX_THREADS} processes and threads")
+            raise NotPassed(f"it had more than {MAX_THREADS} processes and threads")
         if usage.memory > MAX_MEMORY:
-            raise Failed(f"it used more than {MAX_MEMORY // MIB:,} MiB of memory")
+            raise NotPassed(f"it used more than {MAX_MEMORY // MIB:,} MiB of memory")
         if usage.file_bytes > MAX_FILES:
-            raise Failed(f"it wrote more than {MAX_FILES // MIB} MiB of files")
+            raise NotPassed(f"it wrote more than {MAX_FILES // MIB} MiB of files")
         worked, self._cpu_seconds = max(usage.cpu_seconds - self._cpu_seconds, 0), usage.cpu_seconds
         slept = 0 if usage.runnable else min(elapsed, 1)  # a longer gap means that we were suspended
         return min(elapsed, max(worked + slept, _LEAST_SHARE * min(elapsed, 1)))
@@ -193,7 +193,7 @@ def _check_own_limits() -> None:
             )
 
 
-def _arguments(command: Command, files: Mapping[str, int]) -> list[str]:
+def _arguments(command: Invocation, files: Mapping[str, int]) -> list[str]:
     """Only flags that bubblewrap 0.4 has."""
     words = ["--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
     words += ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp", "--chdir", "/tmp"]

@@ -9,7 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from accuracy.programs.sandbox import Command, Lacking
+from accuracy.programs.sandbox import Invocation, Lacking
 
 INSIDE = Path(__file__).with_name("inside")
 SCRIPTS = {"/opt/scorer/inside": INSIDE}
@@ -20,15 +20,15 @@ _SYSTEM_PACKAGES = ("/usr/local/lib/node_modules", "/usr/share/nodejs")
 _NPM = "`npm install --global typescript@5 lodash`"
 
 
-def tool(name: str) -> Command:
+def tool(name: str) -> Invocation:
     if not (found := shutil.which(name)):
         raise Lacking(f"{name}. To install it: `sudo apt install {_DEBIAN_PACKAGES[name]}`")
     program = Path(found).resolve()
     settings = {path: Path(path) for path in _PHP_SETTINGS if name == "php"}
-    return Command([str(program)], _installation(program) | settings)
+    return Invocation([str(program)], _installation(program) | settings)
 
 
-def python(module: str) -> Command:
+def python(module: str) -> Invocation:
     """This Python with its installed libraries, running the `main` of a module in inside/."""
     program = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
     specs = filter(None, map(importlib.util.find_spec, _LIBRARIES))
@@ -39,16 +39,16 @@ def python(module: str) -> Command:
         "OMP_NUM_THREADS": "1",
     }
     words = [str(program), "-S", "-W", "ignore", "-c", f"from inside.{module} import main; main()"]
-    return Command(words, _installation(program) | libraries | SCRIPTS, environment, talks=True)
+    return Invocation(words, _installation(program) | libraries | SCRIPTS, environment, talks=True)
 
 
-def node_with(package: str) -> Command:
+def node_with(package: str) -> Invocation:
     node = tool("node")
     folder = _node_package(package, Path(node.words[0]))
-    return Command(node.words, {**node.mounts, f"/node_modules/{package}": folder})
+    return Invocation(node.words, {**node.mounts, f"/node_modules/{package}": folder})
 
 
-def identity(command: Command) -> str:
+def identity(command: Invocation) -> str:
     """It changes when the program, or a package mounted for it, is replaced."""
     paths = [Path(command.words[0]), *(path / "package.json" for path in command.mounts.values())]
     return str([(str(path), path.stat().st_size, path.stat().st_mtime) for path in paths if path.is_file()])

@@ -9,7 +9,7 @@ import tempfile
 from sut.engine.kernels import cpu
 
 from .devices import require_device
-from .plan import ROOT, Findings, Settings, Skipped
+from .plan import ROOT, CheckSettings, Findings, Skipped
 
 SCALING_SECONDS = 100
 # A traceback would push the compiler's error out of the summary.
@@ -21,7 +21,7 @@ print("The C++ kernels run", *cpu.supported_isas())
 """
 
 
-def build_kernels(settings: Settings, findings: Findings) -> None:
+def build_kernels(settings: CheckSettings, findings: Findings) -> None:
     if cpu.missing():
         with tempfile.TemporaryDirectory() as folder:
             places = ["--build-temp", folder, "--build-lib", folder]
@@ -30,23 +30,23 @@ def build_kernels(settings: Settings, findings: Findings) -> None:
     _python(findings, "-c", _NAME_ISAS)
 
 
-def measure_scaling(settings: Settings, findings: Findings) -> None:
+def measure_scaling(settings: CheckSettings, findings: Findings) -> None:
     _require_kernels()
     options = ["--seconds", str(SCALING_SECONDS), "--out", str(findings.folder / "scaling.json")]
     _python(findings, str(ROOT / "scripts/measure_scaling.py"), "--model", settings.cpu_model, *options)
 
 
-def test_cpu_kernels(settings: Settings, findings: Findings) -> None:
+def test_cpu_kernels(settings: CheckSettings, findings: Findings) -> None:
     _require_kernels()
     _pytest(findings, "tests/engine/test_kernels.py", "tests/engine/test_expert_kernels.py")
 
 
-def test_cuda_kernels(settings: Settings, findings: Findings) -> None:
+def test_cuda_kernels(settings: CheckSettings, findings: Findings) -> None:
     require_device(settings, findings)
     _pytest(findings, "-m", "", "tests/engine/test_cuda_kernels.py")
 
 
-def test_cuda_engine(settings: Settings, findings: Findings) -> None:
+def test_cuda_engine(settings: CheckSettings, findings: Findings) -> None:
     require_device(settings, findings)
     _require_kernels()  # some compare with the CPU's
     _pytest(findings, "-m", "", "tests/backends/test_cuda.py")

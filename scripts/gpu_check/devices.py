@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 from sut import SUT, InputError, RunOptions
 from sut.backends import CudaSUT, find_sut
 
-from .plan import UNUSABLE, Findings, Settings, Skipped
+from .plan import UNUSABLE, CheckSettings, Findings, Skipped
 
 if TYPE_CHECKING:
     from sut.engine.devices.cuda import Cuda
 
 
-def require_device(settings: Settings, findings: Findings) -> type[SUT]:
+def require_device(settings: CheckSettings, findings: Findings) -> type[SUT]:
     """Ends the whole check if it cannot be used."""
     try:
         return find_sut(settings.device)[1]
@@ -26,7 +26,7 @@ def require_device(settings: Settings, findings: Findings) -> type[SUT]:
         sys.exit(UNUSABLE)
 
 
-def open_gpu(settings: Settings, findings: Findings) -> Cuda:
+def open_gpu(settings: CheckSettings, findings: Findings) -> Cuda:
     if not issubclass(sut_class := require_device(settings, findings), CudaSUT):
         raise Skipped(f"{settings.device} is no GPU.")
     device = sut_class._device(RunOptions(device=settings.device))

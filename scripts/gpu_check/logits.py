@@ -24,7 +24,7 @@ from sut.engine.weights.checkpoint import RandomWeights
 from sut.model_files import ModelFiles
 
 from .devices import going_on, open_gpu
-from .plan import Findings, Settings
+from .plan import CheckSettings, Findings
 from .steps import decoding_sequences
 
 LAYERS = 2
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
     end: int
 
 
-class Weights(RandomWeights):
+class ScaledWeights(RandomWeights):
     """As large at any width as they are at 4,096, so that rounding and a wrong page always show alike."""
 
     def reader(self, name: str, shape: tuple[int, ...]) -> Callable[[int, int], Tensor]:
@@ -55,12 +55,12 @@ class Weights(RandomWeights):
         return lambda first, end: factor * read(first, end)
 
 
-def compare(settings: Settings, findings: Findings) -> None:
+def compare(settings: CheckSettings, findings: Findings) -> None:
     device, files, steps = open_gpu(settings, findings), ModelFiles(settings.model), _steps(settings)
     fewer: dict[str, Any] = {"num_hidden_layers": LAYERS}
     if kinds := files.settings.get("layer_types"):
         fewer["layer_types"] = kinds[:LAYERS]
-    stated, weights = files.settings | fewer, Weights()
+    stated, weights = files.settings | fewer, ScaledWeights()
     config = read_config(stated)
     size = (steps["in a full step"][-1].prompt + 1, settings.input_tokens + 1)
     prompts = torch.randint(config.vocab, size, generator=torch.Generator().manual_seed(0))
@@ -91,7 +91,7 @@ def compare(settings: Settings, findings: Findings) -> None:
             compare_in(name, dtype, switches)
 
 
-def _steps(settings: Settings) -> dict[str, list[Piece]]:
+def _steps(settings: CheckSettings) -> dict[str, list[Piece]]:
     """The full step decodes at many places of the first prompt, which then each have an answer to match."""
     length = settings.input_tokens
     decodes = min(decoding_sequences(settings), length)
@@ -108,7 +108,7 @@ def _steps(settings: Settings) -> dict[str, list[Piece]]:
 @torch.no_grad()
 def _transformers_logits(
     stated: dict[str, Any],
-    weights: Weights,
+    weights: ScaledWeights,
     prompts: Tensor,
     steps: dict[str, list[Piece]],
     device: torch.device,
@@ -140,7 +140,7 @@ def _page_values(config: ModelConfig) -> int:
     return 2 * PAGE_TOKENS * config.kv_heads * config.head_dim
 
 
-def _pool_pages(device: Cuda, config: ModelConfig, kv_dtype: str, settings: Settings, least: int) -> int:
+def _pool_pages(device: Cuda, config: ModelConfig, kv_dtype: str, settings: CheckSettings, least: int) -> int:
     room = min(device.free_bytes() / 2, settings.kv_limit) / (LAYERS * device.page_bytes(config, kv_dtype))
     return max(least, min(FAR_VALUES // _page_values(config) + least, int(room)))
 

@@ -16,12 +16,12 @@ from sut.model_files import ModelFiles
 from sut.system import host
 
 from .devices import open_gpu
-from .plan import Findings, Settings
+from .plan import CheckSettings, Findings
 
 COPY_SHARE = 1 / 64  # of the GPU's memory, which is far more than its caches hold
 
 
-def describe(settings: Settings, findings: Findings) -> None:
+def describe(settings: CheckSettings, findings: Findings) -> None:
     device = open_gpu(settings, findings)
     processor, gpu = host.describe() | {"usable_cores": host.default_threads()}, device.gpu
     findings.add("{processor}, {usable_cores} usable cores".format(**processor), {"host": processor})

@@ -39,7 +39,7 @@ PARTS = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckSettings:
     device: str = "cuda"
     model: str = str(ROOT / "scripts/shapes/llama-3.1-8b.json")
     cpu_model: str = str(ROOT / "scripts/shapes/llama-3.2-1b.json")

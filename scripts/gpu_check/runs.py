@@ -11,7 +11,7 @@ from sut.engine.kernels.cuda.switches import ALL_SWITCHES, NO_SWITCHES, VARIABLE
 from sut.report.progress import ProgressDisplay
 
 from .devices import require_device
-from .plan import Findings, Settings, Skipped
+from .plan import CheckSettings, Findings, Skipped
 
 SERVER_SHARE = 0.85
 
@@ -34,12 +34,12 @@ CONTESTANTS = {
 SERVED = ("fp8", "fp8-switches", "fp8-weights", "bfloat16")
 
 
-def offline(settings: Settings, findings: Findings) -> None:
+def offline(settings: CheckSettings, findings: Findings) -> None:
     name = findings.folder.name
     _run(name, settings, findings, samples=max(1, int(CONTESTANTS[name].share * settings.samples)))
 
 
-def server(settings: Settings, findings: Findings) -> None:
+def server(settings: CheckSettings, findings: Findings) -> None:
     earlier = {name: Findings(findings.folder.with_name(name)).figures for name in SERVED}
     rates = {name: figures.get("samples_per_second") or 0 for name, figures in earlier.items()}
     name = max(rates, key=rates.__getitem__)
@@ -49,7 +49,7 @@ def server(settings: Settings, findings: Findings) -> None:
     _run(name, settings, findings, scenario="Server", target_qps=rate, min_duration=settings.server_seconds)
 
 
-def _run(name: str, settings: Settings, findings: Findings, **scenario: Any) -> None:
+def _run(name: str, settings: CheckSettings, findings: Findings, **scenario: Any) -> None:
     require_device(settings, findings)
     own, _, switches = CONTESTANTS[name]
     os.environ[VARIABLE] = ",".join(switches.names)

@@ -30,9 +30,9 @@ from .plan import (
     STATE_FILE,
     UNFINISHED,
     UNUSABLE,
+    CheckSettings,
     Findings,
     Part,
-    Settings,
     save,
 )
 
@@ -41,9 +41,9 @@ LOG_BYTES, SHOWN_LINES = 200_000, 12
 ARCHIVED = ("findings.json", "log.txt", "scaling.json", "run/result.json", "run/mlperf_log_summary.txt")
 
 
-class Session:
+class GpuCheck:
     def __init__(
-        self, out: Path, settings: Settings, archive: Path, parts: Mapping[str, Part] = PARTS
+        self, out: Path, settings: CheckSettings, archive: Path, parts: Mapping[str, Part] = PARTS
     ) -> None:
         self._out, self._archive, self._parts = out, archive, parts
         self._folder = Folder(out)

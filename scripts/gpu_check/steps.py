@@ -25,7 +25,7 @@ from sut.engine.weights.checkpoint import RandomWeights
 from sut.model_files import ModelFiles
 
 from .devices import going_on, open_gpu
-from .plan import Findings, Settings
+from .plan import CheckSettings, Findings
 
 MOST_REPEATS, ENOUGH_SECONDS = 40, 1
 KV_SHARE = 0.8  # of the memory that the weights leave
@@ -49,13 +49,13 @@ VARIANTS = {
 }
 
 
-def decoding_sequences(settings: Settings) -> int:
+def decoding_sequences(settings: CheckSettings) -> int:
     """Of a full step, in the middle of an Offline run."""
     share = settings.max_new_tokens / (settings.input_tokens + settings.max_new_tokens)
     return max(1, int(share * settings.step_tokens))
 
 
-def time_variants(settings: Settings, findings: Findings) -> None:
+def time_variants(settings: CheckSettings, findings: Findings) -> None:
     device, config = open_gpu(settings, findings), read_config(ModelFiles(settings.model).settings)
     dtype = "fp8" if device.multiplies("fp8") else "bfloat16"
     model = Model(config, RandomWeights(), CudaKernels(device.gpu, dtype))  # no switch changes the weights
@@ -103,7 +103,7 @@ def _tokens(vocab: int, count: int) -> list[int]:
 
 
 def _steps(
-    settings: Settings, vocab: int, decodes: int, each: int, draw: SamplingParams | None
+    settings: CheckSettings, vocab: int, decodes: int, each: int, draw: SamplingParams | None
 ) -> dict[str, list[Chunk]]:
     """Every sequence has `each` pages of its own."""
     length, draws = settings.input_tokens, [draw] if draw else []

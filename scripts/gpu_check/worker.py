@@ -8,14 +8,14 @@ import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
-from .plan import FAILED, PASSED, SKIPPED, STATE_FILE, Findings, Settings, Skipped
+from .plan import FAILED, PASSED, SKIPPED, STATE_FILE, CheckSettings, Findings, Skipped
 
 
 def main(function: str, folder: Path) -> int:
     # The log then shows where a part was when it crashed, or when its time ran out.
     faulthandler.enable()
     faulthandler.register(signal.SIGTERM, chain=True)
-    settings = Settings(**json.loads((folder.parent / STATE_FILE).read_text())["settings"])
+    settings = CheckSettings(**json.loads((folder.parent / STATE_FILE).read_text())["settings"])
     findings = Findings(folder)
     try:
         pkgutil.resolve_name(resolve_name(function, __package__))(settings, findings)

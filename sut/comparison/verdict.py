@@ -6,7 +6,7 @@ from accuracy import Bound, missed_bounds, stats
 from accuracy.scheme import COUNTS
 from qsl import InputError
 from sut.comparison.answers import compare_answers, gains_by_metric, paired_score
-from sut.comparison.conclusion import Finding, conclude
+from sut.comparison.conclusion import Statement, conclude
 from sut.comparison.load import Run
 from sut.comparison.metrics import differences, scores_of
 from sut.comparison.outcome import Comparison, Difference, Tolerances
@@ -52,14 +52,14 @@ def judge(old: Run, new: Run, tolerances: Tolerances | None = None) -> Compariso
     if answers:
         answers.paired = [paired_score(metric, each, doubt, other_answers) for metric, each in gains.items()]
     losses = [
-        Finding("worse", f"{label} failed in {new.name}.")
+        Statement("worse", f"{label} failed in {new.name}.")
         if failure
-        else Finding("inconclusive", f"{label} ran in {old.name}, and {new.name} has no figure for it.")
+        else Statement("inconclusive", f"{label} ran in {old.name}, and {new.name} has no figure for it.")
         for label, failure in lost.items()
     ]
     if new.result.status == "invalid" and old.result.status != "invalid":
         losses.append(
-            Finding("inconclusive" if _may_be_luck(new, held) else "worse", f"{new.name} is INVALID.")
+            Statement("inconclusive" if _may_be_luck(new, held) else "worse", f"{new.name} is INVALID.")
         )
     if not (answers or held or losses):
         causes = [f" {run.name}: {run.result.reasons[0]}" for run in (old, new) if run.result.reasons]

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from accuracy.graders import OWN
-from accuracy.readiness import program_obstacles, sentence_obstacle, unreadable_references
+from accuracy.readiness import program_needs, sentence_need, unreadable_references
 from qsl import Dataset, InputError
 from qsl.files import user_path
 from qsl.loader import load_row_ids
@@ -35,7 +35,7 @@ def require_sentence_data(options: RunOptions) -> None:
     """Refuses a run whose bounds could not be judged. A trial has none."""
     if options.accuracy and not options.samples:
         benchmark = load_benchmark(options.benchmark)
-        if obstacle := sentence_obstacle(benchmark.scoring, benchmark.bounds):
+        if obstacle := sentence_need(benchmark.scoring, benchmark.bounds):
             raise InputError(f"The bounds of {benchmark.name} cannot be judged: {obstacle}")
 
 
@@ -52,7 +52,7 @@ def scoring_obstacles(
         return []
     watcher.progress("Trying the sandbox and the tests")
     ids = row_ids(benchmark, dataset.path, options.trust_pickle)
-    obstacles, warnings = program_obstacles(
+    obstacles, warnings = program_needs(
         benchmark.scoring, dataset.require_references(), dataset.kinds, ids, options.livecodebench, download
     )
     for warning in warnings:

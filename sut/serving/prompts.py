@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qsl import InputError, tokenise
-from qsl.chats import Chat, Message
+from qsl.chats import Chat, ChatMessage
 from sut.serving.errors import ApiError
 from sut.serving.fields import ChatCompletion, Completion, Tokenize
 from sut.serving.templates import TemplateSandbox
@@ -77,7 +77,7 @@ class Prompter:
             )
         if not tokenizer.chat_template:
             raise ApiError("the model has no chat template. Use /v1/completions.", "messages")
-        chat = Chat(tuple(Message(message.role, message.content) for message in asked.messages))
+        chat = Chat(tuple(ChatMessage(message.role, message.content) for message in asked.messages))
         try:
             return tokenise([chat], tokenizer, chat_template=True, thinking=thinking)[0]
         except InputError as error:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from accuracy.log import LOG_NAME, Entry, read_entries
-from accuracy.payload import TOKEN_DTYPES, count_fault, find_token_dtype, first_token_fault
+from accuracy.payload import TOKEN_DTYPES, count_violation, find_token_dtype, first_token_violation
 from qsl import InputError
 from qsl.files import user_path
 from sut.commands.score import score
@@ -145,9 +145,9 @@ def _test06(
 
     padded = next(filter(ends_twice, entries), None)
     faults = {
-        "First token": None if offline else absent("token_data") or first_token_fault(entries, dtype),
+        "First token": None if offline else absent("token_data") or first_token_violation(entries, dtype),
         "EOS": f"{padded} ends with more than one EOS. Cut it after the first." if padded else None,
-        "Sample length": absent("token_count") or count_fault(entries, dtype),
+        "Sample length": absent("token_count") or count_violation(entries, dtype),
     }
     findings = [
         f"{name} check pass: {'Skipped' if offline and name == 'First token' else not fault}"

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from accuracy import missed_bounds
-from accuracy.readiness import sentence_obstacle
+from accuracy.readiness import sentence_need
 from sut.engine.sparsity import is_pruned
 from sut.engine.weights.compression import states_pruning
 from sut.harness.division import DRAFT_STEPS, FREE_IN_OPEN, TEXT_ONLY, forbidden_in_closed
@@ -92,7 +92,7 @@ def faults_of_scoring(
     if (scorer := benchmark.official_scorer) and definition.scorer:
         return
     obstacles = inputs.scoring_obstacles(options, watcher)
-    if judged and (obstacle := sentence_obstacle(benchmark.scoring, benchmark.bounds)):
+    if judged and (obstacle := sentence_need(benchmark.scoring, benchmark.bounds)):
         obstacles.append(obstacle)
     yield from obstacles
     if obstacles and scorer:

@@ -8,7 +8,7 @@ import pytest
 from tokenizers.normalizers import Replace
 
 from qsl import Columns, InputError, load_dataset, load_references, prepare, tokenise
-from qsl.chats import Chat, Message, read_chats
+from qsl.chats import Chat, ChatMessage, read_chats
 
 SAID = [
     ("system", "Be brief."),
@@ -24,7 +24,7 @@ LAYOUTS = {
     "conversations": [{"from": SPEAKERS[role], "value": content} for role, content in SAID],
     "prompt": [{"role": role, "content": [{"type": "text", "text": content}]} for role, content in SAID],
 }
-CHAT = Chat(tuple(Message(*said) for said in SAID[:-1]), "So.")
+CHAT = Chat(tuple(ChatMessage(*said) for said in SAID[:-1]), "So.")
 
 
 @pytest.fixture(scope="module")

@@ -189,8 +189,8 @@ def _judge(scorer: Channel, program: Channel) -> None:
     for given, expected in tests:
         reply = ask(given)
         if name is None:
-            if fault := _difference(reply["printed"], expected):
-                scorer.fail(fault)
+            if difference := _difference(reply["printed"], expected):
+                scorer.fail(difference)
         elif reply["value"] != (wanted := json.loads(expected)):
             scorer.fail(f"it returned {reply['shown']}, and not {abridged(wanted)}")
         scorer.send(proof=proof)

@@ -15,7 +15,7 @@ from accuracy.grades import GradingTask
 from accuracy.programs import extraction, pool, sandbox, tools
 from accuracy.programs.problems import FILES, REPOSITORY, NotDownloaded, load_problems
 from accuracy.programs.sandbox import Lacking
-from accuracy.readiness import program_obstacles
+from accuracy.readiness import program_needs
 from qsl import InputError
 from tests.programs import MBXP, PROBLEMS, fenced, mbxp_answer, write_problems
 
@@ -112,7 +112,7 @@ def test_all_that_is_missing_is_named_beforehand(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     ids, kinds = ["python_f", "php_f", "ruby_f", "go_f", "", ""], ["mbxp"] * 4 + ["lcb"] * 2
     tests = write_problems(tmp_path)
-    (php, ruby, go, lcb), _ = program_obstacles(SCHEME, [*"tttt", "3001", "x"], kinds, ids, tests, True)
+    (php, ruby, go, lcb), _ = program_needs(SCHEME, [*"tttt", "3001", "x"], kinds, ids, tests, True)
     assert php == "mbxp rows need php. To install it: `sudo apt install php-cli`"
     assert "a right program fails" in ruby
     assert "The languages are" in go

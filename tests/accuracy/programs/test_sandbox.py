@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from accuracy.programs import sandbox, tools
-from accuracy.programs.sandbox import Cancelled, Command, Failed, Lacking, Sandbox
+from accuracy.programs.sandbox import Cancelled, Invocation, Lacking, NotPassed, Sandbox
 from qsl.files import MIB
 from tests.waiting import wait_until
 
@@ -43,7 +43,7 @@ def test_it_sees_none_of_the_users_files_or_variables(tmp_path, monkeypatch):
 
 def test_a_marker_is_written_nowhere_that_lasts(tmp_path):
     for folder in (tmp_path, "/", "/usr", "/dev/shm", "/opt/scorer/inside"):
-        with pytest.raises(Failed, match=r"Read-only file system|No such file"):
+        with pytest.raises(NotPassed, match=r"Read-only file system|No such file"):
             run(f"open('{folder}/marker', 'w')")
     run("open('/tmp/marker', 'w')")
     assert run("import os; print(os.path.exists('/tmp/marker'))") == "False"
@@ -53,7 +53,7 @@ def test_a_marker_is_written_nowhere_that_lasts(tmp_path):
 def test_a_server_outside_cannot_be_reached():
     with socket.create_server(("127.0.0.1", 0)) as server:
         socket.create_connection(server.getsockname()).close()
-        with pytest.raises(Failed, match="ConnectionRefusedError"):
+        with pytest.raises(NotPassed, match="ConnectionRefusedError"):
             run(f"import _socket; _socket.socket().connect({server.getsockname()})")
 
 
@@ -80,7 +80,7 @@ def test_each_limit_ends_a_program(code, why, monkeypatch):
     limits = {"MAX_OUTPUT": MIB, "MAX_MEMORY": 128 * MIB, "MAX_THREADS": 16, "MAX_FILES": 4 * MIB}
     for name, limit in limits.items():
         monkeypatch.setattr(sandbox, name, limit)
-    with pytest.raises(Failed, match=why):
+    with pytest.raises(NotPassed, match=why):
         run(code, seconds=1 if "took" in why else 20)
 
 
@@ -109,4 +109,4 @@ def test_cancelling_ends_even_a_detached_child():
 
 def test_a_sandbox_that_cannot_start_is_no_failure_of_the_program(tmp_path):
     with pytest.raises(Lacking, match=r"cannot start one here.*apt install bubblewrap"):
-        Sandbox(Command(["true"], out=tmp_path / "absent"), threading.Event())
+        Sandbox(Invocation(["true"], out=tmp_path / "absent"), threading.Event())
