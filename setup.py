@@ -16,7 +16,7 @@ class BuildWithOwnRecipe(build_py):
     def run(self) -> None:
         super().run()
         if not self.editable_mode:
-            folder = Path(self.build_lib, "sut/submission/tree/build-files")
+            folder = Path(self.build_lib, "sut/submission/build-files")
             self.mkpath(str(folder))
             for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE"):
                 self.copy_file(name, str(folder / name))

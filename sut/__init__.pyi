@@ -31,10 +31,10 @@ from .request import Request as Request
 from .request import StopRules as StopRules
 from .serving.server import Server as Server
 from .serving.server import serve as serve
-from .submission.compliance import Compliance as Compliance
-from .submission.compliance import run_compliance as run_compliance
-from .submission.compliance import verify_compliance as verify_compliance
+from .submission.inference.compliance import Compliance as Compliance
+from .submission.inference.compliance import run_compliance as run_compliance
+from .submission.inference.compliance import verify_compliance as verify_compliance
+from .submission.inference.job import submit as submit
 from .submission.outcome import Submission as Submission
-from .submission.submitting import submit as submit
 
 InputError = qsl.InputError  # lazy_loader takes only relative imports from a stub

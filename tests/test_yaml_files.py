@@ -1,7 +1,7 @@
 import pytest
 
 from qsl import InputError
-from sut.submission.definition import Definition
+from sut.submission.inference.definition import Definition
 
 TEXT = "submitter: Example\ndivision: open\nbenchmark: demo\n"
 # Each line stands for ten of the line before.

@@ -20,7 +20,7 @@ def compliance(
     from sut.cli.summaries import compliance_summary
     from sut.report.progress import ProgressDisplay
     from sut.report.terminal import run_summary
-    from sut.submission.compliance import compliance_run  # here, since --help needs none of it
+    from sut.submission.inference.compliance import compliance_run  # here, since --help needs none of it
 
     options = sut.RunOptions(**given)
     with (

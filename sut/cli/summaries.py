@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from sut.commands.check import Check
     from sut.records.generation import Answer
     from sut.records.tune import Tuning
-    from sut.submission.compliance import Compliance
+    from sut.submission.inference.compliance import Compliance
     from sut.submission.outcome import Submission
 
 

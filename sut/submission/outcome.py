@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from qsl import InputError
 
 if TYPE_CHECKING:
-    from sut.submission.runs import Measured
+    from sut.submission.inference.runs import Measured
 
 _EXIT_CODES = {"done": 0, "refused": 1, "failed": 3}
 

@@ -16,8 +16,8 @@ from sut import SUT, Inbox, InputError, Request, RunOptions, StopRules
 from sut.backends import choose_sut
 from sut.cli import main
 from sut.request import Listener
-from sut.submission.definition import Definition
-from sut.submission.tree.documents import _command
+from sut.submission.inference.definition import Definition
+from sut.submission.inference.documents import _command
 from tests.suts import FATAL_ROW, Echo
 
 ENGINE = """

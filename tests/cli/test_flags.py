@@ -16,7 +16,7 @@ import typer
 import sut
 from sut.cli import app
 from sut.options import flags_of
-from sut.submission.definition import Definition, Hardware
+from sut.submission.inference.definition import Definition, Hardware
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = typer.main.get_command(app).commands
@@ -27,7 +27,7 @@ NEW_FLAG = """
 USE_NEW_FLAG = """
 import contextlib, io, json, pathlib
 import sut, sut.cli, sut.backends
-from sut.submission.definition import Definition
+from sut.submission.inference.definition import Definition
 
 def printed(*arguments):
     text = io.StringIO()

@@ -15,7 +15,7 @@ import pytest
 from sut import InputError, RunResult, write_report
 from sut.records.samples import RequestRecord
 from sut.records.storage import read_json_lines
-from sut.submission.rules import faults_of_run
+from sut.submission.inference.rules import faults_of_run
 from tests.suts import FATAL_ROW
 
 

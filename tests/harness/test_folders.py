@@ -22,7 +22,7 @@ from sut.loadgen.logs.completeness import require_whole_logs
 from sut.model_files import ModelFiles
 from sut.records.claim import Claim
 from sut.records.folder import FolderLock
-from sut.submission import compliance
+from sut.submission.inference import compliance
 from sut.system.failure import RunFailure
 from sut.workloads import demo
 from tests import tiny

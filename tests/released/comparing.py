@@ -3,8 +3,8 @@ from pathlib import Path
 
 import yaml
 
-from sut.submission.definition import Definition
 from sut.submission.endpoints.definition import CurveDefinition
+from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import Benchmark
 from sut.yaml_files import read_yaml
 

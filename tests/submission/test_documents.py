@@ -11,12 +11,13 @@ from sut.model_files import ModelFiles
 from sut.progress import Watcher
 from sut.records.measurements import Measurements
 from sut.records.storage import json_text
-from sut.submission.definition import Bandwidth, Definition
+from sut.submission import source
+from sut.submission.inference import bandwidth, documents
+from sut.submission.inference.definition import Bandwidth, Definition
+from sut.submission.inference.tree import Tree
+from sut.submission.inference.weights import Weights
 from sut.submission.questions import Questions
-from sut.submission.tree import bandwidth, documents, source
-from sut.submission.tree.layout import Tree
-from sut.submission.tree.upload import Upload
-from sut.submission.tree.weights import Weights
+from sut.submission.upload import Upload
 from sut.workloads.benchmark import bundled_benchmarks, load_benchmark
 
 SERVER = {"device": "endpoint", "endpoint": "http://server.invalid"}

@@ -10,9 +10,9 @@ import safetensors.torch
 import yaml
 
 import sut
-from sut.submission import official, rules, system
-from sut.submission.definition import Definition, Hardware
 from sut.submission.detection import agreed, detect
+from sut.submission.inference import official, rules, system
+from sut.submission.inference.definition import Definition, Hardware
 from sut.submission.questions import Questions
 from sut.workloads.benchmark import load_benchmark
 

@@ -11,8 +11,8 @@ import yaml
 import sut
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
-from sut.submission import official
-from sut.submission.definition import Definition
+from sut.submission.inference import official
+from sut.submission.inference.definition import Definition
 from sut.submission.store import RunStore
 from sut.system import host
 from sut.workloads.benchmark import load_benchmark

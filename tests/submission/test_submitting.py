@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import sut
-from sut.submission.tree.layout import truncate
+from sut.submission.inference.tree import truncate
 
 REPLAY = {"device": "tests.suts:Replay"}
 LOGS = ("mlperf_log_detail.txt", "mlperf_log_summary.txt")

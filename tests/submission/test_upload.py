@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from sut import Watcher
-from sut.submission.tree import source
-from sut.submission.tree.upload import Upload
+from sut.submission import source
+from sut.submission.upload import Upload
 from tests.records.test_claims import contents, put
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from sut.options.serve import ServeOptions
-from sut.submission.definition import Definition, any_case
+from sut.submission.inference.definition import Definition, any_case
 from sut.yaml_files import Section
 
 _MODEL_KEYS = ("model", "revision", "trust_remote_code")

@@ -16,10 +16,10 @@ from sut.records.storage import json_text, write_whole
 from sut.submission.endpoints.config import STAND_IN, Json, Listing, merged
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.points import PointRun
-from sut.submission.tree import documents
-from sut.submission.tree.layout import MARKER
-from sut.submission.tree.source import Source
-from sut.submission.tree.upload import Upload
+from sut.submission.inference import documents
+from sut.submission.inference.tree import MARKER
+from sut.submission.source import Source
+from sut.submission.upload import Upload
 
 SOURCE, DOCS = "src/llm-sut", "docs"
 

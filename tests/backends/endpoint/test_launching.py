@@ -19,7 +19,7 @@ from sut.harness import fingerprint
 from sut.harness.supervisor.server_log import end_of
 from sut.model_files import ModelFiles
 from sut.records.result import SERVER_LOG_FILE
-from sut.submission.definition import Definition
+from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import load_benchmark
 from tests.backends.endpoint.conftest import RULES
 from tests.backends.endpoint.mocks import Vllm

@@ -8,11 +8,11 @@ import pytest
 
 import sut
 from sut.model_files import ModelFiles
-from sut.submission.definition import Definition
 from sut.submission.endpoints.config import ClientConfig
 from sut.submission.endpoints.definition import SHARED_KEYS, CurveDefinition
 from sut.submission.endpoints.plan import Plan, official_seconds, passes_for
 from sut.submission.endpoints.report import ClientReport
+from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import load_benchmark
 
 

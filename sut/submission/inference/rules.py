@@ -18,7 +18,7 @@ from sut.model_files import ModelFiles
 from sut.progress import Watcher
 from sut.records.declarations import Declarations
 from sut.records.result import RunResult
-from sut.submission.definition import Definition
+from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import Benchmark
 
 _TO_OPEN = "or set `division: open`"

@@ -25,7 +25,7 @@ from sut.records.folder import Folder
 from sut.records.result import REPORT_FILE, RunResult
 from sut.records.tune import CONF_FILE
 from sut.report.html import write_report
-from sut.submission.compliance import DETAIL_LOG, TESTS, Compliance, audited, run_compliance
+from sut.submission.inference.compliance import DETAIL_LOG, TESTS, Compliance, audited, run_compliance
 from sut.submission.store import RunStore
 from sut.system import host
 from sut.workloads.benchmark import load_benchmark

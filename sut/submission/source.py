@@ -31,7 +31,7 @@ def is_own(sut_class: type[SUT]) -> bool:
 
 def build_files() -> dict[Path, Path]:
     """Each one's place in the project, and where it is now."""
-    folder = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else Path(__file__).parents[3]
+    folder = _IN_A_WHEEL if _IN_A_WHEEL.is_dir() else Path(__file__).parents[2]
     if missing := [name for name in _BUILD_FILES if not (folder / name).is_file()]:
         raise InputError(
             f"A submission must hold code that installs, and {folder} lacks {', '.join(missing)}. "

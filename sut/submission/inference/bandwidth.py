@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 
 from sut.loadgen.logs.detail import DetailLog
-from sut.submission.definition import Bandwidth, Definition
+from sut.submission.inference.definition import Bandwidth, Definition
+from sut.submission.inference.documents import plain
 from sut.submission.questions import NOT_STATED, Questions
-from sut.submission.tree.documents import plain
 from sut.workloads.benchmark import Benchmark
 
 TOKEN_BYTES = 4

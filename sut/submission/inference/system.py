@@ -6,7 +6,7 @@ import difflib
 from functools import partial
 
 from qsl import InputError
-from sut.submission.definition import Definition
+from sut.submission.inference.definition import Definition
 from sut.submission.questions import NOT_STATED, Questions
 
 STATUSES = ("available", "preview", "rdi")

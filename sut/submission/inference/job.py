@@ -19,22 +19,21 @@ from sut.progress import Watcher
 from sut.records.folder import Folder, sole_use
 from sut.records.result import ANSWERS_FILE, RunResult
 from sut.records.tune import CONF_FILE
-from sut.submission import official, rules, system
-from sut.submission.compliance import verify_compliance
-from sut.submission.definition import Definition, suite_of
 from sut.submission.detection import agreed, detect
 from sut.submission.endpoints.definition import CurveDefinition
-from sut.submission.endpoints.submit import CurveJob
+from sut.submission.endpoints.job import CurveJob
 from sut.submission.endpoints.tools import Checker
+from sut.submission.inference import bandwidth, official, rules, system
+from sut.submission.inference.compliance import verify_compliance
+from sut.submission.inference.definition import Definition, suite_of
+from sut.submission.inference.runs import Measured, Runs
+from sut.submission.inference.tree import Tree
+from sut.submission.inference.weights import Weights
 from sut.submission.outcome import Stopped, Submission, refuse, slug, stop_at
 from sut.submission.questions import Ask, Questions
-from sut.submission.runs import Measured, Runs
+from sut.submission.source import Source, build_files
 from sut.submission.store import RunStore
-from sut.submission.tree import bandwidth
-from sut.submission.tree.layout import Tree
-from sut.submission.tree.source import Source, build_files
-from sut.submission.tree.upload import Upload
-from sut.submission.tree.weights import Weights
+from sut.submission.upload import Upload
 from sut.workloads.benchmark import BUNDLED, load_benchmark
 from sut.workloads.demo import demo_dataset
 from sut.workloads.workload import find_model

@@ -9,9 +9,9 @@ from typing import Any
 from sut.options import RunOptions, flags_of
 from sut.records.measurements import Measurements
 from sut.records.result import RunResult
-from sut.submission.definition import Definition
-from sut.submission.runs import Measured
-from sut.submission.tree.source import OWN_FOLDER
+from sut.submission.inference.definition import Definition
+from sut.submission.inference.runs import Measured
+from sut.submission.source import OWN_FOLDER
 
 REHEARSAL = "This is a rehearsal, and no MLPerf submission."
 

@@ -22,9 +22,9 @@ from sut.submission.endpoints.system import describe_power, describe_system
 from sut.submission.endpoints.tools import Checker, Client
 from sut.submission.outcome import Submission, refuse, slug, stop_at
 from sut.submission.questions import Ask, Questions
+from sut.submission.source import Source, build_files
 from sut.submission.store import RunStore
-from sut.submission.tree.source import Source, build_files
-from sut.submission.tree.upload import Upload
+from sut.submission.upload import Upload
 from sut.workloads.benchmark import load_benchmark
 from sut.workloads.workload import find_model
 

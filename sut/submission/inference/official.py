@@ -15,7 +15,7 @@ from sut.records.folder import Folder
 from sut.records.result import SCORES_FILE, RunResult
 from sut.records.storage import write_whole
 from sut.redaction import redact_file
-from sut.submission.definition import Definition
+from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import OfficialScorer
 
 CHECKER = Path("tools/submission/submission_checker/main.py")

@@ -17,9 +17,9 @@ from sut.engine.weights.compression import MXFP4, Compression, is_compressed, qu
 from sut.model_files import ModelFiles
 from sut.records.measurements import Measurements
 from sut.records.result import RunResult
-from sut.submission.definition import Definition, unless_denied
+from sut.submission.inference.definition import Definition, unless_denied
 from sut.submission.questions import NOT_STATED, Questions
-from sut.submission.tree.source import is_own
+from sut.submission.source import is_own
 
 _HINTS = {
     "quantisation": "how the weights were quantised or pruned, and on which calibration data; or none",

@@ -11,12 +11,12 @@ from qsl import InputError
 from qsl.files import sha256_of
 from sut.records.measurements import MEASUREMENTS_FILE, Measurements
 from sut.records.storage import json_text, read_json, write_whole
-from sut.submission.compliance import TEXT_LOGS, files_of
-from sut.submission.definition import Definition
-from sut.submission.runs import Measured
-from sut.submission.tree import bandwidth, documents
-from sut.submission.tree.source import NAME_PATTERN, Source
-from sut.submission.tree.upload import Upload
+from sut.submission.inference import bandwidth, documents
+from sut.submission.inference.compliance import TEXT_LOGS, files_of
+from sut.submission.inference.definition import Definition
+from sut.submission.inference.runs import Measured
+from sut.submission.source import NAME_PATTERN, Source
+from sut.submission.upload import Upload
 
 MARKER = "NOT-A-SUBMISSION.md"
 KEPT_BYTES = 4096  # of each end of an accuracy log
