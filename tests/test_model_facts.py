@@ -8,8 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from sut.model_facts import dtype_on_hub
 from sut.model_files import ModelFiles
+from sut.model_files.facts import dtype_on_hub
 from tests import tiny
 
 

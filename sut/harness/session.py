@@ -16,10 +16,11 @@ from sut.backends.facts import facts_of
 from sut.backends.loaded_code import ImportWatch
 from sut.backends.replicas.placement import ResourceRequest
 from sut.backends.replicas.replicated import ReplicatedSUT
-from sut.harness import fingerprint, warm_up
+from sut.harness import fingerprint
 from sut.harness.dispatcher import Dispatcher
 from sut.harness.division import judge_division
 from sut.harness.inputs import Inputs, probe_hardware
+from sut.harness.loads import warm_up
 from sut.harness.scores import record_answers, score_run
 from sut.harness.supervisor.counters import Counter
 from sut.harness.supervisor.messages import Fail, Phase, Reporter
@@ -32,7 +33,7 @@ from sut.records.result import RunResult
 from sut.system import host
 from sut.system.failure import RunFailure
 from sut.wording import figure, in_full
-from sut.workloads import traffic
+from sut.workloads import synthetic
 
 RETRIES = 3
 
@@ -128,7 +129,7 @@ class Session:
         result, dataset = self.result, self.workload.dataset
         result.benchmark, result.model = self.inputs.benchmark.name, self.workload.model.name
         result.revision = self.workload.model.revision
-        result.traffic = traffic.description(self.options)
+        result.traffic = synthetic.description(self.options)
         result.mode = self.settings.mode if self.options.uses_loadgen else self.options.mode
         result.dataset = {"path": str(dataset.path), "sha256": dataset.sha256, "rows": len(dataset)}
         result.hardware, result.versions = host.describe(), host.versions()

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
+from sut.backends.relay import Relay
 from sut.backends.replicas.messages import Cancel
-from sut.backends.replicas.relay import Relay
 from sut.harness.supervisor.messages import Phase
 from sut.request import Request
 from sut.serving.messages import LENGTH, Ask, Close, Offer, frame

@@ -12,7 +12,7 @@ from sut.model_files import ModelFiles
 from sut.options import BenchOptions
 from sut.request import StopRules
 from sut.workloads.benchmark import Benchmark
-from sut.workloads.traffic import prompt_lengths, random_prompts
+from sut.workloads.synthetic import prompt_lengths, random_prompts
 from sut.workloads.workload import Workload, find_model
 
 MOST_WINDOWS = 4096

@@ -14,7 +14,7 @@ from sut.options import RunOptions
 from sut.request import StopRules
 from sut.workloads.benchmark import Benchmark, TokenSequences
 from sut.workloads.demo import demo_dataset
-from sut.workloads.traffic import random_prompts, with_answer_lengths
+from sut.workloads.synthetic import random_prompts, with_answer_lengths
 
 RANDOM_ROWS = 512
 

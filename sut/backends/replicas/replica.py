@@ -16,8 +16,8 @@ from sut.backends import SUT, find_sut
 from sut.backends.coroutines import complete
 from sut.backends.facts import facts_of
 from sut.backends.loaded_code import ImportWatch
+from sut.backends.relay import Relay, RemoteInbox
 from sut.backends.replicas.messages import Closed, Loaded
-from sut.backends.replicas.relay import Relay, RemoteInbox
 from sut.system import host
 from sut.system.child import Parent
 

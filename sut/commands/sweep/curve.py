@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import cast
 
 from qsl.wording import counted
-from sut.commands.sweep.closed_loop import Users, endless_prompts
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
+from sut.commands.sweep.point import Users, endless_prompts
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
 from sut.options.sweep import SweepOptions

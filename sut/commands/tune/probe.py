@@ -9,9 +9,9 @@ import numpy as np
 
 from accuracy.stats import percentile
 from sut.harness.dispatcher import Query
+from sut.harness.loads.warm_up import shuffled_rows
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
-from sut.harness.warm_up import shuffled_rows
 from sut.loadgen.settings.early_stopping import most_late
 from sut.loadgen.settings.effective import FEWEST_VALID
 from sut.loadgen.settings.schedule import arrivals

@@ -15,7 +15,7 @@ from sut.harness.session import Session
 from sut.harness.supervisor.counters import Counter
 from sut.options.sweep import SweepOptions
 from sut.records.sweep import Point
-from sut.workloads.traffic import PROMPT_STEP, evenly_spread
+from sut.workloads.synthetic import PROMPT_STEP, evenly_spread
 
 BLOCKS_IN_LEAST = 8  # a block lasts at least the minimum duration over this
 MOST_OPENING_ROUNDS = 3  # a first request that is lost or starved must not hold the measurement up

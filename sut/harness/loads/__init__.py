@@ -1,0 +1,1 @@
+"""The patterns in which load reaches the dispatcher, a file for each."""
