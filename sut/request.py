@@ -198,7 +198,7 @@ class Inbox:
         self._listener = listener or Listener()
         self._waiting: deque[Request] = deque()
         self._changed = threading.Condition()
-        self._closed = False
+        self.closed = False
 
     @classmethod
     def holding(cls, requests: Iterable[Request]) -> Inbox:
@@ -215,7 +215,7 @@ class Inbox:
 
     def close(self) -> None:
         with self._changed:
-            self._closed = True
+            self.closed = True
             self._changed.notify_all()
 
     def withdraw(self, request: Request) -> bool:
@@ -234,7 +234,7 @@ class Inbox:
     def wait(self) -> bool:
         """Block until a request waits. False once the inbox is closed and empty."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
+            self._changed.wait_for(lambda: self._waiting or self.closed)
             return bool(self._waiting)
 
     def take(self, limit: int) -> list[Request]:

@@ -44,6 +44,12 @@ def complete(method: Callable[..., Any], *arguments: Any) -> Any:
     return _start(result).result() if inspect.isawaitable(result) else result
 
 
+def serve_until_closed(serve: Callable[[Inbox], Any], inbox: Inbox) -> None:
+    complete(serve, inbox)
+    if not inbox.closed:
+        raise RuntimeError("serve() returned while its inbox was open")
+
+
 class OverlappingCalls:
     """Continuous batching for an async `generate`: a request that ends makes room for another at once."""
 

@@ -1,21 +1,39 @@
-"""A replica's end of the connection. To its SUT it is an inbox like any other."""
+"""Carries a SUT's tokens to the process that waits for them: the replicas' driver, or the HTTP server."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from sut.backends.replicas.messages import Ask, Cancel, Command, Grant, RequestFailed, Tokens
-from sut.request import Inbox, Listener, Request
+from sut.request import Listener, Request
 from sut.system.messages import Failed
 
 FLUSH_SECONDS = 0.1
 
 
+class Tokens(NamedTuple):
+    """With no answers in it, it only shows that the SUT is at work."""
+
+    answers: list[tuple[int, list[int], bool]]  # a request's id, its new tokens, and whether it has ended
+
+
+class RequestFailed(NamedTuple):
+    """The SUT called `request.fail`."""
+
+    request_id: int
+    error: Failed
+
+
+class Cancel(NamedTuple):
+    """To the SUT's process: nobody waits for this answer any more."""
+
+    request_id: int
+
+
 class Relay(Listener):
-    """Sends tokens to the driver: at once if LoadGen times them (the first and the last), or else in bulk."""
+    """Sends tokens at once if LoadGen times them (the first and the last), or else in bulk."""
 
     def __init__(self, send: Callable[[object], None], streams: bool = False) -> None:
         """With `streams`, clients are reading, so each step's tokens go as soon as it ends."""
@@ -87,67 +105,3 @@ class Relay(Listener):
                 time.sleep(FLUSH_SECONDS)
             self._active.clear()
             self.flush()
-
-
-class RemoteInbox(Inbox):
-    """Holds the requests granted to this replica, and asks the driver for more when the SUT wants more."""
-
-    def __init__(self, relay: Relay, send: Callable[[object], None]) -> None:
-        super().__init__(relay)
-        self._relay, self._send = relay, send
-        self._asking = threading.Lock()
-        self._notified = False
-        self._reply: Grant | None = None
-
-    @property
-    def closed(self) -> bool:
-        return self._closed
-
-    def hear(self, message: Command | Grant | Cancel) -> None:
-        if isinstance(message, Cancel):
-            if request := self._relay.find(message.request_id):
-                self.withdraw(request)
-                request.cancel()
-            return
-        with self._changed:
-            if isinstance(message, Grant):
-                for request_id, row, prompt, rules in message.requests:
-                    self._waiting.append(Request(row, prompt, rules, self._relay))
-                    self._relay.expect(self._waiting[-1], request_id)
-                self._notified, self._reply = message.more, message
-                self._relay.unhurried = message.unhurried
-            else:
-                self._notified, self._closed = message is Command.NOTIFY, message is Command.CLOSE
-            self._changed.notify_all()
-
-    def _ask(self, room: int) -> Grant | None:
-        with self._asking:
-            if not self._notified:
-                return None
-            self._reply = None
-            self._send(Ask(room))
-            with self._changed:
-                return self._changed.wait_for(lambda: self._reply)
-
-    def wait(self) -> bool:
-        # A SUT expects `take` to give a request once this has returned True. So one is fetched now: left in
-        # the driver's queue, it could go to another replica first.
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._notified or self._closed)
-                if self._waiting or self._closed:
-                    return bool(self._waiting)
-            self._ask(1)
-
-    def peek(self) -> Request | None:
-        # The request stays in the driver's queue. The SUT may look at it and decide not to take it, and
-        # another replica must then be able to.
-        if held := super().peek():
-            return held
-        reply = self._ask(0)
-        return Request(*reply.first) if reply and reply.first else None
-
-    def take(self, limit: int) -> list[Request]:
-        if (room := limit - len(self._waiting)) > 0:
-            self._ask(room)
-        return super().take(limit)

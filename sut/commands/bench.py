@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from sut.commands.configurations import combinations, common_folder, run_each
+from sut.harness.loads.batches import answer_batch
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
 from sut.options.generation import BenchOptions
@@ -67,7 +68,7 @@ def time_batches(session: Session) -> None:
 
     def iterate(counts: bool) -> Iteration:
         prompts = {row: dataset.prompt(row) for row in itertools.islice(rows, options.batch_size)}
-        batch = list(session.dispatcher.answer(prompts))
+        batch = list(answer_batch(session.dispatcher, prompts))
         if short := [query for query in batch if len(query.output) < query.rules.max_new_tokens]:
             raise RuntimeError(
                 f"an answer ended after {len(short[0].output)} tokens, so the shape is another"

@@ -15,6 +15,7 @@ from qsl import InputError
 from sut.commands.configurations import records_of
 from sut.harness.dispatcher import Query
 from sut.harness.job import run_in_session
+from sut.harness.loads.batches import answer_batch
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
 from sut.options.generation import GenerateOptions
@@ -110,12 +111,14 @@ def _prompts(session: Session, rows: list[int], answers: list[list[str]]) -> dic
 
 def _answer(session: Session, prompts: Mapping[int, np.ndarray]) -> Iterator[Query]:
     if not cast(GenerateOptions, session.options).in_batches:
-        yield from session.dispatcher.answer(prompts)
+        yield from answer_batch(session.dispatcher, prompts)
         return
     rows, size = list(prompts), session.options.batch_size or len(prompts)
     for number, first in enumerate(range(0, len(rows), size), 1):
         start = time.perf_counter()
-        batch = list(session.dispatcher.answer({row: prompts[row] for row in rows[first : first + size]}))
+        batch = list(
+            answer_batch(session.dispatcher, {row: prompts[row] for row in rows[first : first + size]})
+        )
         tokens, seconds = sum(len(query.output) for query in batch), time.perf_counter() - start
         session.reporter.inform(f"Batch {number}: {tokens:,} tokens, {tokens / seconds:,.1f} tokens/s")
         yield from batch

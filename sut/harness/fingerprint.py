@@ -152,8 +152,8 @@ def _code() -> dict[str, str]:
 
 
 def _settings(options: RunOptions, benchmark: Benchmark) -> dict[str, str]:
-    loadgen = Settings(benchmark, options, Watcher())
-    benchmark = benchmark.for_mode(loadgen.accuracy)
+    loadgen = Settings(benchmark, options, Watcher()) if options.uses_loadgen else None
+    benchmark = benchmark.for_mode(bool(loadgen and loadgen.accuracy))
     facts: dict[str, Any] = {"benchmark": benchmark.name}
     for flag in flags_of(type(options)):
         value = getattr(options, flag.name)
@@ -164,17 +164,23 @@ def _settings(options: RunOptions, benchmark: Benchmark) -> dict[str, str]:
     facts |= benchmark.generation.model_dump()
     data = benchmark.dataset.model_dump(exclude={"path", "source"})
     facts |= {f"dataset.{name}": value for name, value in data.items()}
-    facts |= loadgen.describe() | {name: os.environ.get(name) for name in _VARIABLES}
+    facts |= {name: os.environ.get(name) for name in _VARIABLES}
     if options.starts_server:  # which inherits them. A value may be a URL with a password
         names = filter(_SERVERS_VARIABLE.fullmatch, os.environ)
         facts |= {name: text_digest(os.environ[name]) for name in names}
+    facts |= _loadgen_settings(loadgen) if loadgen else {}
+    return redact_record({name: str(value) for name, value in facts.items() if value is not None})
+
+
+def _loadgen_settings(loadgen: Settings) -> dict[str, Any]:
+    facts = loadgen.describe()
     if loadgen.audit is not None:
         facts["audit.config"] = text_digest(conf_text(loadgen.audit))
     if loadgen.accuracy or loadgen.audit is not None:  # these runs are judged by their answers alone
         facts |= dict.fromkeys(_PACE)
     else:
         facts["user.conf"] = text_digest(loadgen.user_conf())
-    return redact_record({name: str(value) for name, value in facts.items() if value is not None})
+    return facts
 
 
 def _weights(model: ModelFiles) -> dict[str, str]:

@@ -43,16 +43,16 @@ def _workload(benchmark: Benchmark, options: RunOptions) -> Workload:
 @dataclass(frozen=True)
 class Inputs:
     benchmark: Benchmark
-    settings: Settings
     workload: Workload
+    loadgen: Settings | None  # None for a command that sends its own load
 
     @classmethod
     def load(cls, options: RunOptions, watcher: Watcher) -> Inputs:
         benchmark = load_benchmark(options.benchmark)
-        settings = Settings(benchmark, options, watcher)
-        benchmark = benchmark.for_mode(settings.accuracy)
+        settings = Settings(benchmark, options, watcher) if options.uses_loadgen else None
+        benchmark = benchmark.for_mode(accuracy := bool(settings and settings.accuracy))
         # Without --benchmark, the user's own model or dataset runs with the demo's settings.
-        unnamed = options.uses_loadgen and options.benchmark == DEMO and not options.random_weights
+        unnamed = settings and options.benchmark == DEMO and not options.random_weights
         try:
             workload = _workload(benchmark, options)
         except InputError as error:
@@ -63,8 +63,9 @@ class Inputs:
             hint = missing_benchmark(options.dataset, len(workload.dataset), workload.model)
             if hint:
                 watcher.notice(hint)
-        settings.fit(len(workload.dataset))
-        if settings.accuracy:
+        if settings:
+            settings.fit(len(workload.dataset))
+        if accuracy:
             official = benchmark.official and not workload.size_fault
             references, kinds = workload.dataset.require_references(), workload.dataset.kinds
             if unreadable := check_references(benchmark, options.benchmark, references, kinds, official):
@@ -77,20 +78,26 @@ class Inputs:
         dataset = workload.dataset
         logger.debug("Benchmark: %s. Model: %s", benchmark.name, workload.model.folder)
         logger.debug("Dataset: %s, with %d rows. Rules: %s", dataset.path, len(dataset), workload.rules)
-        return cls(benchmark, settings, workload)
+        return cls(benchmark, workload, settings)
+
+    @property
+    def settings(self) -> Settings:
+        assert self.loadgen
+        return self.loadgen
 
     def setup(self, options: RunOptions, watcher: Watcher, out: Path | None) -> Setup:
-        settings, workload = self.settings, self.workload
+        settings, workload = self.loadgen, self.workload
+        limits = settings.limits if settings else {name: ms / 1000 for name, ms in options.limits_ms.items()}
         return Setup(
             options=options,
             model=workload.model,
             rules=workload.rules,
             prompt_lengths=workload.prompt_lengths,
-            tpot=settings.limits.get("tpot") or None,
+            tpot=limits.get("tpot") or None,
             watcher=watcher,
-            ttft=settings.limits.get("ttft") or None,
+            ttft=limits.get("ttft") or None,
             out=out,
-            logs_answers=settings.logs_answers,
+            logs_answers=bool(settings and settings.logs_answers),
         )
 
     def check_against(self, sut_class: type[SUT], setup: Setup) -> None:

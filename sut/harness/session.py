@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import logging
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -21,11 +19,13 @@ from sut.harness.dispatcher import Dispatcher
 from sut.harness.division import judge_division
 from sut.harness.inputs import Inputs, probe_hardware
 from sut.harness.loads import warm_up
+from sut.harness.loads.loadgen import LoadGenTest
 from sut.harness.scores import record_answers, score_run
-from sut.harness.supervisor.counters import Counter
+from sut.harness.supervisor.counters import TEST_TOTALS, Counter
 from sut.harness.supervisor.messages import Fail, Phase, Reporter
 from sut.loadgen.logs.detail import DetailLog
 from sut.loadgen.logs.findings import error_reasons, invalid_reasons
+from sut.loadgen.settings.effective import Settings
 from sut.options import RunOptions
 from sut.options.run import DTYPES, SHORT_DTYPES
 from sut.progress import Watcher
@@ -43,13 +43,7 @@ logger = logging.getLogger(__name__)
 class Session:
     """A backend, loaded and warm. It fills in `result` as it goes, so any failure leaves a true record."""
 
-    def __init__(
-        self,
-        options: RunOptions,
-        result: RunResult,
-        reporter: Reporter,
-        fail: Fail,
-    ) -> None:
+    def __init__(self, options: RunOptions, result: RunResult, reporter: Reporter, fail: Fail) -> None:
         self.options, self.result, self.reporter = options, result, reporter
         reporter.enter(Phase.LOADING, "Starting")  # importing a vendor's module can hang on its driver
         self._imports = ImportWatch(options.device)
@@ -62,7 +56,7 @@ class Session:
         self.shares_context = sut_class in (CpuSUT, CudaSUT)
         reporter.enter(Phase.PREPARING, "Reading the model's settings and the dataset")
         self.inputs = Inputs.load(options, reporter)
-        self.settings, self.workload = self.inputs.settings, self.inputs.workload
+        self.workload = self.inputs.workload
         setup = self.inputs.setup(options, reporter, Path(result.out))
         reporter.enter(Phase.LOADING, "Checking the hardware")  # which can hang on its driver too
         silent = replace(setup, watcher=Watcher())  # `load` gives the same notices
@@ -70,15 +64,8 @@ class Session:
         fetches = sut_class.needs_weights and not (options.random_weights or setup.model.is_local)
         if fetches:
             probe_hardware(sut_class, silent, resources)
-        obstacles = self.inputs.schedule.obstacles
-        for obstacle in (
-            () if options.samples or options.audit_conf or not options.uses_loadgen else obstacles
-        ):
-            reporter.notice(f"This run cannot be VALID. {obstacle}")
-        if self.settings.accuracy:
-            reporter.enter(Phase.PREPARING, "Preparing to score")  # which may download tests
-            for obstacle in self.inputs.scoring_obstacles(options, reporter):
-                reporter.notice(f"{obstacle} The run goes on, and `sut score` can score its log later.")
+        if self.inputs.loadgen:
+            self._foresee_verdict()
         if fetches:
             reporter.enter(Phase.PREPARING, "Fetching the weights")
             setup.model.weight_files  # noqa: B018  A download may take longer than loading is allowed to.
@@ -86,26 +73,32 @@ class Session:
         logger.debug("Options: %s", options)
 
         reporter.enter(Phase.LOADING, "Loading the model")
-        self._sut: SUT = (
+        self.sut: SUT = (
             ReplicatedSUT(setup, result.device, resources, self._waiting) if resources else sut_class(setup)
         )
         start = time.perf_counter()
-        complete(self._sut.load)
+        complete(self.sut.load)
         result.load_seconds = round(time.perf_counter() - start, 3)
-        result.engine, result.dtype = str(self._sut.engine), str(self._sut.dtype)
+        result.engine, result.dtype = str(self.sut.engine), str(self.sut.dtype)
         logger.debug("Loaded %s in %s, in %g s.", result.engine, result.dtype, result.load_seconds)
         self._require_dtype()
-        # Latency counts from LoadGen's schedule, so its thread must not wait on a collection or for the GIL.
-        gc.freeze()
-        sys.setswitchinterval(0.0005)
-        self.dispatcher = Dispatcher(self._sut, self.workload, reporter.counters, fail)
+        host.favour_latency()
+        self.dispatcher = Dispatcher(self.sut, self.workload, reporter.counters, fail)
         reporter.enter(Phase.RUNNING, "Warming up")
-        warm_up.warm_up(self.dispatcher, self.workload, self._replicas)
+        warm_up.warm_up(self.dispatcher, self._replicas)
 
     @property
-    def decodings(self) -> tuple[str, ...]:
-        """Those that a request may ask for, now that the SUT is loaded."""
-        return tuple(self._sut.decodings)
+    def settings(self) -> Settings:
+        return self.inputs.settings
+
+    def _foresee_verdict(self) -> None:
+        options, reporter, schedule = self.options, self.reporter, self.inputs.schedule
+        for obstacle in () if options.samples or options.audit_conf else schedule.obstacles:
+            reporter.notice(f"This run cannot be VALID. {obstacle}")
+        if self.settings.accuracy:
+            reporter.enter(Phase.PREPARING, "Preparing to score")  # which may download tests
+            for obstacle in self.inputs.scoring_obstacles(options, reporter):
+                reporter.notice(f"{obstacle} The run goes on, and `sut score` can score its log later.")
 
     def _require_dtype(self) -> None:
         """A vendor's own name for a precision, such as w8a8, gainsays nothing."""
@@ -130,7 +123,7 @@ class Session:
         result.benchmark, result.model = self.inputs.benchmark.name, self.workload.model.name
         result.revision = self.workload.model.revision
         result.traffic = synthetic.description(self.options)
-        result.mode = self.settings.mode if self.options.uses_loadgen else self.options.mode
+        result.mode = self.settings.mode if self.inputs.loadgen else self.options.mode
         result.dataset = {"path": str(dataset.path), "sha256": dataset.sha256, "rows": len(dataset)}
         result.hardware, result.versions = host.describe(), host.versions()
         machine = result.fingerprint.hardware if result.fingerprint else host.identity()
@@ -143,12 +136,11 @@ class Session:
         self.reporter.enter(Phase.RUNNING, "Measuring speed to size the run")
         scenario = self.settings.scenario
         seconds = min(max(self.settings.test.min_duration_ms / 4000, 4 if scenario == "Server" else 0.2), 30)
-        return warm_up.measure_rate(
-            self.dispatcher, self.workload, scenario == "SingleStream", seconds, self._replicas
-        )
+        return warm_up.measure_rate(self.dispatcher, scenario == "SingleStream", seconds, self._replicas)
 
     def claim_folder(self) -> None:
-        self.inputs.schedule  # noqa: B018  Refuses a rate that asks for too much, before a result is replaced.
+        if self.inputs.loadgen:  # a rate that asks for too much is refused before a result is replaced
+            self.inputs.schedule  # noqa: B018
         self.reporter.claim_folder()
 
     def sized_test(self) -> DetailLog:
@@ -181,17 +173,16 @@ class Session:
         )
         self.reporter.enter(Phase.RUNNING, title, schedule.samples)
         start = time.perf_counter()
-        totals = self.dispatcher.run_test(settings, Path(result.out))
+        LoadGenTest(self.dispatcher, settings).run(Path(result.out))
         result.seconds = round(time.perf_counter() - start, 3)
-        result.samples = totals.samples
-        result.input_tokens, result.output_tokens = totals.input_tokens, totals.output_tokens
+        result.samples, result.input_tokens, result.output_tokens = self.reporter.counters[TEST_TOTALS]
         return DetailLog.read(Path(result.out))
 
     def close(self) -> None:
         """Ends the serving, and records what the SUT says of itself."""
         self.reporter.enter(Phase.CLOSING, "Closing the backend")
         self.dispatcher.close()
-        self.result.backend = facts_of(self._sut, self.reporter)
+        self.result.backend = facts_of(self.sut, self.reporter)
         if self.options.prefix_cache:
             self.result.backend["kv_reuse"] = True
         elif self.options.forbids_kv_reuse and self.result.declarations.kv_reuse:
@@ -199,16 +190,16 @@ class Session:
                 "The backend reused KV between requests. Switch that off, or add --prefix-cache."
             )
         self.result.peak_memory_bytes = host.peak_memory()
-        if isinstance(self._sut, ReplicatedSUT):
-            self.result.peak_memory_bytes += self._sut.peak_memory()
-        replicas = self._sut.loaded_code() if isinstance(self._sut, ReplicatedSUT) else []
+        if isinstance(self.sut, ReplicatedSUT):
+            self.result.peak_memory_bytes += self.sut.peak_memory()
+        replicas = self.sut.loaded_code() if isinstance(self.sut, ReplicatedSUT) else []
         elsewhere = bool(self.options.ray_address)
         fingerprint.add_backend(self.result, self._imports.loaded(), replicas, elsewhere)
 
     def release(self) -> None:
         """It comes last, so that a driver that raises, hangs or crashes here costs no result."""
         self.reporter.enter(Phase.RELEASING, "Releasing the hardware")
-        complete(self._sut.close)
+        complete(self.sut.close)
 
     def conclude_trial(self, seconds: float) -> None:
         """Ends work that was done without LoadGen, and whose samples the result has counted."""

@@ -235,6 +235,10 @@ class RunOptions:
         return "accuracy" if self.accuracy else "performance"
 
     @property
+    def limits_ms(self) -> dict[str, float]:
+        return {name: limit for name, limit in (("ttft", self.ttft), ("tpot", self.tpot)) if limit}
+
+    @property
     def forbids_kv_reuse(self) -> bool:
         return self.needs.no_kv_reuse and not (self.prefix_cache or self.accuracy)
 

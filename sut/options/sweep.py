@@ -53,10 +53,6 @@ class SweepOptions(RunOptions):
         return bool(self.input_tokens)
 
     @property
-    def limits_ms(self) -> dict[str, float]:
-        return {name: limit for name, limit in (("ttft", self.ttft), ("tpot", self.tpot)) if limit}
-
-    @property
     def durations(self) -> tuple[float, float]:
         """The least and the most seconds of a point."""
         least = self.min_duration or min(LEAST_SECONDS, self.max_duration or LEAST_SECONDS)

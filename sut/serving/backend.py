@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
-from sut.backends.replicas.messages import Cancel, RequestFailed, Tokens
+from sut.backends.relay import Cancel, RequestFailed, Tokens
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
-from sut.serving.messages import LENGTH, Ask, Close, Offer, frame
+from sut.serving.messages import LENGTH, Close, NewRequests, ServerLimits, frame
 
 
 class Backend(asyncio.Protocol):
     def __init__(self) -> None:
-        self.offer: asyncio.Future[Offer] = asyncio.get_running_loop().create_future()
+        self.offer: asyncio.Future[ServerLimits] = asyncio.get_running_loop().create_future()
         self.failure: ApiError | None = None
         self._open: dict[int, tuple[Choice, asyncio.Event]] = {}
         self._ids = itertools.count()
@@ -39,7 +39,7 @@ class Backend(asyncio.Protocol):
             self._hear(pickle.loads(unread[LENGTH.size : end]))
             del unread[:end]
 
-    def _hear(self, message: Tokens | RequestFailed | Offer) -> None:
+    def _hear(self, message: Tokens | RequestFailed | ServerLimits) -> None:
         if isinstance(message, Tokens):
             for request_id, tokens, last in message.answers:
                 if entry := (self._open.pop if last else self._open.get)(request_id, None):
@@ -60,7 +60,7 @@ class Backend(asyncio.Protocol):
             choice.id = next(self._ids)
             self._open[choice.id] = choice, news
             requests.append((choice.id, choice.index, choice.prompt, choice.rules))
-        self._send(Ask(requests))
+        self._send(NewRequests(requests))
         try:
             yield news
         finally:

@@ -8,13 +8,18 @@ import numpy as np
 
 from sut.request import StopRules
 from sut.serving.errors import ApiError
-from sut.serving.fields import Generation
+from sut.serving.fields import GenerationRequest
 from sut.serving.text import StopStrings, TextStream, Vocabulary
 
 
 class Choice:
     def __init__(
-        self, index: int, prompt: np.ndarray, rules: StopRules, asked: Generation, vocabulary: Vocabulary
+        self,
+        index: int,
+        prompt: np.ndarray,
+        rules: StopRules,
+        asked: GenerationRequest,
+        vocabulary: Vocabulary,
     ) -> None:
         self.index, self.prompt, self.rules = index, prompt, rules
         self.id = -1  # the backend's

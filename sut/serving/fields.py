@@ -77,7 +77,7 @@ class Conversation(_Fields):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-class Generation(Body):
+class GenerationRequest(Body):
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1)
@@ -104,16 +104,16 @@ class Generation(Body):
     cache_salt: str | None = None
 
 
-class Completion(Generation):
+class CompletionRequest(GenerationRequest):
     prompt: Any  # a text, token ids, or a list of either
 
 
-class ChatCompletion(Generation, Conversation):
+class ChatRequest(GenerationRequest, Conversation):
     messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
 
 
-class Tokenize(Body, Conversation):
+class TokenizeRequest(Body, Conversation):
     prompt: str | None = None
     messages: list[Message] = Field([], max_length=MOST_MESSAGES)
 

@@ -18,7 +18,7 @@ def frame(message: object) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
-class Offer(NamedTuple):
+class ServerLimits(NamedTuple):
     """The first message of a SUT that is loaded and warm: what may be asked of it."""
 
     defaults: StopRules
@@ -29,7 +29,7 @@ class Offer(NamedTuple):
     dtype: str
 
 
-class Ask(NamedTuple):
+class NewRequests(NamedTuple):
     requests: list[tuple[int, int, np.ndarray, StopRules]]  # each one's id, row, prompt and rules
 
 

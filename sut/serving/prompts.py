@@ -9,11 +9,11 @@ import numpy as np
 from qsl import InputError, tokenise
 from qsl.chats import Chat, ChatMessage
 from sut.serving.errors import ApiError
-from sut.serving.fields import ChatCompletion, Completion, Tokenize
+from sut.serving.fields import ChatRequest, CompletionRequest, TokenizeRequest
 from sut.serving.templates import TemplateSandbox
 from sut.serving.text import Vocabulary
 
-Asked = Completion | ChatCompletion | Tokenize
+Asked = CompletionRequest | ChatRequest | TokenizeRequest
 
 
 class Prompter:
@@ -21,15 +21,15 @@ class Prompter:
         self._vocabulary, self._sandbox, self._most_prompts = vocabulary, sandbox, most_prompts
 
     def prompts(self, asked: Asked) -> list[np.ndarray]:
-        if isinstance(asked, Tokenize) and (asked.prompt is None) == (not asked.messages):
+        if isinstance(asked, TokenizeRequest) and (asked.prompt is None) == (not asked.messages):
             raise ApiError("give either this or messages.", "prompt")
-        if isinstance(asked, ChatCompletion) or (isinstance(asked, Tokenize) and asked.messages):
+        if isinstance(asked, ChatRequest) or (isinstance(asked, TokenizeRequest) and asked.messages):
             name, prompts = "messages", [self._chat(asked)]
         else:
             name, prompts = "prompt", [self._plain(each, asked) for each in self._listed(asked.prompt)]
         size = self._vocabulary.size
         for tokens in prompts:
-            if not (tokens or isinstance(asked, Tokenize)):
+            if not (tokens or isinstance(asked, TokenizeRequest)):
                 raise ApiError("it has no tokens.", name)
             if tokens and not 0 <= min(tokens) <= max(tokens) < size:
                 raise ApiError(f"it holds a token outside the vocabulary of {size}.", name)
@@ -60,7 +60,7 @@ class Prompter:
             raise ApiError("the model has no tokenizer, so give /v1/completions token ids.", "prompt")
         return self._vocabulary.tokenizer
 
-    def _chat(self, asked: ChatCompletion | Tokenize) -> list[int]:
+    def _chat(self, asked: ChatRequest | TokenizeRequest) -> list[int]:
         tokenizer, switches = self._tokenizer, dict(asked.chat_template_kwargs)
         if asked.add_special_tokens:
             raise ApiError("a chat template writes its own special tokens.", "add_special_tokens")

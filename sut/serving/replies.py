@@ -11,7 +11,7 @@ from pydantic_core import to_json
 
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
-from sut.serving.fields import ChatCompletion, Generation
+from sut.serving.fields import ChatRequest, GenerationRequest
 
 Json = dict[str, Any]
 # MLCommons' client counts a stream as a success even after an error event and a reset connection. Only text
@@ -28,8 +28,8 @@ def failure_events(error: ApiError) -> bytes:
 
 
 class Reply:
-    def __init__(self, asked: Generation, model: str, choices: Sequence[Choice]) -> None:
-        self.choices, self._asked, self._is_chat = choices, asked, isinstance(asked, ChatCompletion)
+    def __init__(self, asked: GenerationRequest, model: str, choices: Sequence[Choice]) -> None:
+        self.choices, self._asked, self._is_chat = choices, asked, isinstance(asked, ChatRequest)
         self.prompt_tokens = sum(len(choice.prompt) for choice in choices[:: asked.n])
         self.output_tokens = 0
         chat_object = "chat.completion.chunk" if asked.stream else "chat.completion"

@@ -45,9 +45,9 @@ class Api:
         """`authorization` is the header that every request must have."""
         self._options, self._name, self._authorization = options, name, authorization
         self._vocabulary, self._backend, self._metrics = vocabulary, backend, metrics
-        self._offer, self._started = backend.offer.result(), int(time.time())
+        self._limits, self._started = backend.offer.result(), int(time.time())
         self._version = host.versions().get("llm-sut")
-        self._most_bytes = 2**20 + 16 * self._offer.context
+        self._most_bytes = 2**20 + 16 * self._limits.context
         self._sandbox = TemplateSandbox(self._most_bytes) if options.allow_chat_template else None
         self._prompter = Prompter(vocabulary, self._sandbox, options.max_requests)
         # Apart, so that slow templates hold up no request that brings none.
@@ -62,8 +62,8 @@ class Api:
         application = web.Application(middlewares=[self._guard], client_max_size=self._most_bytes)
         application.add_routes(
             [
-                web.post("/v1/completions", partial(self._generate, fields.Completion)),
-                web.post("/v1/chat/completions", partial(self._generate, fields.ChatCompletion)),
+                web.post("/v1/completions", partial(self._generate, fields.CompletionRequest)),
+                web.post("/v1/chat/completions", partial(self._generate, fields.ChatRequest)),
                 web.post("/tokenize", self._tokenize),
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
@@ -99,7 +99,7 @@ class Api:
             )
 
     async def _generate(
-        self, kind: type[fields.Completion | fields.ChatCompletion], request: web.Request
+        self, kind: type[fields.CompletionRequest | fields.ChatRequest], request: web.Request
     ) -> web.StreamResponse:
         exchange, outcome = Exchange(request, self._backend, self._metrics), "failed"
         self._handling += 1
@@ -132,11 +132,11 @@ class Api:
             if not self._handling:
                 self.idle.set()
 
-    def _choices(self, asked: fields.Generation, prompts: list[np.ndarray]) -> list[Choice]:
+    def _choices(self, asked: fields.GenerationRequest, prompts: list[np.ndarray]) -> list[Choice]:
         if (count := asked.n * len(prompts)) > (limit := self._options.max_requests):
             raise ApiError(f"this asks for {count} answers, and the server holds {limit} at most.", "n")
-        decoding = decoding_for(asked, self._offer)
-        rules = [rules_for(asked, len(prompt), decoding, self._offer) for prompt in prompts]
+        decoding = decoding_for(asked, self._limits)
+        rules = [rules_for(asked, len(prompt), decoding, self._limits) for prompt in prompts]
         self._require_room(len(self._backend) + count)
         return [
             Choice(index, prompts[index // asked.n], rules[index // asked.n], asked, self._vocabulary)
@@ -176,14 +176,14 @@ class Api:
         return asked, await asyncio.wrap_future(threads.submit(self._prompter.prompts, asked))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        _, (tokens,) = await self._read(request, fields.Tokenize)
+        _, (tokens,) = await self._read(request, fields.TokenizeRequest)
         return json_response(
-            {"count": len(tokens), "max_model_len": self._offer.context, "tokens": tokens.tolist()}
+            {"count": len(tokens), "max_model_len": self._limits.context, "tokens": tokens.tolist()}
         )
 
     async def _models(self, _: web.Request) -> web.Response:
         card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "llm-sut"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": self._offer.context}]})
+        return json_response({"object": "list", "data": [card | {"max_model_len": self._limits.context}]})
 
     async def _health(self, _: web.Request) -> web.Response:
         if self._backend.failure or self.draining:  # without the cause, since this path needs no key
@@ -195,7 +195,7 @@ class Api:
 
     async def _tell_settings(self, _: web.Request) -> web.Response:
         drafting = {"draft": self._options.draft, "block_size": self._options.block_size}
-        return json_response({"version": self._version, "dtype": self._offer.dtype} | drafting)
+        return json_response({"version": self._version, "dtype": self._limits.dtype} | drafting)
 
     async def _tell_metrics(self, _: web.Request) -> web.Response:
         return web.Response(body=self._metrics.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

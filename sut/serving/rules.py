@@ -1,4 +1,4 @@
-"""A request's stop rules and decoding, within what the SUT has offered."""
+"""A request's stop rules and decoding, within the server's limits."""
 
 from __future__ import annotations
 
@@ -7,16 +7,18 @@ from dataclasses import replace
 
 from sut.request import Decoding, StopRules
 from sut.serving.errors import ApiError
-from sut.serving.fields import ChatCompletion, Generation
-from sut.serving.messages import Offer
+from sut.serving.fields import ChatRequest, GenerationRequest
+from sut.serving.messages import ServerLimits
 
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat's answer may fill the context
 COLDEST = 1e-5  # a lower temperature is greedy
 SEED_BITS = 31  # a SUT is promised no larger seed
 
 
-def rules_for(asked: Generation, prompt_tokens: int, decoding: Decoding, offer: Offer) -> StopRules:
-    defaults, most = offer.defaults, _most_tokens(asked, prompt_tokens, offer)
+def rules_for(
+    asked: GenerationRequest, prompt_tokens: int, decoding: Decoding, limits: ServerLimits
+) -> StopRules:
+    defaults, most = limits.defaults, _most_tokens(asked, prompt_tokens, limits)
     if (least := asked.min_tokens) is None:
         least = 0 if asked.ignore_eos else min(defaults.min_new_tokens, most)
     elif least > most:
@@ -27,34 +29,34 @@ def rules_for(asked: Generation, prompt_tokens: int, decoding: Decoding, offer: 
     return StopRules(most, least, eos, sequences + own, decoding)
 
 
-def _most_tokens(asked: Generation, prompt_tokens: int, offer: Offer) -> int:
-    name, wanted, is_chat = "max_tokens", asked.max_tokens, isinstance(asked, ChatCompletion)
-    if isinstance(asked, ChatCompletion) and asked.max_completion_tokens:
+def _most_tokens(asked: GenerationRequest, prompt_tokens: int, limits: ServerLimits) -> int:
+    name, wanted, is_chat = "max_tokens", asked.max_tokens, isinstance(asked, ChatRequest)
+    if isinstance(asked, ChatRequest) and asked.max_completion_tokens:
         if wanted not in (None, asked.max_completion_tokens):
             raise ApiError("it differs from max_completion_tokens. Give one of the two.", name)
         name, wanted = "max_completion_tokens", asked.max_completion_tokens
     split = " The server's --max-new-tokens divides the context between prompt and answer."
-    if prompt_tokens > offer.longest_prompt:
+    if prompt_tokens > limits.longest_prompt:
         raise ApiError(
-            f"{prompt_tokens} tokens are too many: a prompt may have {offer.longest_prompt}."
-            + split * (offer.longest_prompt < offer.context - 1),
+            f"{prompt_tokens} tokens are too many: a prompt may have {limits.longest_prompt}."
+            + split * (limits.longest_prompt < limits.context - 1),
             "messages" if is_chat else "prompt",
         )
-    room = min(offer.context - prompt_tokens, offer.longest_answer)
+    room = min(limits.context - prompt_tokens, limits.longest_answer)
     if wanted is None:
         return room if is_chat else min(room, COMPLETION_TOKENS)
-    if prompt_tokens + wanted > offer.context:
+    if prompt_tokens + wanted > limits.context:
         raise ApiError(
-            f"{wanted} tokens and the prompt's {prompt_tokens} exceed the context of {offer.context}.", name
+            f"{wanted} tokens and the prompt's {prompt_tokens} exceed the context of {limits.context}.", name
         )
     if wanted > room:
         raise ApiError(f"{wanted} is above this server's limit of {room}, its --max-new-tokens.", name)
     return wanted
 
 
-def decoding_for(asked: Generation, offer: Offer) -> Decoding:
+def decoding_for(asked: GenerationRequest, limits: ServerLimits) -> Decoding:
     """What a request leaves out is the benchmark's, as in `sut generate`, but for the seed."""
-    default = offer.defaults.decoding
+    default = limits.defaults.decoding
     top_p = default.top_p if asked.top_p is None else asked.top_p
     top_k = default.top_k if asked.top_k is None else max(asked.top_k, 0) or None
     temperature = asked.temperature
@@ -66,7 +68,7 @@ def decoding_for(asked: Generation, offer: Offer) -> Decoding:
             decoding, temperature=temperature, top_p=top_p, top_k=top_k, seed=_seed(asked.seed)
         )
     for need in decoding.needs:
-        if need not in offer.decodings:
+        if need not in limits.decodings:
             name, neutral = ("temperature", 0) if need == "sampling" else ("repetition_penalty", 1)
             if need == "greedy":
                 raise ApiError("this backend only samples. Give one above 0.", "temperature")

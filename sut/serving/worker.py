@@ -10,15 +10,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from sut.backends.relay import Relay
-from sut.backends.replicas.messages import Cancel
+from sut.backends.relay import Cancel, Relay
+from sut.harness.dispatcher import Dispatcher, Query
 from sut.harness.supervisor.messages import Phase
 from sut.request import Request
-from sut.serving.messages import LENGTH, Ask, Close, Offer, frame
+from sut.serving.messages import LENGTH, Close, NewRequests, ServerLimits, frame
 from sut.workloads.served import Served
 
 if TYPE_CHECKING:
-    from sut.harness.dispatcher import Dispatcher
     from sut.harness.session import Session
 
 
@@ -48,8 +47,6 @@ class _WatchedRelay(Relay):
 
 
 def answer_requests(descriptor: int, session: Session) -> None:
-    from sut.harness.dispatcher import Query  # here, since it imports LoadGen
-
     front, dispatcher = socket.socket(fileno=descriptor), session.dispatcher
     front.setblocking(True)
 
@@ -61,14 +58,14 @@ def answer_requests(descriptor: int, session: Session) -> None:
     session.claim_folder()
     session.reporter.enter(Phase.RUNNING, "Serving")
     start = time.perf_counter()
-    send(_offer(session))
+    send(_limits(session))
     threading.Thread(target=relay.keep_flushing, name="flush", daemon=True).start()
     for message in _messages(front):
-        if isinstance(message, Ask):
+        if isinstance(message, NewRequests):
             queries = [Query(row, prompt, rules, relay) for _, row, prompt, rules in message.requests]
             for query, (request_id, *_) in zip(queries, message.requests, strict=True):
                 relay.expect(query, request_id)
-            dispatcher.put(queries)
+            dispatcher.submit(queries)
         elif isinstance(message, Cancel) and (request := relay.find(message.request_id)):
             dispatcher.cancel(request)
     result = session.result
@@ -77,13 +74,15 @@ def answer_requests(descriptor: int, session: Session) -> None:
     result.status, result.reasons = "trial", []
 
 
-def _offer(session: Session) -> Offer:
+def _limits(session: Session) -> ServerLimits:
     workload = cast(Served, session.workload)
     context, answer = workload.context, workload.rules.max_new_tokens
     prompt = context - answer
     if session.shares_context:
         prompt, answer = context - 1, session.options.max_new_tokens or context - 1
-    return Offer(workload.rules, session.decodings, context, prompt, answer, str(session.result.dtype))
+    return ServerLimits(
+        workload.rules, tuple(session.sut.decodings), context, prompt, answer, str(session.result.dtype)
+    )
 
 
 def _messages(front: socket.socket) -> Iterator[Any]:

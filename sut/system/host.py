@@ -1,11 +1,13 @@
 """The cores and memory that this process may use, container limits included."""
 
 import collections
+import gc
 import importlib.metadata
 import os
 import platform
 import resource
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -68,6 +70,12 @@ def peak_memory() -> int:
         if line.startswith("VmHWM:"):
             return int(line.split()[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def favour_latency() -> None:
+    """Once a SUT has loaded: a thread that passes on a query or a token must not wait long for its turn."""
+    gc.freeze()
+    sys.setswitchinterval(0.0005)
 
 
 def cause_of_death(code: int) -> str:

@@ -21,13 +21,12 @@ MOST_WINDOWS = 4096
 def load_windows(benchmark: Benchmark, options: BenchOptions) -> Workload:
     model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
     rows = options.samples or min(options.batch_size * (options.warmup + options.iterations), MOST_WINDOWS)
-    # The dispatcher queues one pass over the dataset at a time, so a smaller dataset would split a batch.
-    rows = max(rows, options.batch_size)
+    rows = max(rows, options.batch_size)  # a batch holds no row twice
     if options.text:
         windows = _windows(options.text, model, prompt_lengths(options, rows))
     else:
         windows = random_prompts(options, rows, model)
-    return Workload.made_up(model, windows, StopRules(options.max_new_tokens), options)
+    return Workload.synthetic(model, windows, StopRules(options.max_new_tokens), options)
 
 
 def _windows(path: Path, model: ModelFiles, lengths: np.ndarray) -> Dataset:

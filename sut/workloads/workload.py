@@ -26,10 +26,12 @@ class Workload:
     rules: StopRules  # those that hold for every row
     rules_by_kind: dict[str, StopRules] = field(default_factory=dict)
     size_fault: str | None = None  # says so if the dataset is not of the official size, which bars submission
-    answer_lengths: np.ndarray | None = None  # of each row, in made-up traffic
+    answer_lengths: np.ndarray | None = None  # of each row, in synthetic traffic
 
     @classmethod
-    def made_up(cls, model: ModelFiles, prompts: Dataset, rules: StopRules, options: RunOptions) -> Workload:
+    def synthetic(
+        cls, model: ModelFiles, prompts: Dataset, rules: StopRules, options: RunOptions
+    ) -> Workload:
         """Each answer has exactly its drawn length: no token ends it sooner."""
         answers = options.output_tokens or rules.max_new_tokens
         prompts, lengths = with_answer_lengths(prompts, answers, options, model)
@@ -111,7 +113,7 @@ def load_workload(
     for count in (options.total_sample_count, options.samples):
         dataset = dataset.head(count) if count else dataset
     if options.input_tokens or options.output_tokens:
-        return Workload.made_up(model, dataset, rules, options)
+        return Workload.synthetic(model, dataset, rules, options)
     dataset.check(vocab_size=model.vocab_size, context=model.context, max_new_tokens=rules.max_new_tokens)
     if options.accuracy:  # a row that no grader takes should end the run before it starts
         benchmark.scoring.keys_for(dataset.kinds, len(dataset))

@@ -1,4 +1,4 @@
-"""What passes between a replica and the driver, beside the progress and errors that any child sends."""
+"""What passes between a replica and the driver, beside a relay's messages and those of any child."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import numpy as np
 
 from sut.backends.loaded_code import LoadedCode
 from sut.request import StopRules
-from sut.system.messages import Failed
 
 
 class Command(Enum):
@@ -32,25 +31,6 @@ class Grant(NamedTuple):
     more: bool  # whether to ask again without waiting to be notified
     unhurried: bool  # Offline's end is far off, so nothing depends on when an answer arrives
     first: tuple[int, np.ndarray, StopRules] | None  # for a room of 0: the first request, which stays queued
-
-
-class Cancel(NamedTuple):
-    """To a replica: nobody waits for this answer any more."""
-
-    request_id: int
-
-
-class Tokens(NamedTuple):
-    """From a replica. With no answers in it, it only shows that the replica is at work."""
-
-    answers: list[tuple[int, list[int], bool]]  # a request's id, its new tokens, and whether it has ended
-
-
-class RequestFailed(NamedTuple):
-    """From a replica, whose SUT called `request.fail`."""
-
-    request_id: int
-    error: Failed
 
 
 class Loaded(NamedTuple):

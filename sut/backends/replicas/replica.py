@@ -3,23 +3,83 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import signal
-import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NoReturn
 
-from sut.backends import SUT, find_sut
-from sut.backends.coroutines import complete
+from sut.backends import find_sut
+from sut.backends.coroutines import complete, serve_until_closed
 from sut.backends.facts import facts_of
 from sut.backends.loaded_code import ImportWatch
-from sut.backends.relay import Relay, RemoteInbox
-from sut.backends.replicas.messages import Closed, Loaded
+from sut.backends.relay import Cancel, Relay
+from sut.backends.replicas.messages import Ask, Closed, Command, Grant, Loaded
+from sut.request import Inbox, Request
 from sut.system import host
 from sut.system.child import Parent
+
+
+class RemoteInbox(Inbox):
+    """Holds the requests granted to this replica, and asks the driver for more when the SUT wants more."""
+
+    def __init__(self, relay: Relay, send: Callable[[object], None]) -> None:
+        super().__init__(relay)
+        self._relay, self._send = relay, send
+        self._asking = threading.Lock()
+        self._notified = False
+        self._reply: Grant | None = None
+
+    def hear(self, message: Command | Grant | Cancel) -> None:
+        if isinstance(message, Cancel):
+            if request := self._relay.find(message.request_id):
+                self.withdraw(request)
+                request.cancel()
+            return
+        with self._changed:
+            if isinstance(message, Grant):
+                for request_id, row, prompt, rules in message.requests:
+                    self._waiting.append(Request(row, prompt, rules, self._relay))
+                    self._relay.expect(self._waiting[-1], request_id)
+                self._notified, self._reply = message.more, message
+                self._relay.unhurried = message.unhurried
+            else:
+                self._notified, self.closed = message is Command.NOTIFY, message is Command.CLOSE
+            self._changed.notify_all()
+
+    def _ask(self, room: int) -> Grant | None:
+        with self._asking:
+            if not self._notified:
+                return None
+            self._reply = None
+            self._send(Ask(room))
+            with self._changed:
+                return self._changed.wait_for(lambda: self._reply)
+
+    def wait(self) -> bool:
+        # A SUT expects `take` to give a request once this has returned True. So one is fetched now: left in
+        # the driver's queue, it could go to another replica first.
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting or self._notified or self.closed)
+                if self._waiting or self.closed:
+                    return bool(self._waiting)
+            self._ask(1)
+
+    def peek(self) -> Request | None:
+        # The request stays in the driver's queue. The SUT may look at it and decide not to take it, and
+        # another replica must then be able to.
+        if held := super().peek():
+            return held
+        reply = self._ask(0)
+        return Request(*reply.first) if reply and reply.first else None
+
+    def take(self, limit: int) -> list[Request]:
+        if (room := limit - len(self._waiting)) > 0:
+            self._ask(room)
+        return super().take(limit)
 
 
 def run_replica(driver: Parent) -> NoReturn:
@@ -30,13 +90,11 @@ def run_replica(driver: Parent) -> NoReturn:
     imports = ImportWatch(setup.options.device)
     sut = find_sut(setup.options.device)[1](replace(setup, watcher=driver))
     complete(sut.load)
-    # Sending a first token and receiving requests must not wait on a garbage collection or for the GIL.
-    gc.freeze()
-    sys.setswitchinterval(0.0005)
+    host.favour_latency()
     driver.send(Loaded(str(sut.engine), str(sut.dtype), bool(sut.sorts_by_length), tuple(sut.decodings)))
     threading.Thread(target=relay.keep_flushing, name="flush", daemon=True).start()
     with ThreadPoolExecutor(1, "serve") as thread:
-        thread.submit(_serve, sut, inbox).result()
+        thread.submit(serve_until_closed, sut.serve, inbox).result()
     relay.flush()
     closed = Closed(facts_of(sut, driver), host.peak_memory(), imports.loaded())
     try:
@@ -51,9 +109,3 @@ def _listen(driver: Parent, inbox: RemoteInbox) -> None:
         while True:
             inbox.hear(driver.receive())
     os.killpg(0, signal.SIGKILL)  # the driver has gone, which Ray may be slow to tell the node agent
-
-
-def _serve(sut: SUT, inbox: RemoteInbox) -> None:
-    complete(sut.serve, inbox)
-    if not inbox.closed:
-        raise RuntimeError("serve() returned while its inbox was open")

@@ -11,9 +11,10 @@ from typing import Any
 from qsl import InputError
 from sut.backends.base import SUT, Setup
 from sut.backends.loaded_code import LoadedCode
+from sut.backends.relay import RequestFailed, Tokens
 from sut.backends.replicas.fleet import LOOK_SECONDS, Fleet
 from sut.backends.replicas.handle import ReplicaHandle
-from sut.backends.replicas.messages import Ask, Closed, Loaded, RequestFailed, Tokens
+from sut.backends.replicas.messages import Ask, Closed, Loaded
 from sut.backends.replicas.placement import ResourceRequest, ranges
 from sut.backends.replicas.router import Router
 from sut.progress import Watcher

@@ -13,8 +13,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from sut.backends.base import WARM_UP_SAMPLES
+from sut.backends.relay import Cancel, RequestFailed, Tokens
 from sut.backends.replicas.handle import ReplicaFailure, ReplicaHandle
-from sut.backends.replicas.messages import Ask, Cancel, Command, Grant, RequestFailed, Tokens
+from sut.backends.replicas.messages import Ask, Command, Grant
 from sut.request import Inbox, Request
 from sut.system.streams import print_error
 

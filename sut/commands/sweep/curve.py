@@ -9,7 +9,7 @@ from typing import cast
 
 from qsl.wording import counted
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
-from sut.commands.sweep.point import Users, endless_prompts
+from sut.commands.sweep.point import PointMeter, endless_prompts
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
 from sut.options.sweep import SweepOptions
@@ -33,14 +33,14 @@ def measure_curve(session: Session) -> None:
 
     def hold(count: int, proving: bool) -> None:
         reporter.enter(Phase.RUNNING, f"{'Proving' if proving else 'Holding'} concurrency {count:,}")
-        point = (users := Users(session, prompts, count, options, proving)).hold()
+        point = (meter := PointMeter(session, prompts, count, options, proving)).hold()
         points[:] = [*(each for each in points if each.concurrency != count), point]
         write_whole(Path(result.out, POINTS_FILE), "".join(map(json_line, points)))  # a failure loses none
         reporter.inform(
             f"Concurrency {count:,}: {figure(point.tokens_per_second)} tokens/s, with a median TTFT of "
             f"{figure(point.ttft_p50_ms)} ms, in {counted(point.requests, 'request')}."
         )
-        for answer in users.answers:
+        for answer in meter.answers:
             result.add_sample(answer.input_tokens, answer.output_tokens)
 
     for count in options.concurrency or chosen_concurrencies(points, options):

@@ -1,16 +1,16 @@
-"""A closed loop: each user sends its next request the moment that it has its answer."""
+"""One point of a curve: a closed loop, held until its figures are steady or proven."""
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator
 from queue import SimpleQueue
 
 import numpy as np
 
 from sut.commands.sweep.estimates import Answered, Mark, Proof, Window, final_window, point_of
 from sut.harness.dispatcher import Query
+from sut.harness.loads.closed_loop import ClosedLoop, Prompts
 from sut.harness.session import Session
 from sut.harness.supervisor.counters import Counter
 from sut.options.sweep import SweepOptions
@@ -19,7 +19,6 @@ from sut.workloads.synthetic import PROMPT_STEP, evenly_spread
 
 BLOCKS_IN_LEAST = 8  # a block lasts at least the minimum duration over this
 MOST_OPENING_ROUNDS = 3  # a first request that is lost or starved must not hold the measurement up
-Prompts = Iterator[tuple[int, np.ndarray]]
 
 
 def endless_prompts(session: Session) -> Prompts:
@@ -34,33 +33,29 @@ def endless_prompts(session: Session) -> Prompts:
     return ((row, dataset.prompt(row)) for row in itertools.cycle(rows))
 
 
-class Users:
-    """They all begin at once, on an idle backend. That burst is not measured."""
+class PointMeter:
+    """The users all begin at once, on an idle backend. That burst is not measured."""
 
     def __init__(
         self, session: Session, prompts: Prompts, count: int, options: SweepOptions, proving: bool
     ) -> None:
-        self._session, self._prompts, self._count = session, prompts, count
+        self._loop = ClosedLoop(session.dispatcher, prompts, self._answered)
+        self._counters, self._count = session.reporter.counters, count
         self._least, self._most = options.durations
         self._limits_ms, self._proof = options.limits_ms, Proof(options.limits_ms) if proving else None
         self._most = options.proof_seconds if proving else self._most
         self.answers: list[Answered] = []
-        self._sending, self._opening = True, count
+        self._opening = count
         self._start = self._burst_end = time.perf_counter()
         self._last_mark: Mark | None = None
         self._marks: SimpleQueue[Mark] = SimpleQueue()
 
     def hold(self) -> Point:
-        dispatcher = self._session.dispatcher
-        first = list(itertools.islice(self._prompts, self._count))
-        dispatcher.on_answer = self._answered
-        for row, prompt in first:
-            dispatcher.send(row, self._start, prompt)
+        self._loop.start(self._count, self._start)
         marks = [self._marks.get()]
         while not (window := self._final_window(marks)):
             marks.append(self._marks.get())
-        self._sending = False
-        dispatcher.drain()
+        self._loop.stop()
         measured = self._measured(Window(marks) if self._proof else window)  # a proof drops no request
         return point_of(self._count, window, measured, self._limits_ms)
 
@@ -73,25 +68,22 @@ class Users:
         return window if window and self._proof.is_settled() else None
 
     def _answered(self, query: Query) -> None:
-        """On the backend's thread, so that the next request waits before the backend looks for one."""
-        now, latencies = time.perf_counter(), query.latencies(0)
+        now, latencies = time.perf_counter(), query.latencies()
         ttft_ms, tpot_ms = 1000 * latencies["ttft"], 0 if query.in_one_piece else 1000 * latencies["tpot"]
         self.answers.append(
             Answered(
                 query.issued_at, query.finished_at, ttft_ms, tpot_ms, len(query.prompt), len(query.output)
             )
         )
-        if not self._sending:
+        if not self._loop.sending:
             return
         if self._proof and self._last_mark and query.issued_at > self._burst_end:
             self._proof.add(self.answers[-1])
-        row, prompt = next(self._prompts)
-        self._session.dispatcher.send(row, now, prompt)
         if query.issued_at == self._start and not self._last_mark:
             self._opening -= 1
             self._burst_end = max(self._burst_end, query.first_token_at)
         if self._ends_block(now):
-            self._last_mark = Mark(now, self._session.reporter.counters[Counter.TOKENS], len(self.answers))
+            self._last_mark = Mark(now, self._counters[Counter.TOKENS], len(self.answers))
             self._marks.put(self._last_mark)
 
     def _ends_block(self, now: float) -> bool:

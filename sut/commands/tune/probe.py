@@ -9,6 +9,8 @@ import numpy as np
 
 from accuracy.stats import percentile
 from sut.harness.dispatcher import Query
+from sut.harness.loads.batches import answer_batch
+from sut.harness.loads.open_loop import send_on_schedule
 from sut.harness.loads.warm_up import shuffled_rows
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
@@ -20,7 +22,6 @@ from sut.wording import in_full
 
 SHARE = 0.1  # a probe lasts at least this share of the real run's duration
 LIMITS = 30  # a probe lasts at least this many latency limits, so that a rate 3% over capacity fails it
-LOOK_SECONDS = 0.05
 
 
 class _Tally:
@@ -30,8 +31,12 @@ class _Tally:
         self.limits = limits
         self.open: list[Query] = []
         self.latencies: dict[str, list[float]] = {name: [] for name in limits}
-        self.tokens = 0
+        self.sent = self.tokens = 0
         self._late = dict.fromkeys(limits, 0)
+
+    def add(self, query: Query) -> None:
+        self.open.append(query)
+        self.sent += 1
 
     def late(self) -> dict[str, int]:
         now, late, queries = time.perf_counter(), dict(self._late), self.open
@@ -53,7 +58,7 @@ class _Tally:
 
 def probe(session: Session, rate: float) -> Probe:
     """Passes if no larger share of its queries is late than the real run at this rate would allow."""
-    settings, dispatcher = session.settings, session.dispatcher
+    settings = session.settings
     settings.rate = rate
     full = session.inputs.schedule.samples
     duration = max(SHARE * settings.test.min_duration_ms / 1000, LIMITS * max(settings.limits.values()))
@@ -62,22 +67,10 @@ def probe(session: Session, rate: float) -> Probe:
     times = (arrivals(settings.test.schedule_rng_seed, rate, count) / 1e9).tolist()
     rows = list(itertools.islice(shuffled_rows(session.workload), count))
     session.reporter.enter(Phase.RUNNING, f"Probing {in_full(rate)} queries/s", count)
-    tally, sent = _Tally(settings.limits), 0
-    start = next_look = time.perf_counter()
-    while sent < count:
-        now = time.perf_counter()
-        if now >= next_look:
-            if max(tally.late().values()) > allowed:
-                break
-            # Counting late queries holds the GIL, so it gets at most a twentieth of the time.
-            next_look = now + max(LOOK_SECONDS, 20 * (time.perf_counter() - now))
-        if now >= start + times[sent]:
-            tally.open.append(dispatcher.send(rows[sent], start + times[sent]))
-            sent += 1
-        else:
-            time.sleep(min(start + times[sent], next_look) - now)
-    dispatcher.drain()
-    seconds, late = time.perf_counter() - start, tally.late()
+    tally, start = _Tally(settings.limits), time.perf_counter()
+    schedule = zip(rows, times, strict=True)
+    send_on_schedule(session.dispatcher, schedule, tally.add, lambda: max(tally.late().values()) > allowed)
+    seconds, late, sent = time.perf_counter() - start, tally.late(), tally.sent
     worst = max(late, key=late.__getitem__)
     passed = sent == count and late[worst] <= allowed
     p99_ms = {name: 1000 * percentile(values, 99) for name, values in tally.latencies.items()}
@@ -101,9 +94,6 @@ def alone(session: Session) -> dict[str, float]:
     session.reporter.enter(Phase.RUNNING, "Timing one query alone")
     lengths = session.workload.dataset.lengths
     row = int(np.argsort(lengths)[int(session.settings.percentile * (len(lengths) - 1))])
-    tries = []
-    for _ in range(2):
-        query = session.dispatcher.send(row, time.perf_counter())
-        session.dispatcher.drain()
-        tries.append(query.latencies(0))
+    prompts = {row: session.workload.dataset.prompt(row)}
+    tries = [next(answer_batch(session.dispatcher, prompts)).latencies() for _ in range(2)]
     return {name: min(each[name] for each in tries) for name in tries[0]}

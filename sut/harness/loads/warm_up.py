@@ -2,11 +2,13 @@
 
 import itertools
 import random
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from sut.backends.base import WARM_UP_SAMPLES
 from sut.harness.dispatcher import Dispatcher
+from sut.request import StopRules
 from sut.workloads.workload import Workload
 
 WARM_UP_TOKENS = 16
@@ -21,20 +23,28 @@ def shuffled_rows(workload: Workload) -> Iterator[int]:
     return itertools.cycle(rows)
 
 
-def warm_up(dispatcher: Dispatcher, workload: Workload, replicas: int) -> None:
-    rules = replace(workload.rules, max_new_tokens=min(workload.rules.max_new_tokens, WARM_UP_TOKENS))
-    dispatcher.rehearse(list(itertools.islice(shuffled_rows(workload), WARM_UP_SAMPLES * replicas)), rules)
+def warm_up(dispatcher: Dispatcher, replicas: int) -> None:
+    rows, rules = shuffled_rows(dispatcher.workload), dispatcher.workload.rules
+    short = replace(rules, max_new_tokens=min(rules.max_new_tokens, WARM_UP_TOKENS))
+    _seconds_for(dispatcher, list(itertools.islice(rows, WARM_UP_SAMPLES * replicas)), short)
 
 
-def measure_rate(
-    dispatcher: Dispatcher, workload: Workload, one_at_a_time: bool, seconds: float, replicas: int
-) -> float:
+def measure_rate(dispatcher: Dispatcher, one_at_a_time: bool, seconds: float, replicas: int) -> float:
     """Samples per second, from ever larger rounds until one lasts about `seconds`."""
-    rows, count, most = shuffled_rows(workload), 1 if one_at_a_time else replicas, MOST_SAMPLES * replicas
+    rows = shuffled_rows(dispatcher.workload)
+    count, most = 1 if one_at_a_time else replicas, MOST_SAMPLES * replicas
     while True:
         batch = list(itertools.islice(rows, count))
         groups = [[row] for row in batch] if one_at_a_time else [batch]
-        took = sum(dispatcher.rehearse(group) for group in groups)
+        took = sum(_seconds_for(dispatcher, group) for group in groups)
         if took >= 0.6 * seconds or count >= most:
             return count / took
         count = min(round(count * min(max(2, seconds / took), 8)), most)
+
+
+def _seconds_for(dispatcher: Dispatcher, rows: list[int], rules: StopRules | None = None) -> float:
+    start = time.perf_counter()
+    queries = (dispatcher.query(row, start, rules=rules) for row in rows)
+    dispatcher.submit(queries, pass_rows=len(dispatcher.workload.dataset))
+    dispatcher.drain()
+    return time.perf_counter() - start

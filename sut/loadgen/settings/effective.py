@@ -119,7 +119,7 @@ class Settings:
         for name, seed in zip(_SEEDS, _ROUND_SEEDS.get(options.round or "", ()), strict=False):
             setattr(test, name, seed)
         for scenario, limits in benchmark.latency.items():
-            if scenario == options.scenario and options.uses_loadgen:
+            if scenario == options.scenario:
                 test.ttft_latency, test.tpot_latency = round(limits.ttft_ms * MS), round(limits.tpot_ms * MS)
         own_lines = self._apply(benchmark.user_conf, self.model) if benchmark.user_conf else []
         self._prescribed = {name: getattr(test, name) for name in (*_FIXED_BY_RULES, *_FLOORS)}
@@ -182,8 +182,6 @@ class Settings:
             self.rate = options.target_qps
         if options.min_duration is not None:
             test.min_duration_ms = round(options.min_duration * 1000)
-        if not options.uses_loadgen:  # the benchmark's limits are for its own tests
-            test.ttft_latency = test.tpot_latency = 0
         if options.ttft:
             test.ttft_latency = round(options.ttft * MS)
         if options.tpot:
@@ -202,7 +200,7 @@ class Settings:
             test.use_token_latencies or options.ttft or options.tpot or options.scenario == "Interactive"
         ):
             raise InputError("This benchmark has no token latencies, so no TTFT, TPOT or Interactive limits.")
-        if options.uses_loadgen and not all(self.limits.values()):
+        if not all(self.limits.values()):
             raise InputError(
                 f"The benchmark has no {options.scenario} latency limits. Give --ttft and --tpot."
             )

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from sut import Inbox, Request, StopRules
+from sut.backends.relay import Tokens
 from sut.backends.replicas.handle import ReplicaHandle
-from sut.backends.replicas.messages import Ask, Command, Tokens
+from sut.backends.replicas.messages import Ask, Command
 from sut.backends.replicas.router import MOST_AHEAD, WARM_UP_SAMPLES, Router
 
 LENGTH = 10
