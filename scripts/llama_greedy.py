@@ -8,7 +8,7 @@ from pathlib import Path
 
 import sut
 from accuracy.log import LOG_NAME
-from sut.cli.summaries import generate_summary
+from sut.cli.generate import generate_summary
 from sut.report.progress import ProgressDisplay
 
 # None of these changes an answer, and each hardware's SUT chooses them for itself.

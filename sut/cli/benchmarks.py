@@ -8,6 +8,7 @@ from typer import Argument
 
 from sut.cli import flags
 from sut.records.storage import json_text
+from sut.report.terminal import table
 from sut.wording import bound_text
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ def benchmarks(
     json: flags.Json = False,
 ) -> None:
     """List the benchmarks, and where their models and data come from."""
-    from sut.report.layout import table
     from sut.workloads.benchmark import bundled_benchmarks, load_benchmark
 
     chosen = [load_benchmark(name)] if name else bundled_benchmarks()

@@ -1,3 +1,5 @@
+from __future__ import annotations
+
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,8 @@ from typer import Argument, Exit, Option
 import sut
 from sut.cli import flags
 from sut.records.storage import json_text
+from sut.report.progress import ProgressDisplay
+from sut.report.terminal import run_summary, table
 
 
 @flags.with_flags(flags.offered(sut.RunOptions, without=("accuracy", "samples", "audit_conf")))
@@ -17,9 +21,6 @@ def compliance(
     json: flags.Json = False,
 ) -> None:
     """Run a compliance test, verify it, and write the files that the checker reads."""
-    from sut.cli.summaries import compliance_summary
-    from sut.report.progress import ProgressDisplay
-    from sut.report.terminal import run_summary
     from sut.submission.inference.compliance import compliance_run  # here, since --help needs none of it
 
     options = sut.RunOptions(**given)
@@ -33,3 +34,10 @@ def compliance(
         verdict = sut.verify_compliance(test, result.out if result else str(logs), options, display)
     print(json_text(verdict) if json else compliance_summary(verdict))
     raise Exit(0 if verdict.passed else 1)
+
+
+def compliance_summary(verdict: sut.Compliance) -> str:
+    rows = [("Why", reason) for reason in verdict.reasons] + [("Found", line) for line in verdict.findings]
+    return table(
+        f"{'PASSED' if verdict.passed else 'FAILED'}: {verdict.test}", [*rows, ("Files", verdict.folder)]
+    )

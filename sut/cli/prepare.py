@@ -9,6 +9,7 @@ from qsl.wording import counted
 from sut.cli import flags
 from sut.model_files import ModelFiles
 from sut.records.storage import json_text
+from sut.report.progress import ProgressDisplay
 
 
 def prepare(
@@ -34,8 +35,6 @@ def prepare(
     json: flags.Json = False,
 ) -> None:
     """Turn rows of text into a tokenised pickle."""
-    from sut.report.progress import ProgressDisplay
-
     with ProgressDisplay() as display:
         display.progress("Loading the tokenizer")
         dataset = qsl.prepare(

@@ -7,6 +7,7 @@ from typer import Argument, Option
 import sut
 from qsl import InputError
 from sut.cli import flags
+from sut.report.progress import ProgressDisplay
 
 
 def report(
@@ -18,8 +19,6 @@ def report(
     json: flags.Json = False,
 ) -> None:
     """Write one HTML page for a run, or for several side by side."""
-    from sut.report.progress import ProgressDisplay
-
     out = out or (folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html"))
     if out.suffix.lower() not in (".html", ".htm"):  # a slip must not replace a log or a dataset
         raise InputError(f"--out must name an .html file, not {out}.")

@@ -1,7 +1,9 @@
+from __future__ import annotations
+
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
@@ -9,6 +11,12 @@ import sut
 from sut.cli import flags
 from sut.options import choose
 from sut.records.storage import json_text
+from sut.report.progress import ProgressDisplay
+from sut.report.rows import score_rows
+from sut.report.terminal import score_row, table
+
+if TYPE_CHECKING:
+    from accuracy import Score
 
 
 def score(
@@ -31,9 +39,6 @@ def score(
     json: flags.Json = False,
 ) -> None:
     """Score an accuracy log from any SUT. What it prints on stdout is an accuracy.txt."""
-    from sut.report.progress import ProgressDisplay
-    from sut.report.scores import score_summary
-
     dtype = choose("dtype", dtype, ("auto", "int32", "int64"))
     with ProgressDisplay() as display:
         scored = sut.score(
@@ -58,3 +63,9 @@ def score(
     print(json_text(facts) if json else scored.accuracy_txt().rstrip("\n"), flush=True)
     print(score_summary(scored), file=sys.stderr)
     raise Exit(1 if scored.passed is False else 0)
+
+
+def score_summary(score: Score) -> str:
+    verdicts = {True: "PASSED", False: "NOT PASSED", None: "Scored; there are no bounds to hold it to."}
+    rows = [*(("Why", failure) for failure in score.failures), *map(score_row, score_rows(score))]
+    return table(verdicts[score.passed], [*rows, ("Tokens read as", score.token_dtype)])

@@ -1,3 +1,5 @@
+from __future__ import annotations
+
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,8 @@ from typer import Argument, Exit, Option
 import sut
 from sut.cli import flags
 from sut.records.storage import json_text
+from sut.report.progress import ProgressDisplay
+from sut.report.terminal import table
 
 
 def submit(
@@ -23,9 +27,6 @@ def submit(
     json: flags.Json = False,
 ) -> None:
     """Make every run of a submission, and its tree. Run it again to resume."""
-    from sut.cli.summaries import submit_summary
-    from sut.report.progress import ProgressDisplay
-
     with ProgressDisplay() as display:
         outcome = sut.submit(
             file,
@@ -38,3 +39,25 @@ def submit(
         )
     print(json_text(outcome) if json else submit_summary(outcome))
     raise Exit(outcome.exit_code)
+
+
+def submit_summary(outcome: sut.Submission) -> str:
+    rows = [("Why", reason) for reason in outcome.reasons] + [("Note", note) for note in outcome.notes]
+    for result in outcome.results:
+        scores = ", ".join(f"{name} {value}" for name, value in result["scores"].items())
+        if outcome.suite == "endpoints":
+            figures = (
+                "{tokens_per_second:,.1f} tokens/s, {tokens_per_second_per_user:,.1f} per user, "
+                "p90 TTFT {ttft_p90_ms:,.0f} ms"
+            ).format(**result)
+            rows.append((f"Concurrency {result['concurrency']}", "; ".join(filter(None, [figures, scores]))))
+            continue
+        tests = "".join(f"; {test} passed" for test in result["compliance"])
+        rows.append(
+            (result["scenario"], f"{result['tokens_per_second'] or 0:,.1f} tokens/s; {scores}{tests}")
+        )
+    if outcome.status == "done":
+        verdicts = {True: "accepts it", False: "see the note", None: "not run: give --checker"}
+        rows.append(("Official checker", verdicts[outcome.checked]))
+    remark = " (a rehearsal, and no submission)" if outcome.rehearsal else ""
+    return table(f"{outcome.status.upper()}{remark}", [*rows, ("Files", outcome.out)])

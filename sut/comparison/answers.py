@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from accuracy.log import read_entries
 from accuracy.payload import TOKEN_DTYPES, find_token_dtype
 from accuracy.stats import gain_interval
 from sut.comparison.load import Run
-from sut.comparison.outcome import SLIGHT, AnswerChanges, ChangedAnswer, PairedScore, Verdict
+from sut.comparison.outcome import SLIGHT, AnswerChanges, ChangedAnswer, PairedScore, Verdict, shared_start
 from sut.comparison.work import DifferentWork
 from sut.records.samples import AnswerRecord
 
@@ -64,11 +63,6 @@ def _gain(before: AnswerRecord, after: AnswerRecord) -> float | None:
     if before.score is None or after.score is None or before.metric != after.metric:
         return None
     return after.score - before.score
-
-
-def shared_start(old: str, new: str) -> int:
-    """How many characters come before the two part."""
-    return sum(takewhile(bool, map(str.__eq__, old, new)))
 
 
 def _extent(pair: Pair) -> tuple[float, float, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal
 
 from qsl import InputError
@@ -116,6 +117,11 @@ class ChangedAnswer:
     new_answer: str
     reference: str | None
     prompt: str | None
+
+
+def shared_start(old: str, new: str) -> int:
+    """How many characters come before two answers part."""
+    return sum(takewhile(bool, map(str.__eq__, old, new)))
 
 
 @dataclass(kw_only=True)

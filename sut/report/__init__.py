@@ -1,1 +1,1 @@
-"""What people see: progress and summaries."""
+"""What people see: progress, summaries in the terminal, and pages."""

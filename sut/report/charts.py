@@ -1,20 +1,30 @@
-"""The page's charts. Each shows every run that has the data for it, in that run's colour."""
+"""The pages' charts. Each shows every run or curve that has the data for it, in a colour of its own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from operator import attrgetter
 
 import numpy as np
 
 from accuracy.stats import percentile
 from sut.comparison.load import Requests, Run
+from sut.records.endpoints import CurvePoint
+from sut.records.sweep import Point, Sweep
 from sut.records.tune import outcome_of
 from sut.report.plot import Axis, Chart, Dot, Rule, Series
-from sut.wording import figure
+from sut.wording import figure, in_full
 
 LATENCY_BINS = 60
 TIME_BINS = 100
 _TITLES = {"ttft": "Time to first token", "tpot": "Time per output token"}
+# Throughput is drawn against these fields of a point. Each has its chart's title and its axis's.
+_TRADE_OFFS = {
+    "tokens_per_second_per_user": ("Throughput and speed per user", "tokens/s per user"),
+    "ttft_p90_ms": ("Throughput and TTFT", "p90 TTFT in ms"),
+}
 _LOAD_KEY = (
     "The line joins the probes that ran to their end. Large dots are full runs. "
     "Hollow ones were abandoned early, so their latency understates that load's."
@@ -138,3 +148,62 @@ def _against_load(runs: Sequence[Run], name: str) -> Chart | None:
         for axis, title in (("x", "target QPS"), ("y", "p99 in ms"))
     )
     return Chart(_TITLES[name], x, y, series, list(dict.fromkeys(rules)), [_LOAD_KEY])
+
+
+def _trade_off(title: str, x_title: str, series: list[Series], limit: float | None = None) -> list[Chart]:
+    """Throughput against another figure. Empty without dots."""
+    if not (dots := [dot for each in series for dot in each.dots]):
+        return []
+    rules = [Rule("x", limit, "limit", f"limit {in_full(limit)}")] if limit else []
+    x = Axis.spanning(x_title, [*(dot.x for dot in dots), *(rule.value for rule in rules)])
+    return [Chart(title, x, Axis.from_zero("tokens/s", 1.1 * max(dot.y for dot in dots)), series, rules)]
+
+
+def _dot(point: Point | CurvePoint, x: float, x_title: str, start: str) -> Dot:
+    users, speed = f"{point.concurrency:,}", point.tokens_per_second
+    text = f"{start} {users}: {figure(speed)} tokens/s; {x_title}: {figure(x)}"
+    return Dot(x, speed, "measured", text, label=users)
+
+
+def sweep_charts(sweep: Sweep) -> list[Chart]:
+    charts = []
+    for field, (title, x_title) in _TRADE_OFFS.items():
+        charts += _trade_off(title, x_title, _sweep_series(sweep, field, x_title))
+    for name, limit in sweep.limits_ms.items():
+        title, x_title = f"Throughput and the {name.upper()} limit", f"p99 {name.upper()} in ms"
+        charts += _trade_off(title, x_title, _sweep_series(sweep, f"{name}_p99_ms", x_title), limit)
+    return charts
+
+
+def _sweep_series(sweep: Sweep, field: str, x_title: str) -> list[Series]:
+    series = []
+    for colour, curve in enumerate(sweep.curves):
+        dots = [
+            replace(
+                _dot(point, x, x_title, f"{curve.configuration}, concurrency"),
+                kind="missed" if point.missed else "measured",
+                large=point == sweep.answer.point,
+                span=tuple(end or 0 for end in point.intervals["tokens_per_second"]),
+            )
+            for point in sweep.points
+            if point.configuration == curve.configuration and (x := getattr(point, field))
+        ]
+        line = [(dot.x, dot.y) for dot in dots]
+        # A saturated backend's later dots fall on the answer's, which is therefore drawn last.
+        series.append(Series(colour, line, filled=False, dots=sorted(dots, key=attrgetter("large"))))
+    return series
+
+
+def curve_charts(points: Sequence[CurvePoint]) -> list[Chart]:
+    charts = []
+    for field, (title, x_title) in _TRADE_OFFS.items():
+        dots = [
+            replace(_dot(point, getattr(point, field), x_title, "Concurrency"), large=bool(point.scores))
+            for point in points
+        ]
+        # Steps, as MLCommons draws them: nothing is claimed between two points.
+        corners = [(dots[0].x, dots[0].y)]
+        for lower, higher in pairwise(dots):
+            corners += [(higher.x, lower.y), (higher.x, higher.y)]
+        charts += _trade_off(title, x_title, [Series(0, corners, filled=False, dots=dots)])
+    return charts

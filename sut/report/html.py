@@ -1,4 +1,4 @@
-"""report.html: one run, or several side by side, on a page that needs no other file and runs no script."""
+"""The pages, drawn from stored results alone. Each needs no other file and runs no script."""
 
 from __future__ import annotations
 
@@ -10,9 +10,15 @@ from typing import TYPE_CHECKING
 
 from qsl import InputError
 from qsl.files import user_path
+from sut.comparison.load import names_of, read_run
 from sut.progress import Watcher
+from sut.records.endpoints import CurvePoint
 from sut.records.folder import PAGE_STAMP, is_our_page, write_page
+from sut.records.generation import Bench
 from sut.records.result import REPORT_FILE, RunResult
+from sut.records.sweep import Sweep
+from sut.records.tune import outcome_of
+from sut.report import charts, rows, run_tables
 from sut.wording import figure, in_full
 
 if TYPE_CHECKING:
@@ -35,26 +41,23 @@ def add_report(result: RunResult, watcher: Watcher) -> None:
 
 def write_report(folders: Sequence[Path], out: Path, watcher: Watcher | None = None) -> None:
     """Each folder is the `--out` of a run. At `out`, only an unedited page of ours is replaced."""
-    from sut.comparison.load import names_of, read_run
-    from sut.records.tune import outcome_of
-    from sut.report import charts, rows
-
     folders, out = [user_path(folder) for folder in folders], user_path(out)
     if not folders:
         raise InputError("Name the folder of at least one run.")
     runs = [read_run(folder, name) for folder, name in zip(folders, names_of(folders), strict=True)]
-    facts = rows.side_by_side([rows.facts(run) for run in runs])
-    page = template("page.html").render(
+    side_by_side, headlines = run_tables.side_by_side, map(run_tables.headlines, runs)
+    facts = side_by_side([run_tables.facts(run) for run in runs])
+    page = _template("run.html").render(
         runs=runs,
-        headlines=rows.side_by_side([rows.headlines(run) for run in runs]),
-        comparisons=rows.comparisons(runs),
-        scores=rows.side_by_side([rows.score_cells(run) for run in runs]),
-        facts={title: rows.side_by_side(groups) for title, groups in facts.items()},
+        headlines=side_by_side([{f"{one.name} {one.rank}": one for one in own} for own in headlines]),
+        comparisons=run_tables.comparisons(runs),
+        scores=side_by_side([{row.name: row for row in rows.score_rows(run.result)} for run in runs]),
+        facts={title: side_by_side(groups) for title, groups in facts.items()},
         latency_charts=charts.latency_charts(runs),
         time_charts=charts.time_charts(runs),
         load_charts=charts.load_charts(runs),
         outcome_of=outcome_of,
-        extremes_of=rows.extremes_of,
+        extremes_of=run_tables.extremes_of,
     )
     try:
         if os.path.lexists(out) and not (is_our_page(out) or _predates_stamps(out)):
@@ -64,6 +67,26 @@ def write_report(folders: Sequence[Path], out: Path, watcher: Watcher | None = N
         write_page(out, page, watcher)
     except OSError as error:
         raise InputError(f"Cannot write the report to {out}: {error.strerror}.") from error
+
+
+def write_bench_page(bench: Bench, out: Path) -> None:
+    timings = {each.label: each for each in bench.timings}
+    bars = {"Output tokens/s": {label: each.result.tokens_per_second for label, each in timings.items()}}
+    for title, phase in (("Prefill", "prefill_ms"), ("Per token", "per_token_ms")):
+        spreads = {label: getattr(each, phase) for label, each in timings.items()}
+        bars[f"{title}, median ms"] = {label: spread and spread.median for label, spread in spreads.items()}
+    write_page(out, _template("bench.html").render(bench=bench, charts=bars))
+
+
+def write_sweep_page(sweep: Sweep, out: Path) -> None:
+    write_page(out, _template("sweep.html").render(sweep=sweep, charts=charts.sweep_charts(sweep)))
+
+
+def curve_page(title: str, points: Sequence[CurvePoint], rehearsal: bool, notes: Sequence[str]) -> str:
+    """Of an MLPerf Endpoints curve."""
+    return _template("curve.html").render(
+        title=title, points=points, rehearsal=rehearsal, notes=notes, charts=charts.curve_charts(points)
+    )
 
 
 def _predates_stamps(path: Path) -> bool:
@@ -80,8 +103,8 @@ def _abridged(text: str) -> str:
 
 
 @functools.cache
-def template(name: str) -> Template:
-    import jinja2
+def _template(name: str) -> Template:
+    import jinja2  # here, since a worker imports its command, and draws no page
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("sut.report"),
@@ -91,4 +114,4 @@ def template(name: str) -> Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": figure, "in_full": in_full, "abridged": _abridged}
-    return environment.get_template(name)
+    return environment.get_template(name, globals={"rows": rows})

@@ -1,168 +1,236 @@
-"""The page's tables: a row for each fact, and a column for each run."""
+"""The rows of the tables that both the terminal and the pages show. Every command loads this at its start."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING
 
-from accuracy import Bound, missed_bounds
-from qsl import InputError
-from sut.comparison.load import Run
-from sut.comparison.outcome import Comparison
-from sut.comparison.verdict import judge
-from sut.records.samples import AnswerRecord
-from sut.wording import bound_text, duration, figure, in_full, interval_text
+from qsl.wording import counted
+from sut.options.lengths import Lengths
+from sut.wording import bound_text, figure, in_full, interval_text
 
-ANSWERS_SHOWN = 3  # of the best and of the worst, for each metric
+if TYPE_CHECKING:
+    from accuracy import Bound, Score
+    from sut.loadgen.logs.explain import Explanation
+    from sut.records.endpoints import CurvePoint
+    from sut.records.generation import Bench, Spread, Timing
+    from sut.records.result import RunResult
+    from sut.records.sweep import Point, Sweep
+
+Grid = list[list[str]]  # the header, and then the rows
+BENCH_LEGEND = (
+    "Times are the mean / median / standard deviation / 99th percentile over the iterations. "
+    "Of fewer than 100, the last is the slowest."
+)
+SWEEP_LEGEND = (
+    "Tokens/s counts output tokens, with a 95% interval. Per user is 1,000 over the p90 TPOT. "
+    "Latencies are in ms. One in brackets is of too few requests to stand for that percentile."
+)
 
 
 @dataclass(frozen=True)
 class Headline:
-    value: float | None  # None where a ratio between runs would mean nothing
+    name: str
     text: str
-    unit: str = ""
     remark: str = ""
-    missed: bool = False
+    value: float | None = None  # None where a ratio between runs would mean nothing
+    # These are a latency's, in ms.
+    rank: str = ""
+    median: float | None = None
+    limit: float | None = None
 
 
-def headlines(run: Run) -> dict[str, Headline]:
-    result, found = run.result, {}
-    if result.status == "failed":
-        finished = Headline(None, f"{run.finished_samples:,}", remark="finished before the run ended")
-        return {"Samples": finished} if run.finished_samples else {}
-    if run.tuning and (rate := run.tuning.target_qps):
-        found["Tuned target"] = Headline(rate, in_full(rate), "QPS")
-    if (speed := result.tokens_per_second) is not None:
-        rate_text = f"{figure(result.samples_per_second)} samples/s" if result.samples_per_second else ""
-        found["Throughput"] = Headline(speed, f"{speed:,.1f}", "tokens/s", rate_text)
+def speed_headlines(run: RunResult | Explanation, limits_ms: Mapping[str, float | None]) -> list[Headline]:
+    found = []
+    if (speed := run.tokens_per_second) is not None:
+        found.append(Headline("Tokens/s", f"{speed:,.1f}", value=speed))
+    if rate := run.samples_per_second:
+        found.append(Headline("Samples/s", f"{rate:,.2f}", value=rate))
     for name in ("ttft", "tpot"):
-        if (p99 := result.latency_ms.get(f"{name}_p99")) is not None:
-            limit, median = run.limit_ms(name), result.latency_ms.get(f"{name}_p50")
-            remarks = [f"{word} {figure(ms)}" for word, ms in (("limit", limit), ("median", median)) if ms]
-            missed = limit is not None and p99 > limit
-            found[f"{name.upper()} p99"] = Headline(p99, figure(p99), "ms", ", ".join(remarks), missed)
-    if result.scenario == "SingleStream" and (p90 := result.latency_ms.get("latency_p90")):
-        found["Latency p90"] = Headline(p90, figure(p90), "ms")
-    if result.samples:
-        tokens = f"{result.input_tokens:,} tokens in, {result.output_tokens:,} out"
-        took = f"in {duration(result.seconds)}" if result.seconds else ""
-        found["Samples"] = Headline(None, f"{result.samples:,}", took, tokens)
+        if (ms := run.latency_ms.get(f"{name}_p99")) is not None:
+            median, limit = run.latency_ms.get(f"{name}_p50"), limits_ms.get(name)
+            found.append(Headline(name.upper(), f"{ms:,.1f}", "", ms, "p99", median, limit))
+    if run.scenario == "SingleStream" and (ms := run.latency_ms.get("latency_p90")) is not None:
+        found.append(Headline("Latency", f"{ms:,.1f}", value=ms, rank="p90"))
     return found
 
 
-def comparisons(runs: Sequence[Run]) -> list[Comparison | str]:
-    """For each run after the first: how it compares with the first, or why it cannot be compared."""
-    found: list[Comparison | str] = []
-    for run in runs[1:]:
-        try:
-            found.append(judge(runs[0], run))
-        except InputError as refusal:
-            found.append(str(refusal))
-    return found
+def samples_headline(result: RunResult) -> Headline:
+    took = "" if result.seconds is None else f"in {result.seconds:,.1f} s: "
+    tokens = f"{result.input_tokens:,} tokens in, {result.output_tokens:,} out"
+    return Headline("Samples", f"{result.samples:,}", took + tokens)
 
 
 @dataclass(frozen=True)
-class Extremes:
-    """The best and the worst answers under one metric. No answer is among both."""
-
-    count: int
-    best: list[AnswerRecord]
-    worst: list[AnswerRecord]
-
-
-def extremes_of(run: Run) -> dict[str, Extremes]:
-    scored, found = [each for each in run.answers.values() if each.score is not None], {}
-    for metric in dict.fromkeys(each.metric for each in scored if each.metric):
-        ranked = sorted(
-            (each for each in scored if each.metric == metric), key=lambda each: -(each.score or 0)
-        )
-        best = min((len(ranked) + 1) // 2, ANSWERS_SHOWN)
-        found[metric] = Extremes(len(ranked), ranked[:best], ranked[best:][::-1][:ANSWERS_SHOWN])
-    return found
-
-
-@dataclass(frozen=True)
-class ScoreCell:
+class ScoreRow:
+    name: str
     text: str
-    remark: str = ""
-    verdict: str = ""
-    # For the bar, in percent of its width.
-    at: float | None = None
-    low: float = 0
-    high: float = 100
+    value: float | None = None
+    bound: Bound | None = None
+    met: bool = False
+    interval: str = ""
+    why: str = ""  # it has no score
+
+    @property
+    def demand(self) -> str:
+        return bound_text(self.bound) if self.bound else ""
 
 
-def score_cells(run: Run) -> dict[str, ScoreCell]:
-    result, scores, cells = run.result, run.result.scores or {}, {}
-    for metric in dict.fromkeys([*scores, *result.bounds, *result.unscored]):
-        value = scores.get(metric)
-        text = "not scored" if value is None else f"{value:.12g}"
-        text += " (approximate)" if metric in result.approximate_scores else ""
-        ends = result.intervals.get(metric)
-        why = interval_text(ends) if ends else result.unscored.get(metric, "")
-        if metric not in result.bounds:
-            cells[metric] = ScoreCell(text, why)
-            continue
-        low, high = (result.bounds[metric].get(end) for end in ("minimum", "maximum"))
-        bound = Bound(minimum=low, maximum=high)
-        if value is None:
-            cells[metric] = ScoreCell(text, f"{bound_text(bound)}. {why}", "failed")
-            continue
-        verdict = "failed" if missed_bounds(scores, {metric: bound}) else "passed"
-        scale = 85 / (max(value, low or 0, high or 0) or 1)
-        band = scale * (low or 0), 100 if high is None else scale * high
-        remark = "; ".join(filter(None, [bound_text(bound), why]))
-        cells[metric] = ScoreCell(text, remark, verdict, scale * value, *band)
-    if result.at_token_limit is not None:
-        cells["cut off"] = ScoreCell(f"{result.at_token_limit:,}", "answers that hit the token limit")
+def score_rows(scored: RunResult | Score) -> list[ScoreRow]:
+    """For every metric that has a score, a bound or a reason to lack a score."""
+    from accuracy import Bound, missed_bounds  # here, since it loads NumPy
+
+    scores, rows = scored.scores or {}, []
+    for metric in dict.fromkeys([*scores, *scored.bounds, *scored.unscored]):
+        value, ends, stored = scores.get(metric), scored.intervals.get(metric), scored.bounds.get(metric)
+        text = "not scored" if value is None else str(round(value, 10))
+        text += " (approximate)" * (metric in getattr(scored, "approximate_scores", ()))  # of older results
+        bound = Bound(**stored) if isinstance(stored, dict) else stored
+        met = bound is not None and not missed_bounds(scores, {metric: bound})
+        interval = interval_text(ends) if ends else ""
+        rows.append(ScoreRow(metric, text, value, bound, met, interval, scored.unscored.get(metric, "")))
+    if scored.at_token_limit is not None:
+        rows.append(ScoreRow("Cut off", f"{counted(scored.at_token_limit, 'answer')} hit the token limit"))
+    return rows
+
+
+def model_text(result: RunResult) -> str:
+    return f"{result.model or result.benchmark}{' with RANDOM WEIGHTS' * result.random_weights}"
+
+
+def device_text(result: RunResult) -> str:
+    return result.device + (f" ({result.backend['isa']})" if "isa" in result.backend else "")
+
+
+def _grid(rows: Sequence[Mapping[str, str]]) -> Grid:
+    header = list(dict.fromkeys(name for row in rows for name in row))
+    return [header, *([row.get(name, "-") for name in header] for row in rows)]
+
+
+def _spread(spread: Spread | None) -> str:
+    return " / ".join(map(figure, astuple(spread))) if spread else "-"
+
+
+def _timing_cells(timing: Timing) -> dict[str, str]:
+    result = timing.result
+    cells = {
+        "": timing.label,
+        "Ran as": f"{result.engine}, {result.dtype}",
+        "Tokens/s": figure(result.tokens_per_second) if result.tokens_per_second else "FAILED",
+        "Prefill, ms": _spread(timing.prefill_ms),
+        "Per token, ms": _spread(timing.per_token_ms),
+    }
+    sizes = {
+        "Peak memory": result.peak_memory_bytes,
+        "On the device": result.backend.get("device_peak_bytes"),
+    }
+    cells |= {name: f"{size / 1e9:.2f} GB" for name, size in sizes.items() if size}
+    if accepted := result.backend.get("acceptance_length"):
+        cells["Tokens a step"] = figure(accepted)
+    if timing.speed_up:
+        cells["Speed-up"] = f"{timing.speed_up:.2f}x"
     return cells
 
 
-def facts(run: Run) -> dict[str, dict[str, str]]:
-    """Group, then name, then text. The first group is the one that is shown unfolded."""
-    result = run.result
-    main = {
-        "Model": result.model and result.model + (" with random weights" if result.random_weights else ""),
-        "Benchmark": f"{result.title}, {result.scenario}, {result.mode}",
-        "Made-up traffic": result.traffic,
-        "Engine": result.engine,
-        "Precision": result.dtype,
-        "Device": result.device + (f" ({result.backend['isa']})" if "isa" in result.backend else ""),
-        "Processor": result.hardware.get("processor"),
-        "Target QPS": result.settings.get("target_qps"),
-        "Peak memory": result.peak_memory_bytes and _gibibytes(result.peak_memory_bytes),
-        "Started": result.started,
+def bench_title(bench: Bench) -> str:
+    result = bench.timings[0].result
+    options = result.options
+    answers = options.get("output_tokens") or options["max_new_tokens"]
+    shape = f"{Lengths.parse(options['input_tokens'])} tokens in, {Lengths.parse(answers)} out"
+    return f"{model_text(result)}, {shape}, on {result.device}"
+
+
+def bench_grid(bench: Bench) -> Grid:
+    return _grid(list(map(_timing_cells, bench.timings)))
+
+
+def bench_notes(bench: Bench) -> list[str]:
+    failures = [f"{timing.label}: {reason}" for timing in bench.timings for reason in timing.result.reasons]
+    return [BENCH_LEGEND, *failures]
+
+
+def sweep_verdict(sweep: Sweep) -> str:
+    if sweep.answer.point or sweep.answer.candidate:
+        return "ANSWER" if sweep.answer.point else "UNPROVEN"
+    return "OVER THE LIMITS" if sweep.points else "FAILED"
+
+
+def sweep_title(sweep: Sweep) -> str:
+    result = sweep.curves[0].result
+    traffic = f"made-up traffic ({result.traffic})" if result.traffic else result.title
+    return f"{model_text(result)}, {traffic}, on {result.device}"
+
+
+def _margin(point: Point) -> str:
+    high = point.intervals["tokens_per_second"][1] or point.tokens_per_second
+    return f"+-{high / point.tokens_per_second - 1:.1%}"
+
+
+def _is_bounded(point: Point, percentile: str) -> bool:
+    return point.intervals.get(f"{percentile}_ms", (None, None))[1] is not None
+
+
+def _cell(point: Point, value: float | None, percentile: str) -> str:
+    return "-" if value is None else figure(value) if _is_bounded(point, percentile) else f"({figure(value)})"
+
+
+def answer_headlines(sweep: Sweep) -> list[Headline]:
+    if not (best := sweep.answer.point):
+        return []
+    rate = f"{_margin(best)}, in {figure(best.requests_per_second)} requests/s"
+    figures = [Headline("Tokens/s", figure(best.tokens_per_second), rate)]
+    if best.tokens_per_second_per_user and _is_bounded(best, "tpot_p90"):
+        figures.append(Headline("Per user", figure(best.tokens_per_second_per_user), "tokens/s"))
+    for name in ("ttft", "tpot"):
+        ranks = [rank for rank in (99, 90) if _is_bounded(best, f"{name}_p{rank}")] or [50]
+        if all(values := [getattr(best, f"{name}_p{rank}_ms") for rank in ranks]):
+            second = f", {figure(values[1])} at p90" if values[1:] else ""
+            figures.append(Headline(name.upper(), figure(values[0]), f"ms at p{ranks[0]}{second}"))
+    if best.cost_per_million_tokens and sweep.price_per_hour:
+        basis = f"for a million output tokens, at {in_full(sweep.price_per_hour)} an hour"
+        figures.append(Headline("Cost", figure(best.cost_per_million_tokens), basis))
+    if best.machines and sweep.target_qps:
+        basis = f"at full load, for {in_full(sweep.target_qps)} requests/s"
+        figures.append(Headline("Machines", f"{best.machines:,}", basis))
+    return figures
+
+
+def answer_commands(sweep: Sweep) -> dict[str, str]:
+    answer = sweep.answer
+    commands = {"To confirm it": answer.tune_command, "Accuracy lost": "\n".join(answer.accuracy_commands)}
+    return {purpose: lines for purpose, lines in commands.items() if lines}
+
+
+def _point_cells(point: Point, sweep: Sweep) -> dict[str, str]:
+    cells = {"": point.configuration} if len(sweep.curves) > 1 else {}
+    cells |= {
+        "Users": f"{point.concurrency:,}",
+        "Tokens/s": f"{figure(point.tokens_per_second)} {_margin(point)}",
+        "Per user": _cell(point, point.tokens_per_second_per_user, "tpot_p90"),
+        "TTFT p90": _cell(point, point.ttft_p90_ms, "ttft_p90"),
+        "TTFT p99": _cell(point, point.ttft_p99_ms, "ttft_p99"),
+        "TPOT p90": _cell(point, point.tpot_p90_ms, "tpot_p90"),
+        "TPOT p99": _cell(point, point.tpot_p99_ms, "tpot_p99"),
+        "Requests": f"{point.requests:,}",
     }
-    groups = {
-        "What ran": main,
-        "LoadGen's settings": result.settings,
-        "Dataset": result.dataset,
-        "Backend": result.backend,
-        "Hardware": result.hardware,
-        "Versions": result.versions,
-        "Options": result.options,
-    }
-    return {
-        title: {name: _text(name, value) for name, value in group.items() if value is not None}
-        for title, group in groups.items()
-    }
+    if point.cost_per_million_tokens:
+        cells["Cost"] = figure(point.cost_per_million_tokens)
+    if point.machines:
+        cells["Machines"] = f"{point.machines:,}"
+    remarks = ["best"] * (point == sweep.answer.point) + [f"over {name.upper()}" for name in point.missed]
+    remarks += ["unproven"] * bool(point.unproven and not point.missed)
+    return cells | {"Remarks": ", ".join(remarks + ["not steady"] * (not point.steady))}
 
 
-def _gibibytes(count: float) -> str:
-    return f"{figure(count / 2**30)} GiB"
+def sweep_grid(sweep: Sweep) -> Grid:
+    return _grid([_point_cells(point, sweep) for point in sweep.points])
 
 
-def _text(name: str, value: Any) -> str:
-    if isinstance(value, int) and name.endswith("_bytes"):
-        return f"{value} ({_gibibytes(value)})"
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def side_by_side(columns: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
-    """Each name that any column has, with every column's value for it, or None."""
-    names = dict.fromkeys(name for column in columns for name in column)
-    return {name: [column.get(name) for column in columns] for name in names}
+def curve_grid(points: Sequence[CurvePoint]) -> Grid:
+    grid = [["Concurrency", "Tokens/s", "Per user", "TTFT p90, ms", "Requests", "Seconds", "Accuracy"]]
+    for each in points:
+        speeds = each.tokens_per_second, each.tokens_per_second_per_user, each.ttft_p90_ms
+        scores = ", ".join(f"{name} {score}" for name, score in each.scores.items())
+        grid.append([*map(figure, [each.concurrency, *speeds, each.requests, each.seconds]), scores])
+    return grid

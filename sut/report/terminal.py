@@ -1,30 +1,75 @@
-"""The short summary that ends a command."""
+"""Rows as a terminal should get them, and the summary of a run, which several commands print."""
 
-from collections.abc import Mapping
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from sut.loadgen.logs.explain import Explanation
-from sut.records.result import RunResult
-from sut.report.layout import table
-from sut.report.scores import score_rows
-from sut.wording import duration, figure, in_full
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from sut.report.rows import (
+    Headline,
+    ScoreRow,
+    device_text,
+    model_text,
+    samples_headline,
+    score_rows,
+    speed_headlines,
+)
+from sut.system.streams import inert
+from sut.wording import in_full
+
+if TYPE_CHECKING:
+    from sut.records.result import RunResult
+
+LABEL_WIDTH = 17
+_NEVER_WRAPS = 1 << 30  # the terminal wraps long lines itself, which keeps a path or a command whole
 
 
-def _speed_rows(run: RunResult | Explanation, limits_ms: Mapping[str, float | None]) -> list[tuple[str, str]]:
-    rows = []
-    if run.tokens_per_second is not None:
-        rows.append(("Tokens/s", f"{run.tokens_per_second:,.1f}"))
-    if run.samples_per_second:
-        rows.append(("Samples/s", f"{run.samples_per_second:,.2f}"))
-    for name in ("ttft", "tpot"):
-        if {f"{name}_p50", f"{name}_p99"} <= run.latency_ms.keys():
-            median, worst = run.latency_ms[f"{name}_p50"], run.latency_ms[f"{name}_p99"]
-            limit = f" (limit {in_full(most)})" if (most := limits_ms.get(name)) else ""
-            rows.append((name.upper(), f"median {median:,.1f} ms, p99 {worst:,.1f} ms{limit}"))
-    if run.scenario == "SingleStream" and "latency_p90" in run.latency_ms:
-        rows.append(("Latency", f"p90 {run.latency_ms['latency_p90']:,.1f} ms"))
-    return rows
+def table(title: str, rows: Sequence[tuple[str, str]]) -> str:
+    """The title, and under it a line for each label and its text."""
+    return "\n".join([inert(title), *columns(rows, LABEL_WIDTH)])
+
+
+def columns(rows: Sequence[Sequence[str]], first_width: int = 0) -> list[str]:
+    """The rows as indented lines with aligned cells. The first column is at least `first_width` wide."""
+    grid = Table.grid(
+        Column(min_width=first_width), padding=(0, 0, 0, 2), collapse_padding=False, pad_edge=True
+    )
+    for row in rows:
+        grid.add_row(*map(_cell, row))
+    text = io.StringIO()
+    Console(
+        file=text, width=_NEVER_WRAPS, color_system=None, force_terminal=False, force_jupyter=False
+    ).print(grid)
+    return [line.rstrip() for line in text.getvalue().splitlines()]
+
+
+def _cell(text: str) -> Text:
+    # rich measures a tab as nothing and a rare line break as a break, and would then wrap the cell.
+    return Text("\n".join(inert(text).expandtabs().splitlines()))
+
+
+def headline_row(each: Headline) -> tuple[str, str]:
+    if not each.rank:
+        return each.name, f"{each.text} {each.remark}".rstrip()
+    median = "" if each.median is None else f"median {each.median:,.1f} ms, "
+    limit = f" (limit {in_full(each.limit)})" if each.limit else ""
+    return each.name, f"{median}{each.rank} {each.text} ms{limit}"
+
+
+def score_row(each: ScoreRow) -> tuple[str, str]:
+    text = each.text
+    if each.bound:
+        verdict = "met" if each.met else "NOT MET" if each.value is None else "MISSED"
+        text = f"{text:<11} {verdict}: {each.demand}"
+    elif each.why:  # with a bound, this is among the reasons for the verdict
+        text += f": {each.why}"
+    return each.name, f"{text:<11} ({each.interval})" if each.interval else text
 
 
 def _speculation_rows(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
@@ -39,43 +84,22 @@ def _speculation_rows(facts: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def run_rows(result: RunResult) -> list[tuple[str, str]]:
     rows = [("Why", reason) for reason in result.reasons]
-    rows += _speed_rows(result, {name: result.settings.get(f"{name}_ms") for name in ("ttft", "tpot")})
-    rows += score_rows(
-        result.scores or {},
-        result.bounds,
-        result.approximate_scores,
-        result.unscored,
-        result.intervals,
-        result.at_token_limit,
-    )
+    limits_ms = {name: result.settings.get(f"{name}_ms") for name in ("ttft", "tpot")}
+    rows += map(headline_row, speed_headlines(result, limits_ms))
+    rows += map(score_row, score_rows(result))
     if result.status != "failed":
-        tokens = f"{result.input_tokens:,} tokens in, {result.output_tokens:,} out"
-        rows.append(("Samples", f"{result.samples:,} in {result.seconds:,.1f} s: {tokens}"))
+        rows.append(headline_row(samples_headline(result)))
     with suppress(LookupError, AttributeError, TypeError, ValueError):  # a user's SUT may reuse these keys
         rows += _speculation_rows(result.backend)
     if result.engine:
-        isa = f" ({result.backend['isa']})" if "isa" in result.backend else ""
-        rows.append(("Model", f"{result.model}{' with RANDOM WEIGHTS' if result.random_weights else ''}"))
+        rows.append(("Model", model_text(result)))
         rows += [("Traffic", f"MADE UP: {result.traffic}")] if result.traffic else []
-        rows.append(("Engine", f"{result.engine}, {result.dtype}, on {result.device}{isa}"))
+        rows.append(("Engine", f"{result.engine}, {result.dtype}, on {device_text(result)}"))
     rows += [("Not closed" if result.division else "Not official", why) for why in result.division_reasons]
     return [*rows, ("Files", result.out)]
 
 
 def run_summary(result: RunResult) -> str:
-    rows = run_rows(result)
     remark = f" ({result.standing})" if result.standing else ""
-    return table(f"{result.status.upper()}: {result.title}, {result.scenario}, {result.mode}{remark}", rows)
-
-
-def explanation_summary(explanation: Explanation) -> str:
-    rows = [("Why", reason) for reason in explanation.reasons]
-    if rerun := explanation.rerun:
-        rows += [("" if index else "In user.conf", line) for index, line in enumerate(rerun.user_conf)]
-        if rerun.samples and rerun.seconds:
-            rows.append(("Rerun", f"about {duration(rerun.seconds)}, for {figure(rerun.samples)} samples"))
-    rows += _speed_rows(explanation, explanation.limits_ms)
-    rows += [("Note", note) for note in explanation.notes]
-    verdict = {True: "VALID", False: "INVALID", None: "NO VERDICT"}[explanation.valid]
-    what = ", ".join(filter(None, [explanation.scenario, explanation.mode, explanation.compliance_test]))
-    return table(f"{verdict}: {what}" if what else verdict, rows)
+    title = f"{result.status.upper()}: {result.title}, {result.scenario}, {result.mode}{remark}"
+    return table(title, run_rows(result))

@@ -5,7 +5,10 @@ import pytest
 from accuracy import Bound, Scheme, missed_bounds, read_accuracy_txt, score_log
 from accuracy.graders import GRADERS
 from qsl import InputError
-from sut.report.scores import score_rows, score_summary
+from sut import RunResult
+from sut.cli.score import score_summary
+from sut.report.rows import score_rows
+from sut.report.terminal import score_row
 from tests.conftest import SHARED_DATA
 
 MIXED = Scheme({"gpqa": "choice_of_4", "math500": "math", "GSM8K": "gsm8k"}, counts=())
@@ -57,14 +60,18 @@ def test_every_metric_is_printed_with_its_bounds_and_verdict():
         "gen_len": {"minimum": 5, "maximum": 9},
         "mbxp": {"minimum": 59.5, "maximum": None},
     }
-    rows = score_rows({"rouge1": 44.3868, "gen_len": 10, "gen_num": 2}, bounds, ["gen_len"], {"mbxp": "why"})
+    result = RunResult(benchmark="", scenario="", mode="accuracy", device="", out="", started="")
+    result.unscored = {"mbxp": "why"}
+    assert list(map(score_row, score_rows(result))) == [("mbxp", "not scored: why")]
+    result.scores, result.bounds = {"rouge1": 44.3868, "gen_len": 10, "gen_num": 2}, bounds
+    result.approximate_scores = ["gen_len"]
+    rows = map(score_row, score_rows(result))
     assert [(label, " ".join(text.split())) for label, text in rows] == [
         ("rouge1", "44.3868 met: at least 44.3867688"),
         ("gen_len", "10 (approximate) MISSED: 5 to 9"),
         ("gen_num", "2"),
         ("mbxp", "not scored NOT MET: at least 59.5"),
     ]
-    assert score_rows({}, {}, [], {"mbxp": "why"}) == [("mbxp", "not scored: why")]
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,12 @@ import pytest
 
 import sut
 from sut.cli import main
+from sut.cli.sweep import sweep_summary
 from sut.commands.sweep.curve import best_point, chosen_concurrencies, concurrencies_to_prove
 from sut.commands.sweep.estimates import Answered, Mark, Proof, Window, final_window
 from sut.commands.sweep.recommendation import answer_of
 from sut.records.sweep import Curve, Point, Sizing, Sweep
-from sut.report.sweep import sweep_summary
-from sut.report.sweep_page import write_sweep_page
+from sut.report.html import write_sweep_page
 from tests.cli.test_flags import flag_table, spellings
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import sut
-from sut.cli.summaries import tune_summary
+from sut.cli.tune import tune_summary
 from sut.commands.tune.confirmation import confirm
 from sut.commands.tune.search import highest_passing
 from sut.loadgen.logs.detail import DetailLog

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import sut
-from sut.cli.summaries import check_summary
+from sut.cli.check import check_summary
 from sut.harness.division import judge_division
 from sut.harness.inputs import Inputs
 from sut.model_files import ModelFiles

@@ -10,8 +10,8 @@ import pytest
 import accuracy
 import qsl
 import sut
-from sut.cli.summaries import tune_summary
-from sut.report.bench import bench_summary
+from sut.cli.bench import bench_summary
+from sut.cli.tune import tune_summary
 from tests.released.comparing import assert_holds, read_json, read_lines
 
 FOLDERS = ["performance", "accuracy", "tune", "generate", "bench/block-size-1", "bench/block-size-4"]

@@ -49,7 +49,7 @@ def tuning(target_qps):
 
 def test_a_server_run_is_shown_against_its_limits(folder, page):
     shown = page(folder(status="invalid", reasons=["TTFT is late."], notes=["It was warm."]))
-    for text in ("INVALID", "TTFT is late.", "It was warm.", "1,234.5 tokens/s", "limit 350", "p99 400"):
+    for text in ("INVALID", "TTFT is late.", "It was warm.", "Tokens/s 1,234.5", "limit 350", "p99 400"):
         assert text in shown.text
     assert "slowest 400 ms, 1 of 4 over the limit" in shown.text
     assert "slowest 10 ms, 0 of 4 over the limit" in shown.text
@@ -127,7 +127,7 @@ def test_a_tune_in_which_no_rate_passes_needs_no_logs(folder, page):
 def test_runs_are_compared_by_ratio_only_when_they_did_the_same_work(folder, page):
     first, second = folder("a/out"), folder("b/out", tokens_per_second=2469)
     text = page(first, second, folder("c", status="failed")).text
-    assert "a/out b/out c Throughput 1,234.5 tokens/s 2,469.0 tokens/s 2.00" in text
+    assert "a/out b/out c Tokens/s 1,234.5 2,469.0 2.00" in text
     text = page(first, folder("d", tokens_per_second=2469, dataset={"sha256": "other"})).text
     assert "differ in dataset" in text
     assert "2.00" not in text

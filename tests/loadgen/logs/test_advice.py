@@ -3,10 +3,10 @@
 import pytest
 
 from sut import explain
+from sut.cli.explain import explanation_summary
 from sut.loadgen.logs.detail import DetailLog
 from sut.loadgen.logs.findings import invalid_findings
 from sut.loadgen.logs.rerun import forecast
-from sut.report.terminal import explanation_summary
 from tests.conftest import SHARED_DATA
 from tests.loadgen.logs.test_explain import ACCURACY, DETAIL, SUMMARY, alone, checks
 from tests.sleeping_sut import run_test

@@ -9,11 +9,11 @@ import mlperf_loadgen as loadgen
 import pytest
 
 from sut import InputError, explain
+from sut.cli.explain import explanation_summary
 from sut.loadgen.logs.detail import PREFIX, DetailLog
 from sut.loadgen.logs.summary import read_summary
 from sut.loadgen.settings.conf import ignored_lines, read_conf
 from sut.loadgen.settings.effective import conf_file
-from sut.report.terminal import explanation_summary
 from tests.sleeping_sut import run_test
 
 SUMMARY, DETAIL = "mlperf_log_summary.txt", "mlperf_log_detail.txt"

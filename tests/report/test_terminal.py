@@ -1,4 +1,4 @@
-from sut.report.layout import columns, table
+from sut.report.terminal import columns, table
 
 
 def test_a_table_keeps_its_texts_whole_and_literal():
