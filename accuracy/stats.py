@@ -75,6 +75,25 @@ def share_interval(hits: float, trials: float, doubt: float = DOUBT) -> tuple[fl
     return least(hits), 1 - least(trials - hits)
 
 
+def ratio_interval(sums: np.ndarray, counts: np.ndarray) -> Interval:
+    """Of the mean over all items, from each row's sum and count. Only the rows are independent."""
+    if len(counts) < 2:
+        return None, None
+    mean = float(sums.sum() / counts.sum())
+    half = student_t(len(counts) - 1) * standard_error((sums - mean * counts) / counts.mean())
+    return mean - half, mean + half
+
+
+def ratio_share_interval(hits: np.ndarray, counts: np.ndarray) -> Interval:
+    """The same for a share: Korn and Graubard's, with as many trials as the rows' spread is worth."""
+    share, (low, high) = float(hits.sum() / counts.sum()), ratio_interval(hits, counts)
+    if low is None or high is None:
+        return None, None
+    spread = ((high - low) / 2 / student_t(math.inf)) ** 2
+    trials = min(share * (1 - share) / spread, float(counts.sum())) if spread else len(counts)
+    return share_interval(share * trials, trials)
+
+
 def score_interval(scores: Sequence[float], weights: Sequence[float]) -> tuple[float, float] | None:
     """For scores from 0 to 100. The weights add up to the number of different questions."""
     questions, mean = math.fsum(weights), float(np.average(scores, weights=weights))

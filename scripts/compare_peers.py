@@ -15,12 +15,14 @@ from typing import Any
 
 import platformdirs
 from peers import contestants
-from peers.agreement import agreement
 from peers.contestants import Contestant, Lap, Task
 from peers.limit import Peaks, best_tokens_per_second
 
 from sut import InputError, RunOptions
-from sut.engine.hf.loader import load_model
+from sut.commands.fidelity import compare
+from sut.engine.build import build_engine
+from sut.engine.config import EngineConfig
+from sut.engine.devices.cpu import Cpu
 from sut.engine.kernels.cpu import CpuKernels, chosen_isa
 from sut.engine.models import read_config
 from sut.model_files import ModelFiles
@@ -119,11 +121,12 @@ def summarise(
             limit = best_tokens_per_second(shape, OURS[name], peaks, lengths, task.one_at_a_time)
             summary[name] |= {"limit": limit, "peaks": asdict(peaks)}
     print("Checking agreement with float32 ...", file=sys.stderr)
-    oracle = load_model(ModelFiles(original) if original else workload.model, "float32")
+    config = EngineConfig(device=Cpu(task.options.threads), dtype="float32", batch_size=1)
+    oracle = build_engine(config, ModelFiles(original) if original else workload.model)
     for name, runs in laps.items():
-        summary[name]["agreement"] = agreement(
-            oracle, task.prompts[:rows], runs[0].outputs[:rows], task.rules
-        )
+        pairs = zip(task.prompts[:rows], runs[0].outputs, strict=False)
+        sums = [compare(oracle.predict(prompt, answer, task.rules), answer) for prompt, answer in pairs]
+        summary[name]["agreement"] = sum(row.agreed for row in sums) / sum(row.tokens for row in sums)
     return summary
 
 

@@ -6,6 +6,8 @@ from .commands.bench import bench as bench
 from .commands.check import Check as Check
 from .commands.check import check as check
 from .commands.compare import compare as compare
+from .commands.fidelity import Fidelity as Fidelity
+from .commands.fidelity import fidelity as fidelity
 from .commands.generate import generate as generate
 from .commands.run import run as run
 from .commands.score import score as score
@@ -15,6 +17,7 @@ from .comparison.outcome import Comparison as Comparison
 from .loadgen.logs.explain import Explanation as Explanation
 from .loadgen.logs.explain import explain as explain
 from .options import RunOptions as RunOptions
+from .options.fidelity import FidelityOptions as FidelityOptions
 from .options.generation import BenchOptions as BenchOptions
 from .options.generation import GenerateOptions as GenerateOptions
 from .options.serve import ServeOptions as ServeOptions

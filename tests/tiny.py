@@ -175,3 +175,18 @@ def oracle_answers(folder, prompts, rules, **search):
         )
         outputs.append(generated[0, len(prompt) :].tolist())
     return outputs
+
+
+def oracle_logits(oracle, prompt, output):
+    """Those from which a transformers model would choose each token of this output."""
+    with torch.no_grad():
+        return oracle(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits[0]
+
+
+def agreement(oracle, prompts, outputs, rules):
+    same = 0
+    for prompt, output in zip(prompts, outputs, strict=True):
+        logits = oracle_logits(oracle, prompt, output)
+        logits[: rules.min_new_tokens, sorted(rules.eos)] = -torch.inf
+        same += int((logits.argmax(dim=1) == torch.tensor(output)).sum())
+    return same / sum(map(len, outputs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from sut.backends.base import SUT, Setup
 from sut.engine.build import build_engine
 from sut.engine.config import EngineConfig
 from sut.engine.devices.base import Device
+from sut.engine.kernels import Prediction
 from sut.engine.resolving import Traffic, check_memory, resolve_config
 from sut.options import RunOptions
 from sut.progress import Watcher
@@ -71,6 +73,9 @@ class EngineSUT(SUT):
 
     def serve(self, inbox: Inbox) -> None:
         self._engine.serve(inbox)
+
+    def predict(self, prompt: list[int], answer: list[int]) -> Iterator[Prediction]:
+        return self._engine.predict(prompt, answer, self.setup.rules)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | self._engine.describe()

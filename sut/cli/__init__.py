@@ -14,6 +14,7 @@ from sut.cli.check import check
 from sut.cli.compare import compare
 from sut.cli.compliance import compliance
 from sut.cli.explain import explain
+from sut.cli.fidelity import fidelity
 from sut.cli.generate import generate
 from sut.cli.prepare import prepare
 from sut.cli.report import report
@@ -36,7 +37,7 @@ app = typer.Typer(
     },
 )
 _WITH_LOADGEN = (run, check, tune, submit, compliance)
-_WITHOUT_LOADGEN = (sweep, serve, generate, bench)
+_WITHOUT_LOADGEN = (sweep, serve, generate, bench, fidelity)
 for command in (*_WITH_LOADGEN, *_WITHOUT_LOADGEN, explain, compare, report, score, prepare, benchmarks):
     app.command()(with_verbose(command))
 

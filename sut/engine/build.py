@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
 from sut.engine.config import EngineConfig, NativeConfig
+from sut.engine.kernels import Prediction
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
-from sut.request import Inbox
+from sut.request import Inbox, StopRules
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +20,9 @@ logger = logging.getLogger(__name__)
 class Engine(Protocol):
     def serve(self, inbox: Inbox) -> None:
         """Answer requests until the inbox is closed and empty."""
+
+    def predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
+        """Teacher forcing, while no request is being answered. A step within the prompt predicts nothing."""
 
     def describe(self) -> dict[str, Any]:
         """Facts for the result."""

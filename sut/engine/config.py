@@ -51,6 +51,7 @@ class NativeConfig(EngineConfig):
     tpot: float | None  # the Server limit, in seconds
     prefill_first: bool
     greedy: bool  # whether every request will be
+    keeps_logits: bool
 
     @property
     def block_size(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 from sut.engine import memory
 from sut.engine.cache import CacheManager
 from sut.engine.config import DraftChoice, NativeConfig
-from sut.engine.kernels import StepSizes
+from sut.engine.kernels import LOGIT_ROWS, Chunk, Prediction, StepSizes
 from sut.engine.loop import StepLoop
 from sut.engine.models.decoder import Model, as_stored
 from sut.engine.runner import ModelRunner
@@ -23,7 +24,7 @@ from sut.engine.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from sut.engine.weights.compressed import CompressedTensors
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
-from sut.request import Inbox
+from sut.request import Inbox, StopRules
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class NativeEngine:
             step_tokens=config.step_tokens,
             eos=config.rules.eos,
             draft=draft_model,
+            logits=config.keeps_logits,
         )
         busy_pages = min(cache.pools[0].needed(config.busy_tokens), groups[0].pages)
         sizes = StepSizes(config.step_tokens, config.batch_size, config.block_size, busy_pages=busy_pages)
@@ -61,6 +63,25 @@ class NativeEngine:
     def serve(self, inbox: Inbox) -> None:
         self.config.device.select()
         self._loop.serve(inbox)
+
+    def predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
+        config, cache, tokens = self.config, self.scheduler.cache, [*prompt, *answer[:-1]]
+        config.device.select()
+        first, start, tables = len(prompt) - 1, 0, cache.admit(len(tokens), spare=0)
+        free = first + rules.min_new_tokens * bool(rules.eos)  # a ban on EOS holds for a whole chunk
+        while start < len(tokens):
+            end = next(end for end in (first, free, len(tokens)) if end > start)
+            most = config.step_tokens if start < first else min(LOGIT_ROWS, config.batch_size)
+            cache.slide(tables, start)
+            count = cache.fit(tables, start, min(end - start, len(tokens) - start, most))
+            chunk = Chunk(
+                tokens[start : start + count], start, tables, count * (start >= first), start < free
+            )
+            output = self.runner.forward_pass([chunk])
+            assert output.logits, "the config does not keep logits"
+            yield Prediction(list(output.tokens), output.logits())
+            start += count
+        cache.free(tables)
 
     def describe(self) -> dict[str, Any]:
         config, pools = self.config, self.scheduler.cache.pools

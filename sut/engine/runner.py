@@ -25,13 +25,14 @@ class ModelRunner:
         step_tokens: int,
         eos: Iterable[int] = (),
         draft: DFlashModel | None = None,
+        logits: bool = False,
     ) -> None:
         """`longest` bounds a prompt plus its output."""
         self._kernels, self._draft, self.steps_ahead = model.kernels, draft, model.kernels.steps_ahead
         if draft:  # first, since the model's pass writes into the draft's cache
             cache = cache_spec(draft.config, groups[:1], longest, causal=False)
             draft.forward_pass = model.kernels.build(draft.forward, cache, step_tokens)
-        forward = partial(model.forward, eos=sorted(eos), draft=draft)
+        forward = partial(model.forward, eos=sorted(eos), draft=draft, logits=logits)
         self.forward_pass = model.kernels.build(
             forward, cache_spec(model.config, groups, longest), step_tokens
         )

@@ -49,3 +49,14 @@ def test_the_interval_holds_the_true_gain_19_times_in_20(count):
 
 def test_no_changed_score_among_few_rows_rules_out_little():
     assert stats.gain_interval([0] * 32) == pytest.approx((-10.89, 10.89), abs=0.01)  # 1 - 0.025 ** (1 / 32)
+
+
+def test_intervals_over_rows_cover_the_truth_although_a_rows_tokens_go_together():
+    generator, covered = np.random.default_rng(0), np.zeros(2)
+    for _ in range(200):
+        counts = generator.integers(20, 128, size=32)
+        hits = generator.binomial(counts, generator.beta(18, 2, size=32))
+        for kind, interval in enumerate((stats.ratio_interval, stats.ratio_share_interval)):
+            low, high = interval(hits, counts)
+            covered[kind] += low < 0.9 < high
+    assert all(180 <= count <= 198 for count in covered)

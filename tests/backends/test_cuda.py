@@ -8,7 +8,6 @@ import torch
 import transformers
 
 from qsl import InputError
-from scripts.peers.agreement import agreement
 from sut import RunOptions, Setup, StopRules
 from sut.backends import CpuSUT, CudaSUT, cuda, find_sut
 from sut.engine.devices import cuda as device
@@ -132,7 +131,7 @@ def test_lower_precisions_mostly_agree_with_float32(
     sut, prompts = load(model, StopRules(8), dtype=dtype, kv_dtype=kv_dtype), tiny.prompts(6, longest=20)
     assert sut.describe()["switches"] == switches
     outputs = tiny.answers(sut, prompts)
-    assert agreement(load_model(sut.setup.model, "float32"), prompts, outputs, sut.setup.rules) >= least
+    assert tiny.agreement(load_model(sut.setup.model, "float32"), prompts, outputs, sut.setup.rules) >= least
 
 
 @slow

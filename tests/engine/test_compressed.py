@@ -13,7 +13,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from qsl import InputError
-from scripts.peers.agreement import agreement
 from sut import StopRules
 from sut.engine.hf.loader import load_model
 from sut.engine.kernels.cpu import CpuKernels
@@ -85,7 +84,7 @@ def test_weights_and_tokens_are_the_librarys(written, name):
     assert (sut.engine, sut.dtype) == ("native", DTYPES[name])
     assert sut.describe()["pruned"] == (name.startswith("W8A8+") and runs_sparse("24" in name))
     oracle = load_model(ModelFiles(str(plain)), "float32")
-    assert agreement(oracle, PROMPTS, tiny.answers(sut, PROMPTS), RULES) > 0.85
+    assert tiny.agreement(oracle, PROMPTS, tiny.answers(sut, PROMPTS), RULES) > 0.85
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import qsl
 from qsl import InputError
-from scripts.peers.agreement import agreement
 from sut import StopRules
 from sut.engine.hf.loader import load_model
 from sut.model_files import ModelFiles
@@ -62,7 +61,7 @@ def test_lower_precisions_mostly_agree_with_float32(family, tmp_path):
     oracle = load_model(ModelFiles(str(tiny.save_model(tmp_path, family))), "float32")
     prompts = tiny.prompts(32, longest=90)  # over four, luck moves int4's share by a tenth
     for dtype, least in (("bfloat16", 0.8), ("int8", 0.6), ("int4", 0.15)):
-        assert agreement(oracle, prompts, native_answers(tmp_path, prompts, dtype=dtype), RULES) >= least
+        assert tiny.agreement(oracle, prompts, native_answers(tmp_path, prompts, dtype=dtype), RULES) >= least
 
 
 def test_an_expert_that_gets_no_row_and_one_that_gets_all(tmp_path):

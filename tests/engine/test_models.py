@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from qsl import InputError
-from scripts.peers.agreement import agreement
 from sut import StopRules
 from sut.engine.hf.loader import load_model
 from sut.engine.kernels.cpu import supported_isas
@@ -149,7 +148,7 @@ def test_float32_tokens_equal_transformers_on_the_real_model(smol):
 def test_agreement_with_float32_on_dolly(smol, dolly_prompts, dtype, least):
     sut = tiny.load_sut(smol, StopRules(128, eos=smol.eos), 1100, dtype=dtype, engine="native")
     outputs = tiny.answers(sut, dolly_prompts)
-    assert agreement(load_model(smol, "float32"), dolly_prompts, outputs, sut.setup.rules) >= least
+    assert tiny.agreement(load_model(smol, "float32"), dolly_prompts, outputs, sut.setup.rules) >= least
 
 
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1\n"])

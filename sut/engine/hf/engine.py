@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,13 @@ from sut.engine.devices.cuda import Cuda
 from sut.engine.hf.attention import check_fused_attention
 from sut.engine.hf.loader import load_model
 from sut.engine.hf.placement import load_on_gpus
+from sut.engine.kernels import LOGIT_ROWS, Prediction
 from sut.engine.kernels.sampler import BEST, draw_tokens
 from sut.engine.sampling_params import sampling_params
 from sut.engine.traces import torch_trace
 from sut.engine.weights.compression import is_compressed, quant_method
 from sut.model_files import ModelFiles
-from sut.request import Inbox, Request, serve_in_batches
+from sut.request import Inbox, Request, StopRules, serve_in_batches
 
 
 class _Report(transformers.StoppingCriteria):
@@ -105,6 +107,16 @@ class TransformersEngine:
     def serve(self, inbox: Inbox) -> None:
         self._device.select()
         serve_in_batches(inbox, self._batch_size, self._answer)
+
+    def predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
+        tokens = torch.tensor([[*prompt, *answer[:-1]]], device=self.model.device)
+        with torch.inference_mode():
+            whole = self.model(tokens, use_cache=False, logits_to_keep=len(answer)).logits[0, -len(answer) :]
+        for done in range(0, len(answer), LOGIT_ROWS):
+            logits = whole[done : done + LOGIT_ROWS].float().cpu().numpy()
+            allowed = logits.copy()
+            allowed[: max(rules.min_new_tokens - done, 0), sorted(rules.eos)] = -math.inf
+            yield Prediction(allowed.argmax(1).tolist(), logits)
 
     def describe(self) -> dict[str, Any]:
         return self._device.describe() | self._facts

@@ -13,12 +13,14 @@ from sut.engine.kernels.formats import plain_dtype as plain_dtype
 from sut.progress import Watcher
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
     from sut.engine.kernels.matrix import Matrix
 
 Weight = Any  # a matrix in the device's own layout
 Rows = Any  # activations in the device's own layout
+LOGIT_ROWS = 64  # the most sampled rows of a step whose logits are read
 
 
 class NotOnThisDevice(RuntimeError):
@@ -49,6 +51,15 @@ class Chunk(NamedTuple):
 @dataclass(slots=True)
 class StepOutput:
     tokens: Iterable[int]  # of the sampled rows. On a GPU it is reading these that waits for the step
+    # After `keep_logits`: reads those rows' logits, once the step has ended and before the next begins.
+    logits: Callable[[], np.ndarray] | None = None
+
+
+class Prediction(NamedTuple):
+    """What an engine makes of some consecutive tokens of a given answer."""
+
+    tokens: list[int]  # its greedy choices, or -1 where the logits are not finite
+    logits: np.ndarray  # float32 [token, vocabulary], up to a constant in each row, with no ban on EOS
 
 
 class Norm(NamedTuple):
@@ -157,6 +168,9 @@ class Operations(Protocol):
 
         It is -1 where the logits are not finite. `offset` is what each channel was packed without.
         """
+
+    def keep_logits(self, rows: Rows, weight: Weight, norm: Norm) -> None:
+        """Gives the step's result the logits from which `sample_linear` would draw."""
 
     def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> None:
         """Adds the weighted sum of each row's experts to it, in place."""

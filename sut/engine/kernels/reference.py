@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -154,6 +154,7 @@ class ReferencePass(ForwardPass):
         self._page_tokens, self._kv_dtype = kernels.page_tokens, kernels.kv_dtype
         self._query_dtype = "float16" if kernels.kv_dtype == "fp8" else kernels.input_dtype(kernels.kv_dtype)
         self._forward, self._cache = forward, cache
+        self._logits: Callable[[], Any] | None = None
         self._layers: dict[int, Tensor] = {}  # [key or value, slot, KV head, dimension]
         self._cached_tokens = torch.zeros(cache.groups[0].pages * self._page_tokens, dtype=torch.long)
 
@@ -161,7 +162,7 @@ class ReferencePass(ForwardPass):
         self._chunks = chunks
         self._tokens: list[int] = []
         self._forward(self)
-        return StepOutput(self._tokens)
+        return StepOutput(self._tokens, self._logits)
 
     def _layer(self, layer: int) -> tuple[int, CacheGroup, Tensor]:
         """Its group's number, that group, and its keys and values."""
@@ -258,6 +259,9 @@ class ReferencePass(ForwardPass):
         return rows[
             [back <= chunk.samples for chunk in self._chunks for back in range(len(chunk.tokens), 0, -1)]
         ]
+
+    def keep_logits(self, rows: Tensor, weight: ReferenceWeight, norm: Norm) -> None:
+        self._logits = self.linear(rows, weight, norm).numpy
 
     def sample_linear(
         self,

@@ -71,9 +71,14 @@ class Model:
             embedding if config.tied else loader.vocabulary(loader.matrix(names.lm_head, *size), is_head=True)
         )
 
-    def forward(self, ops: Operations, eos: Sequence[int], draft: DraftModel | None = None) -> None:
-        """The result is a token for each sampled row."""
-        ops.sample_linear(self.final_states(ops, draft), self.lm_head, self.norm, eos, self._head_offset)
+    def forward(
+        self, ops: Operations, eos: Sequence[int], draft: DraftModel | None = None, logits: bool = False
+    ) -> None:
+        """The result is a token for each sampled row, and its `logits` if they are wanted."""
+        states = self.final_states(ops, draft)
+        if logits:
+            ops.keep_logits(states, self.lm_head, self.norm)
+        ops.sample_linear(states, self.lm_head, self.norm, eos, self._head_offset)
 
     def final_states(self, ops: Operations, draft: DraftModel | None = None) -> Rows:
         """Of the sampled rows, before the last norm."""

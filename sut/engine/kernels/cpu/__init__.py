@@ -6,6 +6,7 @@ import importlib
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -203,9 +204,10 @@ class CpuPass(ForwardPass):
 
     def __init__(self, program: Any) -> None:
         self._native, self._program = extension(), program
+        self._logits: Callable[[], np.ndarray] | None = None
 
     def __call__(self, chunks: Sequence[Chunk]) -> StepOutput:
-        return StepOutput(self._program.run(chunks))
+        return StepOutput(self._program.run(chunks), self._logits)
 
     def embed(self, table: Weight, offset: torch.Tensor, scale: float = 1) -> Rows:
         return self._program.embed(table, offset.tolist(), scale)
@@ -233,6 +235,9 @@ class CpuPass(ForwardPass):
     ) -> None:
         offsets = [] if offset is None else offset.tolist()
         self._program.sample_linear(rows, weight, self._native.Norm(norm), list(eos), offsets)
+
+    def keep_logits(self, rows: Rows, weight: Weight, norm: Norm) -> None:
+        self._logits = partial(self._program.read, self.linear(rows, weight.for_sampling or weight, norm))
 
     def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> None:
         self._program.add_experts(residual, self._native.Experts(experts), self._native.Norm(norm))

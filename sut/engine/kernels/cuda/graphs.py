@@ -76,7 +76,9 @@ class CudaPass(ForwardPass):
             )
         size = Bucket.of(chunks)
         graph = next(graph for bucket, graph in self.graphs.items() if bucket.holds(size))
-        return StepOutput(self._launch(chunks, graph))
+        kept, count = self._operations.logits, sum(chunk.samples for chunk in chunks)
+        logits = None if kept is None else lambda: kept[:count].to("cpu", torch.float32, copy=True).numpy()
+        return StepOutput(self._launch(chunks, graph), logits)
 
     def _pass(self, bucket: Bucket) -> None:
         self._forward(self._operations.begin(bucket))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sut.engine.kernels import AttentionSpec, Norm, Operations
+from sut.engine.kernels import LOGIT_ROWS, AttentionSpec, Norm, Operations
 from sut.engine.kernels.cuda.attention import Attention
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, AttentionMetadata, Bucket, padded
 from sut.engine.kernels.cuda.rows import Operand, argmax, prepare
@@ -48,6 +48,7 @@ class CudaOperations(Operations):
             metadata.tokens.new_zeros(1 + drawing_pages * PAGE_TOKENS) if drawing_pages else None
         )
         self.sampled = torch.zeros_like(metadata.tokens)  # stays on the GPU, for the next step to read
+        self.logits: Tensor | None = None
         self._constants: dict[Tensor | tuple[int, ...], Tensor] = {}
 
     def begin(self, bucket: Bucket) -> CudaOperations:
@@ -114,6 +115,12 @@ class CudaOperations(Operations):
         )
         if self._cached_tokens is not None:
             draw_tokens(logits, self._constants[key], self._metadata, self._cached_tokens, self.sampled)
+
+    def keep_logits(self, rows: CudaRows, weight: CudaWeight, norm: Norm) -> None:
+        logits = self.linear(rows, weight, norm).operand.values[:LOGIT_ROWS]
+        if self.logits is None:  # in the pass before the first capture
+            self.logits = logits.new_zeros(LOGIT_ROWS, logits.shape[1])
+        self.logits[: len(logits)] = logits
 
     def _on_gpu(self, norm: Norm | None) -> Norm | None:
         if norm:
