@@ -12,4 +12,5 @@ class Needs:
     reads_answers: bool = False  # they are not only timed
     may_sample: bool = False  # a request may ask for it, although the setup's rules are greedy
     prefill_apart: bool = False  # a batch's prefill is timed apart from its decoding
+    other_client: bool = False  # another program sends a server its requests, and repeats prompts
     no_kv_reuse: bool = True  # reuse changes no answer, so it does harm only where speed is measured

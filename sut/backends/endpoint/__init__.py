@@ -12,19 +12,16 @@ from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import aiohttp
-
 from qsl import InputError
 from sut.backends.base import SUT, Setup
-from sut.backends.endpoint.access import Credentials, base_url
-from sut.backends.endpoint.accumulator import AnswerBuilder
+from sut.backends.endpoint.access import base_url
+from sut.backends.endpoint.accumulator import Accumulator
 from sut.backends.endpoint.commands import FOLLOWED, server_command
 from sut.backends.endpoint.declarations import declarations, notes_on, reported_dtype
-from sut.backends.endpoint.http_client import Link, open_session
 from sut.backends.endpoint.launcher import DYING_SECONDS, LaunchedServer, check_command
 from sut.backends.endpoint.preflight import Preflight
 from sut.backends.endpoint.protocols import ServerFailure
-from sut.backends.endpoint.server import Server
+from sut.backends.endpoint.server import RemoteServer
 from sut.options import RunOptions, flags_of
 from sut.options.launch import SERVER_ENGINES
 from sut.request import Inbox, Request
@@ -41,7 +38,6 @@ class EndpointSUT(SUT):
     sorts_by_length = False  # there is no padding to save
     decodings = ("greedy", "sampling")
     flags = ("tensor_parallel",)
-    is_client = True  # or it only checks the servers, for another program that sends the requests
     _launched: LaunchedServer | None = None
 
     @classmethod
@@ -73,18 +69,21 @@ class EndpointSUT(SUT):
 
     def _connect(self, sends_prompts: bool) -> None:
         options = self.setup.options
-        self._credentials = Credentials.from_environment()
         self._needs_ids = self.setup.logs_answers or options.accuracy or options.audit_conf is not None
         self._unseen = self._held_back = 0
         self._noted: set[tuple[str, str]] = set()
         if options.starts_server:
-            self._launched = LaunchedServer(self.setup, self._credentials)
+            self._launched = LaunchedServer(self.setup)
         urls = self._launched.urls if self._launched else list(dict.fromkeys(map(base_url, options.endpoint)))
         if not urls:
             raise InputError("--device endpoint needs a server: add --endpoint, --launch or --engine.")
         if self.setup.model.has_tokenizer:
             self.setup.model.tokenizer  # noqa: B018  Loading it must not count as a server's silence.
-        self._servers = asyncio.run(self._preflight(urls, sends_prompts))
+        log = self._launched.log_start() if self._launched else ""
+        self._servers: list[RemoteServer] = []
+        for url in urls:
+            self.setup.watcher.progress("Checking the servers", len(self._servers), len(urls))
+            self._servers.append(asyncio.run(Preflight(url, self.setup, log, sends_prompts).server()))
         for server in self._servers:
             facts = server.facts
             # A queue at the server lets it fill a place at once.
@@ -110,23 +109,6 @@ class EndpointSUT(SUT):
         for flag in flags_of(RunOptions):
             if flag.local and flag.name not in followed and getattr(options, flag.name) != flag.default:
                 watcher.notice(f"{flag.spelling} has no effect on this server.")
-
-    async def _preflight(self, urls: list[str], sends_prompts: bool) -> list[Server]:
-        servers: list[Server] = []
-        log = self._launched.log_start() if self._launched else ""
-        async with open_session(self._credentials) as session:
-            for url in urls:
-                self.setup.watcher.progress("Checking the servers", len(servers), len(urls))
-                preflight = Preflight(
-                    session,
-                    Link(url, self._credentials),
-                    self.setup,
-                    log,
-                    sends_prompts=sends_prompts,
-                    is_client=self.is_client,
-                )
-                servers.append(await preflight.server())
-        return servers
 
     @contextlib.contextmanager
     def _naming_death(self) -> Iterator[None]:
@@ -163,41 +145,42 @@ class EndpointSUT(SUT):
             if not task.cancelled() and (error := task.exception()) and not ended.done():
                 ended.set_exception(error)
 
-        async def feed(session: aiohttp.ClientSession) -> None:
+        async def feed() -> None:
             while inbox.peek() is not None or await loop.run_in_executor(waiter, inbox.wait):
                 if room.locked():
                     self._hold_back()
                 await room.acquire()
-                start(self._send(session, inbox.take(1)[0], room))
+                start(self._send(inbox.take(1)[0], room))
             for _ in range(self.batch_size):  # all the room is free once every answer is in
                 await room.acquire()
             ended.set_result(None)
 
-        async with open_session(self._credentials) as session:
+        async with contextlib.AsyncExitStack() as clients:
             for server in self._servers:
-                start(server.watch(session, self.setup.options.timeout))
+                await clients.enter_async_context(server.http)
+                start(server.watch(self.setup.options.timeout))
             if self._launched:
                 start(self._launched.watch())
-            start(feed(session))
+            start(feed())
             try:
                 await ended
             finally:
                 for task in tasks:
                     task.cancel()
 
-    async def _send(self, session: aiohttp.ClientSession, request: Request, room: asyncio.Semaphore) -> None:
+    async def _send(self, request: Request, room: asyncio.Semaphore) -> None:
         server = min(self._servers, key=lambda server: (len(server.in_flight) / server.room, server.answered))
         is_read = self._needs_ids or self.setup.needs.reads_answers
-        answer, stream = server.builder(request, is_read, self._needs_ids), self._streams(server, request)
+        answer, stream = server.accumulator(request, is_read, self._needs_ids), self._streams(server, request)
         server.admit(answer, stream)
-        with server.link.naming_failures(f"sample {request.index}"):
-            await server.answer(session, answer, stream)
+        with server.http.naming_failures(f"sample {request.index}"):
+            await server.answer(answer, stream)
         server.release(answer)
         room.release()
         self._unseen += answer.unseen
         self._report(server, answer)
 
-    def _streams(self, server: Server, request: Request) -> bool:
+    def _streams(self, server: RemoteServer, request: Request) -> bool:
         """Offline times no first token, and a whole reply costs both sides far less than a stream."""
         if self.setup.options.scenario != "Offline" or self.setup.needs.prefill_apart:
             return True
@@ -206,10 +189,12 @@ class EndpointSUT(SUT):
         # A server of text may be slow, and has no page that shows it at work.
         return (gains and server.protocol.streams_every_id) or not server.protocol.gives_ids
 
-    def _report(self, server: Server, answer: AnswerBuilder | None = None) -> None:
+    def _report(self, server: RemoteServer, answer: Accumulator | None = None) -> None:
+        if self.setup.needs.other_client:  # the notes are about what this client measures
+            return
         for kind, note in notes_on(server, answer):
-            if (kind, server.link.url) not in self._noted:
-                self._noted.add((kind, server.link.url))
+            if (kind, server.http.url) not in self._noted:
+                self._noted.add((kind, server.http.url))
                 self.setup.watcher.notice(note)
 
     def _hold_back(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import os
 import re
-from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from qsl import InputError
@@ -31,18 +30,14 @@ def base_url(given: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{_API_PATH.sub('', parts.path)}"
 
 
-@dataclass(frozen=True)
-class Credentials:
-    headers: dict[str, str] = field(default_factory=dict, repr=False)
-
-    @classmethod
-    def from_environment(cls) -> Credentials:
-        if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
-            return cls()
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds a character that an HTTP header cannot carry.")
-        if user := os.environ.get(USER_VARIABLE):
-            pair = base64.b64encode(os.fsencode(f"{user}:{key}")).decode()
-            remember(f"Basic {pair}")
-            return cls({"Authorization": f"Basic {pair}"})
-        return cls({"Authorization": f"Bearer {key}"})
+def authorization() -> str | None:
+    """The HTTP header of that name, if the environment has a key."""
+    if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
+        return None
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{KEY_VARIABLE} holds a character that an HTTP header cannot carry.")
+    if user := os.environ.get(USER_VARIABLE):
+        pair = base64.b64encode(os.fsencode(f"{user}:{key}")).decode()
+        remember(f"Basic {pair}")
+        return f"Basic {pair}"
+    return f"Bearer {key}"

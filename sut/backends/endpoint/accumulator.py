@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from sut.backends.endpoint import evidence
-from sut.backends.endpoint.protocols import Completion, Protocol, ReplyChunk, ServerFailure
+from sut.backends.endpoint.protocols import CompletionRequest, Protocol, ReplyChunk, ServerFailure
 from sut.request import Request
 
 
-class AnswerBuilder:
+class Accumulator:
     """The request gets its first token at once, and its last only when the reply has proved whole.
 
     An answer is usually one reply. A server that knows no minimum length may give an EOS too early, and the
@@ -26,11 +26,11 @@ class AnswerBuilder:
         self.catches_up = False  # the next reply is only to reach the minimum
         self._held = max(map(len, self._rules.stop_sequences), default=1)
 
-    def next_completion(self, interval: int = 1) -> Completion:
+    def next_completion(self, interval: int = 1) -> CompletionRequest:
         """What to ask the server for next."""
         rules, done = self._rules, len(self._ids) + self.unseen
         least = max(min(rules.min_new_tokens, rules.max_new_tokens) - done, 0)
-        self._completion = Completion(
+        self._completion = CompletionRequest(
             self.request.prompt.tolist() + self._ids,
             least if self.catches_up else rules.max_new_tokens - done,
             least,

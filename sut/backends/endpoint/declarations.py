@@ -7,36 +7,36 @@ from typing import Any
 
 from qsl import InputError
 from sut.backends.base import SUT, Setup
-from sut.backends.endpoint.accumulator import AnswerBuilder
+from sut.backends.endpoint.accumulator import Accumulator
 from sut.backends.endpoint.protocols import Facts
-from sut.backends.endpoint.server import Server
+from sut.backends.endpoint.server import RemoteServer
 
 QUANTISED = ("int8", "int4", "fp8")
 BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "fp8": 8, "int4": 4}
 
 
-def notes_on(server: Server, answer: AnswerBuilder | None) -> Iterator[tuple[str, str]]:
+def notes_on(server: RemoteServer, answer: Accumulator | None) -> Iterator[tuple[str, str]]:
     """After the preflight, and after each answer. Each note comes with its kind, to be given only once."""
-    url, protocol = server.link.url, server.protocol
+    url, protocol = server.http.url, server.protocol
     if draft := server.facts.speculation:
         yield "draft", f"{url} speculates, with {server.quoted(draft.name)}."
     elif server.facts.hides_speculation:
-        fault = f"{url} does not show whether it speculates, which the closed division restricts."
-        yield "hidden", f"{fault} In a submission, state its draft or `no` as `techniques.speculation`."
+        note = f"{url} does not show whether it speculates, which the closed division restricts."
+        yield "hidden", f"{note} In a submission, state its draft or `no` as `techniques.speculation`."
     if not (answer or protocol.gives_ids):
         yield "text", f"{url} is driven by text, at {protocol.path}, so this result cannot be submitted."
     if answer and answer.hidden:
         yield "reasoning", f"{url} hides its reasoning, which counts in TTFT and not as output tokens."
     if answer and answer.unseen:
-        fault = f"The stream of {url} omits the ids of tokens that end inside a character. They are counted"
-        yield "unseen", f"{fault}, but an accuracy or compliance run of this scenario would fail."
+        note = f"The stream of {url} omits the ids of tokens that end inside a character. They are counted"
+        yield "unseen", f"{note}, but an accuracy or compliance run of this scenario would fail."
 
 
 def _joined(values: Iterable[str | None]) -> str:
     return "+".join(sorted(set(filter(None, values))))
 
 
-def reported_dtype(servers: Sequence[Server], setup: Setup) -> str:
+def reported_dtype(servers: Sequence[RemoteServer], setup: Setup) -> str:
     """The weights' precision, where every server tells it."""
     dtypes = [server.quoted(_dtype(server.facts, setup)) for server in servers]
     return _joined(dtypes) if all(dtypes) else SUT.dtype
@@ -59,7 +59,7 @@ def _dtype(facts: Facts, setup: Setup) -> str | None:
     return asked if asked in QUANTISED and "fp4" not in facts.quantisation else facts.quantisation
 
 
-def declarations(servers: Sequence[Server]) -> dict[str, Any]:
+def declarations(servers: Sequence[RemoteServer]) -> dict[str, Any]:
     """The keys of `Declarations`, and the precision of the KV cache."""
     declared: dict[str, Any] = {"kv_reuse": any(server.reuses_kv for server in servers)}
     if kv_dtype := _joined(server.quoted(server.facts.kv_dtype) for server in servers):

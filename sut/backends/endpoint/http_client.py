@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 from pydantic_core import from_json, to_json
 
-from sut.backends.endpoint.access import Credentials
+from sut.backends.endpoint.access import authorization
 from sut.backends.endpoint.protocols import Json, ServerFailure, WrongProtocol
 from sut.redaction import redact_output
 
@@ -36,41 +36,45 @@ class _Response(aiohttp.ClientResponse):
         return await super().start(connection)
 
 
-def open_session(credentials: Credentials) -> aiohttp.ClientSession:
-    """It has no limits of its own: the caller bounds both the requests in flight and the silence."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
-        timeout=aiohttp.ClientTimeout(),
-        response_class=_Response,
-        # A proxy that compresses a stream holds its events back.
-        headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **credentials.headers},
-    )
+class HttpClient:
+    """It sends only inside `async with`, which may be entered again, on another event loop."""
 
-
-class Link:
-    def __init__(self, url: str, credentials: Credentials) -> None:
-        self.url, self.credentials = url, credentials
+    def __init__(self, url: str) -> None:
+        self.url, self.authorization = url, authorization()
         self.keeps_connections = False
         self.heard_at = 0.0  # when it last sent an event. Keep-alive pings do not count
         self._lingering: set[asyncio.Task[None]] = set()
 
-    async def fetch(self, session: aiohttp.ClientSession, path: str, body: Json | None = None) -> Any:
+    async def __aenter__(self) -> HttpClient:
+        """It has no limits of its own: the caller bounds both the requests in flight and the silence."""
+        key = {"Authorization": self.authorization} if self.authorization else {}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
+            timeout=aiohttp.ClientTimeout(),
+            response_class=_Response,
+            # A proxy that compresses a stream holds its events back.
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity", **key},
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def fetch(self, path: str, body: Json | None = None) -> Any:
         """A whole reply. Without a body this is a GET."""
-        async with self._send(session, path, body) as response:
+        async with self._send(path, body) as response:
             await _check_status(response)
             return _parse(await response.read())
 
-    async def read(self, session: aiohttp.ClientSession, path: str) -> str:
+    async def read(self, path: str) -> str:
         """A page that is no JSON."""
-        async with self._send(session, path, None) as response:
+        async with self._send(path, None) as response:
             await _check_status(response)
             return _text(await response.read())
 
-    async def stream(
-        self, session: aiohttp.ClientSession, path: str, body: Json, take: Callable[[Json], bool]
-    ) -> None:
+    async def stream(self, path: str, body: Json, take: Callable[[Json], bool]) -> None:
         """Hands over each event. If `take` returns False it hangs up, which makes the server stop."""
-        response, is_done = await self._send(session, path, body), False
+        response, is_done = await self._send(path, body), False
         try:
             await _check_status(response)
             is_done = await self._read_events(response, take)
@@ -100,8 +104,8 @@ class Link:
             raise ServerFailure(f"did not stream: {_text(bytes(opening))}")
         return False
 
-    def _send(self, session: aiohttp.ClientSession, path: str, body: Json | None) -> Any:
-        return session.request(
+    def _send(self, path: str, body: Json | None) -> Any:
+        return self._session.request(
             "GET" if body is None else "POST",
             self.url + path,
             data=None if body is None else to_json(body),

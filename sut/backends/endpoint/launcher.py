@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import shlex
 import shutil
@@ -13,9 +14,9 @@ import aiohttp
 
 from qsl import InputError
 from sut.backends.base import Setup
-from sut.backends.endpoint.access import Credentials, base_url
+from sut.backends.endpoint.access import base_url
 from sut.backends.endpoint.commands import HOST, server_command
-from sut.backends.endpoint.http_client import BadStatus, Link, open_session
+from sut.backends.endpoint.http_client import BadStatus, HttpClient
 from sut.backends.endpoint.protocols import ServerFailure
 from sut.options.launch import PORT, split_variables
 from sut.redaction import redact
@@ -25,6 +26,7 @@ from sut.system.programs import KeptProgram
 POLL_SECONDS = 0.1
 DYING_SECONDS = 2  # a server's connections close before its process has ended
 LOG_START_BYTES = 2**22
+_UNREACHED = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
 
 def check_command(setup: Setup) -> None:
@@ -40,9 +42,9 @@ def check_command(setup: Setup) -> None:
 
 
 class LaunchedServer:
-    def __init__(self, setup: Setup, credentials: Credentials) -> None:
+    def __init__(self, setup: Setup) -> None:
         """Returns once it listens and has loaded its model. The supervisor limits that wait."""
-        self._setup, self._credentials = setup, credentials
+        self._timeout = setup.options.timeout
         check_command(setup)
         words, port = server_command(setup), _free_port()
         self.command = redact(shlex.join(words))  # with {port}, so that it is the same in each run
@@ -61,34 +63,29 @@ class LaunchedServer:
         asyncio.run(self._wait())
 
     async def _listening(self) -> str | None:
-        async with open_session(self._credentials) as session:
-            for url in self.urls:
-                try:
-                    await asyncio.wait_for(
-                        Link(url, self._credentials).read(session, "/health"), DYING_SECONDS
-                    )
-                except (aiohttp.ClientError, OSError, asyncio.TimeoutError):
-                    continue
-                except BadStatus:
-                    pass
+        for url in self.urls:
+            with contextlib.suppress(*_UNREACHED):
+                async with HttpClient(url) as http:
+                    with contextlib.suppress(BadStatus):
+                        await asyncio.wait_for(http.read("/health"), DYING_SECONDS)
                 return url
         return None
 
     async def _wait(self) -> None:
-        async with open_session(self._credentials) as session:
-            for url in self.urls:
-                while not await self._is_ready(session, Link(url, self._credentials)):
+        for url in self.urls:
+            async with HttpClient(url) as http:
+                while not await self._is_ready(http):
                     self.require_alive()
                     await asyncio.sleep(POLL_SECONDS)
 
-    async def _is_ready(self, session: aiohttp.ClientSession, link: Link) -> bool:
+    async def _is_ready(self, http: HttpClient) -> bool:
         """While loading, llama.cpp and SGLang answer 503, and Dynamo and Ollama list no model."""
-        for path, ask in (("/health", link.read), ("/v1/models", link.fetch)):
+        for path, ask in (("/health", http.read), ("/v1/models", http.fetch)):
             try:
-                page = await asyncio.wait_for(ask(session, path), self._setup.options.timeout)
-            except (aiohttp.ClientError, OSError, asyncio.TimeoutError):
+                page = await asyncio.wait_for(ask(path), self._timeout)
+            except _UNREACHED:
                 return False
-            except ServerFailure as error:  # the preflight names any other fault
+            except ServerFailure as error:  # the preflight names any other error
                 if isinstance(error, BadStatus) and error.status in (500, 502, 503, 504):
                     return False
             else:

@@ -9,17 +9,16 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import aiohttp
 import numpy as np
 
 from qsl import InputError
 from sut.backends.base import Setup
 from sut.backends.endpoint import evidence
 from sut.backends.endpoint.access import KEY_VARIABLE
-from sut.backends.endpoint.http_client import BadStatus, Link
+from sut.backends.endpoint.http_client import BadStatus, HttpClient
 from sut.backends.endpoint.protocols import (
     PROTOCOLS,
-    Completion,
+    CompletionRequest,
     Json,
     ServerFailure,
     Text,
@@ -27,7 +26,7 @@ from sut.backends.endpoint.protocols import (
     named_protocol,
 )
 from sut.backends.endpoint.protocols.base import MODEL_CARD, SERVERS_LOG
-from sut.backends.endpoint.server import Server
+from sut.backends.endpoint.server import RemoteServer
 from sut.redaction import redact_output
 from sut.request import Decoding, Request
 
@@ -45,46 +44,35 @@ _NOT_ALLOWED = (401, 403)
 
 
 class Preflight:
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        link: Link,
-        setup: Setup,
-        log: str,
-        *,
-        sends_prompts: bool,
-        is_client: bool,
-    ) -> None:
-        """Without `sends_prompts`, a server that says what it is gets none, and its model does no work.
-
-        Without `is_client`, another program will send the requests, and does nothing against reuse of KV.
-        """
-        self._is_client = is_client
-        self._session, self._link, self._setup, self._sends_prompts = session, link, setup, sends_prompts
+    def __init__(self, url: str, setup: Setup, log: str, sends_prompts: bool) -> None:
+        """Without `sends_prompts`, a server that says what it is gets none, and its model does no work."""
+        self._http, self._setup, self._sends_prompts = HttpClient(url), setup, sends_prompts
+        self._is_client = not setup.needs.other_client
         self._timeout = setup.options.timeout  # for each request
         self._log = log  # of a server that was started here
         self._interval = setup.options.stream_interval or (1 if setup.needs.every_token else STREAM_INTERVAL)
         self._refusals: list[str] = []
         self._extra_prompt_tokens = 0
 
-    async def server(self) -> Server:
-        link = self._link
-        with link.naming_failures("a preflight check"):
+    async def server(self) -> RemoteServer:
+        http = self._http
+        with http.naming_failures("a preflight check"):
             try:
-                server = await self._identify()
-                await self._forbid_reuse(server)
+                async with http:
+                    server = await self._identify()
+                    await self._forbid_reuse(server)
                 return server
             except asyncio.TimeoutError:
                 raise ServerFailure(f"was silent for {self._timeout:g} s (--timeout)") from None
             except BadStatus as error:
                 if error.status not in _NOT_ALLOWED:
                     raise
-                fault = "refuses the key in" if link.credentials.headers else "needs a key. Put it in"
+                cause = "refuses the key in" if http.authorization else "needs a key. Put it in"
                 raise InputError(
-                    f"{link.url} answered HTTP {error.status}: it {fault} {KEY_VARIABLE}."
+                    f"{http.url} answered HTTP {error.status}: it {cause} {KEY_VARIABLE}."
                 ) from None
 
-    async def _identify(self) -> Server:
+    async def _identify(self) -> RemoteServer:
         card, model = await self._model_card(), self._setup.model
         named = named_protocol(self._setup.options.protocol, card.get("owned_by"))
         wrapping = None  # a server of text that puts a template of its own around the prompt
@@ -93,7 +81,7 @@ class Preflight:
                 self._refusals.append(f"{kind.name}: {model.name} has no tokenizer to make text with")
                 continue
             protocol = kind(model, avoids_reuse=self._is_client and not self._setup.options.prefix_cache)
-            server = Server(self._link, protocol, card.get("id"), interval=self._interval)
+            server = RemoteServer(self._http, protocol, card.get("id"), interval=self._interval)
             await self._learn(server, card)
             if named:  # before the probe, which a server of the wrong model may refuse with a vaguer error
                 await self._inspect(server, card)
@@ -110,13 +98,13 @@ class Preflight:
             return wrapping
         remedy = "\nTo drive it by text, add --protocol text." if named and named.gives_ids else ""
         tried = "".join(f"\n- {refusal}" for refusal in self._refusals)
-        raise InputError(f"{self._link.url} answers in no protocol that was tried.{tried}{remedy}")
+        raise InputError(f"{self._http.url} answers in no protocol that was tried.{tried}{remedy}")
 
     async def _optional(self, path: str, body: Json | None = None) -> Any:
         """Fetches a page. It is empty if the server lacks it or has switched it off."""
-        link, session = self._link, self._session
+        http = self._http
         try:
-            asking = link.read(session, path) if path == "/metrics" else link.fetch(session, path, body)
+            asking = http.read(path) if path == "/metrics" else http.fetch(path, body)
             page = await asyncio.wait_for(asking, self._timeout)
         except ServerFailure as error:
             if isinstance(error, BadStatus) and error.status in (429, 503):
@@ -134,12 +122,12 @@ class Preflight:
         if card := cards.get(name or self._setup.options.model or self._setup.model.name):
             return card
         listed = redact_output(", ".join(map(str, cards)))
-        fault = f"has no model {name}" if name else "has several models"
-        raise InputError(f"{self._link.url} {fault}. Give one of these as --api-model-name: {listed}.")
+        cause = f"has no model {name}" if name else "has several models"
+        raise InputError(f"{self._http.url} {cause}. Give one of these as --api-model-name: {listed}.")
 
-    async def _answers(self, server: Server, is_guess: bool) -> bool:
+    async def _answers(self, server: RemoteServer, is_guess: bool) -> bool:
         protocol = server.protocol
-        self._link.keeps_connections = False
+        self._http.keeps_connections = False
         while True:
             try:
                 await self._probe(server)
@@ -151,12 +139,12 @@ class Preflight:
                     raise
                 if status in _REFUSED and protocol.simplify():
                     continue
-                self._refusals.append(f"{protocol.name}, at {protocol.path}: {self._link.quote(error)}")
+                self._refusals.append(f"{protocol.name}, at {protocol.path}: {self._http.quote(error)}")
                 return False
-            self._link.keeps_connections = protocol.keeps_connections
+            self._http.keeps_connections = protocol.keeps_connections
             return True
 
-    async def _probe(self, server: Server) -> None:
+    async def _probe(self, server: RemoteServer) -> None:
         """One prompt, whole and then streamed. The second time shows whether its KV was kept."""
         setup = self._setup
         count = min(PROBE_ANSWER, setup.rules.max_new_tokens)
@@ -167,21 +155,21 @@ class Preflight:
             prompt = np.array(setup.model.tokenizer.encode(PROBE_TEXT))
             rules = replace(setup.rules, max_new_tokens=count, min_new_tokens=0)
         for stream in (False, True):
-            answer = server.builder(Request(0, prompt, rules), is_read=False, needs_ids=not stream)
-            await asyncio.wait_for(server.answer(self._session, answer, stream), self._timeout)
+            answer = server.accumulator(Request(0, prompt, rules), is_read=False, needs_ids=not stream)
+            await asyncio.wait_for(server.answer(answer, stream), self._timeout)
         self._extra_prompt_tokens = (answer.told.prompt_tokens or 0) - len(prompt)
 
-    async def _forbid_reuse(self, server: Server) -> None:
+    async def _forbid_reuse(self, server: RemoteServer) -> None:
         options = self._setup.options
         if self._is_client and not options.forbids_kv_reuse:
             return
         if options.sends_new_prompts:  # which a cache cannot help with
             server.gets_new_prompts, server.reuses_kv = True, False
         elif sign := await self._sign_of_reuse(server):
-            raise InputError(f"{self._link.url} {server.reuse_fault(sign)}")
+            raise InputError(f"{self._http.url} {server.reuse_violation(sign)}")
         server.forbids_reuse = True
 
-    async def _sign_of_reuse(self, server: Server) -> str | None:
+    async def _sign_of_reuse(self, server: RemoteServer) -> str | None:
         if server.facts.has_prefix_cache and not self._is_client:
             return "its prefix cache is on, and MLCommons' client repeats prompts"
         times = self._sends_prompts and not (server.reuses_kv or server.protocol.counts_cached)
@@ -189,18 +177,16 @@ class Preflight:
             return "it answers a prompt much sooner the second time"
         return "it reports cached prompt tokens" if server.reuses_kv else None
 
-    async def _repeats_are_quicker(self, server: Server) -> bool:
+    async def _repeats_are_quicker(self, server: RemoteServer) -> bool:
         protocol, length = server.protocol, min(TIMED_PROMPT, int(self._setup.prompt_lengths.max()))
         prompt = list[int]()
 
         async def seconds_for(repeats: bool) -> float:
             nonlocal prompt
             prompt = prompt if repeats else self._new_prompt(protocol.gives_ids, length)
-            completion = Completion(prompt, 1, 0, sorted(self._setup.rules.eos), Decoding(), seed=0)
+            completion = CompletionRequest(prompt, 1, 0, sorted(self._setup.rules.eos), Decoding(), seed=0)
             body, start = protocol.encode(completion, False, server.model), time.perf_counter()
-            reply = await asyncio.wait_for(
-                self._link.fetch(self._session, protocol.path, body), self._timeout
-            )
+            reply = await asyncio.wait_for(self._http.fetch(protocol.path, body), self._timeout)
             seconds = time.perf_counter() - start
             server.count_reuse(server.decode(reply), length)
             return seconds
@@ -220,27 +206,27 @@ class Preflight:
         words = filter(str.isascii, _words_across(tokenizer).split())
         return tokenizer.encode(" ".join([PROBE_TEXT, *words]), add_special_tokens=False)
 
-    async def _learn(self, server: Server, card: Json) -> None:
+    async def _learn(self, server: RemoteServer, card: Json) -> None:
         pages = {path: await self._optional(path) for path in server.protocol.facts_paths}
         server.facts = server.protocol.learn(pages | {MODEL_CARD: card, SERVERS_LOG: self._log})
 
-    async def _inspect(self, server: Server, card: Json) -> None:
+    async def _inspect(self, server: RemoteServer, card: Json) -> None:
         limits = server.facts.context, card.get("max_model_len")
         context, lengths = min(filter(None, limits), default=None), self._setup.prompt_lengths
         if context and lengths.max() + self._setup.rules.max_new_tokens > context:
             raise InputError(
                 f"Row {lengths.argmax()} has {lengths.max()} prompt tokens, which with "
-                f"{self._setup.rules.max_new_tokens} new ones exceed the {context} that {self._link.url} "
+                f"{self._setup.rules.max_new_tokens} new ones exceed the {context} that {self._http.url} "
                 "allows a request. Start it with a larger context, or more memory for KV."
             )
         if server.protocol.gives_ids:
             await self._compare_tokenizers(server)
         elif self._setup.options.audit_conf:
-            raise InputError(f"A compliance test needs token ids, and {self._link.url} is driven by text.")
+            raise InputError(f"A compliance test needs token ids, and {self._http.url} is driven by text.")
 
-    async def _compare_tokenizers(self, server: Server) -> None:
+    async def _compare_tokenizers(self, server: RemoteServer) -> None:
         """The server's ids for a text must decode to that text here, however the server splits it."""
-        model, url, notice = self._setup.model, self._link.url, self._setup.watcher.notice
+        model, url, notice = self._setup.model, self._http.url, self._setup.watcher.notice
         if not model.has_tokenizer:
             notice(f"The tokenizer of {url} was not checked, since {model.name} has none.")
             return

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 
 from sut.backends.endpoint import evidence
-from sut.backends.endpoint.accumulator import AnswerBuilder
+from sut.backends.endpoint.accumulator import Accumulator
 from sut.backends.endpoint.protocols import Protocol, ReplyChunk, ServerFailure, Text
 from sut.request import Request
 
 
-class TextAnswerBuilder(AnswerBuilder):
+class TextAccumulator(Accumulator):
     """Its ids come from tokenising the text again. Their number need not be what the model generated.
 
     So an answer that is only timed is cut or filled to the count that the evidence allows. One that is read,

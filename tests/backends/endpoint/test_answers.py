@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sut import InputError, Request, StopRules
-from sut.backends.endpoint.accumulator import AnswerBuilder
+from sut.backends.endpoint.accumulator import Accumulator
 from sut.backends.endpoint.protocols import ReplyChunk, ServerFailure
 from sut.backends.endpoint.protocols.llama_cpp import LlamaCpp
 from sut.request import Decoding, Listener
@@ -81,7 +81,7 @@ def test_sampling_has_a_seed_for_each_row_and_beams_are_refused(start, load, moc
 
 def test_a_token_without_an_id_counts_only_if_its_text_came():
     def answer(counted, text, needs_ids=False):
-        builder = AnswerBuilder(Request(0, np.array([20]), RULES), needs_ids)
+        builder = Accumulator(Request(0, np.array([20]), RULES), needs_ids)
         builder.next_completion()
         builder.take(ReplyChunk([21, 22], None, text=text))
         builder.take(ReplyChunk([2], "stop", counted))
@@ -108,7 +108,7 @@ class Events(Listener):
 
 def test_the_first_token_is_reported_at_once_and_the_last_once_the_reply_is_whole():
     events = Events()
-    answer = AnswerBuilder(
+    answer = Accumulator(
         Request(0, np.array([20]), replace(RULES, stop_sequences=((1, 3, 4),)), events), True
     )
     answer.next_completion()
@@ -139,7 +139,7 @@ def test_any_chunking_gives_what_the_stop_rules_give(seed):
         oracle = Request(row, np.array([row]), rules)
         while not oracle.done:
             oracle.add(model([row, *oracle.output], () if oracle.may_stop else rules.eos))
-        answer = AnswerBuilder(request := Request(row, oracle.prompt, rules), needs_ids=not drops)
+        answer = Accumulator(request := Request(row, oracle.prompt, rules), needs_ids=not drops)
         while not request.done:
             completion, tokens, waiting, end = answer.next_completion(), [], [], None
             while not end:

@@ -13,7 +13,7 @@ import pytest
 
 import sut
 from sut.backends.endpoint.commands import server_command
-from sut.backends.endpoint.protocols import PROTOCOLS, Completion
+from sut.backends.endpoint.protocols import PROTOCOLS, CompletionRequest
 from sut.model_files import ModelFiles
 from sut.request import Decoding
 from tests import tiny
@@ -47,7 +47,7 @@ def python_of(engine):
 def bodies(protocol):
     decodings = Decoding(), Decoding(temperature=0.7, top_p=0.9, top_k=5)
     for decoding, least, eos, stream in itertools.product(decodings, (1, 9), ([2, 7], []), (True, False)):
-        completion = Completion([5, 6], 9, least, eos, decoding, 2**62 + 3, interval=100)
+        completion = CompletionRequest([5, 6], 9, least, eos, decoding, 2**62 + 3, interval=100)
         for protocol.has_minimum in (True, False):
             yield protocol.encode(completion, stream, "tiny")
 

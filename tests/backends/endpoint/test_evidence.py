@@ -12,9 +12,10 @@ import pytest
 import sut
 from sut import InputError, Request, StopRules
 from sut.backends import choose_sut
-from sut.backends.endpoint import EndpointSUT, evidence
+from sut.backends.endpoint import evidence
 from sut.backends.endpoint.protocols import Chat, ServerFailure
-from sut.backends.endpoint.text_accumulator import TextAnswerBuilder
+from sut.backends.endpoint.text_accumulator import TextAccumulator
+from sut.options.needs import Needs
 from tests import tiny
 from tests.backends.endpoint.mocks import OpenAi, Sglang, Vllm
 
@@ -44,7 +45,7 @@ def ending(reason, counted=None, reasoning=0):
 
 def answer(chat, events, prompt=(100, 101), is_read=False):
     request = Request(0, np.array(prompt), StopRules(100, eos=frozenset([2])))
-    builder = TextAnswerBuilder(request, chat, is_read)
+    builder = TextAccumulator(request, chat, is_read)
     builder.next_completion()
     for event in events:
         builder.take(chat.decode(event, 0))
@@ -101,7 +102,7 @@ def test_the_server_is_told_not_to_think_and_must_obey(chat):
     messages = [{"role": "user", "content": "Why?"}]
     text = chat.model.tokenizer.apply_chat_template(messages, tokenize=False, enable_thinking=False)
     prompt = chat.model.tokenizer.encode(text)
-    completion = TextAnswerBuilder(Request(0, np.array(prompt), StopRules(9)), chat, True).next_completion()
+    completion = TextAccumulator(Request(0, np.array(prompt), StopRules(9)), chat, True).next_completion()
     body = chat.encode(completion, True, None)
     assert (body["messages"], body["chat_template_kwargs"]) == (messages, {"enable_thinking": False})
     with pytest.raises(ServerFailure, match="reasoned, although told not to"):
@@ -175,7 +176,7 @@ def test_unreported_reuse_is_found_by_timing(start, load, mock):
 @pytest.mark.parametrize("server", [Vllm(pages={"/metrics": CACHE_ON}, tells_cached=False), Sglang()])
 def test_a_cache_that_another_client_would_hit_is_refused(start, load, monkeypatch, server):
     load(start(server))
-    monkeypatch.setattr(EndpointSUT, "is_client", False)
+    monkeypatch.setattr(sut.RunOptions, "needs", Needs(other_client=True))
     with pytest.raises(InputError, match="its prefix cache is on"):
         load(server)
 

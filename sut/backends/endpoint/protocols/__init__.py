@@ -1,7 +1,7 @@
 """Each server's wire format: a request's fields, what a reply says, and what the server says of itself."""
 
 from sut.backends.endpoint.protocols.base import (
-    Completion,
+    CompletionRequest,
     Json,
     Protocol,
     ReplyChunk,
@@ -19,7 +19,7 @@ from sut.backends.endpoint.protocols.vllm import Vllm
 __all__ = [
     "PROTOCOLS",
     "Chat",
-    "Completion",
+    "CompletionRequest",
     "Facts",
     "Json",
     "Protocol",

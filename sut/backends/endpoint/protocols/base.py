@@ -27,7 +27,7 @@ class WrongProtocol(ServerFailure):
 
 
 @dataclass(frozen=True, slots=True)
-class Completion:
+class CompletionRequest:
     """What one HTTP request asks for. Each protocol encodes it in its own way."""
 
     prompt: list[int]
@@ -87,7 +87,7 @@ class Protocol(ABC):
         return {field: secrets.token_hex(16)} if self.avoids_reuse else {}
 
     @abstractmethod
-    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json: ...
+    def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json: ...
 
     @abstractmethod
     def decode(self, reply: Json, received: int) -> ReplyChunk:
@@ -111,7 +111,7 @@ def naming(model: str | None) -> Json:
     return {"model": model} if model else {}
 
 
-def sampling(completion: Completion) -> Json:
+def sampling(completion: CompletionRequest) -> Json:
     """The settings that all but llama.cpp spell alike."""
     return {
         "temperature": completion.decoding.temperature,
@@ -126,7 +126,7 @@ def sampling(completion: Completion) -> Json:
     }
 
 
-def interval(completion: Completion, stream: bool) -> Json:
+def interval(completion: CompletionRequest, stream: bool) -> Json:
     return {"stream_interval": completion.interval} if stream and completion.interval > 1 else {}
 
 
@@ -134,7 +134,7 @@ def streaming(stream: bool) -> Json:
     return {"stream": True, "stream_options": {"include_usage": True}} if stream else {"stream": False}
 
 
-def completion_of_ids(completion: Completion, stream: bool, model: str | None) -> Json:
+def completion_of_ids(completion: CompletionRequest, stream: bool, model: str | None) -> Json:
     """A body for /v1/completions. Each server has its own way to ask for the answer's ids."""
     return {
         **naming(model),

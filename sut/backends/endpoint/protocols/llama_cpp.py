@@ -3,7 +3,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from sut.backends.endpoint.protocols.base import MODEL_CARD, Completion, Json, Protocol, ReplyChunk, naming
+from sut.backends.endpoint.protocols.base import (
+    MODEL_CARD,
+    CompletionRequest,
+    Json,
+    Protocol,
+    ReplyChunk,
+    naming,
+)
 from sut.backends.endpoint.protocols.facts import Facts, Speculation
 
 
@@ -17,7 +24,7 @@ class LlamaCpp(Protocol):
     streams_every_id = False  # a token that ends inside a UTF-8 character gets no event
     keeps_connections = False  # an open connection holds one of its threads, and it has few beyond its slots
 
-    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
+    def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json:
         decoding = completion.decoding
         return {
             **naming(model),

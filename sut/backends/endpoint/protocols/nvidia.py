@@ -10,7 +10,7 @@ from typing import Any
 from sut.backends.endpoint.protocols.base import (
     MODEL_CARD,
     SERVERS_LOG,
-    Completion,
+    CompletionRequest,
     Json,
     Protocol,
     ReplyChunk,
@@ -32,7 +32,7 @@ class TensorRtLlm(Protocol):
     reuse_remedy = "Start it with `enable_block_reuse: false` in its kv_cache_config."
     may_omit_eos = True
 
-    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
+    def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json:
         body = completion_of_ids(completion, stream, model or self.model.name)
         if stream:
             body["stream_options"]["continuous_usage_stats"] = False
@@ -58,7 +58,7 @@ class Dynamo(Protocol):
     may_omit_eos = True  # its workers may be TensorRT-LLM's
     _salts = True
 
-    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
+    def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json:
         salt = self.salt("cache_salt") if self._salts else {}
         extension = {"extra_fields": ["completion_token_ids"]} | salt
         return completion_of_ids(completion, stream, model or self.model.name) | {"nvext": extension}

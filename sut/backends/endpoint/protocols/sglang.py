@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sut.backends.endpoint.protocols.base import (
-    Completion,
+    CompletionRequest,
     Json,
     Protocol,
     ReplyChunk,
@@ -23,7 +23,7 @@ class Sglang(Protocol):
     reuse_remedy = "Start it with --disable-radix-cache."
     has_interval = True
 
-    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
+    def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json:
         settings = {"max_new_tokens": completion.max_tokens} | sampling(completion)
         if self.has_minimum:
             settings["min_new_tokens"] = completion.min_tokens

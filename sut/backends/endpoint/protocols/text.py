@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from sut.backends.endpoint.protocols.base import (
-    Completion,
+    CompletionRequest,
     Json,
     Protocol,
     ReplyChunk,
@@ -31,7 +31,7 @@ class Text(Protocol):
     def prompts(self) -> PromptText:
         return PromptText(self.model.tokenizer)
 
-    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
+    def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json:
         decoding = completion.decoding
         body = naming(model or self.model.name) | self._question(completion) | streaming(stream)
         body["temperature"] = decoding.temperature
@@ -47,7 +47,7 @@ class Text(Protocol):
             body |= {"repeat_penalty": 1} | ({"cache_prompt": False} if self.avoids_reuse else {})
         return body
 
-    def _question(self, completion: Completion) -> Json:
+    def _question(self, completion: CompletionRequest) -> Json:
         return {"prompt": self.prompts.completion(completion.prompt), "max_tokens": completion.max_tokens}
 
     def measure(self, prompt: list[int]) -> tuple[int, int]:
@@ -77,7 +77,7 @@ class Text(Protocol):
         return "", choice.get("text") or ""
 
 
-def _extensions(completion: Completion) -> Json:
+def _extensions(completion: CompletionRequest) -> Json:
     """Fields of vLLM, SGLang and llama.cpp. Other servers ignore them, or refuse them in the preflight."""
     return {
         "top_p": completion.decoding.top_p,
@@ -96,7 +96,7 @@ class Chat(Text):
     name, path = "chat", "/v1/chat/completions"
     _limit = "max_tokens"
 
-    def _question(self, completion: Completion) -> Json:
+    def _question(self, completion: CompletionRequest) -> Json:
         messages, thinking = self.prompts.chat(completion.prompt)
         switches = {} if thinking is None else {"chat_template_kwargs": {"enable_thinking": thinking}}
         return {"messages": messages, self._limit: completion.max_tokens} | switches

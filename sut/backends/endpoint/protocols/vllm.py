@@ -7,7 +7,7 @@ from typing import Any
 
 from sut.backends.endpoint.protocols.base import (
     SERVERS_LOG,
-    Completion,
+    CompletionRequest,
     Json,
     Protocol,
     ReplyChunk,
@@ -26,7 +26,7 @@ class Vllm(Protocol):
     reuse_remedy = "Start it with --no-enable-prefix-caching."
     has_interval = True
 
-    def encode(self, completion: Completion, stream: bool, model: str | None) -> Json:
+    def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json:
         return {
             **completion_of_ids(completion, stream, model),
             **interval(completion, stream),
