@@ -18,7 +18,7 @@ from sut.records.claim import Claim
 from sut.records.generation import BENCH_PAGE, Bench, Iteration, Spread, Timing
 from sut.records.result import ITERATIONS_FILE
 from sut.records.storage import json_line
-from sut.report.bench_page import write_bench_page
+from sut.report.html import write_bench_page
 
 SPLIT = (
     "Some answers ended before others began, or came in one piece. "

@@ -19,7 +19,7 @@ SCENARIOS = ("Offline", "Server", "Interactive", "SingleStream")
 ENGINES = ("auto", "native", "transformers", *SERVER_ENGINES)
 PROTOCOLS = (*SERVER_ENGINES, "trtllm", "dynamo", "text", "chat")
 _SHORT_ENGINES = {"llamacpp": "llama.cpp", "tensorrtllm": "trtllm"}
-DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int4", "fp8")
+DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int7", "int4", "fp8")
 ROUNDS = ("v6.0", "v6.1")
 KV_DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "fp8")
 SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -136,7 +136,7 @@ class RunOptions:
     dtype: Annotated[
         str,
         _hardware(
-            "auto is the checkpoint's. int8 and int4 are for a CPU, fp8 for a GPU or Gaudi.",
+            "auto is the checkpoint's. int8, int7 and int4 are for a CPU, fp8 for a GPU or Gaudi.",
             choices=DTYPES,
             short_forms=SHORT_DTYPES,
             sweeps=True,

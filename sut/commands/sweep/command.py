@@ -13,7 +13,7 @@ from sut.options.sweep import SweepOptions
 from sut.progress import Watcher
 from sut.records.result import POINTS_FILE
 from sut.records.sweep import SWEEP_PAGE, Curve, Point, Sizing, Sweep
-from sut.report.sweep_page import write_sweep_page
+from sut.report.html import write_sweep_page
 from sut.workloads.benchmark import load_benchmark
 
 

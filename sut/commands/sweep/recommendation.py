@@ -18,7 +18,7 @@ from sut.records.sweep import Point, Sizing, Sweep
 from sut.wording import figure, in_full
 
 LOOSE = 3  # times the measured p99, for a limit that `sut tune` needs and the user did not give
-BY_PRECISION = ("float32", "auto", "bfloat16", "float16", "int8", "fp8", "int4")
+BY_PRECISION = ("float32", "auto", "bfloat16", "float16", "int8", "fp8", "int7", "int4")
 _THE_SWEEPS_OWN = ("scenario", "ttft", "tpot", "target_qps", "min_duration", "out", "overwrite", "profile")
 
 
