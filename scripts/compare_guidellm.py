@@ -1,4 +1,4 @@
-"""Measures one `sut serve` with guidellm and then with `sut sweep`. docs/sizing.md has the results."""
+"""Measures one `sut serve` with guidellm and then with `sut sweep`. docs/performance.md has the results."""
 
 from __future__ import annotations
 
