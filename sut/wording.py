@@ -19,6 +19,10 @@ def figure(value: float, digits: int = 3) -> str:
     return f"{Decimal(f'{value:.{digits}g}'):,f}"
 
 
+def rounded(value: float, digits: int = 3) -> float:
+    return float(f"{value:.{digits}g}")
+
+
 def in_full(value: float) -> str:
     """For a setting or a limit, whose digits all count. Only an absurd size gets an exponent."""
     return figure(value, 10) if 1e-9 <= abs(value) < 1e15 else f"{value:g}"

@@ -140,12 +140,8 @@ def own_code_now(device: str, modules: dict[str, str], names: Collection[str]) -
     return code
 
 
-def versions_now(libraries: Iterable[str], import_path: list[str] | None = None) -> dict[str, str]:
-    versions = {}
-    for name in libraries:
-        first = next(iter(importlib.metadata.distributions(name=name, path=import_path or sys.path)), None)
-        versions[name] = first.version if first else ABSENT
-    return versions
+def versions_now(libraries: Collection[str], import_path: list[str] | None = None) -> dict[str, str]:
+    return dict.fromkeys(libraries, ABSENT) | host.installed_versions(libraries, import_path)
 
 
 def _libraries(modules: Iterable[str], import_path: list[str]) -> dict[str, str]:

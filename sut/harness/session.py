@@ -32,7 +32,7 @@ from sut.progress import Watcher
 from sut.records.result import RunResult
 from sut.system import host
 from sut.system.failure import RunFailure
-from sut.wording import figure, in_full
+from sut.wording import figure, in_full, rounded
 from sut.workloads import synthetic
 
 RETRIES = 3
@@ -146,7 +146,7 @@ class Session:
     def sized_test(self) -> DetailLog:
         """A test at a rate measured here, repeated if it ends before its minimum duration."""
         settings, measured = self.settings, self.measure_rate()
-        settings.rate = rate = float(f"{measured * warm_up.TARGET_SHARE[self.options.scenario]:.3g}")
+        settings.rate = rate = rounded(measured * warm_up.TARGET_SHARE[self.options.scenario])
         self.reporter.notice(
             f"Warm-up ran {figure(measured)} samples/s, so the target QPS is set to {in_full(rate)}."
         )
@@ -155,7 +155,7 @@ class Session:
         for _ in range(RETRIES):
             if not (log.too_short and log.samples_per_second) or log.errors:
                 break
-            settings.rate = rate = float(f"{1.1 * max(log.samples_per_second, rate):.4g}")
+            settings.rate = rate = rounded(1.1 * max(log.samples_per_second, rate), 4)
             self.reporter.notice(f"The test ended early, so it was repeated at {in_full(rate)} samples/s.")
             log = self.test()
         return log

@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar
 from qsl import InputError
 from sut.options.flag import Flag
 from sut.options.needs import Needs
-from sut.options.run import MAX_TOKENS, RunOptions, length_flag
+from sut.options.run import MAX_TOKENS, OwnLoadOptions, length_flag
 
 LOG_DTYPES = ("int32", "int64")
 # Panels of --help. Each flag under SAMPLING sets the field of `Decoding` with its name.
@@ -19,16 +19,7 @@ _sampling = partial(Flag, panel=SAMPLING)
 
 
 @dataclass(kw_only=True)
-class _WithoutLoadGen(RunOptions):
-    uses_loadgen: ClassVar = False
-
-    def _check_combination(self) -> None:
-        if self.accuracy or self.audit_conf or self.scenario != "Offline":
-            raise InputError("Scenarios, accuracy mode and audit.config are LoadGen's: use `sut run`.")
-
-
-@dataclass(kw_only=True)
-class GenerateOptions(_WithoutLoadGen):
+class GenerateOptions(OwnLoadOptions):
     max_new_tokens: Annotated[int | None, Flag("Overrides the benchmark's.", within=(1, MAX_TOKENS))] = None
     prompts: Sequence[str | Sequence[str]] = ()  # each a text, or the user's turns of a chat
     prompts_file: Annotated[
@@ -54,10 +45,7 @@ class GenerateOptions(_WithoutLoadGen):
     speed_up: Annotated[bool, Flag("With --draft: answer again at block size 1, and compare.")] = False
 
     needs: ClassVar = Needs(every_token=True, reads_answers=True, no_kv_reuse=False)
-
-    @property
-    def mode(self) -> str:
-        return "generate"
+    mode: ClassVar = "generate"
 
     @property
     def length_flags(self) -> str:
@@ -83,7 +71,7 @@ class GenerateOptions(_WithoutLoadGen):
 
 
 @dataclass(kw_only=True)
-class BenchOptions(_WithoutLoadGen):
+class BenchOptions(OwnLoadOptions):
     input_tokens: Annotated[int | str, length_flag("The prompts' length, such as 500 or 500+-150.")] = 128
     max_new_tokens: Annotated[
         int, Flag("The length of every answer. 1 times prefill alone.", within=(1, MAX_TOKENS))
@@ -96,10 +84,7 @@ class BenchOptions(_WithoutLoadGen):
     )
 
     needs: ClassVar = Needs(every_token=True, prefill_apart=True)
-
-    @property
-    def mode(self) -> str:
-        return "bench"
+    mode: ClassVar = "bench"
 
     def _check_combination(self) -> None:
         super()._check_combination()

@@ -311,3 +311,14 @@ class RunOptions:
             raise InputError("--input-tokens makes up the prompts, so it cannot go with --dataset.")
         if self.output_tokens and self.max_new_tokens != type(self).max_new_tokens:
             raise InputError("--output-tokens and --max-new-tokens both set the answers' length. Give one.")
+
+
+@dataclass(kw_only=True)
+class OwnLoadOptions(RunOptions):
+    """Of a command that does without LoadGen. Its scenario only tells the SUT what to prepare for."""
+
+    uses_loadgen: ClassVar = False
+
+    def _check_combination(self) -> None:
+        if self.accuracy or self.audit_conf or self.scenario != type(self).scenario:
+            raise InputError("Scenarios, accuracy mode and audit.config are LoadGen's: use `sut run`.")

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar
 from qsl import InputError
 from sut.options.flag import Flag
 from sut.options.needs import Needs
-from sut.options.run import MAX_TOKENS, RunOptions
+from sut.options.run import MAX_TOKENS, OwnLoadOptions
 
 _serving = partial(Flag, panel="Serving")
 _plumbing = partial(_serving, changes_result=False)
@@ -16,7 +16,7 @@ OF_A_DATASET = ("dataset", "samples", "input_tokens", "output_tokens", "trust_pi
 
 
 @dataclass(kw_only=True)
-class ServeOptions(RunOptions):
+class ServeOptions(OwnLoadOptions):
     scenario: str = "Server"  # what a SUT should prepare for: requests that come at any time
     host: Annotated[str, _plumbing("The address to listen on. 0.0.0.0 is every one.")] = "127.0.0.1"
     port: Annotated[int, _plumbing("0 takes a free one.", within=(0, 65535))] = 8000
@@ -42,22 +42,14 @@ class ServeOptions(RunOptions):
         float, _plumbing("How long SIGTERM waits for open requests.", metavar="SECONDS", within=(0, math.inf))
     ] = 300
 
-    uses_loadgen: ClassVar = False
     needs: ClassVar = Needs(
         every_token=True, streams=True, reads_answers=True, may_sample=True, no_kv_reuse=False
     )
-
-    @property
-    def mode(self) -> str:
-        return "serve"
-
-    @property
-    def length_flags(self) -> str:
-        return "--max-model-len"
+    mode: ClassVar = "serve"
+    length_flags: ClassVar = "--max-model-len"
 
     def _check_combination(self) -> None:
-        if self.accuracy or self.audit_conf or self.scenario != "Server":
-            raise InputError("Scenarios, accuracy mode and audit.config are LoadGen's: use `sut run`.")
+        super()._check_combination()
         if given := [name for name in OF_A_DATASET if getattr(self, name)]:
             raise InputError(f"A server takes its prompts from its clients, so {given[0]} does not apply.")
         if not self.host.strip():  # which would mean every address

@@ -43,10 +43,7 @@ class SweepOptions(RunOptions):
 
     uses_loadgen: ClassVar = False
     needs: ClassVar = Needs(every_token=True)
-
-    @property
-    def mode(self) -> str:
-        return "sweep"
+    mode: ClassVar = "sweep"
 
     @property
     def sends_new_prompts(self) -> bool:

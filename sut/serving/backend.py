@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import itertools
 import pickle
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
@@ -12,10 +13,14 @@ from typing import cast
 from sut.backends.relay import Cancel, RequestFailed, Tokens
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
-from sut.serving.messages import LENGTH, Close, NewRequests, ServerLimits, frame
+from sut.serving.messages import NewRequests, ServerLimits
+
+LENGTH = struct.Struct("!i")  # precedes each pickle, as the worker's multiprocessing Connection has it
 
 
 class Backend(asyncio.Protocol):
+    """Not a Connection itself, which would block every client while a stuck SUT neither reads nor writes."""
+
     def __init__(self) -> None:
         self.offer: asyncio.Future[ServerLimits] = asyncio.get_running_loop().create_future()
         self.failure: ApiError | None = None
@@ -79,7 +84,8 @@ class Backend(asyncio.Protocol):
             self._fail(request_id, self.failure)
 
     def close(self) -> None:
-        self._send(Close())
+        """No request is open, and none will come."""
+        self._send(None)
 
     def _fail(self, request_id: int, error: ApiError) -> None:
         if entry := self._open.pop(request_id, None):
@@ -88,4 +94,5 @@ class Backend(asyncio.Protocol):
 
     def _send(self, message: object) -> None:
         if not self._transport.is_closing():  # the supervisor tells of the death, and of its cause
-            self._transport.write(frame(message))
+            data = pickle.dumps(message)
+            self._transport.write(LENGTH.pack(len(data)) + data)

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-import pickle
-import struct
 from typing import NamedTuple
 
 import numpy as np
 
 from sut.request import StopRules
-
-LENGTH = struct.Struct("!I")  # precedes each message
-
-
-def frame(message: object) -> bytes:
-    data = pickle.dumps(message)
-    return LENGTH.pack(len(data)) + data
 
 
 class ServerLimits(NamedTuple):
@@ -31,7 +22,3 @@ class ServerLimits(NamedTuple):
 
 class NewRequests(NamedTuple):
     requests: list[tuple[int, int, np.ndarray, StopRules]]  # each one's id, row, prompt and rules
-
-
-class Close(NamedTuple):
-    """No request is open, and none will come."""

@@ -21,7 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sut.serving.errors import ApiError
 from sut.system.child import Parent
-from sut.system.parent import Child, receive, send, start
+from sut.system.parent import Child, end, receive, send, start
 
 SECONDS, MEMORY_MIB = 2, 256
 
@@ -51,10 +51,10 @@ class TemplateSandbox:
                 text, fault = receive(connection)
                 self._idle.put((child, connection))
             else:
-                _end(child, connection)
+                end(child, connection)
         except (EOFError, OSError):
             fault = "it crashed the renderer"
-            _end(child, connection)
+            end(child, connection)
         if text is None:
             raise ApiError(f"{fault}.", "chat_template")
         return text
@@ -62,13 +62,7 @@ class TemplateSandbox:
     def close(self) -> None:
         with suppress(queue.Empty):
             while True:
-                _end(*self._idle.get_nowait())
-
-
-def _end(child: Child, connection: Connection) -> None:
-    child.kill()
-    child.exit_code(wait_seconds=1)
-    connection.close()
+                end(*self._idle.get_nowait())
 
 
 def _render_for_ever(most_characters: int, parent: Parent) -> NoReturn:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import pickle
-import socket
+import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING, cast
 
-from sut.backends.relay import Cancel, Relay
+from sut.backends.relay import Relay
 from sut.harness.dispatcher import Dispatcher, Query
 from sut.harness.supervisor.messages import Phase
 from sut.request import Request
-from sut.serving.messages import LENGTH, Close, NewRequests, ServerLimits, frame
+from sut.serving.messages import NewRequests, ServerLimits
+from sut.system.parent import send
 from sut.workloads.served import Served
 
 if TYPE_CHECKING:
@@ -47,27 +49,23 @@ class _WatchedRelay(Relay):
 
 
 def answer_requests(descriptor: int, session: Session) -> None:
-    front, dispatcher = socket.socket(fileno=descriptor), session.dispatcher
-    front.setblocking(True)
-
-    def send(message: object) -> None:
-        with suppress(OSError):  # the command has gone, and this process is next
-            front.sendall(frame(message))
-
-    relay = _WatchedRelay(send, dispatcher)
+    os.set_blocking(descriptor, True)
+    front, dispatcher = Connection(descriptor), session.dispatcher
+    relay = _WatchedRelay(partial(send, front), dispatcher)
     session.claim_folder()
     session.reporter.enter(Phase.RUNNING, "Serving")
     start = time.perf_counter()
-    send(_limits(session))
+    send(front, _limits(session))
     threading.Thread(target=relay.keep_flushing, name="flush", daemon=True).start()
-    for message in _messages(front):
-        if isinstance(message, NewRequests):
-            queries = [Query(row, prompt, rules, relay) for _, row, prompt, rules in message.requests]
-            for query, (request_id, *_) in zip(queries, message.requests, strict=True):
-                relay.expect(query, request_id)
-            dispatcher.submit(queries)
-        elif isinstance(message, Cancel) and (request := relay.find(message.request_id)):
-            dispatcher.cancel(request)
+    with suppress(EOFError):
+        for message in iter(front.recv, None):
+            if isinstance(message, NewRequests):
+                queries = [Query(row, prompt, rules, relay) for _, row, prompt, rules in message.requests]
+                for query, (request_id, *_) in zip(queries, message.requests, strict=True):
+                    relay.expect(query, request_id)
+                dispatcher.submit(queries)
+            elif request := relay.find(message.request_id):  # a Cancel
+                dispatcher.cancel(request)
     result = session.result
     result.seconds = round(time.perf_counter() - start, 3)
     session.close()
@@ -83,11 +81,3 @@ def _limits(session: Session) -> ServerLimits:
     return ServerLimits(
         workload.rules, tuple(session.sut.decodings), context, prompt, answer, str(session.result.dtype)
     )
-
-
-def _messages(front: socket.socket) -> Iterator[Any]:
-    stream = front.makefile("rb")
-    while header := stream.read(LENGTH.size):
-        if isinstance(message := pickle.loads(stream.read(LENGTH.unpack(header)[0])), Close):
-            return
-        yield message

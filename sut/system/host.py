@@ -8,6 +8,8 @@ import platform
 import resource
 import signal
 import sys
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -113,7 +115,10 @@ def identity(root: Path = ROOT) -> dict[str, str]:
     return {name: str(value) for name, value in facts.items()}
 
 
+def installed_versions(names: Iterable[str], import_path: list[str] | None = None) -> dict[str, str]:
+    search = partial(importlib.metadata.distributions, path=import_path or sys.path)
+    return {name: first.version for name in names if (first := next(iter(search(name=name)), None))}
+
+
 def versions() -> dict[str, str]:
-    installed = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in LIBRARIES}
-    found = {name: first.version for name, first in installed.items() if first}
-    return found | {"python": platform.python_version()}
+    return installed_versions(LIBRARIES) | {"python": platform.python_version()}

@@ -85,6 +85,12 @@ def start(job: Callable[[Parent], object], **settings: Any) -> tuple[Child, Conn
     return child, connection
 
 
+def end(child: Child, connection: Connection) -> None:
+    child.kill()
+    child.exit_code(wait_seconds=1)
+    connection.close()
+
+
 def send_job(connection: Connection, job: Callable[[Parent], object]) -> None:
     """The child exits if the job returns. If any of its threads raises, the child sends Failed."""
     send(connection, (job, {name: logging.getLogger(name).getEffectiveLevel() for name in LOGGERS}))

@@ -11,8 +11,8 @@ from sut.cli.tune import tune_summary
 from sut.commands.tune.confirmation import confirm
 from sut.commands.tune.search import highest_passing
 from sut.loadgen.logs.detail import DetailLog
+from sut.loadgen.settings.counts import arrivals
 from sut.loadgen.settings.early_stopping import most_late
-from sut.loadgen.settings.schedule import arrivals
 
 
 def simulated_server(capacity):

@@ -18,7 +18,7 @@ from qsl import load_dataset
 from sut.cli import main
 from sut.commands import bench, generate
 from sut.commands import run as run_command
-from sut.loadgen.logs.completeness import require_whole_logs
+from sut.loadgen.logs.files import require_whole_logs
 from sut.model_files import ModelFiles
 from sut.records.claim import Claim
 from sut.records.folder import FolderLock

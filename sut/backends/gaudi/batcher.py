@@ -67,8 +67,8 @@ class Batcher:
             prompts = [np.arange(shape.width) % vocab_size] * shape.batch_size
             batch = Batch(prompts, shape, self._shapes.room(shape.width), [0] * shape.batch_size)
             try:
-                self.rehearse(batch, self._shapes.warm_up_steps(shape.width))
-                seconds = self.rehearse(batch, FEWEST_STEPS)
+                self._time_steps(batch, self._shapes.warm_up_steps(shape.width))
+                seconds = self._time_steps(batch, FEWEST_STEPS)
             except RuntimeError as error:
                 raise RuntimeError(
                     f"{error} (at {shape.batch_size} prompts of {shape.width} tokens; if memory ran out, "
@@ -76,7 +76,7 @@ class Batcher:
                 ) from error
             self.costs[shape] = Cost(seconds[0], min(seconds[1:], default=0))
 
-    def rehearse(self, batch: Batch, steps: int) -> list[float]:
+    def _time_steps(self, batch: Batch, steps: int) -> list[float]:
         """Run a batch whose tokens nobody wants. Returns the seconds of each step."""
         times = [self._clock()]
 

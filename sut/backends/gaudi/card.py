@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from typing import Any
 
 import torch
@@ -128,5 +127,4 @@ class Card:
         }
 
     def versions(self) -> dict[str, str]:
-        found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in LIBRARIES}
-        return {name: each.version for name, each in found.items() if each}
+        return host.installed_versions(LIBRARIES)

@@ -15,7 +15,7 @@ from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
 from sut.options import RunOptions, flags_of
 from sut.options.sweep import SweepOptions
 from sut.records.sweep import Point, Sizing, Sweep
-from sut.wording import figure, in_full
+from sut.wording import figure, in_full, rounded
 
 LOOSE = 3  # times the measured p99, for a limit that `sut tune` needs and the user did not give
 BY_PRECISION = ("float32", "auto", "bfloat16", "float16", "int8", "fp8", "int7", "int4")
@@ -118,7 +118,7 @@ def _command(name: str, options: SweepOptions, **changes: Any) -> str:
 
 
 def _tune_command(options: SweepOptions, best: Point) -> str:
-    loose = {name: max(float(f"{LOOSE * best.p99_ms(name):.2g}"), 1) for name in ("ttft", "tpot")}
+    loose = {name: max(rounded(LOOSE * best.p99_ms(name), 2), 1) for name in ("ttft", "tpot")}
     return _command("tune", options, scenario="Server", **loose | options.limits_ms)
 
 

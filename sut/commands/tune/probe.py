@@ -14,9 +14,9 @@ from sut.harness.loads.open_loop import send_on_schedule
 from sut.harness.loads.warm_up import shuffled_rows
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
+from sut.loadgen.settings.counts import arrivals
 from sut.loadgen.settings.early_stopping import most_late
 from sut.loadgen.settings.effective import FEWEST_VALID
-from sut.loadgen.settings.schedule import arrivals
 from sut.records.tune import Probe
 from sut.wording import in_full
 

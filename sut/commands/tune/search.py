@@ -3,13 +3,11 @@
 import math
 from collections.abc import Callable, Iterable
 
+from sut.wording import rounded
+
 CLOSE_ENOUGH = 1.052  # failing rate over passing rate, at which the passing one is within 5% of the best
 # Three such steps cross a factor of ten, and four halvings narrow one to CLOSE_ENOUGH: eight tries in all.
 STEP = 2.17
-
-
-def rounded(rate: float) -> float:
-    return float(f"{rate:.4g}")
 
 
 def highest_passing(
@@ -19,14 +17,14 @@ def highest_passing(
     steps_down = iter(back_offs)
     passed, failed, rate = 0.0, math.inf, min(max(start, least), most)
     while True:
-        if passes(rounded(rate)):
+        if passes(rounded(rate, 4)):
             passed = rate
         else:
             failed = rate
         if failed <= least:
             return None
         if passed >= most or failed <= CLOSE_ENOUGH * passed:
-            return rounded(passed)
+            return rounded(passed, 4)
         if not passed:
             rate = max(failed / next(steps_down, STEP), least)
         elif failed == math.inf:

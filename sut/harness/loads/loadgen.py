@@ -14,7 +14,7 @@ import mlperf_loadgen as loadgen
 
 from sut.harness.dispatcher import Dispatcher, Query
 from sut.harness.supervisor.counters import TEST_TOTALS, Counter
-from sut.loadgen.logs.completeness import require_whole_logs
+from sut.loadgen.logs.files import require_whole_logs
 from sut.loadgen.settings.effective import Settings, conf_file
 from sut.records.result import REQUESTS_FILE
 from sut.records.samples import RequestRecord

@@ -17,6 +17,7 @@ from pathlib import Path
 from qsl import InputError
 from sut.harness.supervisor.counters import SIZE, TEST_TOTALS, Counter, open_counters
 from sut.harness.supervisor.messages import Claimed, Ending, Job, PartialResult, Phase, ServerStarted, Stage
+from sut.harness.supervisor.server_log import end_of, move_into
 from sut.harness.supervisor.worker import work
 from sut.options import RunOptions
 from sut.progress import Watcher
@@ -26,7 +27,7 @@ from sut.records.result import RunResult
 from sut.redaction import redact_file, remember
 from sut.system.host import cause_of_death
 from sut.system.messages import Notice, ProgressUpdate
-from sut.system.parent import Child, receive, start
+from sut.system.parent import Child, end, receive, start
 from sut.system.programs import wait_for_end
 from sut.system.streams import fill_closed_descriptors
 
@@ -79,20 +80,17 @@ class _Supervisor:
 
     def result_of(self, job: Job, descriptors: Sequence[int]) -> RunResult:
         try:
-            return self._result_of(job, descriptors)
-        finally:
-            self._keep_server_log()
-
-    def _result_of(self, job: Job, descriptors: Sequence[int]) -> RunResult:
-        try:
             ending = self._run(job, descriptors)
         except (KeyboardInterrupt, SystemExit):  # the command line makes SIGTERM and SIGHUP the latter
             if self.lock:
                 self._conclude("The run was interrupted.")
             raise
-        if ending.refusal:
-            raise (FolderError if ending.in_folder else InputError)(ending.refusal)
-        return self._conclude(ending.failure)
+        else:
+            if ending.refusal:
+                raise (FolderError if ending.in_folder else InputError)(ending.refusal)
+            return self._conclude(ending.failure)
+        finally:
+            self._keep_server_log()
 
     def _run(self, job: Job, descriptors: Sequence[int]) -> Ending:
         with tempfile.TemporaryFile(buffering=0) as shared:
@@ -105,14 +103,10 @@ class _Supervisor:
             try:
                 ending = self._watch(child, connection)
                 if ending.failure and self._server_log:  # now, before its ending adds to the log
-                    from sut.harness.supervisor.server_log import end_of
-
                     return Ending(failure=f"{ending.failure}\n{end_of(self._server_log)}")
                 return ending
             finally:
-                child.kill()
-                child.exit_code(wait_seconds=1)
-                connection.close()
+                end(child, connection)
                 if self._server_log:  # the next run may need its GPUs
                     self.watcher.progress("Ending the server")
                     wait_for_end(self._server_log)
@@ -120,8 +114,6 @@ class _Supervisor:
     def _keep_server_log(self) -> None:
         if not self._server_log:
             return
-        from sut.harness.supervisor.server_log import move_into
-
         if self.lock:
             with suppress(OSError):
                 return move_into(self._server_log, Path(self.result.out))

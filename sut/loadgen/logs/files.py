@@ -1,20 +1,22 @@
-"""Finding the logs of one LoadGen test, from its folder or from any one of them."""
+"""The files of one LoadGen test: finding them, and noticing that they are cut short."""
 
 from __future__ import annotations
 
 import re
 from pathlib import Path
 
+from accuracy.log import LOG_NAME
 from qsl import InputError
 from qsl.files import require_file
-from sut.loadgen.logs.detail import PREFIX
+from sut.loadgen.logs.detail import PREFIX, DetailLog
 from sut.loadgen.logs.summary import LAST_LINE
 from sut.records.result import RESULT_FILE
+from sut.system.failure import RunFailure
 
 _SUFFIXES = {"summary": ".txt", "detail": ".txt", "accuracy": ".json"}
 # LoadGen lets a harness replace the prefix "mlperf_log_" of these names, and add a suffix.
 _NAME = re.compile(r"(.*)(summary|detail|accuracy)(.*)\.(?:txt|json)")
-_HEAD_BYTES = 1 << 16
+_HEAD_BYTES, _TAIL_BYTES = 1 << 16, 256
 
 
 def find_logs(path: Path) -> tuple[Path, dict[str, Path]]:
@@ -61,3 +63,23 @@ def _kind(path: Path) -> str:
         return named[2]
     fault = "is no summary, detail log or accuracy log of LoadGen's in UTF-8" if head.strip() else "is empty"
     raise InputError(f"{path} {fault}.")
+
+
+def require_whole_logs(folder: Path) -> None:
+    """After a failed write, as on a full disk, LoadGen says nothing, and leaves that log without its end."""
+    detail, summary = folder / "mlperf_log_detail.txt", folder / "mlperf_log_summary.txt"
+    values = DetailLog.read_file(detail).values
+    last_key = "power_end" if values.get("effective_test_mode") == "AccuracyOnly" else "num_errors"
+    whole = {
+        detail: last_key in values,
+        summary: LAST_LINE.search(_tail(summary)),
+        folder / LOG_NAME: _tail(folder / LOG_NAME).endswith("]\n"),
+    }
+    if cut := [path.name for path, is_whole in whole.items() if not is_whole]:
+        raise RunFailure(f"LoadGen could not write all of {' and '.join(cut)}. Is the disk of {folder} full?")
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
+        return file.read().decode(errors="replace")

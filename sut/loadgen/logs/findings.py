@@ -12,7 +12,8 @@ from sut.loadgen.logs import rerun
 from sut.loadgen.logs.audit import JUDGED_BY_ANSWERS, compliance_test
 from sut.loadgen.logs.detail import DetailLog
 from sut.loadgen.settings import early_stopping
-from sut.wording import figure, in_full, queries
+from sut.loadgen.settings.counts import STREAM_SLACK
+from sut.wording import figure, in_full, queries, rounded
 
 MOST_ERRORS = 5
 OFFLINE_MARGIN = 1.05  # on top of LoadGen's own slack
@@ -142,10 +143,6 @@ def conf_value(value: float) -> str:
     return f"{value:.12f}".rstrip("0").rstrip(".") if value % 1 else str(int(value))
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")
-
-
 def _repeats(log: DetailLog) -> dict[str, float]:
     """Turns off performance_issue_unique, under which no count or rate can make a test longer."""
     return {"performance_issue_unique": 0} if log.values.get("effective_performance_issue_unique") else {}
@@ -164,7 +161,7 @@ def _offline(log: DetailLog) -> Iterator[Finding]:
     if log.too_short:
         speed, target = log.values["result_samples_per_second"], log.values["effective_target_qps"]
         cause = f": it ran {figure(speed)} samples/s against a target of {figure(target)}"
-        changes = {"target_qps": _rounded(OFFLINE_MARGIN * speed)}
+        changes = {"target_qps": rounded(OFFLINE_MARGIN * speed)}
         yield _too_short(log, cause, changes | _repeats(log))
 
 
@@ -198,9 +195,9 @@ def _stream(log: DetailLog) -> Iterator[Finding]:
     if log.too_short:
         took, expected = 1000 * rerun.query_seconds(log), 1000 / log.values["effective_target_qps"]
         cause, changes = "", _lifted_caps(log)
-        if expected > 0.8 * rerun.STREAM_SLACK * took:  # LoadGen prepares too few queries, or barely enough
+        if expected > 0.8 * STREAM_SLACK * took:  # LoadGen prepares too few queries, or barely enough
             cause = f": a query took {figure(took)} ms against an expected {figure(expected)}"
-            changes = {"target_latency": _rounded(took)} | changes
+            changes = {"target_latency": rounded(took)} | changes
         yield _too_short(log, cause, changes)
     if few := re.search(r"Only processed (\d+) .*?at least (\d+)", rerun.early_stopping_text(log)):
         yield _too_few(log, int(few[1]), int(few[2]))
@@ -258,7 +255,7 @@ def _lower_rate(log: DetailLog, missed: list[str], percentile: float) -> float:
     """A first guess. How latency falls with load is not in the logs."""
     sustained = min(log.values["effective_target_qps"], _kept_up(log, missed) or math.inf)
     excess = max(_excess(log, name, percentile) for name in missed)
-    return _rounded(sustained / min(max(excess, 1.05), 2))
+    return rounded(sustained / min(max(excess, 1.05), 2))
 
 
 def _missed_limit(log: DetailLog, name: str, percentile: float, rate: float | None) -> Finding:
@@ -349,4 +346,4 @@ def _outlast(log: DetailLog, count: int, late: int, percentile: float) -> dict[s
     for expected in range(late, math.floor(LONGEST_EXTENSION * max(count, fewest) * late / count) + 1):
         if (needed := early_stopping.fewest_queries(expected, percentile)) * late / count <= expected:
             return {"min_query_count": needed} | _lifted_caps(log)
-    return _slower(log, _rounded(0.95 * log.values["effective_target_qps"]), percentile)
+    return _slower(log, rounded(0.95 * log.values["effective_target_qps"]), percentile)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 
 from sut.loadgen.logs.detail import DetailLog
-
-OFFLINE_SLACK = 1.1  # LoadGen issues this many times the samples that the target rate would fill
-STREAM_SLACK = 2  # the same in SingleStream
+from sut.loadgen.settings.counts import query_count
 
 
 def queries_issued(log: DetailLog) -> int | None:
@@ -90,18 +87,14 @@ def forecast(log: DetailLog, changes: Mapping[str, float]) -> tuple[int, float]:
     rate = changes.get("target_qps", values["effective_target_qps"])
     least = changes.get("min_query_count") or log.first("requested_min_query_count")
     if scenario == "Offline":
-        count = max(least or 1, int(OFFLINE_SLACK * duration * rate))
-        pace = 1 / values["result_samples_per_second"]
+        least, pace = least or 1, 1 / values["result_samples_per_second"]
     elif scenario == "Server":
-        count, pace = max(least or values["effective_min_query_count"], duration * rate), 1 / rate
+        pace = 1 / rate
+    elif scenario == "SingleStream" and size > 1:  # the expected latency decides the count
+        least, pace = least or values["effective_min_query_count"] - 1, query_seconds(log)
+        rate = 1000 / changes["target_latency"] if "target_latency" in changes else rate
     else:
-        pace = query_seconds(log)
-        if size > 1 and scenario == "SingleStream":
-            # LoadGen raises the minimum to what the expected latency gives, and then to the next multiple.
-            rate = 1000 / changes["target_latency"] if "target_latency" in changes else rate
-            least = least or values["effective_min_query_count"] - 1
-            count = max(least, int(STREAM_SLACK * duration * rate)) + 1
-        else:
-            count = max(least or values["effective_min_query_count"], duration / pace)
-    samples = size * math.ceil(count / size)
+        rate = 1 / (pace := query_seconds(log))
+    least = least or values["effective_min_query_count"]
+    samples = query_count(scenario, least, duration, rate, size if size > 1 else None)
     return samples, _server_seconds(log, samples, rate) if scenario == "Server" else samples * pace

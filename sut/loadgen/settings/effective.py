@@ -55,6 +55,14 @@ _ROUND_SEEDS = {
     "v6.0": (2465351861681999779, 14276810075590677512, 3936089224930324775),
     "v6.1": (2085463073848966840, 2747215439041700203, 16159082839903944936),
 }
+_OFF_IN_A_TRIAL = (
+    "min_duration",
+    "max_duration",
+    "max_query_count",
+    "accuracy_sample_count_override",
+    "sample_concatenate_permutation",
+    "performance_issue_same",
+)
 _RECORDED = (*_FLOORS, "max_duration_ms", "max_query_count", *_FIXED_BY_RULES, *_SEEDS)
 
 
@@ -68,7 +76,7 @@ def conf_file(lines: list[Line]) -> Iterator[str]:
 
 
 def _flag_overrides(options: RunOptions) -> dict[str, Override]:
-    """What `Settings._apply_flags` sets, in a conf file's keys and units."""
+    """What the flags set, in a conf file's keys and units."""
     values: dict[str, dict[str, float]] = {}
     if rate := options.target_qps:
         one_at_a_time = options.scenario == "SingleStream"
@@ -80,23 +88,13 @@ def _flag_overrides(options: RunOptions) -> dict[str, Override]:
     if options.tpot:
         values["--tpot"] = {"tpot_latency": options.tpot}
     if options.samples:
-        values["--samples"] = _trial_settings(options.samples)
+        values["--samples"] = {  # each row exactly once, in any scenario
+            "min_query_count": options.samples,
+            "performance_sample_count_override": options.samples,
+            "performance_issue_unique": 1,
+            **dict.fromkeys(_OFF_IN_A_TRIAL, 0),
+        }
     return {key: Override(flag, value) for flag, keys in values.items() for key, value in keys.items()}
-
-
-def _trial_settings(samples: int) -> dict[str, float]:
-    """Each row exactly once, in any scenario."""
-    return {
-        "min_query_count": samples,
-        "performance_sample_count_override": samples,
-        "performance_issue_unique": 1,
-        "min_duration": 0,
-        "max_duration": 0,
-        "max_query_count": 0,
-        "accuracy_sample_count_override": 0,
-        "sample_concatenate_permutation": 0,
-        "performance_issue_same": 0,
-    }
 
 
 class Settings:
@@ -178,17 +176,13 @@ class Settings:
     def _apply_flags(self, options: RunOptions) -> None:
         test = self.test
         test.mode = loadgen.TestMode.AccuracyOnly if options.accuracy else loadgen.TestMode.PerformanceOnly
-        if options.target_qps:
-            self.rate = options.target_qps
-        if options.min_duration is not None:
-            test.min_duration_ms = round(options.min_duration * 1000)
-        if options.ttft:
-            test.ttft_latency = round(options.ttft * MS)
-        if options.tpot:
-            test.tpot_latency = round(options.tpot * MS)
-        if options.samples:
-            for key, value in _trial_settings(options.samples).items():
-                setattr(test, f"{key}_ms" if key.endswith("_duration") else key, value)
+        for key, override in _flag_overrides(options).items():
+            if override.source == "--target-qps":
+                self.rate = options.target_qps or 0
+            elif key.endswith("_latency"):
+                setattr(test, key, round(override.value * MS))
+            else:
+                setattr(test, f"{key}_ms" if key.endswith("_duration") else key, override.value)
 
     def _check(self, options: RunOptions) -> None:
         test = self.test

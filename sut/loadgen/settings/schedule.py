@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -10,19 +9,12 @@ import numpy as np
 
 from qsl import InputError
 from qsl.wording import counted
+from sut.loadgen.settings.counts import STREAM_SLACK, arrivals, query_count
 from sut.loadgen.settings.early_stopping import fewest_queries, most_late
 from sut.loadgen.settings.effective import Settings
 from sut.wording import figure, in_full, queries
 
 MOST_QUERIES = 20_000_000  # LoadGen builds them all in memory before it starts
-OFFLINE_SLACK = 1.1
-
-
-def arrivals(seed: int, rate: float, count: int) -> np.ndarray:
-    """The times, in nanoseconds, of Server's first queries: C++'s exponential distribution over mt19937."""
-    words = np.random.RandomState(seed % 2**32).randint(0, 2**32, (count - 1, 2), dtype=np.uint32)
-    uniform = (words[:, 0] + words[:, 1] * 2.0**32) / 2.0**64
-    return np.concatenate([[0], np.cumsum((-np.log(1 - uniform) / rate * 1e9).astype(np.int64))])
 
 
 @dataclass(frozen=True)
@@ -76,19 +68,10 @@ def _count(settings: Settings, rows: int) -> tuple[int, bool]:
             f"These settings ask for {asked:,.0f} samples, and the limit is {MOST_QUERIES:,}. "
             "Lower the target QPS, the minimum duration or min_query_count."
         )
-    exact, whole_passes = bool(rate or not duration), test.sample_concatenate_permutation
-    if settings.scenario == "SingleStream":
-        if not whole_passes:
-            return max(count, math.ceil(duration * rate)), not duration
-        count = max(count, int(2.0 * duration * rate))
-        return count + rows - count % rows, exact
-    if settings.scenario == "Offline":
-        count = max(count, int(OFFLINE_SLACK * duration * rate))
-    elif rate:
-        enough = int(duration * rate + 10 * math.sqrt(duration * rate) + 100)
-        times = arrivals(test.schedule_rng_seed, rate, enough)
-        count = max(count, int(np.searchsorted(times, test.min_duration_ms * 1_000_000)) + 1)
-    return count + -count % loaded if whole_passes else count, exact
+    one_at_a_time = settings.scenario == "SingleStream"
+    pass_rows = (rows if one_at_a_time else loaded) if test.sample_concatenate_permutation else None
+    exact = not duration or bool(rate and (pass_rows or not one_at_a_time))
+    return query_count(settings.scenario, count, duration, rate, pass_rows, test.schedule_rng_seed), exact
 
 
 def _obstacles(settings: Settings, samples: int, exact: bool, seconds: float | None) -> list[str]:
@@ -126,6 +109,6 @@ def _condition(settings: Settings, samples: int) -> str:
         return f"each limit is missed by at most {queries(late)}: {limits}"
     if not duration:
         return ""
-    if settings.scenario == "SingleStream" and settings.timed:  # LoadGen prepares twice what it expects
-        samples = max(samples, int(2 * duration * (settings.rate or 0)))
+    if settings.scenario == "SingleStream" and settings.timed:
+        samples = max(samples, int(STREAM_SLACK * duration * (settings.rate or 0)))
     return f"the system runs at most {figure(samples / duration, 4)} samples/s"
