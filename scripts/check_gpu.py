@@ -1,6 +1,6 @@
 """Checks and times the CUDA path on this machine's GPU, from a bare clone and without a network.
 
-Run it again to go on where it stopped. docs/cuda.md describes the parts.
+Run it again to go on where it stopped. docs/gpu-check.md describes it.
 """
 
 from __future__ import annotations

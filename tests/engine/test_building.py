@@ -44,7 +44,7 @@ def test_the_model_runner_gives_token_ids_whether_it_samples_or_not(tiny_llama, 
 
 
 @pytest.mark.slow
-def test_the_example_on_the_architecture_page_runs(capsys):
-    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+def test_the_example_on_the_kernels_page_runs(capsys):
+    page = (Path(__file__).parents[2] / "docs/kernels.md").read_text()
     exec(page.partition("```python\n")[2].partition("```")[0], {})
     assert "Paris" in capsys.readouterr().out
