@@ -157,12 +157,12 @@ class Request:
     def finish(self) -> None:
         """The hardware has no more tokens for it. That is a failure, unless a stop rule has ended it."""
         if not self.done:
-            fault = (
+            problem = (
                 f"the answer ended after {len(self.output)} tokens of at most {self.rules.max_new_tokens}, "
                 "with no EOS or stop sequence, so it was cut short. If the backend keeps its EOS to itself, "
                 "add one of request.rules.eos."
             )
-            self.fail(BrokenAnswer(fault))
+            self.fail(BrokenAnswer(problem))
 
     def cancel(self) -> None:
         """End the output here, since nobody waits for the rest."""

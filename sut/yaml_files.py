@@ -13,7 +13,7 @@ from sut.redaction import remember
 
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
-MOST_FAULTS = 10
+MOST_ERRORS = 10
 # Values stay text until the schema gives their type. To YAML 2.10 is 2.1, 0600 is 384 and no is False.
 _IMPLICIT_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("null", "merge")}
 
@@ -40,7 +40,7 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event, before = self.peek_event(), self._values
         if self._depth == MAX_DEPTH:
-            raise _fault(f"it is nested deeper than the limit of {MAX_DEPTH} levels", event.start_mark)
+            raise _error(f"it is nested deeper than the limit of {MAX_DEPTH} levels", event.start_mark)
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
@@ -48,14 +48,14 @@ class _Loader(yaml.SafeLoader):
         self._values += self._sizes.get(node, MAX_VALUES + 1) if isinstance(event, yaml.AliasEvent) else 1
         self._sizes[node] = self._values - before
         if self._values > MAX_VALUES:
-            raise _fault(f"it has more than the limit of {MAX_VALUES:,} values", event.start_mark)
+            raise _error(f"it has more than the limit of {MAX_VALUES:,} values", event.start_mark)
         return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, lines = super().compose_mapping_node(anchor), dict[str, int]()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in lines:
-                raise _fault(f"{key.value} is already set on line {lines[key.value]}", key.start_mark)
+                raise _error(f"{key.value} is already set on line {lines[key.value]}", key.start_mark)
             lines[key.value] = key.start_mark.line + 1
         return node
 
@@ -75,13 +75,14 @@ def read_yaml(path: Path, schema: type[Schema], kind: str) -> Schema:
             causes = (f"line {mark.line + 1}: {cause}" if mark else cause for cause, mark in parts if cause)
             raise InputError(f"{path} cannot be read as YAML: {', '.join(causes)}.") from error
         except ValidationError as error:
-            faults = (
-                f"{_place(root, fault['loc'])}: {fault['msg']}" for fault in error.errors()[:MOST_FAULTS]
+            errors = (
+                f"{_place(root, problem['loc'])}: {problem['msg']}"
+                for problem in error.errors()[:MOST_ERRORS]
             )
-            raise InputError(f"{path} is no valid {kind}. {'; '.join(faults)}.") from error
+            raise InputError(f"{path} is no valid {kind}. {'; '.join(errors)}.") from error
 
 
-def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+def _error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 

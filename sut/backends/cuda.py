@@ -50,8 +50,8 @@ def chosen_index(device: str) -> int | None:
 
 
 def require_gpu(device: str) -> None:
-    if obstacle := unusable(chosen_index(device) or 0):
-        raise InputError(f"--device {device} cannot be used: {obstacle}.")
+    if cause := unusable(chosen_index(device) or 0):
+        raise InputError(f"--device {device} cannot be used: {cause}.")
 
 
 class CudaSUT(EngineSUT):

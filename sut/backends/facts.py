@@ -12,7 +12,7 @@ from sut.records.storage import plain
 
 
 def facts_of(sut: SUT, watcher: Watcher) -> dict[str, Any]:
-    """In JSON's own types, since another process may lack a vendor's. A fault here costs no result."""
+    """In JSON's own types, since another process may lack a vendor's. A failure here costs no result."""
     try:
         if not isinstance(facts := plain(complete(sut.describe)), dict):
             raise TypeError(f"it must return a dict, not {facts!r:.80}")

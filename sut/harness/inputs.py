@@ -82,7 +82,8 @@ class Inputs:
 
     @property
     def settings(self) -> Settings:
-        assert self.loadgen
+        if not self.loadgen:
+            raise InputError("A LoadGen test takes RunOptions, and these options are another command's.")
         return self.loadgen
 
     def setup(self, options: RunOptions, watcher: Watcher, out: Path | None) -> Setup:

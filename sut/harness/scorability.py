@@ -25,18 +25,18 @@ def check_references(
     if any(map(OWN.fullmatch, benchmark.scoring.graders.values())):
         folders = (user_path(file).absolute().parent, Path.cwd())
         sys.path += [str(each) for each in folders if str(each) not in sys.path]  # last, to shadow no library
-    fault = unreadable_references(benchmark.scoring, references, kinds)
-    if fault and not official:
-        raise InputError(f"{fault} Mend them, or choose another column or grader.")
-    return fault and f"{fault} They are scored as the official script scores them."
+    problem = unreadable_references(benchmark.scoring, references, kinds)
+    if problem and not official:
+        raise InputError(f"{problem} Mend them, or choose another column or grader.")
+    return problem and f"{problem} They are scored as the official script scores them."
 
 
 def require_sentence_data(options: RunOptions) -> None:
     """Refuses a run whose bounds could not be judged. A trial has none."""
     if options.accuracy and not options.samples:
         benchmark = load_benchmark(options.benchmark)
-        if obstacle := sentence_need(benchmark.scoring, benchmark.bounds):
-            raise InputError(f"The bounds of {benchmark.name} cannot be judged: {obstacle}")
+        if need := sentence_need(benchmark.scoring, benchmark.bounds):
+            raise InputError(f"The bounds of {benchmark.name} cannot be judged: {need}")
 
 
 def row_ids(benchmark: Benchmark, dataset: Path, trust_pickle: bool) -> list[str] | None:
@@ -52,9 +52,9 @@ def scoring_obstacles(
         return []
     watcher.progress("Trying the sandbox and the tests")
     ids = row_ids(benchmark, dataset.path, options.trust_pickle)
-    obstacles, warnings = program_needs(
+    needs, warnings = program_needs(
         benchmark.scoring, dataset.require_references(), dataset.kinds, ids, options.livecodebench, download
     )
     for warning in warnings:
         watcher.notice(warning)
-    return [f"To be scored, {obstacle}." for obstacle in obstacles]
+    return [f"To be scored, {need}." for need in needs]

@@ -112,7 +112,7 @@ class ModelFiles:
             source = self.folder if self._config_file.name == "config.json" else self._config_file
             config = AutoConfig.from_pretrained(source, trust_remote_code=self.trust_remote_code)
         except Exception as error:
-            raise self._fault(f"{self._config_file} cannot be used", error) from error
+            raise self._error(f"{self._config_file} cannot be used", error) from error
         # transformers 4 ignores the key that version 5 saves, and would run with its default RoPE.
         if __version__.startswith("4.") and (rope := dict(getattr(config, "rope_parameters", None) or {})):
             if "rope_theta" not in rope:
@@ -145,7 +145,7 @@ class ModelFiles:
         try:
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except Exception as error:
-            raise self._fault(f"The tokenizer of {self.name} cannot be loaded", error) from error
+            raise self._error(f"The tokenizer of {self.name} cannot be loaded", error) from error
 
     @property
     def _text_settings(self) -> dict[str, Any]:
@@ -283,7 +283,7 @@ class ModelFiles:
                 return False
             raise self._unavailable(error) from error
 
-    def _fault(self, what: str, error: Exception) -> InputError:
+    def _error(self, what: str, error: Exception) -> InputError:
         if "trust_remote_code" in str(error):
             return InputError(
                 f"The model {self.name} needs its own code. To run that code, add --trust-remote-code."

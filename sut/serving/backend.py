@@ -22,7 +22,7 @@ class Backend(asyncio.Protocol):
     """Not a Connection itself, which would block every client while a stuck SUT neither reads nor writes."""
 
     def __init__(self) -> None:
-        self.offer: asyncio.Future[ServerLimits] = asyncio.get_running_loop().create_future()
+        self.limits: asyncio.Future[ServerLimits] = asyncio.get_running_loop().create_future()
         self.failure: ApiError | None = None
         self._open: dict[int, tuple[Choice, asyncio.Event]] = {}
         self._ids = itertools.count()
@@ -53,7 +53,7 @@ class Backend(asyncio.Protocol):
         elif isinstance(message, RequestFailed):
             self._fail(message.request_id, ApiError(f"The backend failed: {message.error.cause}", status=500))
         else:
-            self.offer.set_result(message)
+            self.limits.set_result(message)
 
     @contextmanager
     def answering(self, choices: Sequence[Choice]) -> Iterator[asyncio.Event]:

@@ -76,5 +76,5 @@ class Choice:
         return piece + self._stops.held if self._stops else piece
 
 
-def _broken(fault: str) -> ApiError:
-    return ApiError(f"The backend {fault}.", status=500)
+def _broken(problem: str) -> ApiError:
+    return ApiError(f"The backend {problem}.", status=500)

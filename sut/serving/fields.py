@@ -131,10 +131,10 @@ def parse(body: bytes, kind: type[Fields]) -> Fields:
     try:
         return kind.model_validate(given)
     except ValidationError as error:
-        fault = error.errors(include_url=False, include_input=False)[0]
-    cause = fault["msg"].removeprefix("Value error, ")
-    if fault["type"] == "extra_forbidden":
+        problem = error.errors(include_url=False, include_input=False)[0]
+    cause = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
         cause = "this server cannot honour that field. Leave it out"
-        if neutral := _NEUTRAL.get(str(fault["loc"][-1])):
+        if neutral := _NEUTRAL.get(str(problem["loc"][-1])):
             cause += f", or give {to_json(neutral[0]).decode()}"
-    raise ApiError(f"{cause}.", ".".join(map(str, fault["loc"]))[:200])
+    raise ApiError(f"{cause}.", ".".join(map(str, problem["loc"]))[:200])

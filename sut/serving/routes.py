@@ -45,7 +45,7 @@ class Api:
         """`authorization` is the header that every request must have."""
         self._options, self._name, self._authorization = options, name, authorization
         self._vocabulary, self._backend, self._metrics = vocabulary, backend, metrics
-        self._limits, self._started = backend.offer.result(), int(time.time())
+        self._limits, self._started = backend.limits.result(), int(time.time())
         self._version = host.versions().get("llm-sut")
         self._most_bytes = 2**20 + 16 * self._limits.context
         self._sandbox = TemplateSandbox(self._most_bytes) if options.allow_chat_template else None

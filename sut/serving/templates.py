@@ -45,18 +45,18 @@ class TemplateSandbox:
         except queue.Empty:
             child, connection = self._start()
         send(connection, (template, variables))
-        text, fault = None, f"it took longer than {SECONDS} s"
+        text, problem = None, f"it took longer than {SECONDS} s"
         try:
             if connection.poll(SECONDS):
-                text, fault = receive(connection)
+                text, problem = receive(connection)
                 self._idle.put((child, connection))
             else:
                 end(child, connection)
         except (EOFError, OSError):
-            fault = "it crashed the renderer"
+            problem = "it crashed the renderer"
             end(child, connection)
         if text is None:
-            raise ApiError(f"{fault}.", "chat_template")
+            raise ApiError(f"{problem}.", "chat_template")
         return text
 
     def close(self) -> None:

@@ -91,7 +91,7 @@ class GaudiSUT(SUT):
         loading = self._loading(Path(self._scratch.name))
         self._ranks.call("load", loading, setup.rules.eos, self._shapes.slice_tokens)
         self._batcher = Batcher(self._shapes, self._generate, setup.ttft, setup.tpot)
-        if self._measures:  # warm-up's made-up prompts would be measured too
+        if self._measures:  # warm-up's synthetic prompts would be measured too
             setup.watcher.notice("This run measures for FP8 and compiles as it goes, so it gives no speed.")
         else:
             self._batcher.warm_up(setup.model.vocab_size, setup.watcher)

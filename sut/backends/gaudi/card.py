@@ -25,15 +25,15 @@ class _Steps:
         self._stop = False
 
     def process(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """Bars EOS until each answer has its minimum length.
+        """Bans EOS until each answer has its minimum length.
 
         transformers' `min_new_tokens` cannot, since it counts by the buffer's width, which never changes
         here. Our count is kept on the card, so that every step is the same graph.
         """
         self._broken = ~(scores < torch.inf).all(dim=1)  # a NaN, or an overflow
-        barred = self._eos & (self._steps_without_eos > 0)
+        banned = self._eos & (self._steps_without_eos > 0)
         self._steps_without_eos.sub_(1)
-        return scores.masked_fill(barred, -torch.inf)
+        return scores.masked_fill(banned, -torch.inf)
 
     def put(self, tokens: torch.Tensor) -> None:
         if self._broken is not None:  # transformers first calls this with the prompts, before any step
@@ -81,7 +81,7 @@ class Card:
         from transformers import LogitsProcessorList, StoppingCriteriaList
 
         device, count = self._model.device, len(batch.prompts)
-        # A short batch is filled with copies of its prompts, which keeps made-up values out of FP8's
+        # A short batch is filled with copies of its prompts, which keeps synthetic values out of FP8's
         # measurements.
         sources = [slot % count for slot in range(batch.shape.batch_size)]
         tokens, mask = (torch.zeros(batch.shape, dtype=torch.long) for _ in range(2))

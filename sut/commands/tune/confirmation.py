@@ -18,11 +18,11 @@ from sut.records.tune import Probe
 
 # The probes' rate is seldom far too high, so the first steps down from it are small.
 BACK_OFFS = (1.03, 1.05, 1.1, 1.22)
-# Of the probes' rate. A fault that lasts down to here is not one of load, and lower rates take ever longer.
+# Of the probes' rate. A failure that lasts down to here is not one of load, and lower rates take ever longer.
 LEAST_SHARE = 0.25
 
 
-class _Faulty(Exception):
+class _LoggedError(Exception):
     """LoadGen logged an error, which another rate would not mend."""
 
 
@@ -60,13 +60,13 @@ def confirm(session: Session, start: float, least: float, record: Callable[[Prob
         session.settings.rate = rate
         log = session.test()
         if log.errors:
-            raise _Faulty
+            raise _LoggedError
         passed = record(_outcome(session, rate, log))
         if passed and rate < start:  # a higher rate may be tried next
             best = _KeptRun(session, rate, cleanup)
         return passed
 
-    with cleanup, suppress(_Faulty):
+    with cleanup, suppress(_LoggedError):
         rate = highest_passing(passes, start, min(max(least, LEAST_SHARE * start), start), start, BACK_OFFS)
         if best and rate != session.settings.rate:
             best.restore()

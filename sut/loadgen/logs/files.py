@@ -61,8 +61,10 @@ def _kind(path: Path) -> str:
     # LoadGen leaves a log empty until it has something to say.
     if not head.strip() and (named := _NAME.fullmatch(path.name)) and len(_family(path)) > 1:
         return named[2]
-    fault = "is no summary, detail log or accuracy log of LoadGen's in UTF-8" if head.strip() else "is empty"
-    raise InputError(f"{path} {fault}.")
+    problem = (
+        "is no summary, detail log or accuracy log of LoadGen's in UTF-8" if head.strip() else "is empty"
+    )
+    raise InputError(f"{path} {problem}.")
 
 
 def require_whole_logs(folder: Path) -> None:

@@ -12,7 +12,7 @@ from qsl import InputError
 from qsl.files import MAX_SETTINGS_BYTES, read_text
 from sut.workloads.benchmark import spelling
 
-MOST_FAULTS = 20
+MOST_ERRORS = 20
 SCENARIOS = ("*", "Offline", "Server", "SingleStream", "MultiStream")
 # Keys whose value may have a fraction. LoadGen reads the rest as integers, so that 6e5 would be 6.
 REAL_KEYS = ("target_qps", "target_latency", "target_latency_percentile")
@@ -85,13 +85,13 @@ def is_whole(value: str) -> bool:
 def read_conf(path: Path) -> list[Line]:
     """The file's settings. Lines that LoadGen would reject or misread are an error."""
     text = read_text(path, MAX_SETTINGS_BYTES)
-    lines, faults = [], []
+    lines, errors = [], []
     for number, content in enumerate(map(str.strip, text.split("\n")), start=1):
         if not content or content.startswith("#"):
             continue
         match = _LINE.fullmatch(content)
         if not (match and match[1].isprintable()):  # an invisible character would make it another model's
-            faults.append(
+            errors.append(
                 f"line {number}: {content[:200]!r} is not `model.Scenario.key = number`. "
                 "LoadGen needs spaces around the =, and takes no comment after the number."
             )
@@ -99,11 +99,11 @@ def read_conf(path: Path) -> list[Line]:
         model, scenario, key, sign, value = match.groups()
         lines.append(Line(model, scenario, key, value, number, spaced=sign != "="))
         if key in INTEGER_KEYS and not is_whole(value):
-            faults.append(
+            errors.append(
                 f"line {number}: LoadGen would misread {value[:200]}. Write a plain 64-bit integer."
             )
-    if faults:
-        raise InputError("\n".join(f"{path}, {fault}" for fault in faults[:MOST_FAULTS]))
+    if errors:
+        raise InputError("\n".join(f"{path}, {problem}" for problem in errors[:MOST_ERRORS]))
     return lines
 
 

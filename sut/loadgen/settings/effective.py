@@ -136,8 +136,8 @@ class Settings:
 
     def _apply(self, path: Path, model: str, other_names: Sequence[str] = ()) -> list[Line]:
         lines = read_conf(path)
-        for fault in ignored_lines(lines, model, other_names):
-            self.mistaken_lines.append(f"{path}: {fault}")
+        for problem in ignored_lines(lines, model, other_names):
+            self.mistaken_lines.append(f"{path}: {problem}")
             self._report_ignored(self.mistaken_lines[-1])
         for line in lines_for(lines, model, self.scenario).get("mode", [])[:1]:
             if float(line.value) > 3:  # LoadGen would log an error in the next test
