@@ -37,7 +37,7 @@ from .serving.server import serve as serve
 from .submission.inference.compliance import Compliance as Compliance
 from .submission.inference.compliance import run_compliance as run_compliance
 from .submission.inference.compliance import verify_compliance as verify_compliance
-from .submission.inference.job import submit as submit
 from .submission.outcome import Submission as Submission
+from .submission.submit import submit as submit
 
 InputError = qsl.InputError  # lazy_loader takes only relative imports from a stub

@@ -1,8 +1,9 @@
-"""Which of MLPerf's divisions a finished run could enter."""
+"""What each of MLPerf's divisions forbids, and which of them a finished run could enter."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sut.harness.inputs import Inputs
 from sut.options import RunOptions
@@ -10,22 +11,59 @@ from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 from sut.workloads.benchmark import Benchmark
 
-TEXT_ONLY = "The server gave text, so the answers' token ids and counts are not known to be the model's."
 DRAFT_STEPS = 3  # speculative-num-steps, wherever the rules allow speculation
 FREE_IN_OPEN = ("sample_concatenate_permutation",)  # of LoadGen's settings
+_INFERENCE, _ENDPOINTS = ("closed", "open"), ("Standardized", "Serviced", "RDI")
+
+
+class Technique(NamedTuple):
+    forbidden_in: tuple[str, ...]  # divisions
+    violation: str
+    remedy: str
+
+
+# By their keys in Declarations. Speculation is not here, since its rules depend on the benchmark.
+TECHNIQUES = {
+    "pruned": Technique(
+        ("closed", "Standardized"), "The {} division forbids pruning.", "Use the dense reference weights"
+    ),
+    "retraining": Technique(
+        ("closed", "Standardized"), "The {} division forbids retraining.", "Use the reference weights"
+    ),
+    "kv_reuse": Technique(
+        _INFERENCE + _ENDPOINTS, "KV was reused across samples.", "Turn the prefix cache off"
+    ),
+    "text_only": Technique(
+        _INFERENCE,
+        "The server gave text, so the answers' token ids and counts are not known to be the model's.",
+        "Use a server that gives token ids",
+    ),
+    "unknown": Technique(
+        _INFERENCE + _ENDPOINTS,
+        "The backend's describe() failed, so what it would declare is unknown.",
+        "Mend that method",
+    ),
+}
+
+
+def forbidden(used: Declarations, division: str, but_not_in: str = "") -> Iterator[tuple[str, str]]:
+    """Each violation, and its remedy. `but_not_in` leaves out those of another division."""
+    for key, (forbidden_in, violation, remedy) in TECHNIQUES.items():
+        if getattr(used, key) and division in forbidden_in and but_not_in not in forbidden_in:
+            yield violation.format(division), remedy
 
 
 def judge_division(result: RunResult, options: RunOptions, inputs: Inputs) -> None:
     if not inputs.benchmark.official:
         return
-    barred = list(_bars_to_both(result, options, inputs))
-    not_closed = list(_bars_to_closed(result, inputs))
-    result.division = None if barred else "open" if not_closed else "closed"
-    result.division_reasons = barred + not_closed
+    not_open = list(_violations_of_both(result, options, inputs))
+    not_closed = list(_violations_of_closed(result, inputs))
+    result.division = None if not_open else "open" if not_closed else "closed"
+    result.division_reasons = not_open + not_closed
     result.submittable = result.division == "closed"
 
 
-def _bars_to_both(result: RunResult, options: RunOptions, inputs: Inputs) -> Iterator[str]:
+def _violations_of_both(result: RunResult, options: RunOptions, inputs: Inputs) -> Iterator[str]:
     benchmark, settings, workload = inputs.benchmark, inputs.settings, inputs.workload
     if result.status != "valid":
         yield "It is a trial." if result.status == "trial" else "It is not VALID."
@@ -53,33 +91,26 @@ def _bars_to_both(result: RunResult, options: RunOptions, inputs: Inputs) -> Ite
     for name in settings.deviations:
         if name not in FREE_IN_OPEN:
             yield f"{name} is not as the benchmark prescribes."
-    if result.declarations.kv_reuse:
-        yield "KV was reused across samples."
-    if result.declarations.text_only:
-        yield TEXT_ONLY
-    if result.declarations.unknown:
-        yield "The backend's describe() failed, so what it would declare is unknown."
+    for violation, _ in forbidden(result.declarations, "open"):
+        yield violation
 
 
-def _bars_to_closed(result: RunResult, inputs: Inputs) -> Iterator[str]:
+def _violations_of_closed(result: RunResult, inputs: Inputs) -> Iterator[str]:
     benchmark, scenarios = inputs.benchmark, inputs.benchmark.closed_scenarios
-    if fault := benchmark.shape_fault(inputs.workload.model):
-        yield fault
+    if violation := benchmark.shape_fault(inputs.workload.model):
+        yield violation
     if scenarios and not any(result.scenario in choices for choices in scenarios):
         yield f"{benchmark.name} has no {result.scenario} in the closed division."
     for name in inputs.settings.deviations:
         if name in FREE_IN_OPEN:
             yield f"{name} is not as the closed division prescribes."
-    for fault, _ in forbidden_in_closed(result.declarations, benchmark, result.scenario):
-        yield fault
+    for violation, _ in forbidden_in_closed(result.declarations, benchmark, result.scenario):
+        yield violation
 
 
 def forbidden_in_closed(used: Declarations, benchmark: Benchmark, scenario: str) -> Iterator[tuple[str, str]]:
-    """Each technique that the closed division forbids, and how to do without it."""
-    if used.pruned:
-        yield "The closed division forbids pruning.", "Use the dense reference weights"
-    if used.retraining:
-        yield "The closed division forbids retraining.", "Use the reference weights"
+    """Each technique that only the closed division forbids, and how to do without it."""
+    yield from forbidden(used, "closed", but_not_in="open")
     listed = next((draft for name, draft in benchmark.closed_speculation.items() if name == scenario), None)
     if used.speculation and used.speculation != listed:
         allowed = f"only {listed}" if listed else "no speculation"

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from sut.options.launch import SERVER_ENGINES
-from sut.submission.inference.definition import Hardware
+from sut.submission.definition import Hardware
 from sut.system import host
 
 

@@ -5,13 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qsl import InputError
-
-if TYPE_CHECKING:
-    from sut.submission.inference.runs import Measured
 
 _EXIT_CODES = {"done": 0, "refused": 1, "failed": 3}
 
@@ -31,19 +27,6 @@ class Submission:
     def exit_code(self) -> int:
         return _EXIT_CODES[self.status]
 
-    def add(self, measured: Measured, folder: Path) -> None:
-        run = measured.performance
-        self.results.append(
-            {
-                "scenario": run.scenario,
-                "target_qps": run.settings["target_qps"],
-                "tokens_per_second": run.tokens_per_second,
-                "scores": measured.scores,
-                "compliance": [test.test for test in measured.compliance],
-                "folder": str(folder),
-            }
-        )
-
 
 class Stopped(Exception):
     """Ends a submission with this status. Its finished runs are kept."""
@@ -52,13 +35,13 @@ class Stopped(Exception):
         self.status, self.reasons = status, reasons
 
 
-def refuse(faults: Iterable[str]) -> None:
-    if found := list(dict.fromkeys(faults)):
-        raise InputError("This cannot be submitted.\n" + "\n".join(f"- {fault}" for fault in found))
+def refuse(violations: Iterable[str]) -> None:
+    if found := list(dict.fromkeys(violations)):
+        raise InputError("This cannot be submitted.\n" + "\n".join(f"- {each}" for each in found))
 
 
-def stop_at(faults: Iterable[str]) -> None:
-    if found := list(faults):
+def stop_at(violations: Iterable[str]) -> None:
+    if found := list(violations):
         raise Stopped("refused", found)
 
 

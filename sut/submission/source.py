@@ -14,6 +14,7 @@ from qsl.files import sha256_of
 from sut.backends import SUT
 from sut.options.run import DEMO
 from sut.records.result import RunResult
+from sut.records.storage import write_whole
 from sut.redaction import redact_source
 
 PACKAGES = ("sut", "qsl", "accuracy", "user_confs")
@@ -76,6 +77,7 @@ def _own_files(run: RunResult) -> dict[Path, Path]:
 @dataclass(frozen=True)
 class Source:
     files: dict[Path, Path]  # each one's place in the project, and where it is now
+    versions: dict[str, str]  # of the libraries that it ran with
 
     @classmethod
     def of(cls, sut_classes: Iterable[type[SUT]], runs: Sequence[RunResult]) -> Source:
@@ -84,11 +86,9 @@ class Source:
             path = Path(inspect.getfile(sut_class))
             own.setdefault(_place_of(sut_class.__module__, path), path)
         packages = _package_files({DEMO, *(run.benchmark for run in runs)})
-        return cls(build_files() | packages | {OWN_FOLDER / place: own[place] for place in own})
-
-    @property
-    def has_own_sut(self) -> bool:
-        return any(place.parts[0] == OWN_FOLDER for place in self.files)
+        return cls(
+            build_files() | packages | {OWN_FOLDER / place: own[place] for place in own}, runs[0].versions
+        )
 
     @property
     def name(self) -> str:
@@ -96,7 +96,8 @@ class Source:
         digests = sorted((str(place), sha256_of(path)) for place, path in self.files.items())
         return f"llm-sut-{hashlib.sha256(repr(digests).encode()).hexdigest()[:8]}"
 
-    def copy_to(self, folder: Path) -> None:
+    def copy_to(self, folder: Path, further: str) -> None:
+        """With a README, which `further` ends."""
         for place, path in self.files.items():
             (folder / place).parent.mkdir(parents=True, exist_ok=True)
             content = path.read_bytes()
@@ -104,3 +105,11 @@ class Source:
                 text = content.decode(errors="surrogateescape")
                 content = redact_source(text).encode(errors="surrogateescape")
             (folder / place).write_bytes(content)
+        rows = "".join(f"- {name} {version}\n" for name, version in self.versions.items())
+        own = f"`{OWN_FOLDER}/` holds the submitter's own SUT. Put it on `PYTHONPATH`.\n\n"
+        write_whole(
+            folder / "README.md",
+            "# llm-sut\n\nThis is the code that ran, copied from its installation. `pip install .` installs "
+            f"it, and needs a C++17 compiler for the native engine.\n\n{own * (folder / OWN_FOLDER).exists()}"
+            f"It ran with:\n\n{rows}\n{further}\n",
+        )

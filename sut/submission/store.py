@@ -77,7 +77,7 @@ class RunStore:
         """Before each step is looked for again."""
         self._used.clear()
 
-    def misfits(self) -> Iterator[str]:
+    def mismatches(self) -> Iterator[str]:
         """The runs in use that do not fit things as they are now. Those that all fit also fit each other."""
         for title, (result, expect) in self._used.items():
             changes = changes_since(result, expect())

@@ -13,7 +13,7 @@ from qsl.files import sha256_of
 from sut.progress import Watcher
 from sut.records.folder import Folder, Record, is_below, listed
 from sut.records.measurements import MEASUREMENTS_FILE
-from sut.records.storage import write_whole
+from sut.records.storage import json_text, write_whole
 
 _DESCRIPTIONS = (
     "*.md",
@@ -64,6 +64,9 @@ class Upload(Folder):
     def place_text(self, path: Path, text: str) -> None:
         self.place(path, lambda new: write_whole(new, text))
 
+    def place_json(self, path: Path, content: object) -> None:
+        self.place_text(path, json_text(content) + "\n")
+
     def remove(self, path: Path) -> None:
         record, top = self.record, self._name(path)
         if self._exists(top) and not any(Path(name).is_relative_to(top) for name in record.files):
@@ -74,10 +77,8 @@ class Upload(Folder):
 
     def notes_on(self, path: Path) -> list[str]:
         """What was set aside, and all in this folder that is not as we wrote it."""
-        record, found = (
-            self.record,
-            self.find(glob.escape(self._name(each)) for each in sorted(path.iterdir())),
-        )
+        record = self.record
+        found = self.find(glob.escape(self._name(each)) for each in sorted(path.iterdir()))
         theirs = [os.path.relpath(self.path / name, path) for name in found if not self.is_ours(name, record)]
         notes = [f"Files that may hold your edits were moved to {self._aside}."] if self._aside else []
         return notes + [f"{path} also holds files that you added or edited: {listed(theirs)}."] * bool(theirs)

@@ -15,11 +15,20 @@ KEEPER = Path(__file__).with_name("keeper.py")
 
 
 class KeptProgram:
-    def __init__(self, words: Sequence[str], environment: Mapping[str, str]) -> None:
-        descriptor, name = tempfile.mkstemp(prefix="sut-server-", suffix=".log")
-        self.log = Path(name)
+    def __init__(
+        self,
+        words: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        """It runs in `folder`. Without `log`, its output goes to a new temporary file."""
+        if not log:
+            descriptor, name = tempfile.mkstemp(prefix="sut-server-", suffix=".log")
+            os.close(descriptor)
+        self.log = log or Path(name)
         self._code: int | None = None
-        with open(descriptor, "ab") as output, self.log.open("rb") as lock:  # noqa: PTH123
+        with self.log.open("ab") as output, self.log.open("rb") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # the keeper alone goes on to hold it, for `wait_for_end`
             self._keeper = subprocess.Popen(
                 [sys.executable, KEEPER, *words],
@@ -27,6 +36,7 @@ class KeptProgram:
                 stdout=subprocess.PIPE,
                 stderr=output,
                 env=environment,
+                cwd=folder,
                 pass_fds=[lock.fileno()],
                 start_new_session=True,  # it must outlast the killing of our group
             )

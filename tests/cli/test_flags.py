@@ -16,7 +16,8 @@ import typer
 import sut
 from sut.cli import app
 from sut.options import flags_of
-from sut.submission.inference.definition import Definition, Hardware
+from sut.submission.definition import Hardware
+from sut.submission.inference.definition import Definition
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = typer.main.get_command(app).commands

@@ -15,7 +15,7 @@ import pytest
 from sut import InputError, RunResult, write_report
 from sut.records.samples import RequestRecord
 from sut.records.storage import read_json_lines
-from sut.submission.inference.rules import faults_of_run
+from sut.submission.inference.rules import run_violations
 from tests.suts import FATAL_ROW
 
 
@@ -88,7 +88,7 @@ def test_a_replica_that_cannot_close_or_describe_itself_costs_no_result(run):
 def test_a_result_without_declarations_stands_and_cannot_be_submitted(run):
     result = run("CannotDescribe", samples=2)
     assert (result.status, result.backend) == ("trial", {"describe_error": "OSError: the driver is busy"})
-    faults = faults_of_run(SimpleNamespace(division="open"), None, result)
+    faults = run_violations(SimpleNamespace(division="open"), None, result)
     assert any("describe() failed" in fault for fault in faults)
 
 

@@ -10,9 +10,10 @@ import safetensors.torch
 import yaml
 
 import sut
+from sut.submission.definition import Hardware
 from sut.submission.detection import agreed, detect
 from sut.submission.inference import official, rules, system
-from sut.submission.inference.definition import Definition, Hardware
+from sut.submission.inference.definition import Definition
 from sut.submission.questions import Questions
 from sut.workloads.benchmark import load_benchmark
 
@@ -98,7 +99,7 @@ def test_closed_allows_the_listed_speculation_in_interactive(definition, benchma
         per_scenario={"Interactive": interactive},
         test07_dataset="rows.json",
     )
-    faults = list(rules.faults_of_definition(Definition.read(path), load_benchmark(benchmark)))
+    faults = list(rules.definition_violations(Definition.read(path), load_benchmark(benchmark)))
     assert [fault in each for each in faults] == ([True] if fault else [])
 
 
@@ -123,7 +124,7 @@ def test_a_scenario_overrides_only_the_keys_that_it_sets(definition, tmp_path):
 
 
 def test_all_that_cannot_be_known_is_asked_for_before_any_run(refusal, monkeypatch):
-    monkeypatch.setattr(rules, "shortfalls", lambda *_: [])
+    monkeypatch.setattr(rules, "deviations", lambda *_: [])
     message = refusal(rehearsal=False, scenarios=["Offline", "Server"], per_scenario={"Server": {}})
     wanted = yaml.safe_load(message.partition("\n")[2])
     unknown = dict.fromkeys(["quantisation", "retraining", "weight_dtype"])
@@ -133,7 +134,7 @@ def test_all_that_cannot_be_known_is_asked_for_before_any_run(refusal, monkeypat
 
 
 def test_an_answer_that_closed_forbids_is_refused_before_any_run(definition, tmp_path, monkeypatch):
-    monkeypatch.setattr(rules, "shortfalls", lambda *_: [])
+    monkeypatch.setattr(rules, "deviations", lambda *_: [])
     with pytest.raises(sut.InputError, match="forbids retraining"):
         sut.submit(definition(**CLOSED), tmp_path / "out", ask=lambda question: "for an epoch")
     assert not list(tmp_path.glob("out/**/result.json"))
@@ -239,7 +240,7 @@ def test_the_checker_must_count_every_result(definition, tmp_path, results, code
     (tmp_path / "open/Example/results/system/model/Offline").mkdir(parents=True)
     (tmp_path / "main.py").write_text(f"print('Results={results}, NoResults=0'); raise SystemExit({code})")
     checker, stated = official.find_checker(tmp_path), Definition.read(definition())
-    assert (not official.checker_faults(checker, tmp_path, stated, tmp_path / "log", False)) == accepted
+    assert (not official.checker_errors(checker, tmp_path, stated, tmp_path / "log", False)) == accepted
 
 
 def test_a_system_elsewhere_is_not_described_as_this_machine():

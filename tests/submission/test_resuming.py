@@ -161,8 +161,8 @@ def test_a_file_that_was_edited_during_a_run_is_not_taken_for_its_output(tmp_pat
     store = RunStore(tmp_path, Watcher(), [])
     store.add("first", finished(store, "first", {"table": "old"}), expect)
     store.add("second", finished(store, "second", {"table": "new"}), expect)
-    (misfit,) = store.misfits()
-    assert misfit.startswith("The first run does not fit")
+    (mismatch,) = store.mismatches()
+    assert mismatch.startswith("The first run does not fit")
 
     store = RunStore(tmp_path, Watcher(), notes := [])
     assert store.find("first", "first", expect) and store.find("second", "second", expect)

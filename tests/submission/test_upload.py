@@ -69,5 +69,7 @@ def test_the_source_is_all_of_the_code_and_only_the_benchmark_that_ran(tmp_path,
     for name in (*strays, "user_confs/mine/benchmark.yaml", "user_confs/llama3.1-8b/rows.pkl"):
         put(tmp_path / name)
     monkeypatch.setattr(source, "resources", SimpleNamespace(files=tmp_path.joinpath))
-    run = SimpleNamespace(benchmark="llama3.1-8b", own_modules={}, device="cpu", fingerprint=None)
+    run = SimpleNamespace(
+        benchmark="llama3.1-8b", own_modules={}, device="cpu", fingerprint=None, versions={}
+    )
     assert set(map(str, source.Source.of([], [run]).files.keys() - source.build_files())) == wanted

@@ -19,6 +19,7 @@ class Phase(Enum):
     PREPARING = "preparing"
     LOADING = "loading"
     RUNNING = "running"
+    WAITING = "waiting for another client"  # which sends the requests, and has a time limit of its own
     CLOSING = "closing"
     SCORING = "scoring"
     RELEASING = "releasing the hardware"  # the SUT's `close`, once the result is whole

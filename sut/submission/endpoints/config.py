@@ -32,9 +32,7 @@ class Listing(Section):
     model_name: str  # as the checker spells it, and so is `dataset`
     dataset: str
     dataset_link: str
-    needs_dataset: bool = (
-        False  # the performance rows are the submitter's file. The client fetches all others
-    )
+    needs_dataset: bool = False  # the submitter gives the performance rows. The client fetches all others
     sends_template: bool = False
     client: Free
 
@@ -55,8 +53,10 @@ class ClientConfig:
         model: ModelFiles,
         rehearsal: bool,
         folder: Path,
+        shares_cores: bool,
     ) -> None:
-        self._definition, self._model = definition, model
+        """`shares_cores`: the model runs on this machine's processors, of which the client must take few."""
+        self._definition, self._model_folder, self._shares_cores = definition, model.folder, shares_cores
         self.listing = listing = Listing.of(benchmark)
         self.file = given = definition.dataset  # the one dataset that we can see
         if listing.needs_dataset:
@@ -70,21 +70,15 @@ class ClientConfig:
             performance, *scored = self.prescribed["datasets"]
             if (longer := _generation(benchmark.for_mode(accuracy=True))) != _generation(benchmark):
                 scored = [each | {"generation_config_override": longer} for each in scored]
-            self.prescribed["datasets"] = [
-                performance | ({"path": _literal(given)} if given else {}),
-                *scored,
-            ]
+            performance = performance | ({"path": _literal(given)} if given else {})
+            self.prescribed["datasets"] = [performance, *scored]
         else:
             self.file = folder / "rehearsal.jsonl"
             self.rows = self.accuracy_rows = _write_stand_in(given, self.file, listing.sends_template)
+            path = _literal(self.file)
             self.prescribed["datasets"] = [
-                {"name": "rows", "type": "performance", "path": _literal(self.file)},
-                {
-                    "name": "scored-rows",
-                    "type": "accuracy",
-                    "path": _literal(self.file),
-                    "accuracy_config": _EXACT_MATCH,
-                },
+                {"name": "rows", "type": "performance", "path": path},
+                {"name": "scored-rows", "type": "accuracy", "path": path, "accuracy_config": _EXACT_MATCH},
             ]
 
     def fixed(self, concurrency: int, samples: int, urls: Sequence[str], name: str, report: Path) -> Json:
@@ -106,12 +100,12 @@ class ClientConfig:
             "report_dir": _literal(report),
         }
 
-    def whole(self, fixed: Json, scored: bool, shares_cores: bool) -> Json:
-        """`shares_cores`: the model runs on this machine's processors, of which the client must take few."""
+    def whole(self, fixed: Json, scored: bool) -> Json:
+        workers = {"num_workers": 1} if self._shares_cores else {}
         usual: Json = {
-            "model_params": {"tokenizer_name": _literal(self._model.folder)},
-            "settings": {"client": {"warmup_connections": 0, **({"num_workers": 1} if shares_cores else {})}},
-            "enable_cpu_affinity": not shares_cores,
+            "model_params": {"tokenizer_name": _literal(self._model_folder)},
+            "settings": {"client": {"warmup_connections": 0, **workers}},
+            "enable_cpu_affinity": not self._shares_cores,
         }
         if os.environ.get(KEY_VARIABLE, "").strip():  # the client looks it up, so that no file holds it
             usual["endpoint_config"] = {"api_key": f"${{{KEY_VARIABLE}}}"}
@@ -119,11 +113,11 @@ class ClientConfig:
         config["datasets"] = [each for each in config["datasets"] if scored or each.get("type") != "accuracy"]
         return config
 
-    def fingerprinted(self, concurrency: int, scored: bool, shares_cores: bool) -> str:
+    def fingerprinted(self, concurrency: int, scored: bool) -> str:
         """Without what differs between two runs of one point, or counts by its content."""
-        config = self.whole(self.fixed(concurrency, 0, [], "", Path()), scored, shares_cores)
+        config = self.whole(self.fixed(concurrency, 0, [], "", Path()), scored)
         text = json.dumps(merged(config, {"endpoint_config": {"api_key": None}}), sort_keys=True)
-        for path in filter(None, (self.file, self._model.folder)):
+        for path in filter(None, (self.file, self._model_folder)):
             text = text.replace(json.dumps(_literal(path)), "")
         return text
 

@@ -10,14 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from sut.options.serve import ServeOptions
-from sut.submission.inference.definition import Definition, any_case
+from sut.submission.definition import MODEL_KEYS, BaseDefinition, any_case
 from sut.yaml_files import Section
-
-_MODEL_KEYS = ("model", "revision", "trust_remote_code")
-SHARED_KEYS = (
-    *("suite", "submitter", "division", "benchmark", "hardware", "techniques", "system", "system_id"),
-    *("dataset", "min_duration", *_MODEL_KEYS),
-)
 
 
 def _typed(value: Any) -> Any:
@@ -60,31 +54,26 @@ class Power(Section):
     source_type: Literal["vendor_spec", "publication", "public_statement"] = "vendor_spec"
 
 
-class CurveDefinition(Definition):
-    division: Annotated[str, any_case("Standardized", "Serviced", "RDI")]  # type: ignore[assignment]
+class CurveDefinition(BaseDefinition):
+    division: Annotated[str, any_case("Standardized", "Serviced", "RDI")]
     client: Path
     seeds: Seeds
     target_cohort: str = Field(pattern=r"^\d{4}-\d{2}-C[01]$")
     min_concurrency: PositiveInt = 1
     max_concurrency: PositiveInt | None = Field(default=None, le=10**6)
-    concurrencies: list[Annotated[int, Field(ge=1, le=10**6)]] = Field(default_factory=list)
+    concurrencies: list[Annotated[int, Field(ge=1, le=10**6)]] = []
     min_passes: int = Field(default=1, ge=1, le=10**6)
-    client_settings: Free = Field(default_factory=dict)
+    client_settings: Free = {}
     client_timeout: PositiveFloat = 3600
     serving: Serving = Serving()
-    point: Free = Field(default_factory=dict)
+    point: Free = {}
     power: Power | None = None
     system_power: Path | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> CurveDefinition:
-        given = self.model_fields_set
-        if foreign := sorted(given & set(Definition.model_fields) - set(SHARED_KEYS)):
-            raise ValueError(f"{foreign[0]} is a key of `suite: inference` only")
-        if (
-            bool(self.concurrencies) == bool(self.max_concurrency)
-            or {"concurrencies", "min_concurrency"} <= given
-        ):
+        has_both = {"concurrencies", "min_concurrency"} <= self.model_fields_set
+        if has_both or bool(self.concurrencies) == bool(self.max_concurrency):
             raise ValueError(
                 "give either max_concurrency, from which the points are planned, or concurrencies"
             )
@@ -93,7 +82,5 @@ class CurveDefinition(Definition):
         return self
 
     def serve_options(self) -> ServeOptions:
-        flags = (
-            self.model_dump(include=set(_MODEL_KEYS)) | self.hardware.model_dump() | self.serving.model_dump()
-        )
-        return ServeOptions(benchmark=self.benchmark, port=0, **flags)
+        flags = self.model_dump(include=set(MODEL_KEYS)) | self.hardware.model_dump()
+        return ServeOptions(benchmark=self.benchmark, port=0, **flags, **self.serving.model_dump())

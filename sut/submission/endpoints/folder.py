@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,10 @@ import yaml
 from sut.backends.base import SUT, WARM_UP_SAMPLES
 from sut.records.endpoints import ACCURACY_FILE, CONFIG_FILE, SUMMARY_FILE
 from sut.records.storage import json_text, write_whole
+from sut.submission.documents import MARKER, plain, rehearsal_marker
 from sut.submission.endpoints.config import STAND_IN, Json, Listing, merged
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.points import PointRun
-from sut.submission.inference import documents
-from sut.submission.inference.tree import MARKER
 from sut.submission.source import Source
 from sut.submission.upload import Upload
 
@@ -43,18 +43,11 @@ class CurveFolder:
         return self.path / "results" / self.system_id / self.model_name
 
     def write(
-        self, runs: Sequence[PointRun], source: Source, shortfalls: list[str] | None, upload: Upload
+        self, runs: Sequence[PointRun], source: Source, deviations: list[str] | None, upload: Upload
     ) -> None:
-        """`shortfalls` is None unless it is a rehearsal."""
-        if shortfalls is not None:  # first, so that no result is ever unmarked
-            upload.place_text(self.path / MARKER, documents.rehearsal_marker(shortfalls))
-
-        def fill_source(folder: Path) -> None:
-            source.copy_to(folder)
-            readme = documents.source_readme(
-                runs[0].result.versions, source.has_own_sut, "`docs/README.md` has the method."
-            )
-            write_whole(folder / "README.md", readme)
+        """`deviations` is None unless it is a rehearsal."""
+        if deviations is not None:  # first, so that no result is ever unmarked
+            upload.place_text(self.path / MARKER, rehearsal_marker(deviations))
 
         def fill_results(folder: Path) -> None:
             for run in runs:
@@ -62,10 +55,10 @@ class CurveFolder:
             if self.power:
                 write_whole(folder / "system_power.json", json_text(self.power) + "\n")
 
-        upload.place(self.path / SOURCE, fill_source)
+        upload.place(self.path / SOURCE, partial(source.copy_to, further="`docs/README.md` has the method."))
         upload.place(self.curve.parent, fill_results)
         upload.place_text(self.path / DOCS / "README.md", self._method(runs[-1]))
-        if shortfalls is None:
+        if deviations is None:
             upload.remove(self.path / MARKER)
 
     def _add_point(self, folder: Path, run: PointRun, highest: int) -> None:
@@ -76,14 +69,14 @@ class CurveFolder:
         system = {"submitter_org_names": self.definition.submitter} | self.system | heading
         write_whole(folder / "system_desc.json", json_text(system) + "\n")
         # The submitter's keys add to the description, and never change what was measured.
-        point = merged(
-            merged(self._description(run), self.definition.point), heading | self._facts(run, highest)
-        )
+        stated = merged(self._description(run), self.definition.point)
+        point = merged(stated, heading | self._facts(run, highest))
         write_whole(folder / "point.yaml", yaml.safe_dump(point, sort_keys=False))
 
     def _description(self, run: PointRun) -> Json:
-        is_ours = run.result.device != "endpoint"
-        steps = [f"While loading, each replica answers {WARM_UP_SAMPLES} made-up prompts."] * is_ours
+        steps = [f"While loading, each replica answers {WARM_UP_SAMPLES} made-up prompts."]
+        if run.result.device == "endpoint":
+            steps = ["Before the client starts, a few made-up prompts check the server."]
         no_warm_up = dict.fromkeys(("duration_s", "requests_issued", "requests_completed", "concurrency"), 0)
         return {
             "dataset_name": self.listing.dataset if self.listing else STAND_IN,
@@ -127,7 +120,7 @@ class CurveFolder:
             "Retraining": techniques.retraining,
             "The client's commit": run.report.summary.git_sha,
         }
-        lines = "".join(f"- {name}: {documents.plain(value)}\n" for name, value in facts.items() if value)
+        lines = "".join(f"- {name}: {plain(value)}\n" for name, value in facts.items() if value)
         return (
             "# Method\n\nMLCommons' client measured each point, with the `config.yaml` in its folder. "
             "An accuracy run followed its performance run at once, on the same server. "

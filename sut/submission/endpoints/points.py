@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-
-import yaml
 
 from qsl import InputError
 from qsl.files import sha256_of
 from sut.harness import fingerprint
 from sut.harness.named_files import named_in
-from sut.options.serve import ServeOptions
 from sut.progress import Watcher
 from sut.records.endpoints import CurvePoint
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
-from sut.records.storage import write_whole
 from sut.submission.endpoints.config import ClientConfig
+from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.plan import passes_for
 from sut.submission.endpoints.report import ClientReport
-from sut.submission.endpoints.targets import given_server, own_server
-from sut.submission.endpoints.tools import Client
+from sut.submission.endpoints.targets import serve_client
+from sut.submission.endpoints.tools import REPORT_FOLDER, Client, ClientRun
 from sut.submission.outcome import Stopped
 from sut.submission.store import RunStore
 from sut.system import host
@@ -34,7 +31,6 @@ from sut.workloads.benchmark import Benchmark
 from sut.workloads.workload import find_model
 
 MODE, CLIENT = "endpoints", "MLCommons' client"
-REPORT_FOLDER = "client"
 MOST_TRIES = 4  # of one point, each with more passes
 RESUMES = "The same command resumes with this run."
 
@@ -50,24 +46,15 @@ class PointRun:
         return CurvePoint.of(self.concurrency, self.report.summary, self.report.scores)
 
 
+@dataclass
 class Points:
-    def __init__(
-        self,
-        options: ServeOptions,
-        benchmark: Benchmark,
-        config: ClientConfig,
-        client: Client,
-        min_passes: int,
-        shares_cores: bool,
-        beside: Path,
-        store: RunStore,
-        watcher: Watcher,
-    ) -> None:
-        """The client runs in the folder `beside`."""
-        self._options, self._benchmark, self._config, self._client = options, benchmark, config, client
-        self._min_passes, self._shares_cores = min_passes, shares_cores
-        self._beside, self._store, self._watcher = beside, store, watcher
-        self._rates: dict[int, float] = {}  # requests/s, by concurrency
+    _definition: CurveDefinition
+    _benchmark: Benchmark
+    _config: ClientConfig
+    _client: Client
+    _store: RunStore
+    _watcher: Watcher
+    _rates: dict[int, float] = field(default_factory=dict)  # requests/s, by concurrency
 
     def measure(self, concurrency: int, seconds: float, scored: bool) -> PointRun:
         """A run that lasts `seconds`, from earlier or made now."""
@@ -83,19 +70,20 @@ class Points:
                 return False
             try:
                 run = read(result)
-                faults = list(self._faults(run.report, result.settings.get("samples", 0)))
+                violations = list(self._violations(run.report, result.settings.get("samples", 0)))
             except (InputError, OSError):
                 return False
-            return not faults and self._suffices(run, seconds)
+            return not violations and self._suffices(run, seconds)
 
         if result := self._store.find(title, name, expect, serves):
             return read(result)
         for _ in range(MOST_TRIES):
-            passes = max(passes_for(concurrency, seconds, self._config.rows, self._rates), self._min_passes)
-            self._watcher.inform(
-                f"== {title}: {passes * self._config.rows:,} requests" + ", then accuracy" * scored
+            passes = passes_for(concurrency, seconds, self._config.rows, self._rates)
+            samples = max(passes, self._definition.min_passes) * self._config.rows
+            self._watcher.inform(f"== {title}: {samples:,} requests" + ", then accuracy" * scored)
+            run = self._run(
+                ClientRun(self._config, concurrency, samples, scored, self._store.new_folder(name))
             )
-            run = self._run(concurrency, passes, scored, expect(), self._store.new_folder(name))
             self._store.add(title, run.result, expect)
             if self._suffices(run, seconds):
                 return run
@@ -107,83 +95,55 @@ class Points:
     def _suffices(self, run: PointRun, seconds: float) -> bool:
         summary = run.report.summary
         self._rates[run.concurrency] = summary.n_samples_completed / summary.seconds
-        return (
-            summary.seconds >= seconds and summary.n_samples_completed >= self._min_passes * self._config.rows
-        )
+        fewest = self._definition.min_passes * self._config.rows
+        return summary.seconds >= seconds and summary.n_samples_completed >= fewest
 
     def _expected(self, concurrency: int, scored: bool) -> Fingerprint:
-        options, config = self._options, self._config
+        options, config = self._definition.serve_options(), self._config
         model = find_model(self._benchmark, options.model, options.trust_remote_code, options.revision)
         data = sha256_of(config.file) if config.file else config.listing.dataset
         ours = fingerprint.before_loading(options, self._benchmark, model, data, host.identity())
-        settings = config.fingerprinted(concurrency, scored, self._shares_cores)
+        settings = config.fingerprinted(concurrency, scored)
         return replace(
             ours,
             settings=ours.settings | {"the client's config": fingerprint.text_digest(settings)},
             libraries=ours.libraries | {CLIENT: self._client.digest()},
-            files=ours.files | named_in([settings], self._beside),
+            files=ours.files | named_in([settings], self._client.working_folder),
         )
 
-    def _faults(self, report: ClientReport, samples: int) -> Iterator[str]:
+    def _violations(self, report: ClientReport, samples: int) -> Iterator[str]:
         rows = self._config.rows
-        return report.faults(rows * max(math.ceil(samples / rows), 1), rows, self._config.accuracy_rows)
+        return report.violations(rows * max(math.ceil(samples / rows), 1), rows, self._config.accuracy_rows)
 
-    def _run(
-        self, concurrency: int, passes: int, scored: bool, expected: Fingerprint, folder: Path
-    ) -> PointRun:
-        title, samples = f"Concurrency {concurrency}", passes * self._config.rows
+    def _run(self, run: ClientRun) -> PointRun:
+        concurrency, samples, folder, title = run.concurrency, run.samples, run.folder, run.title
+        expected = self._expected(concurrency, run.scored)
         try:
-            result, failure = self._serve_and_run(concurrency, samples, scored, expected, folder)
-            if result.status == "failed" or failure:
-                raise RunFailure(" ".join(result.reasons) or failure)
+            result = serve_client(self._definition.serve_options(), self._client, run, self._watcher)
         except RunFailure as error:
             raise Stopped("failed", [f"{title}: {error}", RESUMES]) from None
         try:
-            report = ClientReport(folder / REPORT_FOLDER, scored)
-            faults = list(self._faults(report, samples))
+            report = ClientReport(folder / REPORT_FOLDER, run.scored)
+            violations = list(self._violations(report, samples))
         except (InputError, OSError) as error:
             raise Stopped(
                 "failed", [f"{title}: the client's report cannot be read. {error}", RESUMES]
             ) from None
         # The client takes some broken answers for whole ones, so the server's own counts are asked too.
         ends = result.backend.get("requests", {})
-        faults += [
-            f"The server counts {n:,} requests as {end}."
-            for end, n in ends.items()
-            if n and end != "completed"
-        ]
+        for end, count in ends.items():
+            if count and end != "completed":
+                violations.append(f"The server counts {count:,} requests as {end}.")
         ran = result.fingerprint or expected
         libraries = ran.libraries | {CLIENT: expected.libraries[CLIENT]}
         result.fingerprint = replace(
             ran, settings=expected.settings, data=expected.data, files=expected.files, libraries=libraries
         )
-        result.mode, result.status, result.reasons = MODE, "invalid" if faults else "valid", faults
+        result.mode, result.status, result.reasons = MODE, "invalid" if violations else "valid", violations
         result.settings = {"concurrency": concurrency, "samples": samples}
         result.save()
-        if faults:
-            raise Stopped("refused", [*(f"{title}: {fault}" for fault in faults), f"See {folder}. {RESUMES}"])
+        if violations:
+            raise Stopped(
+                "refused", [*(f"{title}: {each}" for each in violations), f"See {folder}. {RESUMES}"]
+            )
         return PointRun(concurrency, result, report)
-
-    def _serve_and_run(
-        self, concurrency: int, samples: int, scored: bool, expected: Fingerprint, folder: Path
-    ) -> tuple[RunResult, str | None]:
-        """Each run has a server to itself, so that its counts and its fingerprint are that run's."""
-        options = replace(
-            self._options,
-            out=folder,
-            allow_chat_template=self._config.listing.sends_template,
-            max_requests=max(self._options.max_requests, 2 * concurrency),
-        )
-        is_given, watcher, failure = options.device == "endpoint", self._watcher, None
-        with given_server(options, watcher, expected) if is_given else own_server(options, watcher) as target:
-            if target.is_up():
-                fixed = self._config.fixed(
-                    concurrency, samples, target.urls, target.model_name, folder / REPORT_FOLDER
-                )
-                write_whole(
-                    path := folder / "client.yaml",
-                    yaml.safe_dump(self._config.whole(fixed, scored, self._shares_cores)),
-                )
-                failure = self._client.run(path, scored, f"Concurrency {concurrency}", watcher, target.is_up)
-        assert target.result
-        return target.result, failure

@@ -6,8 +6,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sut.records import endpoints as files
-from sut.records.endpoints import ClientAccuracy, ClientSummary, DatasetScore
+from sut.records.endpoints import (
+    ACCURACY_FILE,
+    EVENTS_FILE,
+    ROWS_FILE,
+    SUMMARY_FILE,
+    ClientAccuracy,
+    ClientSummary,
+    DatasetScore,
+)
 from sut.records.storage import read_json
 
 
@@ -15,10 +22,10 @@ class ClientReport:
     def __init__(self, folder: Path, scored: bool) -> None:
         """Raises InputError if a file is missing or damaged."""
         self.folder, self.scored = folder, scored
-        self.summary = read_json(folder / files.SUMMARY_FILE, ClientSummary)
+        self.summary = read_json(folder / SUMMARY_FILE, ClientSummary)
         self._datasets: list[DatasetScore] = []
         if scored:
-            listed = read_json(folder / files.ACCURACY_FILE, ClientAccuracy).accuracy_scores
+            listed = read_json(folder / ACCURACY_FILE, ClientAccuracy).accuracy_scores
             self._datasets = [each for each in listed if each.dataset_type == "accuracy"]
 
     @property
@@ -34,7 +41,7 @@ class ClientReport:
                     scores[name] = float(value)
         return scores
 
-    def faults(self, samples: int, rows: int, accuracy_rows: int) -> Iterator[str]:
+    def violations(self, samples: int, rows: int, accuracy_rows: int) -> Iterator[str]:
         summary = self.summary
         # A failed request counts as completed too, and in an accuracy run only as an empty answer.
         errors = self._errors()
@@ -61,10 +68,10 @@ class ClientReport:
                 yield f"The client could not score all of {dataset.dataset_name}."
 
     def _errors(self) -> list[str]:
-        with (self.folder / files.EVENTS_FILE).open(encoding="utf-8", errors="replace") as events:
+        with (self.folder / EVENTS_FILE).open(encoding="utf-8", errors="replace") as events:
             failed = (line for line in events if line.startswith('{"event_type":"error'))
             return [line.partition('"data":')[2].strip()[:300] for line in failed]
 
     def _distinct_rows(self) -> int:
-        phases = read_json(self.folder / files.ROWS_FILE, dict[str, dict[str, int]])
+        phases = read_json(self.folder / ROWS_FILE, dict[str, dict[str, int]])
         return len(set(phases.get("performance", {}).values()))

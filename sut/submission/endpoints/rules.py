@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from accuracy import missed_bounds
+from sut.harness.division import forbidden
 from sut.model_files import ModelFiles
 from sut.records.declarations import Declarations
 from sut.records.storage import plain
@@ -25,8 +26,8 @@ _NEUTRAL = {
 }
 
 
-def faults_of_definition(definition: CurveDefinition, config: ClientConfig) -> Iterator[str]:
-    """Faults that stop even a rehearsal."""
+def definition_violations(definition: CurveDefinition, config: ClientConfig) -> Iterator[str]:
+    """Those that stop even a rehearsal."""
     settings = definition.client_settings
     for key, value in changed_keys(config.fixed(0, 0, [], "", Path()), settings):
         if value is not None or key in ("model_params", "settings", "endpoint_config", "report_dir"):
@@ -53,22 +54,20 @@ def faults_of_definition(definition: CurveDefinition, config: ClientConfig) -> I
 
 
 def _forbidden(definition: CurveDefinition, used: Declarations) -> Iterator[str]:
-    if used.unknown:
-        yield "The SUT declares nothing, since its describe() failed."
-    if used.kv_reuse:
-        yield "The server reuses KV, and passes repeat their prompts. Turn its prefix cache off."
+    for violation, remedy in forbidden(used, "RDI"):
+        yield f"{violation} {remedy}."
+    for violation, remedy in forbidden(used, definition.division, but_not_in="RDI"):
+        yield f"{violation} {remedy}, or set `division: rdi`."
     if used.speculation and not definition.point.get("speculative_decoding"):
         yield f"It speculates with {used.speculation}. State `speculative_decoding:` under `point:`."
-    if definition.division == "Standardized" and (used.pruned or used.retraining):
-        yield "The Standardized division takes no pruned or retrained weights. Set `division: rdi`."
 
 
 def stand_ins(
     definition: CurveDefinition, benchmark: Benchmark, model: ModelFiles, config: ClientConfig
 ) -> Iterator[str]:
     """Where the model or the data is not the benchmark's."""
-    if definition.division != "RDI" and (fault := benchmark.shape_fault(model)):
-        yield fault
+    if definition.division != "RDI" and (violation := benchmark.shape_fault(model)):
+        yield violation
     elif (found := model.settings.get("model_type")) != benchmark.model_shape.get("model_type"):
         yield f"The model is a {found}, so it is not derived from {benchmark.name}'s."
     if not config.is_official:
@@ -83,18 +82,16 @@ def shortcuts(definition: CurveDefinition, config: ClientConfig) -> Iterator[str
     """Runs that are shorter or easier than the rules'."""
     if definition.min_duration is not None and definition.min_duration < LONG_SECONDS:
         yield f"The rules ask for {LONG_SECONDS:,} s at high concurrency. Remove the minimum duration."
-    for key, _ in changed_keys(
-        {"model_params": _NEUTRAL | config.prescribed["model_params"]}, definition.client_settings
-    ):
+    prescribed = {"model_params": _NEUTRAL | config.prescribed["model_params"]}
+    for key, _ in changed_keys(prescribed, definition.client_settings):
         yield f"`client_settings:` changes {key}, which the benchmark prescribes. Remove it."
 
 
-def faults_of_run(definition: CurveDefinition, run: PointRun, gates: Benchmark | None) -> Iterator[str]:
+def run_violations(definition: CurveDefinition, run: PointRun, gates: Benchmark | None) -> Iterator[str]:
     """`gates` has the bounds on accuracy, which the checker would apply only after the last run."""
     yield from _forbidden(definition, run.result.declarations)
     if gates:
         scores = run.report.scores
-        for miss in missed_bounds(
-            scores, {name: each for name, each in gates.bounds.items() if name in scores}
-        ):
+        bounds = {name: each for name, each in gates.bounds.items() if name in scores}
+        for miss in missed_bounds(scores, bounds):
             yield f"At concurrency {run.concurrency}, {miss}. Use the official weights in a more exact dtype."

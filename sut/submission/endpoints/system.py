@@ -1,17 +1,14 @@
-"""system_desc.json and system_power.json: what was detected, then what the submitter states or is asked."""
+"""system_desc.json and system_power.json."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
-
 from qsl import InputError
 from sut.records.storage import read_json
+from sut.submission.endpoints.config import Json
 from sut.submission.endpoints.definition import CurveDefinition
-from sut.submission.questions import NOT_STATED, Questions
+from sut.submission.questions import Questions
+from sut.submission.system import SHORT_NAME, SystemDescription
 
-Json = dict[str, Any]
-SHORT_NAME = 20  # characters
 _REQUIRED = {
     "system_name": "the name in the results",
     "system_availability_status": "available, preview or rdi",
@@ -52,35 +49,17 @@ def describe_system(definition: CurveDefinition, detected: dict[str, str], quest
             "data_parallel": str(hardware.replicas or 1),
         }
         known |= {"driver": "N/A"} if known.get("accelerators_per_node") == "0" else {}
-    fields = {"pipeline_parallel": "1", "expert_parallel": "1"} | known | definition.system
-
-    def require(wanted: dict[str, str]) -> None:
-        for name, hint in wanted.items():
-            if not _is_usable(name, fields.get(name, "")):
-                usual = "rdi" if name.endswith("_status") else "1" if name in _NUMBERS else NOT_STATED
-                stand_in = (
-                    None if definition.system.get(name) else usual
-                )  # a wrong value is never passed over
-                usable = partial(_is_usable, name)
-                fields[name] = questions.answer(("system", name), hint, usable=usable, in_rehearsal=stand_in)
-
-    require(_REQUIRED)
-    require(_BY_STATUS.get(fields["system_availability_status"].lower(), {}))
+    known = {"pipeline_parallel": "1", "expert_parallel": "1"} | known
+    system = SystemDescription(known, definition.system, _NUMBERS, questions)
+    system.require(_REQUIRED)
+    system.require(_BY_STATUS.get(system.fields["system_availability_status"].lower(), {}))
     questions.require_answers()
-    if wrong := [name for name, value in fields.items() if not _is_usable(name, value) and value]:
-        form = "a whole number" if wrong[0] in _NUMBERS else f"at most {SHORT_NAME} characters"
-        raise InputError(f"`{wrong[0]}` under `system:` must be {form}, not {fields[wrong[0]]!r}.")
-    return _nested(
-        {name: int(value) if name in _NUMBERS else value for name, value in fields.items() if value}
-    )
-
-
-def _is_usable(name: str, value: str) -> bool:
-    if name == "system_availability_status":
-        return value.lower() in ("available", "preview", "rdi")
-    if name == "shortened_system_name":
-        return len(value) <= SHORT_NAME
-    return value.isdecimal() if name in _NUMBERS else bool(value)
+    fields = {name: value for name, value in system.fields.items() if value.strip()}
+    for name, value in fields.items():
+        if not system.is_usable(name, value):
+            form = "a whole number" if name in _NUMBERS else f"at most {SHORT_NAME} characters"
+            raise InputError(f"`{name}` under `system:` must be {form}, not {value!r}.")
+    return _nested({name: int(value) if name in _NUMBERS else value for name, value in fields.items()})
 
 
 def _nested(fields: Json) -> Json:
@@ -99,7 +78,7 @@ def _nested(fields: Json) -> Json:
 
 def describe_power(definition: CurveDefinition, system: Json, system_id: str) -> Json | None:
     if definition.system_power:
-        return read_json(definition.system_power, dict[str, Any])
+        return read_json(definition.system_power, Json)
     if not (power := definition.power):
         return None
     (node,) = system["node_types"]

@@ -1,37 +1,31 @@
-"""What the client is pointed at for one run: our own server, or the submitter's."""
+"""What the client is pointed at for one run: our own server, or the submitter's. Both are supervised."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from concurrent import futures
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from datetime import datetime
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
-from sut.backends.endpoint import EndpointSUT
-from sut.backends.loaded_code import ImportWatch
-from sut.harness import fingerprint as fingerprinting
-from sut.harness.inputs import Inputs
-from sut.harness.supervisor.server_log import move_into
+from sut.harness.job import run_in_session
+from sut.harness.supervisor.messages import Phase
 from sut.options.serve import ServeOptions
 from sut.progress import Watcher
-from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
+from sut.redaction import redact_file
 from sut.serving.server import serve
-from sut.system import host
+from sut.submission.endpoints.tools import Client, ClientRun
 from sut.system.failure import RunFailure
+from sut.system.programs import wait_for_end
+
+if TYPE_CHECKING:
+    from sut.harness.session import Session
 
 PROBE_CONTEXT = 512  # tokens. The given server need not have the model's whole context
 
 
-@dataclass
-class Target:
-    urls: list[str]
-    model_name: str
-    is_up: Callable[[], bool]
-    result: RunResult | None = None  # what ran, once the server has been left
+class _GivenServerOptions(ServeOptions):
+    needs: ClassVar = replace(ServeOptions.needs, other_client=True)
 
 
 class _Quiet(Watcher):
@@ -48,80 +42,57 @@ class _Quiet(Watcher):
         self._watcher.notice(message)
 
 
-class _LogKeeper(Watcher):
-    """It passes on no notice: those are about LoadGen's runs, and here only declarations count."""
+def serve_client(options: ServeOptions, client: Client, run: ClientRun, watcher: Watcher) -> RunResult:
+    """Each run has a server to itself, so that its counts and its fingerprint are that run's."""
+    options = replace(
+        options,
+        out=run.folder,
+        allow_chat_template=run.config.listing.sends_template,
+        max_requests=max(options.max_requests, 2 * run.concurrency),
+    )
+    try:
+        result = (_given_server if options.device == "endpoint" else _own_server)(
+            options, client, run, watcher
+        )
+    finally:  # here, since a supervised process that ran the client may have been killed
+        if run.log.exists():
+            wait_for_end(run.log)
+            for written in filter(Path.is_file, run.folder.rglob("*")):
+                redact_file(written)
+    if result.status == "failed":
+        raise RunFailure(" ".join(result.reasons))
+    return result
 
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self.log: Path | None = None
 
-    def progress(self, stage: str, done: int = 0, total: int | None = None, detail: str = "") -> None:
-        self._watcher.progress(stage, done, total, detail)
-
-    def keep_log(self, log: Path) -> None:
-        self.log = log
-
-
-@contextmanager
-def own_server(options: ServeOptions, watcher: Watcher) -> Iterator[Target]:
+def _own_server(options: ServeOptions, client: Client, run: ClientRun, watcher: Watcher) -> RunResult:
     with serve(replace(options, drain_timeout=0), quiet := _Quiet(watcher)) as server:
         quiet.loading = False
-        yield (target := Target([server.url], server.model_name, lambda: server.is_up))
-    target.result = server.wait()
+        failure = server.is_up and client.run(
+            run, [server.url], server.model_name, watcher, lambda: server.is_up
+        )
+    result = server.wait()
+    if failure and result.status != "failed":  # a server that failed is the cause
+        raise RunFailure(failure)
+    return result
 
 
-@contextmanager
-def given_server(options: ServeOptions, watcher: Watcher, fingerprint: Fingerprint) -> Iterator[Target]:
-    """The client talks to it directly. It is checked as for a run, and started if the options say so."""
-    started, imports = datetime.now().astimezone().isoformat(timespec="seconds"), ImportWatch("endpoint")
+def _given_server(options: ServeOptions, client: Client, run: ClientRun, watcher: Watcher) -> RunResult:
+    """It is started if the options say so, and checked, as for any run. The client talks to it directly."""
     if not options.starts_server:
         options = replace(options, max_model_len=options.max_model_len or PROBE_CONTEXT)
-    inputs = Inputs.load(options, keeper := _LogKeeper(watcher))
-    EndpointSUT.check_setup(setup := inputs.setup(options, keeper, options.out))
-    checked = EndpointSUT(setup)
-    checked.is_client = False
-    try:
-        _load(checked, options.load_timeout)
-        facts = checked.describe()
-        if len(names := {server["model"] for server in facts["servers"]}) > 1:
-            raise RunFailure("The servers name their models differently, and the client sends one name.")
-        urls = [server["url"] for server in facts["servers"]]
-        yield (target := Target(urls, names.pop() or setup.model.name, lambda: True))
-    finally:
-        checked.close()
-        if keeper.log and options.out:
-            move_into(keeper.log, options.out)
-    target.result = RunResult(
-        status="trial",
-        reasons=[],
-        benchmark=inputs.benchmark.name,
-        model=setup.model.name,
-        scenario=options.scenario,
-        mode=options.mode,
-        engine=checked.engine,
-        device=options.device,
-        dtype=checked.dtype,
-        out=str(options.out),
-        started=started,
-        backend=facts,
-        versions=host.versions(),
-        fingerprint=fingerprint,
-    )
-    fingerprinting.add_backend(target.result, imports.loaded(), [], elsewhere=False)
+    work = partial(_run_client, client, run)
+    with run_in_session(work, _GivenServerOptions(**vars(options)), watcher) as result:
+        return result
 
 
-def _load(server: EndpointSUT, seconds: float) -> None:
-    """No supervisor limits this wait. A server that is given up on ends with this process."""
-    loaded: futures.Future[None] = futures.Future()
-
-    def load() -> None:
-        try:
-            server.load()
-            loaded.set_result(None)
-        except Exception as error:
-            loaded.set_exception(error)
-
-    threading.Thread(target=load, name="load", daemon=True).start()
-    if not futures.wait([loaded], min(seconds, threading.TIMEOUT_MAX)).done:
-        raise RunFailure(f"The server was not ready within {seconds:g} s (`load_timeout:`).")
-    loaded.result()
+def _run_client(client: Client, run: ClientRun, session: Session) -> None:
+    servers = session.sut.describe()["servers"]
+    if len(names := {server["model"] for server in servers}) > 1:
+        raise RunFailure("The servers name their models differently, and the client sends one name.")
+    session.claim_folder()
+    session.reporter.enter(Phase.WAITING, run.title)
+    urls, name = [server["url"] for server in servers], names.pop() or session.workload.model.name
+    if failure := client.run(run, urls, name, session.reporter):
+        raise RunFailure(failure)
+    session.close()
+    session.result.status, session.result.reasons = "trial", []

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import subprocess
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
+
+import yaml
 
 from qsl import InputError
 from sut.backends.loaded_code import digest_of
 from sut.harness.fingerprint import text_digest
 from sut.progress import Watcher
 from sut.records.storage import write_whole
-from sut.redaction import redact_file, redact_output
-from sut.system.child import Parent
-from sut.system.parent import receive, start
+from sut.redaction import redact_output
+from sut.submission.endpoints.config import ClientConfig
+from sut.system.programs import KeptProgram
 
 LOOK_SECONDS = 0.5
+REPORT_FOLDER = "client"
 _FIND = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
 # Its command line looks online for updates, which its class does not.
 _CHECK = """
@@ -41,10 +45,27 @@ def _environment(path: Path, package: str, label: str) -> tuple[Path, Path]:
     raise InputError(f"{label} {path} is no Python environment in which {package} is installed.")
 
 
+@dataclass(frozen=True)
+class ClientRun:
+    config: ClientConfig
+    concurrency: int
+    samples: int
+    scored: bool
+    folder: Path
+
+    @property
+    def title(self) -> str:
+        return f"Concurrency {self.concurrency}"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "client.log"
+
+
 class Client:
     def __init__(self, path: Path, working_folder: Path, timeout: float) -> None:
         self._python, self._source = _environment(path, "inference_endpoint", "`client:`")
-        self._working_folder, self._timeout = working_folder, timeout
+        self.working_folder, self._timeout = working_folder, timeout
 
     @property
     def knows_its_commit(self) -> bool:
@@ -58,16 +79,22 @@ class Client:
         return text_digest(" ".join(map(digest_of, files)))
 
     def run(
-        self, config: Path, scored: bool, title: str, watcher: Watcher, server_is_up: Callable[[], bool]
+        self,
+        run: ClientRun,
+        urls: Sequence[str],
+        model: str,
+        watcher: Watcher,
+        server_is_up: Callable[[], bool] = lambda: True,
     ) -> str | None:
-        """Why it did not finish, if it did not. Its output goes to client.log, beside the config."""
-        (log := config.with_name("client.log")).touch()
+        """Why it did not finish, if it did not."""
+        fixed = run.config.fixed(run.concurrency, run.samples, urls, model, run.folder / REPORT_FOLDER)
+        write_whole(config := run.folder / "client.yaml", yaml.safe_dump(run.config.whole(fixed, run.scored)))
         command = [str(self._python), "-m", "inference_endpoint.main", "benchmark", "from-config"]
-        command += ["--config", str(config), "--mode", "both" if scored else "perf"]
-        child, connection = start(partial(_run, command, log, self._working_folder))
+        command += ["--config", str(config), "--mode", "both" if run.scored else "perf"]
+        program = KeptProgram(command, os.environ, log := run.log, self.working_folder)
         size, heard_at = 0, time.monotonic()
         try:
-            while not connection.poll(LOOK_SECONDS):
+            while (code := program.exit_code(LOOK_SECONDS)) is None:
                 if not server_is_up():
                     return "The server has ended."
                 if size != (size := log.stat().st_size):
@@ -76,24 +103,11 @@ class Client:
                     return f"The client finished no request for {self._timeout:g} s (`client_timeout:`)."
                 counts = re.findall(r"\| (\d+)/(\d+) \[", _tail(log))  # of its own progress bar
                 done, total = map(int, counts[-1] if counts else (0, 0))
-                watcher.progress(title, done, total or None)
-            code = receive(connection)
-        except EOFError:
-            code = "unknown"
+                watcher.progress(run.title, done, total or None)
         finally:
-            child.kill()
-            child.exit_code(wait_seconds=1)
-            connection.close()
-            for written in filter(Path.is_file, config.parent.rglob("*")):
-                redact_file(written)
-        last_words = " ".join(" ".join(_tail(log).splitlines()[-6:]).split())[-600:]
+            program.end()
+        last_words = " ".join(" ".join(redact_output(_tail(log)).splitlines()[-6:]).split())[-600:]
         return None if code == 0 else f"The client ended with exit code {code}. {log} ends: {last_words}"
-
-
-def _run(command: Sequence[str], log: Path, folder: Path, parent: Parent) -> None:
-    """In a child of ours, so that the client and its workers end with us, however we end."""
-    with log.open("wb") as file:
-        parent.end(subprocess.run(command, stdout=file, stderr=file, cwd=folder).returncode)
 
 
 def _tail(log: Path) -> str:
@@ -115,10 +129,6 @@ class Checker:
             write_whole(log, redact_output(done.stderr))
             return [("crash", f"It ended with exit code {done.returncode}.")]
         errors, warnings = json.loads(done.stdout.splitlines()[-1])
-        lines = [
-            f"{kind} {rule}: {text}\n"
-            for kind, found in (("ERROR", errors), ("WARNING", warnings))
-            for rule, text in found
-        ]
-        write_whole(log, "".join(lines))
+        kinds = {"ERROR": errors, "WARNING": warnings}
+        write_whole(log, "".join(f"{kind} {rule}: {text}\n" for kind in kinds for rule, text in kinds[kind]))
         return [(rule, text) for rule, text in errors]

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from sut.loadgen.logs.detail import DetailLog
+from sut.submission.documents import plain
 from sut.submission.inference.definition import Bandwidth, Definition
-from sut.submission.inference.documents import plain
 from sut.submission.questions import NOT_STATED, Questions
 from sut.workloads.benchmark import Benchmark
 

@@ -116,12 +116,12 @@ def verify_compliance(
     else:
         if test == "TEST06":
             offline = detail.values.get("effective_scenario", options.scenario) == "Offline"
-            findings, faults = _test06(entries, dtype, eos, offline)
+            findings, violations = _test06(entries, dtype, eos, offline)
         elif test == "TEST07":
-            findings, faults = _test07(logs, options, settings, watcher)
+            findings, violations = _test07(logs, options, settings, watcher)
         else:
-            findings, faults = _test09(entries, dtype, settings)
-        reasons += faults
+            findings, violations = _test09(entries, dtype, settings)
+        reasons += violations
     if test != "TEST06":
         findings.append("TEST FAIL" if reasons else "TEST PASS")
     elif reasons and not any(line.endswith("False") for line in findings):
@@ -144,16 +144,16 @@ def _test06(
         return len(last) == 2 and eos.issuperset(last)
 
     padded = next(filter(ends_twice, entries), None)
-    faults = {
+    violations = {
         "First token": None if offline else absent("token_data") or first_token_violation(entries, dtype),
         "EOS": f"{padded} ends with more than one EOS. Cut it after the first." if padded else None,
         "Sample length": absent("token_count") or count_violation(entries, dtype),
     }
     findings = [
-        f"{name} check pass: {'Skipped' if offline and name == 'First token' else not fault}"
-        for name, fault in faults.items()
+        f"{name} check pass: {'Skipped' if offline and name == 'First token' else not violation}"
+        for name, violation in violations.items()
     ]
-    return findings, [fault for fault in faults.values() if fault]
+    return findings, [violation for violation in violations.values() if violation]
 
 
 def _test07(
@@ -168,14 +168,14 @@ def _test07(
         watcher=watcher,
     )
     value, threshold = scored.scores.get("exact_match"), settings["test07_accuracy_threshold"]
-    faults = []
+    violations = []
     if value is None:
-        faults.append(
+        violations.append(
             "The dataset has rows that are not scored here. TEST07 has a file of its own, all GPQA."
         )
     elif value < threshold:
-        faults.append(f"exact_match is {value}, below the threshold of {threshold}.")
-    return [f"Accuracy score: {value}", f"Accuracy threshold: {threshold}"], faults
+        violations.append(f"exact_match is {value}, below the threshold of {threshold}.")
+    return [f"Accuracy score: {value}", f"Accuracy threshold: {threshold}"], violations
 
 
 def _test09(

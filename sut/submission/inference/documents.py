@@ -9,16 +9,10 @@ from typing import Any
 from sut.options import RunOptions, flags_of
 from sut.records.measurements import Measurements
 from sut.records.result import RunResult
+from sut.submission.documents import REHEARSAL, plain
 from sut.submission.inference.definition import Definition
 from sut.submission.inference.runs import Measured
 from sut.submission.source import OWN_FOLDER
-
-REHEARSAL = "This is a rehearsal, and no MLPerf submission."
-
-
-def plain(text: object) -> str:
-    """As one line of Markdown, in which nothing is markup."""
-    return re.sub(r"[\\`*<\[|]|^#|&(?=#?\w+;)", r"\\\g<0>", " ".join(str(text).split()))
 
 
 def _command(result: RunResult) -> str:
@@ -84,18 +78,6 @@ def result_readme(definition: Definition, measured: Measured, source: str, rehea
     )
 
 
-def source_readme(
-    versions: dict[str, str], has_own_sut: bool, further: str = "Each result's README has its commands."
-) -> str:
-    rows = "".join(f"- {name} {version}\n" for name, version in versions.items())
-    own = f"`{OWN_FOLDER}/` holds the submitter's own SUT. Put it on `PYTHONPATH`.\n\n" if has_own_sut else ""
-    return (
-        "# llm-sut\n\nThis is the code that ran, copied from its installation. `pip install .` installs it, "
-        f"and needs a C++17 compiler for the native engine.\n\n{own}"
-        f"It ran with:\n\n{rows}\n{further}\n"
-    )
-
-
 def calibration(results: dict[str, Measurements]) -> str:
     return "# Calibration and quantisation\n" + "".join(
         f"\n## {title}\n\n{plain(each.weight_transformations)}\n\n"
@@ -104,7 +86,3 @@ def calibration(results: dict[str, Measurements]) -> str:
         f"- Retraining: {plain(each.retraining)}\n"
         for title, each in results.items()
     )
-
-
-def rehearsal_marker(shortfalls: list[str]) -> str:
-    return f"# Not a submission\n\n{REHEARSAL}\n\n" + "".join(f"- {fault}\n" for fault in shortfalls)

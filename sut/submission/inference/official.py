@@ -29,7 +29,7 @@ def find_checker(path: Path) -> Path:
     raise InputError(f"--checker {path} is neither {CHECKER} nor a clone of mlcommons/inference.")
 
 
-def checker_faults(
+def checker_errors(
     checker: Path, root: Path, definition: Definition, log: Path, skip_dataset_size: bool
 ) -> list[str]:
     """The checker accepts an empty tree, so the number of results that it found must also equal ours."""

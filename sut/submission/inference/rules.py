@@ -1,4 +1,4 @@
-"""What the rules forbid and the official checker lets through. Every fault comes with its remedy."""
+"""What the rules forbid and the official checker lets through. Every violation comes with its remedy."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from accuracy import missed_bounds
 from accuracy.readiness import sentence_need
 from sut.engine.sparsity import is_pruned
 from sut.engine.weights.compression import states_pruning
-from sut.harness.division import DRAFT_STEPS, FREE_IN_OPEN, TEXT_ONLY, forbidden_in_closed
+from sut.harness.division import DRAFT_STEPS, FREE_IN_OPEN, forbidden, forbidden_in_closed
 from sut.harness.inputs import Inputs
 from sut.loadgen.logs.detail import DetailLog
 from sut.loadgen.logs.findings import error_reasons, invalid_reasons
@@ -22,10 +22,9 @@ from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import Benchmark
 
 _TO_OPEN = "or set `division: open`"
-_BY_IDS = "Use a server that gives token ids."
 
 
-def faults_of_definition(definition: Definition, benchmark: Benchmark) -> Iterator[str]:
+def definition_violations(definition: Definition, benchmark: Benchmark) -> Iterator[str]:
     accepted = benchmark.rounds.get(definition.round, [])
     if benchmark.checker_name not in accepted:
         rounds = [name for name, names in benchmark.rounds.items() if benchmark.checker_name in names]
@@ -38,7 +37,7 @@ def faults_of_definition(definition: Definition, benchmark: Benchmark) -> Iterat
     if "TEST07" in compliance_tests(definition, benchmark) and not definition.test07_dataset:
         yield "TEST07 has a dataset of its own. Name it with `test07_dataset:`."
     if any(definition.options(scenario).protocol in ("text", "chat") for scenario in definition.scenarios):
-        yield f"A run by text or chat cannot be submitted. {_BY_IDS}"
+        yield "A run by text or chat cannot be submitted. Use a server that gives token ids."
     if definition.division == "open":
         return
     for choices in benchmark.closed_scenarios:
@@ -47,10 +46,10 @@ def faults_of_definition(definition: Definition, benchmark: Benchmark) -> Iterat
     for scenario in definition.scenarios:
         if not any(scenario in choices for choices in benchmark.closed_scenarios):
             yield f"{benchmark.name} has no {scenario} in the closed division. Remove it, {_TO_OPEN}."
-        yield from faults_of_techniques(definition.for_scenario(scenario), benchmark, scenario)
+        yield from technique_violations(definition.for_scenario(scenario), benchmark, scenario)
 
 
-def faults_of_techniques(definition: Definition, benchmark: Benchmark, scenario: str) -> Iterator[str]:
+def technique_violations(definition: Definition, benchmark: Benchmark, scenario: str) -> Iterator[str]:
     """`definition` is this scenario's."""
     if definition.division == "open":
         return
@@ -72,46 +71,46 @@ def compliance_tests(definition: Definition, benchmark: Benchmark) -> list[str]:
 
 
 def _forbidden_techniques(used: Declarations, benchmark: Benchmark, scenario: str) -> Iterator[str]:
-    for fault, remedy in forbidden_in_closed(used, benchmark, scenario):
-        yield f"{fault} {remedy}, {_TO_OPEN}."
+    for violation, remedy in forbidden_in_closed(used, benchmark, scenario):
+        yield f"{violation} {remedy}, {_TO_OPEN}."
 
 
-def faults_of_inputs(definition: Definition, inputs: Inputs) -> Iterator[str]:
-    """Faults that stop even a rehearsal."""
-    for obstacle in inputs.schedule.obstacles:
-        yield f"The {inputs.settings.scenario} run cannot be VALID. {obstacle}"
+def input_violations(inputs: Inputs) -> Iterator[str]:
+    """Those that stop even a rehearsal."""
+    for reason in inputs.schedule.obstacles:
+        yield f"The {inputs.settings.scenario} run cannot be VALID. {reason}"
     for line in inputs.settings.mistaken_lines:
         yield f"{line} Mend or remove it."
 
 
-def faults_of_scoring(
+def scoring_violations(
     definition: Definition, inputs: Inputs, judged: bool, watcher: Watcher
 ) -> Iterator[str]:
     """`inputs` are an accuracy run's. Unless they are `judged`, a rehearsal's scores need not be complete."""
     benchmark, options = inputs.benchmark, definition.options(inputs.settings.scenario, True)
     if (scorer := benchmark.official_scorer) and definition.scorer:
         return
-    obstacles = inputs.scoring_obstacles(options, watcher)
-    if judged and (obstacle := sentence_need(benchmark.scoring, benchmark.bounds)):
-        obstacles.append(obstacle)
-    yield from obstacles
-    if obstacles and scorer:
+    needs = inputs.scoring_obstacles(options, watcher)
+    if judged and (need := sentence_need(benchmark.scoring, benchmark.bounds)):
+        needs.append(need)
+    yield from needs
+    if needs and scorer:
         yield f"Or set `scorer:` to your copy of {scorer.script} from mlcommons/inference."
 
 
-def shortfalls(definition: Definition, inputs: Inputs) -> Iterator[str]:
+def deviations(definition: Definition, inputs: Inputs) -> Iterator[str]:
     """What makes it a rehearsal: unofficial data, or runs shorter or easier than the rules'."""
     if inputs.workload.size_fault:
         yield f"{inputs.workload.size_fault} Use the official file: `sut benchmarks` says where it is."
-    if definition.division == "closed" and (fault := inputs.benchmark.shape_fault(inputs.workload.model)):
-        yield f"{fault} Use the official model, {_TO_OPEN}."
+    if definition.division == "closed" and (violation := inputs.benchmark.shape_fault(inputs.workload.model)):
+        yield f"{violation} Use the official model, {_TO_OPEN}."
     free = FREE_IN_OPEN if definition.division == "open" else ()
     for name in () if inputs.settings.accuracy else inputs.settings.deviations:
         if name not in free:
             yield f"{name} is not as the benchmark prescribes. Remove the setting that changes it."
 
 
-def faults_of_weights(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:
+def weight_violations(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:
     """For the closed division. Pruned weights are often stored dense, so a sample of them is looked at."""
     from safetensors import safe_open
 
@@ -130,7 +129,7 @@ def faults_of_weights(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:
     return _forbidden_techniques(Declarations(pruned=pruned), benchmark, "")
 
 
-def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResult) -> Iterator[str]:
+def run_violations(definition: Definition, benchmark: Benchmark, result: RunResult) -> Iterator[str]:
     """Judged by LoadGen's logs, which are what gets submitted."""
     folder, title = Path(result.out), f"The {result.scenario} {result.mode} run"
     again = f"Mend the cause, or delete {folder} to have it run again."
@@ -146,12 +145,8 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
                 "Change or remove its `target_qps:`. " if result.scenario in definition.target_qps else ""
             )
             yield f"{title} is INVALID. {' '.join(reasons)} {target}{again}"
-    if result.declarations.unknown:
-        yield f"{title} declares nothing, since its SUT's describe() failed. {again}"
-    if result.declarations.kv_reuse:
-        yield f"In {title.lower()} a server reused KV across samples, which the rules forbid. {again}"
-    if result.declarations.text_only:
-        yield f"{title} cannot be submitted. {TEXT_ONLY} {_BY_IDS}"
+    for violation, remedy in forbidden(result.declarations, "open"):
+        yield f"{title} cannot be submitted. {violation} {remedy}, and delete {folder} to have it run again."
     if definition.division == "closed":
         used, stated = result.declarations, definition.for_scenario(result.scenario).techniques.speculation
         if used.draft_is_unnamed and stated:  # only the submitter knows which draft it is
@@ -159,7 +154,7 @@ def faults_of_run(definition: Definition, benchmark: Benchmark, result: RunResul
         yield from _forbidden_techniques(used, benchmark, result.scenario)
 
 
-def faults_of_system(system: Mapping[str, str], result: RunResult) -> Iterator[str]:
+def system_violations(system: Mapping[str, str], result: RunResult) -> Iterator[str]:
     """transformers decides only while loading over how many GPUs to spread a model."""
     if (used := result.declarations.gpus_used) > int(system["accelerators_per_node"]):
         yield (
@@ -168,7 +163,7 @@ def faults_of_system(system: Mapping[str, str], result: RunResult) -> Iterator[s
         )
 
 
-def faults_of_scores(
+def score_violations(
     definition: Definition, benchmark: Benchmark, scenario: str, scores: Mapping[str, float]
 ) -> Iterator[str]:
     if definition.division == "closed":

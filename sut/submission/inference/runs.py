@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from qsl import InputError
 from qsl.files import sha256_of
@@ -44,6 +45,15 @@ class Measured:
     accuracy_txt: str
     scores: dict[str, float]
     compliance: list[Compliance] = field(default_factory=list)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "scenario": self.performance.scenario,
+            "target_qps": self.performance.settings["target_qps"],
+            "tokens_per_second": self.performance.tokens_per_second,
+            "scores": self.scores,
+            "compliance": [test.test for test in self.compliance],
+        }
 
 
 class Runs:

@@ -1,15 +1,14 @@
-"""The system description: what was detected, then what the submitter states or is asked."""
+"""The fields of an Inference submission's system description."""
 
 from __future__ import annotations
 
 import difflib
-from functools import partial
 
 from qsl import InputError
 from sut.submission.inference.definition import Definition
-from sut.submission.questions import NOT_STATED, Questions
+from sut.submission.questions import Questions
+from sut.submission.system import SystemDescription
 
-STATUSES = ("available", "preview", "rdi")
 # The fields that may not be empty, each with what to say of it.
 REQUIRED = {
     "status": "available, preview or rdi",
@@ -37,7 +36,7 @@ REQUIRED = {
     "operating_system": "with its version",
     "other_software_stack": "libraries and drivers",
 }
-_REHEARSAL_DEFAULTS = {"status": "rdi", "number_of_nodes": "1", "accelerators_per_node": "1"}
+_NUMBERS = ("number_of_nodes", "accelerators_per_node")
 OPTIONAL = (
     "system_type_detail",
     "host_processor_frequency",
@@ -87,17 +86,13 @@ _MISSPELT = 0.9  # a name that is this like a field's is taken for a slip, and a
 
 def describe_system(definition: Definition, known: dict[str, str], questions: Questions) -> dict[str, str]:
     heading = {"submitter": definition.submitter, "division": definition.division}
-    stated = _stated_fields(definition, heading)
-    system = heading | dict.fromkeys((*REQUIRED, *OPTIONAL), "") | known | stated
+    known = heading | dict.fromkeys((*REQUIRED, *OPTIONAL), "") | known
+    system = SystemDescription(known, _stated_fields(definition, heading), _NUMBERS, questions)
     for name, hint in REQUIRED.items():
-        if name.startswith("accelerator_") and system["accelerators_per_node"] == "0":
-            system[name] = system[name] or "N/A"
-        if not _is_usable(name, system[name]):
-            # Even a rehearsal does not pass over a wrong value.
-            stand_in = None if stated.get(name) else _REHEARSAL_DEFAULTS.get(name, NOT_STATED)
-            usable = partial(_is_usable, name)
-            system[name] = questions.answer(("system", name), hint, usable=usable, in_rehearsal=stand_in)
-    return system
+        if name.startswith("accelerator_") and system.fields["accelerators_per_node"] == "0":
+            system.fields[name] = system.fields[name] or "N/A"
+        system.require({name: hint})
+    return system.fields
 
 
 def _stated_fields(definition: Definition, heading: dict[str, str]) -> dict[str, str]:
@@ -114,11 +109,3 @@ def _stated_fields(definition: Definition, heading: dict[str, str]) -> dict[str,
         if guesses and name not in _FIELDS:
             raise InputError(f"The system description has no field {name}. Did you mean {guesses[0]}?")
     return stated
-
-
-def _is_usable(name: str, value: str) -> bool:
-    if name == "status":
-        return value.lower() in STATUSES
-    if name == "system_type":
-        return value in ("datacenter", "edge", "datacenter,edge", "edge,datacenter")
-    return value.isdecimal() if name in ("number_of_nodes", "accelerators_per_node") else bool(value.strip())

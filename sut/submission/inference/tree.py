@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 from accuracy.log import LOG_NAME
@@ -11,6 +12,7 @@ from qsl import InputError
 from qsl.files import sha256_of
 from sut.records.measurements import MEASUREMENTS_FILE, Measurements
 from sut.records.storage import json_text, read_json, write_whole
+from sut.submission.documents import MARKER, REHEARSAL, rehearsal_marker
 from sut.submission.inference import bandwidth, documents
 from sut.submission.inference.compliance import TEXT_LOGS, files_of
 from sut.submission.inference.definition import Definition
@@ -18,7 +20,6 @@ from sut.submission.inference.runs import Measured
 from sut.submission.source import NAME_PATTERN, Source
 from sut.submission.upload import Upload
 
-MARKER = "NOT-A-SUBMISSION.md"
 KEPT_BYTES = 4096  # of each end of an accuracy log
 
 
@@ -39,34 +40,27 @@ class Tree:
             held = "a real submission" if rehearsal else "a rehearsal"
             raise InputError(f"{root} holds {held}, and the two may not mix. Choose another --out.")
 
-    def mark(self, shortfalls: list[str]) -> None:
+    def mark(self, deviations: list[str]) -> None:
         """Marks a rehearsal as one. It comes before any result is added, so that none is ever unmarked."""
         for folder in (self._upload.path, self.folder):
             if self._rehearsal:
-                self._upload.place_text(folder / MARKER, documents.rehearsal_marker(shortfalls))
+                self._upload.place_text(folder / MARKER, rehearsal_marker(deviations))
             else:
                 self._upload.remove(folder / MARKER)
 
     def add_system(self, system_id: str, system: dict[str, str]) -> None:
-        notes = (
-            f"{documents.REHEARSAL} {system['sw_notes']}".strip() if self._rehearsal else system["sw_notes"]
-        )
-        self._add_json(self.folder / "systems" / f"{system_id}.json", system | {"sw_notes": notes})
+        notes = f"{REHEARSAL} {system['sw_notes']}".strip() if self._rehearsal else system["sw_notes"]
+        self._upload.place_json(self.folder / "systems" / f"{system_id}.json", system | {"sw_notes": notes})
 
     def add_mapping(self, model_name: str, checker_name: str) -> None:
         path = self.folder / "model_mapping.json"
         earlier = read_json(path, dict[str, str]) if path.exists() else {}
-        self._add_json(path, earlier | {model_name: checker_name})
+        self._upload.place_json(path, earlier | {model_name: checker_name})
 
-    def add_source(self, checker_name: str, source: Source, versions: dict[str, str]) -> str:
+    def add_source(self, checker_name: str, source: Source) -> str:
         """Returns its folder, from the submitter's."""
-
-        def fill(folder: Path) -> None:
-            source.copy_to(folder)
-            readme = documents.source_readme(versions, source.has_own_sut)
-            write_whole(folder / "README.md", readme)
-
         place = f"src/{checker_name}/{source.name}"
+        fill = partial(source.copy_to, further="Each result's README has its commands.")
         self._upload.place(self.folder / place, fill)
         return place
 
@@ -115,9 +109,6 @@ class Tree:
         earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
         titled = {_title(folder): text for folder, text in sections.items()}
         self._upload.place_text(path, bandwidth.document(earlier, titled))
-
-    def _add_json(self, path: Path, content: object) -> None:
-        self._upload.place_text(path, json_text(content) + "\n")
 
 
 def _title(result: Path) -> str:

@@ -17,7 +17,8 @@ from sut.engine.weights.compression import MXFP4, Compression, is_compressed, qu
 from sut.model_files import ModelFiles
 from sut.records.measurements import Measurements
 from sut.records.result import RunResult
-from sut.submission.inference.definition import Definition, unless_denied
+from sut.submission.definition import unless_denied
+from sut.submission.inference.definition import Definition
 from sut.submission.questions import NOT_STATED, Questions
 from sut.submission.source import is_own
 

@@ -1,10 +1,12 @@
 """Whole curves, with real servers and the official checker. Only the client is a stand-in."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
@@ -98,6 +100,27 @@ def test_a_dead_backend_fails_the_submission(curve, tmp_path):
     outcome = sut.submit(path, tmp_path / "out", rehearsal=True)
     assert outcome.exit_code == 3
     assert "fell off the bus" in outcome.reasons[0]
+
+
+def test_a_launched_server_that_dies_ends_the_client_and_is_quoted(curve, tiny_llama, tmp_path):
+    (tmp_path / "clone/src/inference_endpoint/main.py").write_text(
+        "import os, pathlib, time\npathlib.Path('client.pid').write_text(str(os.getpid()))\ntime.sleep(600)"
+    )
+    (tmp_path / "server.py").write_text(
+        f"""
+import pathlib, sys, time, sut
+options = {{"device": "tests.serving.backends:Parrot", "max_new_tokens": 256, "out": "{tmp_path}/served"}}
+with sut.serve(sut.ServeOptions(model="{tiny_llama}", port=int(sys.argv[1]), **options)):
+    while not pathlib.Path("{tmp_path}/client.pid").exists():
+        time.sleep(0.1)
+    sys.exit("CUDA error: out of memory")
+"""
+    )
+    launch = shlex.join([f"PYTHONPATH={Path(__file__).parents[3]}", sys.executable, "server.py", "{port}"])
+    outcome = sut.submit(curve(hardware={"launch": launch}), tmp_path / "out", rehearsal=True)
+    assert outcome.status == "failed"
+    assert "The server died" in outcome.reasons[0] and "out of memory" in outcome.reasons[0]
+    assert not psutil.pid_exists(int((tmp_path / "client.pid").read_text()))
 
 
 def test_a_given_server_is_driven_directly(curve, tiny_llama, checker, tmp_path):

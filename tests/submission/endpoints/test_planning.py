@@ -9,10 +9,9 @@ import pytest
 import sut
 from sut.model_files import ModelFiles
 from sut.submission.endpoints.config import ClientConfig
-from sut.submission.endpoints.definition import SHARED_KEYS, CurveDefinition
+from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.plan import Plan, official_seconds, passes_for
 from sut.submission.endpoints.report import ClientReport
-from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import load_benchmark
 
 
@@ -34,6 +33,7 @@ def test_passes_follow_the_rates_seen():
     [
         ({"suite": "endpoint"}, "not one of inference, endpoints"),
         ({"scenarios": ["Offline"]}, "scenarios is a key of `suite: inference` only"),
+        ({"suite": None}, "client is a key of `suite: endpoints` only"),
         ({"benchmark": "llama2-70b"}, "takes the benchmarks deepseek-r1, gpt-oss-120b, llama3.1-8b"),
         ({"max_concurrency": 32}, "the highest above it"),
         ({"min_concurrency": 32, "max_concurrency": 37}, "7 points do not fit"),
@@ -44,7 +44,7 @@ def test_passes_follow_the_rates_seen():
         ({"power": None}, "rated power"),
         ({"system": {"cooling": "fans"}}, "either air or liquid"),
         ({"system": {"cooling": "air", "tensor_parallel": "two"}}, "tensor_parallel:  # cards"),
-        ({"techniques": {"pruned": True}}, "no pruned or retrained"),
+        ({"techniques": {"pruned": True}}, "Standardized division forbids pruning.*division: rdi"),
         ({"hardware": {"device": "cpu", "draft": "ngram"}}, "speculates with ngram"),
         (
             {"client_settings": {"settings": {"runtime": {"n_samples_to_issue": 5}}}},
@@ -80,10 +80,15 @@ def test_the_official_config(curve, tiny_llama, tmp_path, monkeypatch):
         curve(benchmark="gpt-oss-120b", dataset="per$f.jsonl", client_settings=renamed)
     )
     config = ClientConfig(
-        definition, load_benchmark("gpt-oss-120b"), ModelFiles(str(tiny_llama)), False, tmp_path
+        definition,
+        load_benchmark("gpt-oss-120b"),
+        ModelFiles(str(tiny_llama)),
+        False,
+        tmp_path,
+        shares_cores=False,
     )
     fixed = config.fixed(8, 6396, ["http://127.0.0.1:1"], "m", tmp_path)
-    whole = config.whole(fixed, scored=True, shares_cores=False)
+    whole = config.whole(fixed, scored=True)
     performance, *scored = whole["datasets"]
     assert performance["path"].endswith("per$$f.jsonl")
     assert [each["generation_config_override"]["max_new_tokens"] for each in scored] == [32768] * 3
@@ -98,7 +103,7 @@ def test_the_official_config(curve, tiny_llama, tmp_path, monkeypatch):
     }
     assert whole["settings"]["runtime"] == runtime
     assert whole["endpoint_config"]["api_key"] == "${SUT_API_KEY}"
-    assert config.whole(fixed, scored=False, shares_cores=False)["datasets"] == [performance]
+    assert config.whole(fixed, scored=False)["datasets"] == [performance]
 
 
 @pytest.mark.parametrize(
@@ -132,7 +137,7 @@ def test_what_the_checker_lets_through_is_a_fault(tmp_path, changes, fault):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(json.dumps(content, separators=(",", ":")))
     report = ClientReport(tmp_path, scored=True)
-    faults = list(report.faults(samples=4, rows=2, accuracy_rows=2))
+    faults = list(report.violations(samples=4, rows=2, accuracy_rows=2))
     if fault:
         assert len(faults) == 1
         assert re.search(fault, faults[0])
@@ -142,4 +147,4 @@ def test_what_the_checker_lets_through_is_a_fault(tmp_path, changes, fault):
 
 def test_the_manual_names_every_key():
     named = set(re.findall(r"`(\w+)`", (Path(__file__).parents[3] / "docs/endpoints.md").read_text()))
-    assert {*CurveDefinition.model_fields} - {*Definition.model_fields} | {*SHARED_KEYS} <= named
+    assert {*CurveDefinition.model_fields} <= named
