@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from qsl import InputError
-from sut.cli.bench import bench, sweep
+from sut.cli.bench import bench
 from sut.cli.benchmarks import benchmarks
 from sut.cli.check import check
 from sut.cli.compare import compare
@@ -22,6 +22,7 @@ from sut.cli.run import run
 from sut.cli.score import score
 from sut.cli.serve import serve
 from sut.cli.submit import submit
+from sut.cli.sweep import sweep
 from sut.cli.tune import tune
 from sut.cli.verbose import Verbose, debug_logging, with_verbose
 from sut.system.streams import print_error

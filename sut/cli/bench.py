@@ -5,7 +5,6 @@ from typer import Exit
 import sut
 from sut.cli import flags
 from sut.cli.comma_lists import as_comma_list, take_lists
-from sut.cli.sweep import sweep as sweep
 from sut.report import rows
 from sut.report.progress import ProgressDisplay
 from sut.report.terminal import columns

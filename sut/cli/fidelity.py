@@ -6,8 +6,12 @@ from dataclasses import replace
 from typer import Exit
 
 import sut
+from qsl.wording import counted
 from sut.cli import flags
 from sut.records.storage import json_text
+from sut.report.progress import ProgressDisplay
+from sut.report.terminal import columns
+from sut.system.streams import inert
 
 _OFFERED = (
     *("benchmark", "model", "revision", "dataset", "prompts_file", "raw", "thinking", "max_input_tokens"),
@@ -26,7 +30,6 @@ _FLAGS = {flag.name: flag for flag in flags.offered(sut.FidelityOptions)}
 )
 def fidelity(given: flags.Given, json: flags.Json = False) -> None:
     """Measure what each precision loses: its agreement, KL divergence and perplexity against float32."""
-    from sut.report.progress import ProgressDisplay
 
     listed = given.pop("dtype")
     options = sut.FidelityOptions(**given)
@@ -37,9 +40,6 @@ def fidelity(given: flags.Given, json: flags.Json = False) -> None:
 
 
 def _summary(outcome: sut.Fidelity) -> str:
-    from qsl.wording import counted
-    from sut.report.layout import columns
-    from sut.system.streams import inert
 
     def cell(value: float, interval: Sequence[float | None], form: str) -> str:
         return format(value, form) + (

@@ -22,6 +22,7 @@ from sut.engine.kernels import Prediction
 from sut.engine.memory import GIB
 from sut.harness.inputs import Inputs
 from sut.harness.job import run_in_session
+from sut.harness.loads.batches import answer_batch
 from sut.harness.session import Session
 from sut.harness.supervisor.counters import Counter
 from sut.harness.supervisor.messages import Phase
@@ -195,7 +196,7 @@ def _predict_answers(descriptor: int, answers: list[list[int]] | None, session: 
     prompts = {row: workload.dataset.prompt(row) for row in range(len(workload.dataset))}
     if answers is None:
         reporter.enter(Phase.RUNNING, "Answering", len(prompts))
-        answered = {query.index: query.output for query in session.dispatcher.answer(prompts)}
+        answered = {query.index: query.output for query in answer_batch(session.dispatcher, prompts)}
         answers = [answered[row] for row in prompts]
     reporter.enter(Phase.RUNNING, "Predicting the answers' tokens", len(prompts))
     counters = reporter.counters
@@ -204,7 +205,7 @@ def _predict_answers(descriptor: int, answers: list[list[int]] | None, session: 
         def predictions(row: int) -> Iterator[Prediction]:
             counters[Counter.OLDEST_ROW], counters[Counter.IN_FLIGHT] = row, 1
             counters[Counter.ISSUED] += 1  # the watchdog now expects steps
-            for step in cast(EngineSUT, session._sut).predict(prompts[row].tolist(), answers[row]):
+            for step in cast(EngineSUT, session.sut).predict(prompts[row].tolist(), answers[row]):
                 counters[Counter.ACTIVITY] += 1
                 counters[Counter.TOKENS] += len(step.tokens)
                 if is_reference:

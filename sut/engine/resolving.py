@@ -20,7 +20,6 @@ from sut.engine.speculative.dflash_config import DFlashConfig
 from sut.engine.weights.compression import MXFP4, Compression
 from sut.model_files import ModelFiles
 from sut.options import RunOptions
-from sut.options.fidelity import FidelityOptions
 from sut.progress import Watcher
 from sut.request import StopRules
 
@@ -181,7 +180,7 @@ def _native(
         tpot=traffic.tpot,
         prefill_first=options.needs.prefill_apart,
         greedy=traffic.rules.decoding.needs == ["greedy"] and not options.needs.may_sample,
-        keeps_logits=isinstance(options, FidelityOptions),
+        keeps_logits=options.needs.reads_logits,
     )
     for each in config.models:
         device.check_model(each, dtype)

@@ -23,4 +23,5 @@ class FidelityOptions(GenerateOptions):
     temperature: float | None = 0
     repetition_penalty: float | None = 1
 
-    needs: ClassVar = Needs(may_sample=True)
+    mode: ClassVar = "fidelity"
+    needs: ClassVar = Needs(may_sample=True, reads_logits=True)

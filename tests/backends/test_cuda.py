@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from qsl import InputError
-from sut import RunOptions, Setup, StopRules
+from sut import FidelityOptions, RunOptions, Setup, StopRules
 from sut.backends import CpuSUT, CudaSUT, cuda, find_sut
 from sut.engine.devices import cuda as device
 from sut.engine.devices import cuda_check as check
@@ -46,9 +46,9 @@ def load(gpu, monkeypatch):
     if not gpus.REAL:  # it has tests of its own, and takes the interpreter seconds
         monkeypatch.setattr(check, "check", lambda kernels, shape: {})
 
-    def load(model, rules=RULES, longest=70, **options):
+    def load(model, rules=RULES, longest=70, kind=RunOptions, **options):
         setup = Setup(
-            options=RunOptions(**options),
+            options=kind(**options),
             model=ModelFiles(str(model)),
             rules=rules,
             prompt_lengths=np.array([longest]),
@@ -109,6 +109,15 @@ def test_steps_overlap_while_sampling_and_the_penalty_sees_tokens_that_the_host_
         tiny.load_sut(lean, rules, engine="transformers"), prompts
     )
     assert events == ["launch", *4 * ["launch", "read"], "read"]
+
+
+@slow
+def test_predicted_logits_are_those_of_transformers(load, lean):
+    sut, (answer, prompt) = load(lean, kind=FidelityOptions), tiny.prompts(2, longest=20)
+    answer += prompt[:5]
+    found = np.concatenate([step.logits for step in sut.predict(prompt, answer)])
+    expected = tiny.oracle_logits(load_model(sut.setup.model, "float32"), prompt, answer)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @slow

@@ -76,9 +76,8 @@ class CudaPass(ForwardPass):
             )
         size = Bucket.of(chunks)
         graph = next(graph for bucket, graph in self.graphs.items() if bucket.holds(size))
-        kept, count = self._operations.logits, sum(chunk.samples for chunk in chunks)
-        logits = None if kept is None else lambda: kept[:count].to("cpu", torch.float32, copy=True).numpy()
-        return StepOutput(self._launch(chunks, graph), logits)
+        count = sum(chunk.samples for chunk in chunks)
+        return StepOutput(self._launch(chunks, graph), partial(self._operations.read_logits, count))
 
     def _pass(self, bucket: Bucket) -> None:
         self._forward(self._operations.begin(bucket))

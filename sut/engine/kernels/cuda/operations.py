@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -48,7 +49,7 @@ class CudaOperations(Operations):
             metadata.tokens.new_zeros(1 + drawing_pages * PAGE_TOKENS) if drawing_pages else None
         )
         self.sampled = torch.zeros_like(metadata.tokens)  # stays on the GPU, for the next step to read
-        self.logits: Tensor | None = None
+        self._logits: Tensor | None = None
         self._constants: dict[Tensor | tuple[int, ...], Tensor] = {}
 
     def begin(self, bucket: Bucket) -> CudaOperations:
@@ -118,9 +119,13 @@ class CudaOperations(Operations):
 
     def keep_logits(self, rows: CudaRows, weight: CudaWeight, norm: Norm) -> None:
         logits = self.linear(rows, weight, norm).operand.values[:LOGIT_ROWS]
-        if self.logits is None:  # in the pass before the first capture
-            self.logits = logits.new_zeros(LOGIT_ROWS, logits.shape[1])
-        self.logits[: len(logits)] = logits
+        if self._logits is None:  # in the pass before the first capture
+            self._logits = logits.new_zeros(LOGIT_ROWS, logits.shape[1])
+        self._logits[: len(logits)] = logits
+
+    def read_logits(self, count: int) -> np.ndarray:
+        assert self._logits is not None, "the pass does not keep logits"
+        return self._logits[:count].to("cpu", torch.float32, copy=True).numpy()
 
     def _on_gpu(self, norm: Norm | None) -> Norm | None:
         if norm:
