@@ -4,12 +4,4 @@ from accuracy.result import Bound, Score, ScoredAnswer, missed_bounds, read_accu
 from accuracy.scheme import Scheme
 from accuracy.scorer import score_log
 
-__all__ = [
-    "Bound",
-    "Scheme",
-    "Score",
-    "ScoredAnswer",
-    "missed_bounds",
-    "read_accuracy_txt",
-    "score_log",
-]
+__all__ = ["Bound", "Scheme", "Score", "ScoredAnswer", "missed_bounds", "read_accuracy_txt", "score_log"]

@@ -9,7 +9,7 @@ import re
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -108,11 +108,11 @@ def own_function(name: str) -> Callable[[str, str], object]:
     return found
 
 
-_functions: dict[str, Callable[[str, str], object]] = {}
+_function_once = cache(own_function)
 
 
 def _grade_by_own(name: str, reference: str, answer: str) -> float:
-    function = _functions.get(name) or _functions.setdefault(name, own_function(name))
+    function = _function_once(name)
     try:
         score = function(reference, answer)
     except Exception as error:

@@ -82,13 +82,13 @@ def aime_number(text: str) -> int | None:
 
 
 def choice_of_4(reference: str, answer: str) -> float:
-    return _same_letter(reference, _stated_letters(_unlisted(answer.strip()), "A-D"))
+    return same_letter(reference, _stated_letters(_unlisted(answer.strip()), "A-D"))
 
 
 def choice_of_10(reference: str, answer: str) -> float:
     """The letter after the last "answer", or else the last letter that stands alone."""
     text = _unlisted(answer.strip())
-    return _same_letter(reference, _stated_letters(text, "A-J") or re.findall(r"(?i)\b[A-J]\b", text))
+    return same_letter(reference, _stated_letters(text, "A-J") or re.findall(r"(?i)\b[A-J]\b", text))
 
 
 def harmony_choice_of_4(reference: str, answer: str) -> float:
@@ -100,7 +100,7 @@ def harmony_choice_of_4(reference: str, answer: str) -> float:
         or re.findall(r"(?i)\banswer\s*(?:[:.]\s*)?([A-D])\b", final)[:1]
         or _stated_letters(_unescaped(answer), "A-D")
     )
-    return _same_letter(reference, letters)
+    return same_letter(reference, letters)
 
 
 def final_channel(answer: str) -> str:
@@ -126,5 +126,5 @@ def _unescaped(text: str) -> str:
     return text.replace("\\n", "\n").replace("\\'", "'")
 
 
-def _same_letter(reference: str, letters: list[str]) -> float:
+def same_letter(reference: str, letters: list[str]) -> float:
     return 100.0 * (bool(letters) and letters[-1].upper() == reference.upper())

@@ -19,11 +19,13 @@ _LETTER = r"""(?<![A-Za-z])(?![aI] +(?!is\b|because\b)[a-z])(?!i\b[ .]+\w)({})(?
 
 
 def choice_of_4(reference: str, answer: str) -> float:
-    return _same(reference, _chosen(answer, "[A-Da-d]"))
+    return matchers.same_letter(reference, _chosen(answer, "[A-Da-d]"))
 
 
 def choice_of_10(reference: str, answer: str) -> float:
-    return _same(reference, _chosen(answer, "[A-Ja-j]") or re.findall(_LETTER.format("[A-J]"), answer))
+    return matchers.same_letter(
+        reference, _chosen(answer, "[A-Ja-j]") or re.findall(_LETTER.format("[A-J]"), answer)
+    )
 
 
 def harmony_choice_of_4(reference: str, answer: str) -> float:
@@ -47,7 +49,3 @@ def _chosen(answer: str, letters: str) -> list[str]:
     return re.findall(rf"(?:{_AFTER_ANSWER}|{_BOXED}){letter}", answer) or re.findall(
         rf"\A{_TRIMMING}{letter}(?! +\w)", answer
     )
-
-
-def _same(reference: str, letters: list[str]) -> float:
-    return 100.0 * (bool(letters) and letters[-1].upper() == reference.upper())

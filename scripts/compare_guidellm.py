@@ -19,26 +19,30 @@ WARM_UP_SECONDS = 3
 LATENCIES = {"ttft": "time_to_first_token_ms", "tpot": "inter_token_latency_ms"}
 
 
-def guidellm_metrics(arguments: argparse.Namespace, url: str, folder: Path) -> dict[str, Any]:
+def guidellm_metrics(command: str, url: str, load: str, environment: dict[str, str]) -> dict[str, Any]:
+    """`load` holds its --profile, --constraint and --data. The server has the demo's model."""
     words = (
         f"run --disable-console --backend kind=openai_http,target={url} --output kind=json,path=report.json "
-        f"--tokenizer kind=huggingface_auto,model={load_benchmark('demo').model} "
-        f"--profile kind=concurrent,streams={arguments.concurrency},warmup={WARM_UP_SECONDS} "
-        f"--constraint kind=max_duration,seconds={WARM_UP_SECONDS + arguments.seconds} "
-        f"--data kind=synthetic_text,prompt_tokens={PROMPT},prompt_tokens_stdev={PROMPT_DEVIATION},"
-        f"output_tokens={ANSWER},output_tokens_stdev={ANSWER_DEVIATION}"
+        f"--tokenizer kind=huggingface_auto,model={load_benchmark('demo').model} {load}"
     )
-    environment = os.environ | {"GUIDELLM__MAX_WORKER_PROCESSES": "1"}  # its ten would crowd a small machine
-    subprocess.run([arguments.guidellm, *words.split()], cwd=folder, env=environment, check=True)
-    return json.loads((folder / "report.json").read_text())["benchmarks"][0]["metrics"]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([command, *words.split()], cwd=folder, env=os.environ | environment, check=True)
+        return json.loads(Path(folder, "report.json").read_text())["benchmarks"][0]["metrics"]
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, tuple[float, float]]:
     """Each figure, as guidellm and as the sweep found it."""
     # One thread, so that on a small machine neither client takes time from the model.
     served = sut.ServeOptions(device=arguments.device, dtype="int8", threads=1, port=0, out=folder / "serve")
+    load = (
+        f"--profile kind=concurrent,streams={arguments.concurrency},warmup={WARM_UP_SECONDS} "
+        f"--constraint kind=max_duration,seconds={WARM_UP_SECONDS + arguments.seconds} "
+        f"--data kind=synthetic_text,prompt_tokens={PROMPT},prompt_tokens_stdev={PROMPT_DEVIATION},"
+        f"output_tokens={ANSWER},output_tokens_stdev={ANSWER_DEVIATION}"
+    )
     with sut.serve(served) as server:
-        metrics = guidellm_metrics(arguments, server.url, folder)
+        one_worker = {"GUIDELLM__MAX_WORKER_PROCESSES": "1"}  # its ten would crowd a small machine
+        metrics = guidellm_metrics(arguments.guidellm, server.url, load, one_worker)
         prompt = metrics["prompt_token_count"]["successful"]["mean"]  # with the chat template
         options = sut.SweepOptions(
             endpoint=[server.url],

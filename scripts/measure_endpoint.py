@@ -20,12 +20,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 from peers.contestants import checked_run
 from pydantic_core import from_json
 
 from sut import RunOptions
-from sut.records.result import REQUESTS_FILE
+from sut.comparison.load import read_run
 
 SHAPE = Path(__file__).with_name("shapes") / "llama-3.1-8b.json"
 PROMPT, TOKEN = 870, 12345
@@ -113,12 +114,9 @@ def serve_on(core: int, listener: socket.socket, form: str) -> None:
 
 def steady_rate(folder: Path) -> float:
     """Tokens a second between the first answer's end and the last's. LoadGen's figure includes the ramp."""
-    rows = [json.loads(line) for line in (folder / REQUESTS_FILE).read_text().splitlines()]
-    ends = [
-        row["issued_s"] + (row["ttft_ms"] + row["tpot_ms"] * (row["output_tokens"] - 1)) / 1000
-        for row in rows
-    ]
-    return sum(row["output_tokens"] for row in rows[1:]) / (max(ends) - min(ends))
+    requests = read_run(folder, "").requests
+    assert requests
+    return requests.tokens[1:].sum() / np.ptp(requests.finished)
 
 
 def measure(url: str, offered: int, arguments: argparse.Namespace) -> None:

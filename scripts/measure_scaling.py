@@ -23,6 +23,7 @@ from sut.engine.models.config import ModelConfig
 from sut.engine.models.decoder import Model, cache_spec
 from sut.engine.weights.checkpoint import RandomWeights
 from sut.model_files import ModelFiles
+from sut.report.terminal import columns
 from sut.system import host
 
 SHOWN_SHARE = 0.01  # operations with less of a step's time are left out of the table
@@ -106,9 +107,7 @@ def table(kind: str, timings: dict[int, StepTiming]) -> str:
         efficiency = timing.tokens_per_second / threads / (timings[fewest].tokens_per_second / fewest)
         times = (f"{timing.operation_ms[name]:.2f}" for name in shown)
         rows.append([str(threads), f"{timing.tokens_per_second:,.1f}", f"{efficiency:.0%}", *times])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.rjust, row, widths)) for row in rows)
-    return "\n".join([f"{kind}, with each operation's ms in a step:", *lines])
+    return "\n".join([f"{kind}, with each operation's ms in a step:", *columns(rows)])
 
 
 def main() -> int:

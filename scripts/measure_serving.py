@@ -12,9 +12,9 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,6 +26,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 import psutil
+from compare_guidellm import guidellm_metrics
 
 import sut
 from sut.model_files import ModelFiles
@@ -142,14 +143,7 @@ def memory(arguments: argparse.Namespace) -> None:
             sizes = [each.memory_info().rss / 2**20 for each in (process, *process.children())]
             print(f"{done:,} requests: HTTP {sizes[0]:.1f} MiB, SUT {sum(sizes[1:]):.1f} MiB", flush=True)
         with urllib.request.urlopen(f"{url}/metrics") as page:
-            print(
-                *(
-                    line
-                    for line in page.read().decode().splitlines()
-                    if line.startswith("sut_requests_total")
-                ),
-                sep="\n",
-            )
+            print(*re.findall(r"^sut_requests_total.*", page.read().decode(), re.MULTILINE), sep="\n")
 
 
 def offline(arguments: argparse.Namespace) -> None:
@@ -166,34 +160,23 @@ def offline(arguments: argparse.Namespace) -> None:
 
 
 def guidellm(arguments: argparse.Namespace) -> None:
-    model, streams = load_benchmark("demo").model, arguments.concurrency
+    streams = arguments.concurrency
     llama = [arguments.llama_server, "-m", str(arguments.gguf.absolute()), "--temp", "0", "--no-cache-prompt"]
     commands = {
         "llm-sut": [*SUT_SERVE, "--device", "cpu", "--dtype", "int8"],
         "llama.cpp": [*llama, "-np", str(streams), "-c", str(512 * streams), *arguments.llama_flags.split()],
     }
+    traffic = (
+        f"--profile kind=concurrent,streams={streams} "
+        f"--constraint kind=max_requests,count={arguments.requests} "
+        "--data kind=synthetic_text,prompt_tokens=256,output_tokens=128"
+    )
+    keys = ("output_tokens_per_second", "prompt_token_count", "output_token_count", "time_to_first_token_ms")
     for name in arguments.only or commands:
-        with server(commands[name]) as (url, _), tempfile.TemporaryDirectory() as folder:
-            words = (
-                f"run --disable-console --backend kind=openai_http,target={url} "
-                f"--tokenizer kind=huggingface_auto,model={model} "
-                f"--profile kind=concurrent,streams={streams} --output kind=json,path=report.json "
-                f"--constraint kind=max_requests,count={arguments.requests} "
-                "--data kind=synthetic_text,prompt_tokens=256,output_tokens=128"
-            )
-            subprocess.run([arguments.guidellm, *words.split()], cwd=folder, check=True)
-            metrics = json.loads(Path(folder, "report.json").read_text())["benchmarks"][0]["metrics"]
-        keys = (
-            "output_tokens_per_second",
-            "prompt_token_count",
-            "output_token_count",
-            "time_to_first_token_ms",
-        )
-        print(
-            name,
-            metrics["request_totals"],
-            {key: round(metrics[key]["successful"]["mean"], 1) for key in keys},
-        )
+        with server(commands[name]) as (url, _):
+            metrics = guidellm_metrics(arguments.guidellm, url, traffic, {})
+        means = {key: round(metrics[key]["successful"]["mean"], 1) for key in keys}
+        print(name, metrics["request_totals"], means)
 
 
 def main() -> None:
