@@ -278,6 +278,8 @@ class RunOptions:
                     else f"--engine {self.engine}"
                 )
                 raise InputError(f"{cause} drives a server, so it cannot go with --device {self.device}.")
+            if self.dtype == "int7":
+                raise InputError("--dtype int7 is the native CPU engine's own. For a server, try int8.")
             self.device = "endpoint"
         elif self.protocol or self.stream_interval:
             raise InputError("--protocol and --stream-interval are for a server. Add --endpoint or --launch.")

@@ -37,6 +37,7 @@ def options(tiny_llama, tiny_dataset, tmp_path):
         ({"engine": "transformers", "draft": "ngram"}, "--draft needs the native engine"),
         ({"dtype": "float16", "draft": "ngram"}, "--draft needs the native engine"),
         ({"engine": "transformers", "dtype": "int8"}, "Only the native engine runs int8"),
+        ({"engine": "transformers", "dtype": "int7"}, "Only the native engine runs int7"),
         ({"engine": "native", "dtype": "float16"}, "no float16 kernels"),
         ({"dtype": "int8", "config": {"hidden_act": "gelu"}}, "lacks the activation gelu"),
         ({"config": {"num_key_value_heads": 4}}, "must divide"),

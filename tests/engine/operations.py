@@ -13,10 +13,10 @@ from sut.engine.kernels.reference import ReferenceKernels
 DTYPES = ["float32", "bfloat16", "int8"]
 # Relative to a row's size. bfloat16 activations are rounded on one instruction set and not on the others;
 # in int8 a value that lies between two steps may round either way.
-TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2, "int8": 4e-3, "int4": 4e-3}
+TOLERANCE = {"float32": 1e-5, "bfloat16": 1e-2, "int8": 4e-3, "int7": 8e-3, "int4": 4e-3}
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
-each_weight_dtype = pytest.mark.parametrize("dtype", [*DTYPES, "int4"])
+each_weight_dtype = pytest.mark.parametrize("dtype", [*DTYPES, "int7", "int4"])
 
 
 def matrix(values, bias=None):

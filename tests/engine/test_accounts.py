@@ -38,11 +38,11 @@ def test_int4_tries_the_scales_that_it_states(isa):
 
 @each_isa
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_small_activations_are_lost_only_where_a_token_is_said_to_have_one_scale_of_8_bits(isa, dtype):
+def test_small_activations_are_lost_only_where_a_token_is_said_to_have_one_scale_of_a_byte(isa, dtype):
     inputs, weights = torch.zeros(1, 256), torch.zeros(1, 256)
     inputs[0, 0], inputs[0, 200], weights[0, 8::64] = 1, 1 / 300, 1
     lost = float(product(isa, dtype, inputs, weights)) < 0.5 / 300
-    assert lost == bool(re.search(r"\b8.bits?, with one scale per token\.", account(dtype, isa)))
+    assert lost == bool(re.search(r"\b[78].bits?, with one scale per token\.", account(dtype, isa)))
 
 
 def test_every_format_of_the_cpu_has_kernels():

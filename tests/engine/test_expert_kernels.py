@@ -69,7 +69,7 @@ def test_the_largest_mxfp4_products_do_not_overflow(isa):
     torch.testing.assert_close(found, inputs @ weights.read(0, 4).T)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int4", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["int8", "int7", "int4", "bfloat16"])
 @pytest.mark.parametrize("make", [random_matrix, mxfp4_matrix])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @emulated(bad=[math.nan])
@@ -120,12 +120,12 @@ def test_experts(isa, dtype, kind):
 
 @each_weight_dtype
 @each_mixture
-def test_experts_are_the_same_bit_for_bit_in_any_batch(isa, dtype, kind):
+def test_experts_are_the_same_bit_for_bit_in_any_batch_and_on_either_tile(isa, dtype, kind):
     operation, inputs = MIXTURES[kind](), torch.randn(300, 96)
-    together, _ = run(CpuKernels(dtype, 1, isa), inputs, operation, whole(300))
+    together, _ = run(CpuKernels(dtype, 1, isa, winograd=False), inputs, operation, whole(300))
     starts = [row * (row + 1) // 2 for row in range(25)]
     steps = [[Chunk(list(range(a, b)), 0, [[0]], True, False)] for a, b in pairwise(starts)]
-    assert torch.equal(run(CpuKernels(dtype, 3, isa), inputs, operation, steps)[0], together)
+    assert torch.equal(run(CpuKernels(dtype, 3, isa, winograd=True), inputs, operation, steps)[0], together)
 
 
 @pytest.mark.parametrize(("rows", "routing", "favour"), [(1, Routing(4), None), (400, Routing(1), 2)])

@@ -43,7 +43,7 @@ def test_experts_are_read_in_both_forms_that_transformers_saves(family, tmp_path
     assert tiny.load_sut(usual, RULES, random_weights=True, dtype="int4").engine == "native"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "int7", "int4"])
 @pytest.mark.parametrize("family", ["granite-moe", "gpt-oss-odd", "deepseek-yarn"])
 def test_tokens_do_not_depend_on_batch_threads_drafts_or_a_full_cache(family, dtype, tmp_path, always_draft):
     folder, rules, prompts = tiny.save_model(tmp_path, family), StopRules(70), tiny.prompts(8, longest=150)

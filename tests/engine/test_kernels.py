@@ -121,6 +121,36 @@ def test_the_largest_sparse_products_do_not_saturate(isa):
     torch.testing.assert_close(found, inputs @ values.T)
 
 
+@pytest.mark.parametrize("winograd", [False, True])
+@emulated(winograd=[False])
+def test_int7_gives_the_exact_integers_in_every_size_of_tile(isa, winograd):
+    kernels = CpuKernels("int7", 2, isa, winograd=winograd)
+    inputs, values = torch.randint(-63, 64, (19, 192)).float(), torch.randint(-28, 29, (37, 192)).float()
+    inputs[::3] = 63 * inputs[::3].sign()
+    if not kernels.short_sums:  # whose weights get fewer steps if many are large
+        values[::2] = 63 * values[::2].sign()
+    inputs[:, 0], values[:, 0] = 63, -63  # so that nothing is rounded
+    weight = kernels.pack(matrix(rotate(values)))
+
+    for rows in range(1, 20):
+        some = inputs[:rows]
+        found, _ = run(
+            kernels, rotate(some), lambda _, ops, held: ops.linear(held, weight, None), whole(rows)
+        )
+        assert torch.equal(found.round(), some @ values.T)
+
+
+@pytest.mark.parametrize("winograd", [False, True])
+def test_the_largest_int7_products_do_not_overflow(isa, winograd):
+    signs = torch.tensor([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]).repeat_interleave(4, 1).repeat(1, 4096)
+
+    def operation(kernels, ops, rows):
+        return ops.linear(rows, kernels.pack(matrix(rotate(signs))), None)
+
+    found, _ = run(CpuKernels("int7", 1, isa, winograd=winograd), rotate(signs), operation, whole(4))
+    torch.testing.assert_close(found, signs @ signs.T, rtol=0.02, atol=0)
+
+
 @pytest.mark.parametrize("group", [32, 64, 128])
 def test_the_largest_int4_products_do_not_overflow(isa, group):
     ends = torch.tensor([[-8.0, -8, -8, -8], [7, 7, 7, 7], [-8, -8, 7, 7], [7, -8, -8, 7]]).repeat(3, 64)
@@ -220,7 +250,7 @@ def test_int4_keeps_a_lone_weight(isa):
     torch.testing.assert_close(found, torch.eye(64), rtol=0, atol=0.02)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize("dtype", ["int8", "int7", "int4"])
 def test_a_row_that_overflows_in_the_rotation_gives_no_plausible_number(isa, dtype):
     inputs = torch.randn(2, 128)
     inputs[0, :64] = 1e37

@@ -32,7 +32,7 @@ def test_float32_tokens_equal_transformers(family, tmp_path, monkeypatch):
         assert tiny.answers(tiny.load_sut(tmp_path, RULES, engine="native"), PROMPTS) == expected
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "int4"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8", "int7", "int4"])
 def test_tokens_do_not_depend_on_batch_threads_or_a_full_cache(tiny_llama, dtype):
     rules, prompts = StopRules(90), tiny.prompts(20, longest=150)
     expected = tiny.answers(

@@ -31,11 +31,9 @@ class Rounding(NamedTuple):
     short_sums: bool
 
 
-def _int8(used: Rounding) -> str:
-    weights, inputs = "", ""
-    if count := used.input_group:
-        weights = f" The scale grows where a sum of {count} products could overflow 16 bits."
-        inputs = f", times a whole-number factor for every {count} values"
+def _by_channel(used: Rounding) -> str:
+    weights = " The scale grows where a sum of products could overflow 16 bits." * used.short_sums
+    inputs = f", times a whole-number factor for every {used.input_group} values" * bool(used.input_group)
     return (
         f"each row is rotated by a {used.rotation}-point Hadamard transform and rounded to nearest, with one "
         f"scale per output channel.{weights} Their activations get the same rotation, and are rounded to at "
@@ -95,7 +93,8 @@ FORMATS = {
     "bfloat16": WeightFormat(2),
     "float16": WeightFormat(2),
     "fp8": WeightFormat(1, "bfloat16"),
-    "int8": WeightFormat(1, "int8", rounded=_int8),
+    "int8": WeightFormat(1, "int8", rounded=_by_channel),
+    "int7": WeightFormat(1, "int8", rounded=_by_channel),
     "int4": WeightFormat(4.25 / 8, "int8", rounded=_int4, kept=_stored_int4),
     "sparse_int8": WeightFormat(1, sparse=True, kept=_sparse),
     "two_of_four": WeightFormat(5 / 8, sparse=True, kept=_sparse),

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 from sut.engine.kernels.formats import ROTATION, Packing
 
+MOST_STEPS = {"int8": 127, "int7": 63}
+
 
 def rotate(values: Tensor) -> Tensor:
     """An orthogonal Hadamard transform of each group of 64 columns, padded with zeros. Its own inverse."""
@@ -24,9 +26,9 @@ def rounded(values: Tensor, dtype: str) -> Tensor:
     if dtype == "fp8":
         scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / torch.finfo(torch.float8_e4m3fn).max
         return (values / scale).to(torch.float8_e4m3fn).float() * scale
-    if dtype != "int8":
+    if dtype not in MOST_STEPS:
         return values.to(getattr(torch, dtype)).float()
-    return rotate(to_int8(rotate(values)))[..., : values.shape[-1]]
+    return rotate(to_int8(rotate(values), MOST_STEPS[dtype]))[..., : values.shape[-1]]
 
 
 def in_groups(values: Tensor, form: Packing, rounding: Callable[[Tensor], Tensor]) -> Tensor:
@@ -36,8 +38,8 @@ def in_groups(values: Tensor, form: Packing, rounding: Callable[[Tensor], Tensor
     return (rotate(result) if form.rotated else result)[..., : values.shape[-1]]
 
 
-def to_int8(values: Tensor) -> Tensor:
-    scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+def to_int8(values: Tensor, steps: int = 127) -> Tensor:
+    scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / steps
     return (values / scale).round() * scale
 
 
@@ -54,10 +56,11 @@ def strands(values: Tensor) -> Tensor:
     return rotate(values).unflatten(-1, (-1, 8, 2, 2))
 
 
-def weights_in_strands(values: Tensor) -> Tensor:
+def weights_in_strands(values: Tensor, dtype: str) -> Tensor:
     parts, row = strands(values), (-4, -3, -2, -1)
     longest = parts.norm(dim=(-3, -1), keepdim=True).amax(row, keepdim=True)
-    scale = torch.maximum(parts.abs().amax(row, keepdim=True) / 127, longest / 200).clamp(min=1e-30)
+    least = longest / {"int8": 200, "int7": 124}[dtype]
+    scale = torch.maximum(parts.abs().amax(row, keepdim=True) / MOST_STEPS[dtype], least).clamp(min=1e-30)
     return rotate(((parts / scale).round() * scale).flatten(-4))[..., : values.shape[-1]]
 
 

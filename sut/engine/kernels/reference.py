@@ -138,9 +138,10 @@ class ReferenceKernels(Kernels):
         biases = [torch.zeros(matrix.channels) if matrix.bias is None else matrix.bias for matrix in matrices]
         factors = torch.cat([torch.full((matrix.channels,), matrix.factor) for matrix in matrices])
         bias = torch.cat(biases) * factors
-        if dtype == "int8" and self._short_sums:
-            return ReferenceWeight(weights_in_strands(values) * factors[:, None], bias, inputs_in_strands)
-        values = rounded(values, dtype) * factors[:, None]
+        in_strands = self._short_sums and dtype in INTEGERS
+        values = (weights_in_strands if in_strands else rounded)(values, dtype) * factors[:, None]
+        if in_strands and dtype == "int8":
+            return ReferenceWeight(values, bias, inputs_in_strands)
         return ReferenceWeight(values, bias, partial(rounded, dtype=input_dtype))
 
     def build(self, forward: Callable[[Operations], None], cache: CacheSpec, max_rows: int) -> ReferencePass:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from sut.engine.kernels import Kernels, Norm, Weight
+from sut.engine.kernels.formats import INTEGERS
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.weights.checkpoint import Checkpoint
 
@@ -49,7 +50,7 @@ class Loader:
         The vectors share a large mean, which shifts all logits alike. Integers are more exact without it.
         """
         mean = torch.zeros(matrix.width)
-        if self.kernels.dtype in ("int8", "int4"):
+        if self.kernels.dtype in INTEGERS:
             # numpy adds in order, so the sum does not depend on the number of threads.
             total = sum(piece.numpy().sum(0) for _, piece in matrix.pieces())
             mean += torch.from_numpy(total) / matrix.channels

@@ -137,6 +137,7 @@ def test_the_first_error_of_a_log_is_shown_with_its_end(tmp_path):
         ({"protocol": "chat"}, "are for a server"),
         ({"engine": "vllm", "endpoint": "localhost:1"}, "drop --engine"),
         ({"engine": "vllm", "dtype": "int4"}, "has no --dtype int4"),
+        ({"launch": "sleep {port}", "dtype": "int7"}, "int7 is the native CPU engine"),
         ({"engine": "sglang", "kv_dtype": "int8"}, "has no --kv-dtype int8"),
         ({"engine": "LlamaCpp"}, "needs one GGUF file, and .* has none"),
         ({"engine": "llama-cpp", "tensor_parallel": 2}, "Drop --tensor-parallel"),

@@ -100,7 +100,9 @@ class CpuKernels(Kernels):
         kv_dtype: str | None = None,
         stored_int4: bool = False,
         greedy: bool = True,
+        winograd: bool | None = None,
     ) -> None:
+        """`winograd` overrides the processor's choice of tile, which changes no result."""
         self._native = extension()
         self.dtype, self._stored_int4, self._greedy = dtype, stored_int4, greedy
         self._plain_dtype = plain_dtype(dtype)
@@ -108,6 +110,8 @@ class CpuKernels(Kernels):
         self.isa = isa or chosen_isa()
         self.page_tokens: int = self._native.PAGE_TOKENS
         self._machine = self._native.Machine(self.isa, threads)
+        if winograd is not None:
+            self._machine.winograd = winograd
         if nodes := host.nodes_spanned(threads):
             self._machine.interleave(nodes)
         self._kv_format = getattr(self._native.KvFormat, self.kv_dtype)
@@ -129,7 +133,8 @@ class CpuKernels(Kernels):
 
     def pack_vocabulary(self, matrix: Matrix, is_head: bool) -> Weight:
         plain = Packing(self._plain_dtype)
-        form = self._format([matrix]) if is_head else plain
+        # When sampling, a head in int7 would only be a second copy of the same size.
+        form = self._format([matrix]) if is_head and (self._greedy or self.dtype != "int7") else plain
         weight = self._pack_one(matrix, form, exact=is_head and self.dtype in INTEGERS)
         # Argmax computes its best logits again. Sampling takes them all as they are, and 4 bits are too few.
         if form != plain and not self._greedy:
@@ -192,7 +197,7 @@ class CpuKernels(Kernels):
 
     def peak_operations(self) -> float:
         """Operations per second when this dtype's multiply instruction runs on registers alone."""
-        return self._machine.peak_operations(self._plain_dtype)
+        return self._machine.peak_operations("int7" if self.dtype == "int4" else self.dtype)
 
     def peak_bandwidth(self) -> float:
         """Bytes per second read from a buffer larger than any cache."""

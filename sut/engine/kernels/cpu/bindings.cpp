@@ -151,7 +151,7 @@ std::optional<py::dict> rounding(const std::string& isa_name, const std::string&
   std::vector<int> percents;
   for (int each = kMostTwentieths; each >= kLeastTwentieths; --each) percents.push_back(5 * each);
   for (const Isa* isa : compiled_isas())
-    if (const WeightFormat* format = isa_name == isa->name ? isa->format(format_name) : nullptr)
+    if (const WeightFormat* format = isa_name == isa->name ? isa->formats.find(format_name) : nullptr)
       return py::dict("rotation"_a = kRotation, "int4_scales"_a = percents,
                       "input_bits"_a = format->input_bits, "input_group"_a = format->input_group,
                       "short_sums"_a = isa->short_sums);
@@ -192,6 +192,7 @@ PYBIND11_MODULE(_native, module) {
       .def("panel",
            [](const Machine& machine, const std::string& name) { return machine.format(name).panel; })
       .def_property_readonly("short_sums", [](const Machine& machine) { return machine.isa.short_sums; })
+      .def_readwrite("winograd", &Machine::winograd)
       .def("interleave", [](Machine& machine, std::vector<int> nodes) { machine.arena.nodes = nodes; })
       .def("new_weight", &Machine::new_weight)
       .def("pack", &pack)

@@ -1,6 +1,7 @@
 // The plain data that kernels work on, and the table of kernels that each instruction set provides.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <cstring>
@@ -243,13 +244,23 @@ struct WeightFormat {
   double (*burn)(int rounds);  // multiplies in registers alone; returns the operations done. May be null
 };
 
+struct WeightFormats {
+  const WeightFormat* rows = nullptr;
+  size_t count = 0;
+
+  const WeightFormat* find(std::string_view name) const {
+    for (size_t at = 0; at < count; ++at)
+      if (rows[at].name == name) return rows + at;
+    return nullptr;
+  }
+};
+
 struct Isa {
   const char* name;
   bool (*supported)();
   int lanes;
   bool short_sums;  // see isa/x86/short_sums.inl
-  const WeightFormat* formats;
-  int format_count;
+  WeightFormats formats;
   void (*pack)(const Weight&, int channel, const float* values, const ScaleAndZero* stored, float* scratch);
   int (*tile_queries)(KvFormat);
   void (*store_kv)(const Attention&, const PagePiece&, int kv_head);
@@ -257,12 +268,7 @@ struct Isa {
   int (*draw_token)(float* logits, int count, const SamplingParams&);
   void (*add_scaled)(float* to, const float* values, float factor, int count);
   float (*read)(const char* memory, size_t bytes, bool in_streams);
-
-  const WeightFormat* format(std::string_view wanted) const {
-    for (int at = 0; at < format_count; ++at)
-      if (formats[at].name == wanted) return formats + at;
-    return nullptr;
-  }
+  WeightFormats winograd_formats;  // some of them again, with the same results: see isa/x86/winograd.inl
 };
 
 #if defined(__x86_64__)
@@ -291,8 +297,8 @@ const char* amx_obstacle();  // why a processor that has AMX cannot use it, or n
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL PRAGMA(GCC unroll 16)
 
-#define ISA_TABLE(name, supported)                                                                    \
-  {                                                                                                   \
-    name, supported, kLanes, kShortSums<Unsigned>, kFormats, std::size(kFormats), pack, tile_queries, \
-        store_kv, attend, draw_token, add_scaled, read                                                \
+#define ISA_TABLE(name, supported, ...)                                                                 \
+  {                                                                                                     \
+    name, supported, kLanes, kShortSums<Unsigned>, {kFormats, std::size(kFormats)}, pack, tile_queries, \
+        store_kv, attend, draw_token, add_scaled, read, __VA_ARGS__                                     \
   }

@@ -29,11 +29,21 @@ inline std::vector<const Isa*> supported_isas() {
   return isas;
 }
 
+// Vector pipes that add but do not multiply. Both of Intel's 512-bit pipes multiply.
+inline bool has_idle_adders() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 struct Machine {
   const Isa& isa;
   Pool pool;
   Arena arena;
-  std::mutex busy;  // the pool takes one caller at a time
+  std::mutex busy;                    // the pool takes one caller at a time
+  bool winograd = has_idle_adders();  // whether new weights take the Winograd tile, where there is one
 
   Machine(const Isa& isa, int threads) : isa(isa), pool(threads) {}
 
@@ -54,8 +64,8 @@ struct Machine {
   bool gathers_sparse() const { return isa.short_sums; }
 
   const WeightFormat& format(const std::string& name) const {
-    require(isa.format(name), "the kernels have no such format");
-    return *isa.format(name);
+    require(isa.formats.find(name), "the kernels have no such format");
+    return *(winograd && isa.winograd_formats.find(name) ? isa.winograd_formats : isa.formats).find(name);
   }
 
   Weight new_weight(const std::string& name, int channels, int width, int group, bool rotated, bool exact) {
@@ -87,7 +97,10 @@ struct Machine {
     return weight;
   }
 
-  bool owns(const Weight& weight) const { return weight.format == isa.format(weight.format->name); }
+  bool owns(const Weight& weight) const {
+    const std::string_view name = weight.format->name;
+    return weight.format == isa.formats.find(name) || weight.format == isa.winograd_formats.find(name);
+  }
 
   void require_ready(const Weight& weight) const {
     require(owns(weight), "the weight belongs to another instruction set");

@@ -4,9 +4,9 @@
 template <class F>
 constexpr uint32_t kWeightOffset = kShortSums<F> ? 0x80808080 : 0;
 
-template <class F>
+template <class F, int Bits>
 void pack_plain(const Weight& weight, int channel, float* scratch, const ScaleAndZero*) {
-  const Narrowed narrowed = narrow<F::kPerWord, F>(scratch, weight.padded_width);
+  const Narrowed narrowed = narrow<F::kPerWord, F, Bits>(scratch, weight.padded_width);
   weight.scales[channel] = narrowed.scale;
   weight.sums[channel] = narrowed.sum;
   char* to = first_word(weight, channel);
@@ -50,7 +50,7 @@ void unpack(const Weight& weight, int channel, float* values) {
 }
 
 // RMSNorm, rotation and quantising in one visit to each row.
-template <class F>
+template <class F, int Bits>
 void prepare_plain(const Weight&, const Rows& rows, const Norm& norm, const Operand& operand, int first_row,
                    int end_row, float* scratch) {
   const int width = round_up(rows.width, kRotation);
@@ -60,11 +60,11 @@ void prepare_plain(const Weight&, const Rows& rows, const Norm& norm, const Oper
     const float factor = gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
     typename F::Value* to = operand_tile<F>(operand, row, width) + tile_offset<F>(row % F::kRows, 0);
     if constexpr (F::kPerWord == 4) {
-      const Quantiser quantiser(rotate(values, gain, width, scratch), input_steps<F>(width));
+      const Quantiser quantiser(rotate(values, gain, width, scratch), input_steps<F, Bits>(width));
       operand.scales[row] = factor * quantiser.scale;
       const float* next = values + rows.stride;  // another core may have written it
       if constexpr (kShortSums<F>) {
-        F::put_row(to, scratch, width, quantiser.steps, next);
+        F::template put_row<Bits>(to, scratch, width, quantiser.steps, next);
       } else {
         for (int i = 0; i < width; i += kBlock) {
           UNROLL for (int j = 0; j < kBlock; j += 16) __builtin_prefetch(next + i + j);
@@ -140,7 +140,9 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
         if (kStepBytes > 64 && E != Epilogue::gate) __builtin_prefetch(output.row(row) + column + kLanes, 1);
       }
     }
-    if constexpr (kGrouped<F>)
+    if constexpr (kOwnTile<F>)
+      F::multiply(rows, weight, linear.input, first, matmul);
+    else if constexpr (kGrouped<F>)
       multiply_groups<F>(rows, weight, weights, linear.input, first, sums);
     else
       multiply_rows<F>(rows, operand_tile<F>(linear.input, first, weight.padded_width), matmul);

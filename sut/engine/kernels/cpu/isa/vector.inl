@@ -87,8 +87,8 @@ INLINE Floats power_of_two(Floats x) {
   const float* terms = Precise ? kFine : kCoarse;
   const Exponent exponent = split_exponent(x);
   Floats power = splat(terms[0]);
-  UNROLL for (int i = 1; i < (Precise ? 7 : 4); ++i)
-    power = multiply_add(power, exponent.fraction, splat(terms[i]));
+  UNROLL for (int i = 1; i < (Precise ? 7 : 4); ++i) power =
+      multiply_add(power, exponent.fraction, splat(terms[i]));
   return shift_exponent(power, exponent);
 }
 
@@ -122,8 +122,7 @@ constexpr float kRotationGain = 8;  // the square root of kRotation
 
 // The Hadamard transform, times kRotationGain. It spreads an outlier over its group and is its own inverse.
 INLINE void hadamard(Floats (&group)[kRotationVectors]) {
-  UNROLL for (Floats& values : group)
-    values = hadamard_lanes(values);
+  UNROLL for (Floats& values : group) values = hadamard_lanes(values);
   UNROLL for (int distance = 1; distance < kRotationVectors; distance *= 2) {
     UNROLL for (int i = 0; i < kRotationVectors; ++i) {
       if (i & distance) continue;
@@ -176,15 +175,23 @@ constexpr int kRegisterRows = F::kRows;  // a tile with more is multiplied by a 
 template <class F>
 constexpr int kFourBitRows = kRegisterRows<F>;  // a tile of 4-bit weights with more is multiplied in halves
 template <class F>
+constexpr bool kOwnTile = false;  // F::multiply takes the register tile's place
+template <class F>
 struct InLinearLayers {
   using Type = F;
 };
 
-// Where activations are held in more than a byte anyway, they get all the steps that a 32-bit sum can take.
-template <class F>
+constexpr int most_steps(int bits) { return (1 << (bits - 1)) - 1; }
+
+// Where int8's activations are held in more than a byte anyway, they get all the steps that a 32-bit sum can
+// take.
+template <class F, int Bits>
+constexpr bool kWideInputs = Bits == 8 && sizeof(typename F::Value) > 1;
+
+template <class F, int Bits = 8>
 INLINE float input_steps(int padded_width) {
-  if constexpr (kShortSums<F>) return F::input_steps(padded_width);
-  return sizeof(typename F::Value) == 1 ? 127 : std::min(0x7fff, 0x7fffffff / (127 * padded_width));
+  if constexpr (kShortSums<F> && Bits == 8) return F::input_steps(padded_width);
+  return kWideInputs<F, Bits> ? std::min(0x7fff, 0x7fffffff / (127 * padded_width)) : most_steps(Bits);
 }
 
 INLINE Floats nearest_whole(Floats values) { return values + kRounder - kRounder; }
@@ -195,7 +202,7 @@ struct Narrowed {
 };
 
 // Overwrites the start of a padded row with the same row in the format that has PerWord values to a word.
-template <int PerWord, class F = void>
+template <int PerWord, class F = void, int Bits = 8>
 INLINE Narrowed narrow(float* row, int padded_width) {
   char* bytes = reinterpret_cast<char*>(row);
   if constexpr (PerWord == 2) {
@@ -205,8 +212,8 @@ INLINE Narrowed narrow(float* row, int padded_width) {
   } else if constexpr (PerWord == 4) {
     using Bytes = int8_t __attribute__((vector_size(kLanes)));
     float largest = rotate(row, nullptr, padded_width, row);
-    if constexpr (kShortSums<F>) largest = F::bound_weights(row, padded_width, largest);
-    const Quantiser quantiser(largest);
+    if constexpr (kShortSums<F>) largest = F::template bound_weights<Bits>(row, padded_width, largest);
+    const Quantiser quantiser(largest, most_steps(Bits));
     Floats sum = {};
     for (int i = 0; i < padded_width; i += kLanes) {
       const Floats whole = nearest_whole(load<Floats>(row + i) * quantiser.steps);

@@ -28,8 +28,10 @@ struct BFloat16 {
 };
 
 #include "../kernels.inl"
+// This builds on them.
+#include "winograd.inl"
 END_TARGET
 }  // namespace
 
-const Isa kAvx512 = ISA_TABLE("avx512", supported);
+const Isa kAvx512 = ISA_TABLE("avx512", supported, {kWinogradFormats, std::size(kWinogradFormats)});
 #endif

@@ -104,11 +104,14 @@ struct Unsigned {
 // precision lost to the bound.
 struct Strands : Unsigned {
   static constexpr int kPerWord = 4;
-  static constexpr float kWeightLength = 200, kInputLength = 160;  // rounding adds at most 2 to each
-  static constexpr float kPairSum = 126.9f;                        // more, rounded, saturates the multiply
+  // Rounding adds at most 2 to each. No strand of 7-bit inputs is too long, so their factors are all 1.
+  static constexpr float weight_length(int bits) { return bits == 8 ? 200 : 124; }
+  static constexpr float input_length(int bits) { return bits == 8 ? 160 : 253; }
+  static constexpr float kPairSum = 126.9f;  // more, rounded, saturates the multiply
   static constexpr int kVectors = kBlock / kLanes, kBlockBytes = kBlock + 8;
 
   // What the largest of some rotated weights must count as, for their strands to be short enough.
+  template <int Bits>
   static INLINE float bound_weights(const float* rotated, int padded_width, float largest) {
     const float inverse = 1 / std::max(largest, 1e-20f);
     __m128 longest = {};
@@ -120,23 +123,24 @@ struct Strands : Unsigned {
       }
       longest = _mm_max_ps(longest, sum_strands(squares));
     }
-    return largest * std::max(1.f, std::sqrt(std::max(longest[0], longest[2])) * (127 / kWeightLength));
+    return largest * std::max(1.f, std::sqrt(std::max(longest[0], longest[2])) *
+                                       (most_steps(Bits) / weight_length(Bits)));
   }
 
   // A strand of sixteen values of the largest size gets the highest factor that a 32-bit sum can take.
   static INLINE float input_steps(int padded_width) {
-    return (1 << 20) / padded_width * (0.999f * kInputLength / 4);
+    return (1 << 20) / padded_width * (0.999f * input_length(8) / 4);
   }
 
   // A block's factors take long to find. Finding all of a row's first, and parking each in its block, lets
   // that work overlap.
+  template <int Bits>
   static INLINE void put_row(Value* to, const float* rotated, int padded_width, float steps,
                              const float* next_row) {
     constexpr int kBlockStride = kRows * kBlockBytes;
     Value* block = to;
     for (int first = 0; first < padded_width; first += kBlock, block += kBlockStride) {
-      UNROLL for (int i = 0; i < kBlock; i += 16)
-        __builtin_prefetch(next_row + first + i);
+      UNROLL for (int i = 0; i < kBlock; i += 16) __builtin_prefetch(next_row + first + i);
       Floats squares = {}, pairs = {};
       UNROLL for (int i = 0; i < kVectors; ++i) {
         const Floats x = load<Floats>(rotated + first + i * kLanes) * steps;
@@ -144,7 +148,7 @@ struct Strands : Unsigned {
         const Floats pair = maximum(magnitude(x), magnitude(x + exchange<1>(x, kEachLane)));
         pairs = i ? maximum(pairs, pair) : pair;
       }
-      const Four least = _mm_max_ps(_mm_sqrt_ps(sum_strands(squares)) * (1 / kInputLength),
+      const Four least = _mm_max_ps(_mm_sqrt_ps(sum_strands(squares)) * (1 / input_length(Bits)),
                                     max_strands(pairs) * (1 / kPairSum));
       store(block, least + 0.501f + kRounder - kRounder);
     }
@@ -153,8 +157,7 @@ struct Strands : Unsigned {
       const Four factors = load<Four>(block);
       const Floats inverses = repeat(steps / factors);
       Floats x[kVectors];
-      UNROLL for (int i = 0; i < kVectors; ++i)
-        x[i] = load<Floats>(rotated + first + i * kLanes) * inverses;
+      UNROLL for (int i = 0; i < kVectors; ++i) x[i] = load<Floats>(rotated + first + i * kLanes) * inverses;
       const __m256i bytes = to_bytes(x);
       store(block, bytes);
       // Neighbours add up to a word of both strands.
