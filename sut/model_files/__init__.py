@@ -9,8 +9,8 @@ from typing import Any
 
 from qsl import InputError
 from qsl.files import user_path
-from sut.gguf_file import HOW_TO_RUN, unpacked
 from sut.model_files.facts import dtype_in_file, dtype_on_hub, named_dtype, stretched_context
+from sut.model_files.gguf import HOW_TO_RUN, unpacked
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

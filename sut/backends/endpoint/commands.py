@@ -8,7 +8,7 @@ from pathlib import Path
 
 from qsl import InputError
 from sut.backends.base import Setup
-from sut.gguf_file import HOW_TO_RUN
+from sut.model_files.gguf import HOW_TO_RUN
 from sut.options.launch import PORT, split_command
 
 HOST = "127.0.0.1"
