@@ -55,8 +55,8 @@ def check(options: RunOptions | None = None, watcher: Watcher | None = None) -> 
     model, schedule = inputs.workload.model, inputs.schedule
     inputs.check_against(sut_class, setup := inputs.setup(options, watcher, options.out))
     probe_hardware(sut_class, setup, resources)
-    obstacles = [] if options.samples else schedule.obstacles  # a trial has no verdict
-    obstacles = [*obstacles, *inputs.scoring_obstacles(options, watcher, download=False)]
+    obstacles = [] if options.samples else schedule.violations  # a trial has no verdict
+    obstacles = [*obstacles, *inputs.scoring_needs(options, watcher, download=False)]
     return Check(
         benchmark=inputs.benchmark.name,
         scenario=options.scenario,

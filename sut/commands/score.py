@@ -105,8 +105,8 @@ def score(
     )
     if answers:
         write_answers(answers, scored, None, watcher)
-    if size_fault := definition.size_fault(len(references), accuracy=True):
-        scored = replace(scored, warnings=[size_fault, *scored.warnings])
+    if size_violation := definition.size_violation(len(references), accuracy=True):
+        scored = replace(scored, warnings=[size_violation, *scored.warnings])
     return scored
 
 

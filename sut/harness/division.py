@@ -78,8 +78,8 @@ def _violations_of_both(result: RunResult, options: RunOptions, inputs: Inputs) 
     if options.random_weights:
         yield "The weights are random."
     if workload.answer_lengths is not None:
-        yield "The traffic is made up."
-    if workload.size_fault:
+        yield "The traffic is synthetic."
+    if workload.size_violation:
         yield "The dataset is not of the official size."
     official_rows = benchmark.accuracy_samples if settings.accuracy else benchmark.samples
     if options.total_sample_count not in (None, official_rows):
@@ -97,7 +97,7 @@ def _violations_of_both(result: RunResult, options: RunOptions, inputs: Inputs) 
 
 def _violations_of_closed(result: RunResult, inputs: Inputs) -> Iterator[str]:
     benchmark, scenarios = inputs.benchmark, inputs.benchmark.closed_scenarios
-    if violation := benchmark.shape_fault(inputs.workload.model):
+    if violation := benchmark.shape_violation(inputs.workload.model):
         yield violation
     if scenarios and not any(result.scenario in choices for choices in scenarios):
         yield f"{benchmark.name} has no {result.scenario} in the closed division."

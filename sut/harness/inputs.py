@@ -12,7 +12,7 @@ from sut.backends import SUT, Setup
 from sut.backends.replicas.clusters import check_cluster
 from sut.backends.replicas.machine import Machine
 from sut.backends.replicas.placement import ResourceRequest, place_replicas
-from sut.harness.scorability import check_references, scoring_obstacles
+from sut.harness.scorability import check_references, scoring_needs
 from sut.loadgen.settings.effective import Settings
 from sut.loadgen.settings.schedule import Schedule
 from sut.options import BenchOptions, GenerateOptions, RunOptions
@@ -66,15 +66,15 @@ class Inputs:
         if settings:
             settings.fit(len(workload.dataset))
         if accuracy:
-            official = benchmark.official and not workload.size_fault
+            official = benchmark.official and not workload.size_violation
             references, kinds = workload.dataset.require_references(), workload.dataset.kinds
             if unreadable := check_references(benchmark, options.benchmark, references, kinds, official):
                 watcher.notice(unreadable)
             workload.model.tokenizer  # noqa: B018  One that fails should do so before the run, not after it.
         for note in workload.dataset.notes:
             watcher.notice(note)
-        if workload.size_fault:
-            watcher.notice(workload.size_fault)
+        if workload.size_violation:
+            watcher.notice(workload.size_violation)
         dataset = workload.dataset
         logger.debug("Benchmark: %s. Model: %s", benchmark.name, workload.model.folder)
         logger.debug("Dataset: %s, with %d rows. Rules: %s", dataset.path, len(dataset), workload.rules)
@@ -110,10 +110,10 @@ class Inputs:
         if sut_class.needs_weights and not setup.options.random_weights:
             setup.model.check_weights()
 
-    def scoring_obstacles(self, options: RunOptions, watcher: Watcher, download: bool = True) -> list[str]:
+    def scoring_needs(self, options: RunOptions, watcher: Watcher, download: bool = True) -> list[str]:
         if not self.settings.accuracy:
             return []
-        return scoring_obstacles(self.benchmark, self.workload.dataset, options, watcher, download)
+        return scoring_needs(self.benchmark, self.workload.dataset, options, watcher, download)
 
     @property
     def schedule(self) -> Schedule:

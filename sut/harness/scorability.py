@@ -44,7 +44,7 @@ def row_ids(benchmark: Benchmark, dataset: Path, trust_pickle: bool) -> list[str
     return load_row_ids(dataset, trust_pickle=trust_pickle) if wanted else None
 
 
-def scoring_obstacles(
+def scoring_needs(
     benchmark: Benchmark, dataset: Dataset, options: RunOptions, watcher: Watcher, download: bool = True
 ) -> list[str]:
     """What this machine lacks to run the answers of an accuracy run, each with its remedy."""

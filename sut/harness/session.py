@@ -93,12 +93,12 @@ class Session:
 
     def _foresee_verdict(self) -> None:
         options, reporter, schedule = self.options, self.reporter, self.inputs.schedule
-        for obstacle in () if options.samples or options.audit_conf else schedule.obstacles:
-            reporter.notice(f"This run cannot be VALID. {obstacle}")
+        for violation in () if options.samples or options.audit_conf else schedule.violations:
+            reporter.notice(f"This run cannot be VALID. {violation}")
         if self.settings.accuracy:
             reporter.enter(Phase.PREPARING, "Preparing to score")  # which may download tests
-            for obstacle in self.inputs.scoring_obstacles(options, reporter):
-                reporter.notice(f"{obstacle} The run goes on, and `sut score` can score its log later.")
+            for need in self.inputs.scoring_needs(options, reporter):
+                reporter.notice(f"{need} The run goes on, and `sut score` can score its log later.")
 
     def _require_dtype(self) -> None:
         """A vendor's own name for a precision, such as w8a8, gainsays nothing."""
@@ -167,7 +167,7 @@ class Session:
         if settings.rate is None:
             settings.rate = 1  # LoadGen needs a number even where it has no effect
         title = f"{result.scenario} {settings.mode}"
-        judged = schedule.condition and not (self.options.samples or schedule.obstacles)
+        judged = schedule.condition and not (self.options.samples or schedule.violations)
         self.reporter.inform(
             f"{title}: {schedule.plan}." + (f" VALID if {schedule.condition}." if judged else "")
         )

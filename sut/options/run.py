@@ -62,7 +62,7 @@ class RunOptions:
     max_new_tokens: Annotated[int | None, Flag("Overrides the benchmark's.", within=(2, MAX_TOKENS))] = None
     random_weights: Annotated[bool, Flag("Build the model from its config alone, and ignore EOS.")] = False
     input_tokens: Annotated[
-        int | str | None, length_flag("Made-up prompts of this length, such as 500+-150.")
+        int | str | None, length_flag("Synthetic prompts of this length, such as 500+-150.")
     ] = None
     output_tokens: Annotated[
         int | str | None,
@@ -301,7 +301,7 @@ class RunOptions:
         if self.random_weights and self.accuracy:
             raise InputError("--random-weights gives meaningless answers, so it cannot go with --accuracy.")
         if self.accuracy and (self.input_tokens or self.output_tokens):
-            raise InputError("Made-up traffic cannot be scored. Drop --input-tokens and --output-tokens.")
+            raise InputError("Synthetic traffic cannot be scored. Drop --input-tokens and --output-tokens.")
         self._check_traffic()
         if self.samples and self.samples > (self.total_sample_count or self.samples):
             raise InputError("--samples cannot be more than --total-sample-count.")
@@ -310,7 +310,7 @@ class RunOptions:
 
     def _check_traffic(self) -> None:
         if self.input_tokens and self.dataset:
-            raise InputError("--input-tokens makes up the prompts, so it cannot go with --dataset.")
+            raise InputError("--input-tokens gives synthetic prompts, so it cannot go with --dataset.")
         if self.output_tokens and self.max_new_tokens != type(self).max_new_tokens:
             raise InputError("--output-tokens and --max-new-tokens both set the answers' length. Give one.")
 

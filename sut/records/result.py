@@ -38,7 +38,7 @@ class RunResult:
     division: str | None = None  # the strictest that it could enter
     division_reasons: list[str] = field(default_factory=list)  # why not the closed one
     random_weights: bool = False
-    traffic: str | None = None  # its description, if it is made up
+    traffic: str | None = None  # its description, if it is synthetic
     benchmark: str
     model: str | None = None
     revision: str | None = None

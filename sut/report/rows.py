@@ -158,7 +158,7 @@ def sweep_verdict(sweep: Sweep) -> str:
 
 def sweep_title(sweep: Sweep) -> str:
     result = sweep.curves[0].result
-    traffic = f"made-up traffic ({result.traffic})" if result.traffic else result.title
+    traffic = f"synthetic traffic ({result.traffic})" if result.traffic else result.title
     return f"{model_text(result)}, {traffic}, on {result.device}"
 
 

@@ -65,7 +65,7 @@ def facts(run: Run) -> dict[str, dict[str, str]]:
     main = {
         "Model": result.model and model_text(result),
         "Benchmark": f"{result.title}, {result.scenario}, {result.mode}",
-        "Made-up traffic": result.traffic,
+        "Synthetic traffic": result.traffic,
         "Engine": result.engine,
         "Precision": result.dtype,
         "Device": device_text(result),

@@ -93,7 +93,7 @@ def run_rows(result: RunResult) -> list[tuple[str, str]]:
         rows += _speculation_rows(result.backend)
     if result.engine:
         rows.append(("Model", model_text(result)))
-        rows += [("Traffic", f"MADE UP: {result.traffic}")] if result.traffic else []
+        rows += [("Traffic", f"SYNTHETIC: {result.traffic}")] if result.traffic else []
         rows.append(("Engine", f"{result.engine}, {result.dtype}, on {device_text(result)}"))
     rows += [("Not closed" if result.division else "Not official", why) for why in result.division_reasons]
     return [*rows, ("Files", result.out)]

@@ -151,13 +151,13 @@ class Benchmark(Section):
             changes[name] = section.model_validate(values)
         return self.model_copy(update=changes)
 
-    def shape_fault(self, model: ModelFiles) -> str | None:
+    def shape_violation(self, model: ModelFiles) -> str | None:
         for key, official in self.model_shape.items():
             if (found := model.settings.get(key)) != official:
                 return f"The model is not {self.name}'s: its {key} is {found}, and not {official}."
         return None
 
-    def size_fault(self, rows: int, accuracy: bool) -> str | None:
+    def size_violation(self, rows: int, accuracy: bool) -> str | None:
         official = self.accuracy_samples if accuracy else self.samples
         if official in (None, rows):
             return None

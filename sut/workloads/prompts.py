@@ -66,7 +66,7 @@ def load_prompts(benchmark: Benchmark, options: GenerateOptions) -> Workload:
         return replace(rules, eos=frozenset(), stop_sequences=()) if options.ignore_eos else rules
 
     by_kind = {kind: asked(rules) for kind, rules in workload.rules_by_kind.items()}
-    return replace(workload, rules=asked(workload.rules), rules_by_kind=by_kind, size_fault=None)
+    return replace(workload, rules=asked(workload.rules), rules_by_kind=by_kind, size_violation=None)
 
 
 def _read_chats(options: GenerateOptions) -> tuple[list[Chat], tuple[str, ...]]:

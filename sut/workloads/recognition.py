@@ -12,7 +12,9 @@ def missing_benchmark(dataset: Path | None, rows: int | None, model: ModelFiles 
     """Says which flag is missing, if one seems to be. `rows` and `model` are None if they failed to load."""
     official = [benchmark for benchmark in bundled_benchmarks() if benchmark.official]
     by_data = [each.name for each in official if dataset and _is_its_dataset(each, dataset, rows)]
-    by_model = [each.name for each in official if model and each.model_shape and not each.shape_fault(model)]
+    by_model = [
+        each.name for each in official if model and each.model_shape and not each.shape_violation(model)
+    ]
     by_both = [name for name in by_data if name in by_model]
     if not (names := by_both or by_data or by_model):
         return None

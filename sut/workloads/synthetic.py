@@ -28,7 +28,7 @@ _WORD = re.compile(r"[Ġ▁][a-z]{2,}")  # either mark is a tokenizer's leading 
 
 
 def description(options: RunOptions) -> str | None:
-    """What marks a result whose traffic is made up."""
+    """What marks a result whose traffic is synthetic."""
     if not (options.input_tokens or options.output_tokens):
         return None
     prompts = f"{Lengths.parse(options.input_tokens)} tokens in" if options.input_tokens else None
@@ -115,7 +115,7 @@ def with_answer_lengths(
     notes = prompts.notes + _notes("--output-tokens", asked, lengths)
     if options.draft and not getattr(options, "text", None):
         notes += (
-            "Made-up traffic is not text that a user would send, so its gain from --draft says little.",
+            "Synthetic traffic is not text that a user would send, so its gain from --draft says little.",
         )
     if options.output_tokens:
         prompts = replace(prompts, sha256=hashlib.sha256(f"{prompts.sha256} {asked}".encode()).hexdigest())

@@ -25,7 +25,7 @@ class Workload:
     dataset: Dataset
     rules: StopRules  # those that hold for every row
     rules_by_kind: dict[str, StopRules] = field(default_factory=dict)
-    size_fault: str | None = None  # says so if the dataset is not of the official size, which bars submission
+    size_violation: str | None = None  # says so if the dataset is not of the official size
     answer_lengths: np.ndarray | None = None  # of each row, in synthetic traffic
 
     @classmethod
@@ -109,7 +109,7 @@ def load_workload(
         dataset = replace(dataset, tokens=dataset.tokens % np.int32(model.vocab_size))
     else:
         dataset = _read(benchmark, options, model)
-    size_fault = None if prompts else benchmark.size_fault(len(dataset), options.accuracy)
+    size_violation = None if prompts else benchmark.size_violation(len(dataset), options.accuracy)
     for count in (options.total_sample_count, options.samples):
         dataset = dataset.head(count) if count else dataset
     if options.input_tokens or options.output_tokens:
@@ -117,7 +117,7 @@ def load_workload(
     dataset.check(vocab_size=model.vocab_size, context=model.context, max_new_tokens=rules.max_new_tokens)
     if options.accuracy:  # a row that no grader takes should end the run before it starts
         benchmark.scoring.keys_for(dataset.kinds, len(dataset))
-    return Workload(model, dataset, rules, rules_by_kind, size_fault)
+    return Workload(model, dataset, rules, rules_by_kind, size_violation)
 
 
 def _stopping_at(sequences: TokenSequences, rules: StopRules) -> StopRules:

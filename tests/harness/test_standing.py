@@ -58,7 +58,7 @@ def judged(tiny_llama, tiny_dataset, tmp_path):
         ({"max_new_tokens": 19}, None, "--max-new-tokens"),
         ({"total_sample_count": 23}, None, "--total-sample-count"),
         ({"random_weights": True}, None, "random"),
-        ({"output_tokens": "9+-2"}, None, "traffic is made up"),
+        ({"output_tokens": "9+-2"}, None, "traffic is synthetic"),
         ({"min_duration": 1}, None, "min_duration_ms"),
         ({"round": "v6.0"}, None, "no benchmark of round v6.0"),
     ],
@@ -105,7 +105,7 @@ def test_the_shapes_in_scripts_are_those_of_their_benchmarks(request):
         ModelFiles(f"{request.config.rootpath}/scripts/shapes/llama-{n}.json") for n in ("3.1-8b", "3.2-1b")
     )
     benchmark = load_benchmark("llama3.1-8b")
-    assert (benchmark.shape_fault(eight), bool(benchmark.shape_fault(one))) == (None, True)
+    assert (benchmark.shape_violation(eight), bool(benchmark.shape_violation(one))) == (None, True)
 
 
 def test_an_official_model_is_fetched_at_its_pinned_revision_unless_told(monkeypatch):

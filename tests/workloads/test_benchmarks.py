@@ -162,9 +162,9 @@ def test_gpt_oss_has_other_lengths_and_data_in_each_mode(model, tmp_path):
     speed, accuracy = (workload(model, tmp_path, "gpt-oss-120b", accuracy=mode) for mode in (False, True))
     assert (speed.rules.max_new_tokens, accuracy.rules.max_new_tokens) == (10240, 32768)
     assert speed.rules.decoding.method == accuracy.rules.decoding.method == "sampling"
-    assert "performance dataset, 6,396" in speed.size_fault
-    assert "accuracy dataset, 4,395" in accuracy.size_fault
-    assert load_benchmark("gpt-oss-120b").size_fault(4395, accuracy=True) is None
+    assert "performance dataset, 6,396" in speed.size_violation
+    assert "accuracy dataset, 4,395" in accuracy.size_violation
+    assert load_benchmark("gpt-oss-120b").size_violation(4395, accuracy=True) is None
 
 
 def test_deepseek_takes_the_files_own_tokens(model, tmp_path):

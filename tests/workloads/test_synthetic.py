@@ -80,8 +80,8 @@ def test_each_answer_has_exactly_its_drawn_length(run, tiny_llama, tmp_path, eng
         enumerate(zip(drawn.prompt_lengths, drawn.answer_lengths, strict=True))
     )
     assert (result.traffic, result.random_weights) == ("30+-10 tokens in, 60+-20 out", False)
-    assert "MADE UP: 30+-10 tokens in" in run_summary(result)
-    assert "Made-up traffic" in (tmp_path / "out/report.html").read_text()
+    assert "SYNTHETIC: 30+-10 tokens in" in run_summary(result)
+    assert "Synthetic traffic" in (tmp_path / "out/report.html").read_text()
 
 
 def test_bench_counts_the_drawn_lengths(tiny_llama, tmp_path):

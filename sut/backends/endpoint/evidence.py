@@ -17,7 +17,7 @@ UNSPOKEN = 3  # tokens that leave no text, such as an EOS, or the start of a cha
 REASONING_MARKS = 12  # tokens around the reasoning, which a server takes out
 LEAST_OF_PROMPT = 0.97  # two programs' readings of one tokenizer differ a little
 TEMPLATE_TOKENS = 64  # what a server's chat template may have beyond the model's
-BY_CHANCE = 8  # tokens with which two made-up prompts may both begin
+BY_CHANCE = 8  # tokens with which two synthetic prompts may both begin
 
 ROUNDS, MOST_LOSSES = 20, 2
 QUICKER = 0.8  # a repeated prompt's time over a new one's, below which the repeat wins a round

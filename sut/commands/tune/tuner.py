@@ -20,8 +20,8 @@ IDLE_SHARE = 0.05  # of the SingleStream rate. Below it queries hardly overlap, 
 
 
 def find_rate(session: Session) -> None:
-    if obstacles := session.inputs.schedule.obstacles:
-        raise InputError(f"No rate can make this run VALID. {obstacles[0]}")
+    if violations := session.inputs.schedule.violations:
+        raise InputError(f"No rate can make this run VALID. {violations[0]}")
     result, settings = session.result, session.settings
     tuning = Tuning(benchmark=result.benchmark, scenario=result.scenario, out=result.out)
     if settings.scenario == "Server":

@@ -22,7 +22,7 @@ class Schedule:
     samples: int
     exact: bool  # false where the system's speed, or a rate still to be measured, may add to `samples`
     seconds: float | None  # if the system keeps the target rate
-    obstacles: list[str]  # why no system can make it VALID
+    violations: list[str]  # why no system can make it VALID
     condition: str  # what the system must do to make it VALID
 
     @property
@@ -36,22 +36,22 @@ class Schedule:
     def of(cls, settings: Settings, rows: int) -> Schedule:
         samples, exact = _count(settings, rows)
         test, rate = settings.test, settings.rate
-        obstacles = []
+        violations = []
         if not settings.accuracy and settings.scenario != "Offline" and 0 < test.max_query_count <= samples:
             if settings.scenario == "Server" or test.max_query_count < samples:
-                obstacles.append("max_query_count ends the test, which LoadGen logs as an error. Remove it.")
+                violations.append("max_query_count ends the test, which LoadGen logs as an error. Remove it.")
             samples = test.max_query_count
         seconds = rate and samples / rate
         if rate and settings.scenario == "Server":
             times = arrivals(test.schedule_rng_seed, rate, samples) / 1e6
             if not settings.accuracy and 0 < test.max_duration_ms < times[-1]:
                 samples, exact = int(np.searchsorted(times, test.max_duration_ms, "right")) + 1, False
-                obstacles.append("max_duration ends the test, which LoadGen logs as an error. Remove it.")
+                violations.append("max_duration ends the test, which LoadGen logs as an error. Remove it.")
             seconds = float(times[samples - 1]) / 1000
         if settings.accuracy:
             return cls(samples, exact, seconds, [], "")
-        obstacles += _obstacles(settings, samples, exact, seconds)
-        return cls(samples, exact, seconds, obstacles, _condition(settings, samples))
+        violations += _violations(settings, samples, exact, seconds)
+        return cls(samples, exact, seconds, violations, _condition(settings, samples))
 
 
 def _count(settings: Settings, rows: int) -> tuple[int, bool]:
@@ -74,7 +74,7 @@ def _count(settings: Settings, rows: int) -> tuple[int, bool]:
     return query_count(settings.scenario, count, duration, rate, pass_rows, test.schedule_rng_seed), exact
 
 
-def _obstacles(settings: Settings, samples: int, exact: bool, seconds: float | None) -> list[str]:
+def _violations(settings: Settings, samples: int, exact: bool, seconds: float | None) -> list[str]:
     test, found = settings.test, []
     if test.performance_issue_unique and test.performance_issue_same:
         found.append("performance_issue_unique and performance_issue_same exclude each other. Remove one.")

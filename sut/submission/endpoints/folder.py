@@ -74,9 +74,9 @@ class CurveFolder:
         write_whole(folder / "point.yaml", yaml.safe_dump(point, sort_keys=False))
 
     def _description(self, run: PointRun) -> Json:
-        steps = [f"While loading, each replica answers {WARM_UP_SAMPLES} made-up prompts."]
+        steps = [f"While loading, each replica answers {WARM_UP_SAMPLES} synthetic prompts."]
         if run.result.device == "endpoint":
-            steps = ["Before the client starts, a few made-up prompts check the server."]
+            steps = ["Before the client starts, a few synthetic prompts check the server."]
         no_warm_up = dict.fromkeys(("duration_s", "requests_issued", "requests_completed", "concurrency"), 0)
         return {
             "dataset_name": self.listing.dataset if self.listing else STAND_IN,

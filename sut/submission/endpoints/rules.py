@@ -66,7 +66,7 @@ def stand_ins(
     definition: CurveDefinition, benchmark: Benchmark, model: ModelFiles, config: ClientConfig
 ) -> Iterator[str]:
     """Where the model or the data is not the benchmark's."""
-    if definition.division != "RDI" and (violation := benchmark.shape_fault(model)):
+    if definition.division != "RDI" and (violation := benchmark.shape_violation(model)):
         yield violation
     elif (found := model.settings.get("model_type")) != benchmark.model_shape.get("model_type"):
         yield f"The model is a {found}, so it is not derived from {benchmark.name}'s."

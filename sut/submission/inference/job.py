@@ -133,7 +133,7 @@ class InferenceJob(Job):
 
     def _check(self, script: Path) -> None:
         self.watcher.progress("Running the official checker")
-        unofficial = any(inputs.workload.size_fault for inputs in self.inputs.values())
+        unofficial = any(inputs.workload.size_violation for inputs in self.inputs.values())
         with Folder(self.folder, self.watcher).writing("checker.log", "checker.csv"):
             errors = official.checker_errors(
                 script, self.root, self.definition, self.folder / "checker.log", skip_dataset_size=unofficial
@@ -144,7 +144,7 @@ class InferenceJob(Job):
     def _measure(self, scenario: str) -> Measured:
         options = self.definition.options(scenario)
         inputs = self.inputs[scenario, False]
-        if scenario == "Offline" and inputs.workload.size_fault:
+        if scenario == "Offline" and inputs.workload.size_violation:
             options = self._one_pass(options, len(inputs.workload.dataset))
             inputs = Inputs.load(options, Watcher())
         self.stores.append(store := self.new_store())

@@ -77,7 +77,7 @@ def _forbidden_techniques(used: Declarations, benchmark: Benchmark, scenario: st
 
 def input_violations(inputs: Inputs) -> Iterator[str]:
     """Those that stop even a rehearsal."""
-    for reason in inputs.schedule.obstacles:
+    for reason in inputs.schedule.violations:
         yield f"The {inputs.settings.scenario} run cannot be VALID. {reason}"
     for line in inputs.settings.mistaken_lines:
         yield f"{line} Mend or remove it."
@@ -90,7 +90,7 @@ def scoring_violations(
     benchmark, options = inputs.benchmark, definition.options(inputs.settings.scenario, True)
     if (scorer := benchmark.official_scorer) and definition.scorer:
         return
-    needs = inputs.scoring_obstacles(options, watcher)
+    needs = inputs.scoring_needs(options, watcher)
     if judged and (need := sentence_need(benchmark.scoring, benchmark.bounds)):
         needs.append(need)
     yield from needs
@@ -100,9 +100,11 @@ def scoring_violations(
 
 def deviations(definition: Definition, inputs: Inputs) -> Iterator[str]:
     """What makes it a rehearsal: unofficial data, or runs shorter or easier than the rules'."""
-    if inputs.workload.size_fault:
-        yield f"{inputs.workload.size_fault} Use the official file: `sut benchmarks` says where it is."
-    if definition.division == "closed" and (violation := inputs.benchmark.shape_fault(inputs.workload.model)):
+    if inputs.workload.size_violation:
+        yield f"{inputs.workload.size_violation} Use the official file: `sut benchmarks` says where it is."
+    if definition.division == "closed" and (
+        violation := inputs.benchmark.shape_violation(inputs.workload.model)
+    ):
         yield f"{violation} Use the official model, {_TO_OPEN}."
     free = FREE_IN_OPEN if definition.division == "open" else ()
     for name in () if inputs.settings.accuracy else inputs.settings.deviations:
@@ -134,7 +136,7 @@ def run_violations(definition: Definition, benchmark: Benchmark, result: RunResu
     folder, title = Path(result.out), f"The {result.scenario} {result.mode} run"
     again = f"Mend the cause, or delete {folder} to have it run again."
     if result.status == "trial" or result.random_weights or result.traffic:
-        yield f"{title} is a trial, or has random weights or made-up traffic. Delete {folder}."
+        yield f"{title} is a trial, or has random weights or synthetic traffic. Delete {folder}."
     elif not (folder / "mlperf_log_detail.txt").exists():
         yield f"{title} left no logs. {' '.join(result.reasons)} {again}"
     else:

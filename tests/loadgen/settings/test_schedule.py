@@ -92,7 +92,7 @@ def test_single_stream_with_equal_issue_is_sized_from_the_expected_latency(settl
 )
 def test_an_obstacle_is_named_exactly_when_loadgen_fails_the_run(settle, tmp_path, scenario, conf, obstacle):
     settings = settle(500, {"min_duration": 0} | conf, scenario=scenario, target_qps=2e4, ttft=1e5, tpot=1e5)
-    obstacles = Schedule.of(settings, 500).obstacles
+    obstacles = Schedule.of(settings, 500).violations
     issued_by_loadgen(settings, 500, tmp_path)
     log = DetailLog.read(tmp_path)
     assert bool(log.errors or invalid_reasons(log)) == bool(obstacles) == bool(obstacle)
