@@ -63,16 +63,12 @@ class Runs:
 
     def performance(self, options: RunOptions) -> RunResult:
         """The run that confirms the tuned rate is the performance run. Its folder gets the user.conf."""
-
-        def at_given_rate(options: RunOptions) -> RunResult:
-            assert options.out
-            Folder(options.out).write(CONF_FILE, self._inputs.settings.user_conf())
-            return run(options, self._watcher)
-
-        def tuned(options: RunOptions) -> RunResult:
-            return tune(options, self._watcher)[1]
-
-        return self._once("performance", options, at_given_rate if options.target_qps else tuned)
+        if not options.target_qps:
+            return self._once("performance", options, lambda options: tune(options, self._watcher)[1])
+        result = self._once("performance", options, partial(run, watcher=self._watcher))
+        if result.status != "failed":  # only now, since a run refuses a folder that holds files of ours
+            Folder(result.out, self._watcher).write(CONF_FILE, self._inputs.settings.user_conf())
+        return result
 
     def accuracy(self, options: RunOptions, user_conf: Path) -> RunResult:
         def answered(options: RunOptions) -> RunResult:
