@@ -57,7 +57,7 @@ def speed_headlines(run: RunResult | Explanation, limits_ms: Mapping[str, float 
 
 
 def samples_headline(result: RunResult) -> Headline:
-    took = "" if result.seconds is None else f"in {result.seconds:,.1f} s: "
+    took = "" if result.seconds is None else f"in {figure(result.seconds)} s: "
     tokens = f"{result.input_tokens:,} tokens in, {result.output_tokens:,} out"
     return Headline("Samples", f"{result.samples:,}", took + tokens)
 

@@ -1,1 +1,0 @@
-from sut.report.html import write_bench_page as write_bench_page

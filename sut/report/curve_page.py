@@ -1,1 +1,0 @@
-from sut.report.html import curve_page as curve_page
