@@ -29,22 +29,27 @@ _SURE_NAME = re.compile(
 # These are also ordinary words, so their value must look like a key.
 _POSSIBLE_NAME = re.compile(
     r"(^|_)(key|token|pass|pwd|pw|pat|auth|authorization|credentials?|cookie|sig|signature|hft"
-    r"|api_?keys|secrets)(_id|_?\d+)?$"
+    r"|api_?keys|secrets|(password|secret|api_?key|(hf|api|auth|access)_token)_\w+)(_id|_?\d+)?$"
 )
 _ORDINARY_NAME = re.compile(
     r"(^|_)(eos|bos|pad|unk|sep|cls|mask|stop|start|end|first|last|per|cache|sort|routing|input|output"
-    r"|prompt|text|public|model|config|data|dataset|weights|checkpoint|s3|object|column|lookup)_(token|key)|token_id$"
+    r"|prompt|text|public|model|config|data|dataset|weights|checkpoint|s3|object|column|lookup|answer|label"
+    r"|special|eot|project|job|step|build)_(token|key)|^_*(no|disable)_"
+    r"|(token_id|_(file|path|dir|name|env|header|type))$"
 )
 _NO_SECRET = re.compile(rf"(?i)|true|false|none|null|yes|no|on|off|empty|[01]|\*+|\$\{{?\w+\}}?|{MASK}")
-_TEXTS = re.compile(r"(\w+_)?(prompt|answer|reference)|text")  # keys of what a dataset or a model wrote
+_TEXTS = re.compile(r"(\w+_)?(prompt|answer|reference)|text|why")  # keys of what a dataset or a model wrote
+# Code and logs call a name or a figure a key or a token too: key="input_ids", "per token: 12.5ms".
+_NAME_OR_FIGURE = re.compile(r"(?i:\w*(key|token))[=:][a-z]*\d{0,3}([._][a-z]*\d{0,3})+[a-z]{0,2}")
 # In a lookahead, since a value may hold another pair, as in --env=HF_TOKEN=x.
 _PAIR = re.compile(
-    r"""(?<![\w.-])(?=(?P<name>[\w.-]{2,80})(?:\\*["'])?(?P<sign>[ ]?[=:][ ]?|[ ]+)"""
+    r"""(?<![\w.-])(?=(?P<name>[\w.-]{2,80})(?:\\*["'])?(?P<sign>[ ]?[=:][ ]?|(?:[ \t]|\\\n)+)"""
     r"""(?:\\*(?P<quote>["'])(?P<quoted>.{0,4096}?)\\*(?P=quote)|(?P<bare>[^\s"']{1,4096})))"""
 )
 _QUOTED_PAIR = re.compile(r"""(["'])([\w-]+)=([^"'\n ]* [^"'\n]*)\1""")  # a shell's 'NAME=two words'
-_URL_USER = re.compile(r"""://([^\s/:@"']*)(?::([^\s/"]*))?@""")
-_HEADER = re.compile(r"\b(Bearer|Basic) ([\w.~+/=-]{8,})")
+_FURTHER_KEYS = re.compile(r"(--api.key)[ =]\S+((?: +\w[\w-]*(?!\S))+)")  # vLLM takes several
+_URL_USER = re.compile(r"""://([^\s/:"'[]*)(?::([^\s/"]*|(?![\d{$])[^\s"@]*))?@""")  # a port is no password
+_HEADER = re.compile(r"(\b[Bb]earer|\bBasic|(?:^|(?<=: ))Token) ([\w.~+/=-]{8,})")
 _ISSUED = re.compile(
     r"(?<![\w-])(?:(?:sk-(?:proj-)?|hf_|gh[opsu]_|nvapi-)[A-Za-z0-9]{30}[\w-]*|AKIA[A-Z0-9]{16})"
 )
@@ -64,14 +69,27 @@ def remember(settings: Any) -> None:
     _remembered |= set(_secrets_in(settings))
 
 
+def known() -> frozenset[_Secret]:
+    return _remembered | _of_environment(tuple(os.environb.items()))
+
+
+def doubtful_in(settings: Any) -> list[str]:
+    """The hidden values that may well be settings, since their names are also ordinary words."""
+    return sorted(value for name, value in _secrets_in(settings) if _names_secret(name) is _POSSIBLE_NAME)
+
+
 def redact(text: str) -> str:
     """Hides the known secrets. One that is an ordinary word is hidden only after its name."""
-    return _hidden(text, _known())
+    return _hidden(text, known())
 
 
 def redact_output(text: str) -> str:
-    """For a log or an error, which may show secrets of its own, and in which no word must stay whole."""
-    secrets = _known() | set(_secrets_in_text(text))
+    """For a log or an error, which may show secrets of its own."""
+    return redact_words(_hidden(text, known() | set(_secrets_in_text(text))), known())
+
+
+def redact_words(text: str, secrets: frozenset[_Secret]) -> str:
+    """Hides these everywhere, even those that are ordinary words."""
     text = _hidden(text, secrets)
     for word in {secret.value for secret in secrets if secret.value in text}:
         text = re.sub(rf"(?<![\w.]){re.escape(word)}(?!\.?\w)", MASK, text)
@@ -80,12 +98,12 @@ def redact_output(text: str) -> str:
 
 def redact_source(text: str) -> str:
     """In code, only a quoted value is a secret: any other is an expression."""
-    return _hidden(text, _known() | set(_secrets_in_text(text, only_quoted=True)))
+    return _hidden(text, known() | set(_secrets_in_text(text, only_quoted=True)))
 
 
 def redact_record(record: Any) -> Any:
     """A copy of what is in JSON's types. Its structure and its figures stay as they are."""
-    secrets = _known() | set(_secrets_in(record))
+    secrets = known() | set(_secrets_in(record))
 
     def copy(value: Any, name: str) -> Any:
         if isinstance(value, dict):
@@ -114,10 +132,6 @@ def redact_file(path: Path) -> None:
             file.truncate()
 
 
-def _known() -> frozenset[_Secret]:
-    return _remembered | _of_environment(tuple(os.environb.items()))
-
-
 @lru_cache(maxsize=1)
 def _of_environment(_: object) -> frozenset[_Secret]:
     """The argument only tells when the environment has changed."""
@@ -140,9 +154,14 @@ def _secrets_in(value: Any, name: str = "") -> Iterator[_Secret]:
 
 def _secrets_in_text(text: str, only_quoted: bool = False) -> Iterator[_Secret]:
     pairs = [(name, value) for _, name, value in _QUOTED_PAIR.findall(text)]
+    for name, keys in _FURTHER_KEYS.findall(text):
+        pairs += [(name, key) for key in keys.split() if _is_distinctive(key)]
     for found in _PAIR.finditer(text):
-        name, sign, bare = found["name"], found["sign"].strip(), found["bare"]
-        if not (sign or name.startswith("-")) or not _names_secret(name):
+        name, sign, bare = found["name"], found["sign"].strip(" \t\n\\"), found["bare"]
+        if not (sign or name.startswith("-")) or not (kind := _names_secret(name)):
+            continue
+        said = f"{name}{sign}{found['quoted'] or bare}"
+        if kind is _POSSIBLE_NAME and (sign == ":" or not bare) and _NAME_OR_FIGURE.fullmatch(said):
             continue
         if not bare:
             pairs.append((name, found["quoted"]))

@@ -8,6 +8,7 @@ import random
 import re
 import shlex
 import string
+import sys
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -15,6 +16,7 @@ import pytest
 from sut import redaction
 from sut.records.storage import json_line, json_text, write_whole
 from sut.redaction import redact, redact_file, redact_output, redact_source, remember
+from sut.system.programs import KeptProgram
 
 KEY = "made-up-0f8e2b7d"
 
@@ -40,6 +42,13 @@ def nothing_known(monkeypatch):
         f"--store redis://:{KEY}@localhost/0",
         f"https://example.com/a?sv=1&sig={KEY}&b=2",
         f"Server=db;Pwd={KEY};Port=5",
+        f"serve --api-key first-made-up {KEY} --port 1",
+        f"serve --api-key \\\n  {KEY}",
+        f"serve -H 'authorization: bearer {KEY}'",
+        {"sut_option": {"Authorization": f"Token {KEY}"}},
+        f"API_KEY_PROD={KEY} serve",
+        f"HF_TOKEN_READ={KEY} serve",
+        f"redis://me@example.com:{KEY}@localhost",
     ],
 )
 def test_a_secret_that_was_given_is_hidden_anywhere(settings):
@@ -55,6 +64,8 @@ def test_a_secret_that_was_given_is_hidden_anywhere(settings):
         "--api-key --verbose --ssl-keyfile server.pem api_key=None api_key=${SUT_API_KEY}",
         "ssh://git@example.com/a http://localhost:8000/@me password: required. Basic authentication",
         f"SSH_KEY={__file__}",
+        "BUILDKITE_STEP_KEY=llama3.1-8b SONAR_PROJECT_KEY=llm-sut API_KEY_HEADER=X-Api-Key --no-auth org/7b",
+        "Unexpected key: model.layers.0.weight and time per token: 12.5ms http://localhost:{port}/@me",
     ],
 )
 def test_harmless_settings_stay_readable(text):
@@ -113,6 +124,7 @@ def test_a_password_of_several_words_is_hidden_whole():
 
 def test_an_answer_about_passwords_is_kept():
     answer = {"answer": "password = 'letmein1'\nurl = 'ftp://me:letmein1@host'"}
+    answer["why"] = "AssertionError, at assert valid(password='letmein1')"
     assert json.loads(json_line(answer)) == answer
 
 
@@ -124,4 +136,23 @@ def test_a_log_loses_secrets_that_nobody_gave_us(tmp_path):
 
 def test_code_loses_its_literal_keys_alone():
     code = 'API_KEY = "%s"\npassword = os.environ["DB_PASSWORD"]\nurl = f"db://{user}:{password}@host"\n'
+    code += 'ids = batch.get(key="input_ids")\n'
     assert redact_source(code % KEY) == code % "REDACTED"
+
+
+def test_a_password_with_a_slash_is_hidden_in_its_url():
+    assert redact_output("amqp://me:made/up+7@host/a") == "amqp://me:REDACTED@host/a"
+
+
+def test_a_flag_in_a_sentence_costs_at_most_the_next_word():
+    assert redact_output("Give --api-key to it, to go on.").endswith(" it, to go on.")
+
+
+def test_a_programs_log_never_holds_a_known_key(tmp_path):
+    remember({"api_key": KEY, "password": "sesame"})
+    script = (
+        f"import os, time; os.write(1, b'{KEY[:9]}'); time.sleep(0.1); os.write(2, b'{KEY[9:]}\\nsesame')"
+    )
+    program = KeptProgram([sys.executable, "-c", script], {}, log := tmp_path / "log")
+    assert (program.exit_code(60), log.read_text()) == (0, "REDACTED\nREDACTED")
+    program.end()

@@ -6,18 +6,25 @@ that on, and would leave their work running if they were killed. This file runs 
 
 import contextlib
 import ctypes
+import itertools
 import os
+import pickle
 import select
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import psutil
 
 GRACE_SECONDS = 15
 KILL_SECONDS = 30  # a GPU's driver may take long to let a process go
 POLL_SECONDS = 0.05
+LAST_WORDS_SECONDS = 1  # to copy them. A process that is left may hold the pipe open
 PR_SET_CHILD_SUBREAPER = 36
 NOT_STARTED = 127
 
@@ -47,24 +54,46 @@ def _end_all() -> None:
         time.sleep(POLL_SECONDS)
 
 
+def _copy_lines(source: int, hide: Callable[[str], str]) -> None:
+    """To our stderr. Only whole lines go, since a read may end inside a secret."""
+    rest = b""
+    for more in itertools.chain(iter(partial(os.read, source, 2**16), b""), [b""]):
+        rest += more
+        end = max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1 if more else len(rest)
+        lines, rest = rest[:end].decode(errors="surrogateescape"), rest[end:]
+        with contextlib.suppress(OSError):  # a full disk must not block the program
+            os.write(2, hide(lines).encode(errors="surrogateescape"))
+
+
 def main() -> None:
-    """The program writes to our stderr. Our stdout gets its exit code, if it ends by itself."""
+    """Our stdin starts with the secrets to hide. Our stdout gets the code of a program that exits."""
+    sys.path.append(str(Path(__file__).parents[2]))  # the program's environment may have another PYTHONPATH
+    from sut.redaction import redact_words
+
+    secrets, (source, output) = pickle.load(sys.stdin.buffer), os.pipe()
     if sys.platform == "linux":  # its orphans become our children, even those that left its session
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        program = subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL, stdout=2, start_new_session=True)
+        program = subprocess.Popen(
+            sys.argv[1:], stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
     except OSError as error:
         print(f"{sys.argv[1]} cannot be started: {error.strerror}", file=sys.stderr)
         os.write(1, b"%d" % NOT_STARTED)
         return
+    os.close(output)
+    hide = partial(redact_words, secrets=secrets)
+    (copier := threading.Thread(target=_copy_lines, args=[source, hide], daemon=True)).start()
     try:
         while not select.select([0], [], [], 4 * POLL_SECONDS)[0]:
             if (code := program.poll()) is not None:
+                copier.join(LAST_WORDS_SECONDS)
                 os.write(1, b"%d" % code)
                 break
     finally:
         _end_all()
+        copier.join(LAST_WORDS_SECONDS)
 
 
 if __name__ == "__main__":

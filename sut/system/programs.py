@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import fcntl
 import os
+import pickle
 import select
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+from sut.redaction import known
 
 KEEPER = Path(__file__).with_name("keeper.py")
 
@@ -22,7 +25,7 @@ class KeptProgram:
         log: Path | None = None,
         folder: Path | None = None,
     ) -> None:
-        """It runs in `folder`. Without `log`, its output goes to a new temporary file."""
+        """It runs in `folder`. Its output goes to `log` or a new temporary file, less the known secrets."""
         if not log:
             descriptor, name = tempfile.mkstemp(prefix="sut-server-", suffix=".log")
             os.close(descriptor)
@@ -40,6 +43,9 @@ class KeptProgram:
                 pass_fds=[lock.fileno()],
                 start_new_session=True,  # it must outlast the killing of our group
             )
+        assert self._keeper.stdin
+        pickle.dump(known(), self._keeper.stdin)
+        self._keeper.stdin.flush()
 
     def exit_code(self, wait_seconds: float = 0) -> int | None:
         """None if it is still running after the wait."""
