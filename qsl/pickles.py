@@ -6,6 +6,7 @@ import importlib.metadata
 import io
 import pickle
 import tempfile
+from contextlib import suppress
 from datetime import timedelta, timezone
 from pathlib import Path
 from typing import IO, Any
@@ -122,6 +123,13 @@ def read_pickle(path: Path, *, trusted: bool) -> Table:
         if isinstance(content, list):
             return table_of_records(str(path), content)
         return _table_of_frame(path, content)
+
+
+def is_prepared(path: Path) -> bool:
+    """Whether `write_pickle` wrote it. An edit saved by pandas has another form."""
+    with suppress(InputError), open_bytes(path) as stream:
+        return isinstance(_DataUnpickler(stream, path).load(), _PlainFrame)
+    return False
 
 
 class _PlainFrame:

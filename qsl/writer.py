@@ -13,7 +13,7 @@ from qsl.errors import InputError
 from qsl.files import format_suffix, user_path
 from qsl.hub import read_hub_table
 from qsl.loader import Columns, choose_column, column_names, load_dataset, written_prompts
-from qsl.pickles import PICKLE_SUFFIXES, write_pickle
+from qsl.pickles import PICKLE_SUFFIXES, is_prepared, write_pickle
 from qsl.readers import SUFFIXES, read_table
 from qsl.table import REFERENCE_COLUMNS
 from qsl.template import PromptTemplate
@@ -39,6 +39,10 @@ def prepare(
     out = _output_path(out)
     if out.exists() and user_path(source).exists() and out.samefile(user_path(source)):
         raise InputError(f"{out} is the source, whose other columns would be lost; choose another --out")
+    if out.exists() and out.stat().st_size and not is_prepared(out):
+        raise InputError(
+            f"{out} is no prepared dataset, or was edited; move it away, or choose another --out"
+        )
     if out.exists() and not overwrite:
         raise InputError(f"{out} already exists; pass --overwrite to replace it")
     if samples is not None and samples < 1:

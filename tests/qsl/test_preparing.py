@@ -60,6 +60,16 @@ def test_an_existing_file_is_kept_unless_overwritten(run):
     assert len(run(samples=1, overwrite=True)) == 1
 
 
+def test_a_file_that_was_edited_or_is_anothers_is_never_written_over(run):
+    path = run().path
+    for change in (lambda: pd.read_pickle(path).head(1).to_pickle(path), lambda: path.write_text("mine")):
+        change()
+        before = path.read_bytes()
+        with pytest.raises(InputError, match="no prepared dataset"):
+            run(overwrite=True)
+        assert path.read_bytes() == before
+
+
 def test_the_source_is_never_written_over(run):
     path = run().path
     before = path.read_bytes()
