@@ -111,7 +111,7 @@ class Executor:
                 else "the answer has no code fence"
             )
         assert self.ids
-        return Program(language, code, task.reference, self.ids[task.row].partition("_")[2])
+        return Program(language, code, task.reference, self.ids[task.row].partition("_")[2], task.as_official)
 
 
 def _grade(task: GradingTask, verdict: Verdict) -> Grade:

@@ -36,7 +36,15 @@ def key_of(program: Program, tools: str) -> str:
     tests = (
         program.tests if isinstance(program.tests, str) else [program.tests.length, program.tests.checksum]
     )
-    facts = [program.language, program.code, tests, program.entry_point, tools, _own_code()]
+    facts = [
+        program.language,
+        program.code,
+        tests,
+        program.entry_point,
+        program.as_official,
+        tools,
+        _own_code(),
+    ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 

@@ -6,6 +6,7 @@ A program can exit with 0 and write anything. So a pass needs a proof: random te
 from __future__ import annotations
 
 import json
+import re
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
@@ -41,6 +42,7 @@ class Program:
     code: str
     tests: str | Problem  # MBXP's tests, MATH's reference or LiveCodeBench's problem
     entry_point: str = ""
+    as_official: bool = False  # an answer that keeps its tests from running may then pass
 
 
 class Worker:
@@ -111,12 +113,19 @@ def _finish(box: Sandbox, *proofs: str) -> None:
         raise NotPassed("it ended before its tests did")
 
 
-def _run_script(name: str, text: str, template: str, interpreter: Invocation, worker: Worker) -> None:
+def _run_script(
+    name: str, text: str, template: str, interpreter: Invocation, worker: Worker, may_echo: bool = False
+) -> None:
     end, proof = _ending(template)
     command = replace(interpreter, words=[*interpreter.words, name], files={name: text + end})
     with worker.start(command) as box:
-        # Outside its tags PHP prints the tests as text. The official score, and so its bound, counts a pass.
-        _finish(box, proof, *[end] * name.endswith(".php"))
+        _finish(box, proof, *[end] * may_echo)
+
+
+def _php(program: Program, found: list[Invocation], worker: Worker) -> None:
+    """Outside its tags PHP prints the tests as text. The official score, and so its bound, counts a pass."""
+    code = program.code if program.as_official else re.sub(r"\?>\s*\Z", ";\n", program.code)
+    _run_script("main.php", f"{code}{program.tests}", _PHP_END, found[0], worker, program.as_official)
 
 
 def _interpreted(name: str, end: str) -> Callable[[Program, list[Invocation], Worker], None]:
@@ -139,7 +148,9 @@ def _cpp(program: Program, found: list[Invocation], worker: Worker) -> None:
     if "<bits/stdc++.h>" in program.code and (folder := header_folder(compiler, worker.cancelled)):
         words, mounts = [*words, "-I/opt/header"], mounts | {"/opt/header": folder}
     end, proof = _ending(_CPP_END)
-    files = {"main.cpp": f"{program.code}{program.tests}{end}"}
+    macros = [] if program.as_official else re.findall(r"#\s*define\s+(\w+)", program.code)
+    undone = "".join(f"\n#undef {name}\n" for name in macros)  # they could rewrite the tests
+    files = {"main.cpp": f"{program.code}{undone}{program.tests}{end}"}
     with worker.start(Invocation(words, mounts, files=files, talks=True)) as box:
         try:
             box.reply(COMPILE_SECONDS)
@@ -207,9 +218,7 @@ LANGUAGES = {
         ("", "require('lodash').isEqual(1, 1)"),
     ),
     "ruby": Language(lambda: [tools.tool("ruby")], _interpreted("main.rb", _RUBY_END), ("", "require 'set'")),
-    "php": Language(
-        lambda: [tools.tool("php")], _interpreted("main.php", _PHP_END), ("<?php ", "strlen('a');")
-    ),
+    "php": Language(lambda: [tools.tool("php")], _php, ("<?php ", "strlen('a');")),
     "python": Language(lambda: [tools.python("mbxp")], _python, ("import math", "def check(): pass")),
 }
 MBXP_LANGUAGES = ("cpp", "javascript", "php", "python", "ruby", "typescript")

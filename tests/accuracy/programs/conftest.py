@@ -9,8 +9,8 @@ from tests import programs
 def judge(tmp_path):
     """Why each pair of a reference and an answer fails, or "" if it passes."""
 
-    def judge(grader, pairs, language="python", journal=None, progress=lambda _: None):
-        tasks = [GradingTask(grader, *pair, row) for row, pair in enumerate(pairs)]
+    def judge(grader, pairs, language="python", journal=None, progress=lambda _: None, official=False):
+        tasks = [GradingTask(grader, *pair, row, official) for row, pair in enumerate(pairs)]
         executor = Executor(tasks, [f"{language}_add"] * len(tasks), programs.write_problems(tmp_path), 6)
         grades = executor.grades(journal, progress)
         assert [grade.needs for grade in grades if grade.needs] == []

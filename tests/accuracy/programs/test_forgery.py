@@ -29,7 +29,10 @@ TRICKS = {
     ],
     "typescript": ["process.exit(0);\n"],
     "ruby": ["exit\n", "__END__\n", "at_exit { exit!(0) }\n"],
-    "php": ["exit(0);\n", "return;\n", "__halt_compiler();\n", "set_exception_handler(fn() => exit(0));\n"],
+    "php": [
+        *("exit(0);\n", "return;\n", "__halt_compiler();\n", "set_exception_handler(fn() => exit(0));\n"),
+        *("readfile(__FILE__); exit;\n", "?> This adds them.\n"),
+    ],
 }
 
 
@@ -39,6 +42,13 @@ def test_mbxp(judge, language):
     whys = judge("mbxp", [(MBXP[language][1], each) for each in [*answers, mbxp_answer(language)]], language)
     assert [not why for why in whys] == [False] * len(answers) + [True]
     assert not any("compile" in why or "SyntaxError" in why for why in whys)
+
+
+@pytest.mark.parametrize(("language", "ending"), [("php", "?>\n"), ("cpp", "#define throw\n")])
+def test_an_own_benchmarks_tests_cannot_be_switched_off(judge, language, ending):
+    pairs = [(MBXP[language][1], mbxp_answer(language, right) + ending) for right in (False, True)]
+    assert [not why for why in judge("mbxp", pairs, language)] == [False, True]
+    assert judge("mbxp", pairs[:1], language, official=True) == [""]
 
 
 def test_livecodebench(judge):

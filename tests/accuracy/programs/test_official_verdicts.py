@@ -144,4 +144,5 @@ def test_livecodebench_gives_each_test_its_own_time(judge, monkeypatch):
 @pytest.mark.parametrize("language", MBXP)
 def test_mbxp(judge, language):
     expected = {mbxp_answer(language): "", mbxp_answer(language, right=False): "no sum"} | ODD_MBXP[language]
-    assert_verdicts(judge("mbxp", [(MBXP[language][1], code) for code in expected], language), expected)
+    pairs = [(MBXP[language][1], code) for code in expected]
+    assert_verdicts(judge("mbxp", pairs, language, official=True), expected)
