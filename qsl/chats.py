@@ -32,7 +32,10 @@ _PART_COLUMNS = (
     "question",
     "query",
     "passage",
+    "article",
+    "document",
     "choices",
+    "options",
 )
 
 

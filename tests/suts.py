@@ -80,6 +80,28 @@ class Paced(Echo):
         request.extend([21, EOS])
 
 
+class HoldsBack(Paced):
+    """Each token takes 5 ms, and none is handed over before the last."""
+
+    def answer(self, request):
+        time.sleep(0.005 * request.rules.max_new_tokens)
+        while not request.done:
+            request.add(20)
+
+
+class Staggered(Echo):
+    """Each answer but the last is nearly whole by the end of the prefill. A step takes 5 ms."""
+
+    def generate(self, batch):
+        *early, last = sorted(batch, key=lambda request: -request.rules.max_new_tokens)
+        for request in early:
+            request.extend([20] * (request.rules.max_new_tokens - 1))
+        while not last.done:
+            time.sleep(0.005)
+            for request in (last, *early):
+                request.add(20)
+
+
 class FasterAfterWarmUp(Echo):
     def answer(self, request):
         time.sleep(0.002 if (self.setup.options.out / "result.json").exists() else 0.02)

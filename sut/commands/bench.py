@@ -74,9 +74,9 @@ def time_batches(session: Session) -> None:
                 f"an answer ended after {len(short[0].output)} tokens, so the shape is another"
             )
         # A token is reported only once it is on the host, so these times include the device's work.
-        prefilled = max(query.first_token_at for query in batch)
+        last = max(batch, key=lambda query: query.first_token_at)  # only its steps all follow the prefill
+        prefilled, steps = last.first_token_at, len(last.output) - 1
         start, end = batch[0].issued_at, max(query.finished_at for query in batch)
-        steps = max(len(query.output) for query in batch) - 1
         streamed = not any(query.in_one_piece for query in batch)
         together = not steps or (streamed and min(query.finished_at for query in batch) >= prefilled)
         if not together and SPLIT not in result.notes:
@@ -85,7 +85,7 @@ def time_batches(session: Session) -> None:
             result.add_sample(len(query.prompt), len(query.output))
         return Iteration(
             prefill_ms=1000 * (prefilled - start) if together else None,
-            per_token_ms=1000 * (end - prefilled) / steps if steps and together else None,
+            per_token_ms=1000 * last.latencies()["tpot"] if steps and together else None,
             total_ms=1000 * (end - start),
         )
 

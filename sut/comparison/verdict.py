@@ -37,6 +37,9 @@ def judge(old: Run, new: Run, tolerances: Tolerances | None = None) -> Compariso
     if old.result.mode == "generate" and (lengths := unlike_lengths(old, new)):
         notes.append(f"The mean answer went from {' to '.join(lengths)} tokens, so speeds are not compared.")
         found = []
+    elif old.result.mode == "generate" and any(run.result.declarations.kv_reuse for run in (old, new)):
+        notes.append("KV was reused, perhaps from the other run, so speeds are not compared.")
+        found = []
     figures = [each for each, _ in found]
     held = _held(figures, old, new)
     other_answers = bool(answers and answers.identical < answers.samples)

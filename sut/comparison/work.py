@@ -144,6 +144,8 @@ def _setup(run: Run) -> dict[str, str]:
         "revision": result.revision and result.revision[:12],
         "engine": result.engine,
         "precision": result.dtype,
+        "KV precision": result.backend.get("kv_dtype"),
+        "reuse of KV": "yes" if result.declarations.kv_reuse else None,
         "device": result.device,
         "processor": result.hardware.get("processor"),
         "batch size": result.backend.get("batch_size"),

@@ -21,6 +21,8 @@ from sut.system.streams import print_error
 from sut.workloads.workload import Workload
 
 Callback = Callable[["Query"], object]
+LEAST_STEP = 1e-4  # seconds. No model decodes so fast
+LEAST_WAIT = 0.01
 
 
 class Query(Request):
@@ -32,13 +34,23 @@ class Query(Request):
     taken_at: float
     finished_at: float  # 0 until then
 
+    @property
+    def was_held_back(self) -> bool:
+        """Its tokens came in a burst after a wait, as from a proxy that buffers or a loop over an answer."""
+        burst, wait = self.finished_at - self.first_token_at, self.first_token_at - self.taken_at
+        return burst < LEAST_STEP * (len(self.output) - 1) and wait > max(10 * burst, LEAST_WAIT)
+
     def latencies(self, now: float = 0) -> dict[str, float]:
-        """In seconds. For a query still open `now`, the least that each can turn out to be."""
+        """In seconds. For a query still open `now`, the least that each can turn out to be.
+
+        For an answer that came in one piece, the TPOT is the most that it can have been.
+        """
         end, first = self.finished_at or now, self.first_token_at or now
         tokens = len(self.output) if self.finished_at else self.rules.max_new_tokens
+        start = self.taken_at if self.finished_at and self.in_one_piece else first
         return {
             "ttft": first - self.issued_at,
-            "tpot": max(end - first, 0) / max(tokens - 1, 1),
+            "tpot": max(end - start, 0) / max(tokens - 1, 1),
             "latency": end - self.issued_at,
         }
 
@@ -148,6 +160,7 @@ class Dispatcher(Listener):
 
     def finished(self, request: Any) -> None:
         request.finished_at = time.perf_counter()
+        request.in_one_piece |= request.was_held_back
         self._check(request)
         with self._changed:
             self.counters[Counter.TOKENS] += 1

@@ -112,7 +112,10 @@ def forbidden_in_closed(used: Declarations, benchmark: Benchmark, scenario: str)
     """Each technique that only the closed division forbids, and how to do without it."""
     yield from forbidden(used, "closed", but_not_in="open")
     listed = next((draft for name, draft in benchmark.closed_speculation.items() if name == scenario), None)
-    if used.speculation and used.speculation != listed:
+    if used.speculation_is_unseen:
+        violation = "The server does not show whether it speculates, which the closed division restricts."
+        yield violation, "State its draft, or `no`, as `speculation` under `techniques:`"
+    elif used.speculation and used.speculation != listed:
         allowed = f"only {listed}" if listed else "no speculation"
         rule = f"The closed division allows {benchmark.name} {allowed} in {scenario}"
         elsewhere = " here, with `per_scenario:`" if benchmark.closed_speculation and not listed else ""

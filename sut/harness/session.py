@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
 
+from accuracy.stats import percentile
 from qsl import InputError
 from sut.backends import SUT, CpuSUT, CudaSUT, choose_sut
 from sut.backends.coroutines import complete
@@ -19,7 +21,7 @@ from sut.harness.dispatcher import Dispatcher
 from sut.harness.division import judge_division
 from sut.harness.inputs import Inputs, probe_hardware
 from sut.harness.loads import warm_up
-from sut.harness.loads.loadgen import LoadGenTest
+from sut.harness.loads.loadgen import UNPROVEN_TPOT, LoadGenTest, unobserved_tpots_ms
 from sut.harness.scores import record_answers, score_run
 from sut.harness.supervisor.counters import TEST_TOTALS, Counter
 from sut.harness.supervisor.messages import Fail, Phase, Reporter
@@ -228,6 +230,10 @@ class Session:
         if not (log.errors or result.backend.get("calibrating")):
             result.tokens_per_second = log.tokens_per_second
             result.samples_per_second, result.latency_ms = log.samples_per_second, log.latency_ms
+        if "tpot_p50" in result.latency_ms and (bounds := unobserved_tpots_ms(Path(result.out))):
+            result.latency_ms = {name: ms for name, ms in log.latency_ms.items() if "tpot" not in name}
+            if not trial and percentile(bounds, 99) > 1000 * settings.limits.get("tpot", math.inf):
+                reasons.append(UNPROVEN_TPOT)
         result.status = "invalid" if reasons else "trial" if trial else "valid"
         result.reasons = reasons
         judge_division(result, options, self.inputs)

@@ -77,6 +77,11 @@ def prompt_lengths(options: RunOptions, rows: int) -> NDArray[np.int64]:
 def random_prompts(options: RunOptions, rows: int, model: ModelFiles) -> Dataset:
     assert options.input_tokens
     asked = Lengths.parse(options.input_tokens)
+    if options.draft:
+        raise InputError(
+            "The gain from --draft depends on the text, so random prompts would give a false one. Use "
+            "--dataset in place of --input-tokens, or in `sut bench` add --text."
+        )
     if model.context and asked.mean > model.context:
         raise InputError(f"--input-tokens {asked} exceeds the model's context of {model.context}.")
     lengths = prompt_lengths(options, rows)
@@ -113,10 +118,6 @@ def with_answer_lengths(
             f"which together exceed the model's context of {model.context:,}."
         )
     notes = prompts.notes + _notes("--output-tokens", asked, lengths)
-    if options.draft and not getattr(options, "text", None):
-        notes += (
-            "Synthetic traffic is not text that a user would send, so its gain from --draft says little.",
-        )
     if options.output_tokens:
         prompts = replace(prompts, sha256=hashlib.sha256(f"{prompts.sha256} {asked}".encode()).hexdigest())
     return replace(prompts, notes=notes), lengths

@@ -26,6 +26,23 @@ def test_windows_cover_the_text_and_never_stop_early(tiny_llama, text):
         load_windows(load_benchmark("demo"), options)
 
 
+def test_a_draft_is_not_timed_on_random_prompts(tiny_llama):
+    with pytest.raises(InputError, match="add --text"):
+        load_windows(load_benchmark("demo"), BenchOptions(model=tiny_llama, draft="ngram"))
+
+
+def test_the_time_per_token_is_of_steps_that_were_seen(tiny_llama, tmp_path):
+    def per_token(backend):
+        shape = {"input_tokens": 10, "output_tokens": "20+-6", "batch_size": 8, "iterations": 1, "warmup": 0}
+        options = BenchOptions(
+            model=tiny_llama, device=f"tests.suts:{backend}", out=tmp_path / backend, **shape
+        )
+        return bench(options).timings[0].per_token_ms
+
+    assert per_token("Staggered").mean >= 5  # a sleep's lower bound
+    assert per_token("HoldsBack") is None
+
+
 def test_spread():
     assert Spread.of([1, 2, 6]) == Spread(3, 2, pytest.approx(7**0.5), 6)
     assert Spread.of([None]) is None
@@ -52,8 +69,9 @@ def test_a_sweep_leaves_out_what_an_engine_lacks(tiny_llama, text, tmp_path, cap
 
 
 @pytest.mark.slow
-def test_each_block_size_is_compared_with_plain_decoding_of_its_own_batch(tiny_llama, tmp_path):
-    options = BenchOptions(model=tiny_llama, input_tokens=10, max_new_tokens=8, draft="ngram", out=tmp_path)
+def test_each_block_size_is_compared_with_plain_decoding_of_its_own_batch(tiny_llama, text, tmp_path):
+    shape = {"text": text, "input_tokens": 10, "max_new_tokens": 8}
+    options = BenchOptions(model=tiny_llama, **shape, draft="ngram", out=tmp_path / "out")
     timings = {each.label: each for each in bench(options, {"batch_size": [1, 2]}).timings}
     assert len(timings) == 4
     for size in (1, 2):

@@ -130,8 +130,9 @@ def test_a_tuned_server_rate_is_confirmed_and_written(tune, tiny_llama, tiny_dat
     assert (repeat.settings, repeat.samples) == (result.settings, result.samples)
 
 
-def test_impossible_limits_get_a_plain_answer(tune):
-    tuning, result = tune("Paced", scenario="Server", tpot=1)
+@pytest.mark.parametrize("backend", ["Paced", "HoldsBack"])
+def test_impossible_limits_get_a_plain_answer(tune, backend):
+    tuning, result = tune(backend, scenario="Server", tpot=1)
     assert (tuning.target_qps, result.exit_code, result.tokens_per_second) == (None, 1, None)
     assert result.reasons[0].startswith("No rate passes: one query alone takes")
     assert "TPOT limit of 1 ms" in result.reasons[0]

@@ -219,15 +219,16 @@ def test_longer_answers_are_no_speed(folder):
 
 
 def test_generated_answers_that_differ_are_changed_whatever_the_speed(folder, page):
-    def generated(name, token, rate, length=10):
-        out = folder(
-            name, mode="generate", tokens_per_second=rate, samples_per_second=rate / length, **OFFLINE
-        )
+    def generated(name, token, rate, length=10, **facts):
+        rates = {"tokens_per_second": rate, "samples_per_second": rate / length}
+        out = folder(name, mode="generate", **rates, **OFFLINE, **facts)
         (out / LOG_NAME).write_text(log_text({0: bytes([token, 0, 0, 0])}))
         return out
 
     old, other = generated("old", 20, 100), generated("other", 21, 900)
     assert sut.compare(old, generated("same", 20, 900)).verdict == "better"
+    cached = sut.compare(old, generated("cached", 20, 900, backend={"kv_reuse": True}))
+    assert (cached.differences, cached.setup_changes["reuse of KV"]) == ([], (None, "yes"))
     assert (sut.compare(old, other).verdict, sut.compare(other, old, max_slowdown=5).passed) == (
         "changed",
         False,

@@ -90,6 +90,13 @@ def test_latency_scenarios_are_valid_and_report_first_tokens_when_they_exist(run
     assert result.latency_ms["tpot_p50"] >= 3
 
 
+@pytest.mark.parametrize(("tpot", "status"), [(2, "invalid"), (2000, "valid")])
+def test_answers_in_one_piece_have_no_tpot_and_must_still_meet_its_limit(run, tpot, status):
+    result = run("HoldsBack", scenario="Server", min_duration=0.2, target_qps=400, ttft=60_000, tpot=tpot)
+    assert (result.status, "tpot_p99" in result.latency_ms) == (status, False)
+    assert all("came in one piece" in reason for reason in result.reasons)
+
+
 def test_a_missed_limit_makes_server_invalid(run):
     result = run("Paced", scenario="Server", min_duration=0.2, target_qps=400, ttft=1)
     assert result.status == "invalid"

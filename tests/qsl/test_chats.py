@@ -93,6 +93,8 @@ def test_a_chat_is_not_flattened_without_a_template(tokenizer):
         ({"prompt": "a", "input": "b", "instruction": "c"}, "'prompt' and 'instruction'"),
         ({"instruction": "a", "input": ""}, "'instruction'"),
         ({"prompt": "a", "choices": ["b", "c"]}, "'choices'"),
+        ({"input": "a", "options": ["b", "c"]}, "'options'"),
+        ({"prompt": "a", "article": "b"}, "'article'"),
         ({"messages": MESSAGES, "system": "unheard"}, "'system'"),
         ({"prompt": "a", "messages": MESSAGES}, "'messages'"),
     ],

@@ -12,7 +12,7 @@ from sut.progress import Watcher
 from sut.records.measurements import Measurements
 from sut.records.storage import json_text
 from sut.submission import source
-from sut.submission.inference import bandwidth, documents
+from sut.submission.inference import bandwidth, documents, rules
 from sut.submission.inference.definition import Bandwidth, Definition
 from sut.submission.inference.tree import Tree
 from sut.submission.inference.weights import Weights
@@ -109,6 +109,9 @@ def test_unseen_speculation_is_never_taken_for_none(definition, stated, said):
     stating = Definition.read(definition(rows=1, techniques={"speculation": stated}))
     run = result_of(backend={"speculation_is_unseen": True})
     assert documents._speculation(stating, run).startswith(said)
+    closed = stating.model_copy(update={"division": "closed"})
+    violations = " ".join(rules.run_violations(closed, load_benchmark("llama3.1-8b"), run))
+    assert ("does not show" in violations, "uses mtp" in violations) == (stated is None, stated == "mtp")
 
 
 @pytest.mark.parametrize(("dtype", "activations"), [("bfloat16", "not rounded"), ("int8", "8-bit")])

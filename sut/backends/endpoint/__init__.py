@@ -106,6 +106,9 @@ class EndpointSUT(SUT):
                     f"--dtype {options.dtype} is only recorded. The server sets its own precision."
                 )
         followed = ("engine", *FOLLOWED[options.engine]) if options.engine in SERVER_ENGINES else ()
+        reported = declarations(self._servers).get("kv_dtype")
+        if "kv_dtype" not in followed and options.kv_dtype not in ("auto", reported):
+            raise InputError("This server sets its own KV precision. Drop --kv-dtype, and set it there.")
         for flag in flags_of(RunOptions):
             if flag.local and flag.name not in followed and getattr(options, flag.name) != flag.default:
                 watcher.notice(f"{flag.spelling} has no effect on this server.")

@@ -20,9 +20,6 @@ def notes_on(server: RemoteServer, answer: Accumulator | None) -> Iterator[tuple
     url, protocol = server.http.url, server.protocol
     if draft := server.facts.speculation:
         yield "draft", f"{url} speculates, with {server.quoted(draft.name)}."
-    elif server.facts.hides_speculation:
-        note = f"{url} does not show whether it speculates, which the closed division restricts."
-        yield "hidden", f"{note} In a submission, state its draft or `no` as `techniques.speculation`."
     if not (answer or protocol.gives_ids):
         yield "text", f"{url} is driven by text, at {protocol.path}, so this result cannot be submitted."
     if answer and answer.hidden:

@@ -13,8 +13,10 @@ from sut.backends.endpoint.protocols import ReplyChunk, ServerFailure
 
 # Tokenising an answer's text again seldom gives fewer tokens than the model made. Gibberish gives more.
 MERGED, SPLIT = 1.1, 1.25
+# Over many answers, real text is within a token of its count.
+MERGED_IN_ALL, MOST_SURPLUS = 1.02, 32
 UNSPOKEN = 3  # tokens that leave no text, such as an EOS, or the start of a character at an answer's end
-REASONING_MARKS = 12  # tokens around the reasoning, which a server takes out
+REASONING_MARKS, EMPTY_REASONING = 12, 4  # tokens around the reasoning, which a server takes out
 LEAST_OF_PROMPT = 0.97  # two programs' readings of one tokenizer differ a little
 TEMPLATE_TOKENS = 64  # what a server's chat template may have beyond the model's
 BY_CHANCE = 8  # tokens with which two synthetic prompts may both begin
@@ -31,6 +33,7 @@ class Arrived:
     events: int  # those that held text, and so a token at least
     broken: int  # replacement characters. One stands for a byte, and may itself take three tokens
     has_reasoning: bool
+    removed: int  # tokens that a server may take out of the text: reasoning's marks, and a stop sequence
 
     @property
     def least(self) -> float:
@@ -38,7 +41,17 @@ class Arrived:
 
     @property
     def most(self) -> float:
-        return max(self.tokens, self.events) * MERGED + UNSPOKEN + REASONING_MARKS * self.has_reasoning
+        return max(self.tokens, self.events) * MERGED + UNSPOKEN + self.removed
+
+    def add_surplus(self, count: int, surplus: float) -> float:
+        """To that of the earlier answers. What a tokenizer explains in one answer, it does not in each."""
+        surplus += count - max(self.tokens, self.events) * MERGED_IN_ALL - 1 - self.removed  # 1 for an EOS
+        if surplus > MOST_SURPLUS:
+            raise ServerFailure(
+                f"keeps counting more tokens than it sends, lately {count} for text of {self.tokens}. "
+                "It caps its answers, miscounts, or has another tokenizer than --model."
+            )
+        return surplus
 
 
 def count_of_ids(told: ReplyChunk, received: int, omissible: int, asked: int, is_whole: bool) -> int:

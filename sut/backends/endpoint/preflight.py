@@ -52,7 +52,7 @@ class Preflight:
         self._log = log  # of a server that was started here
         self._interval = setup.options.stream_interval or (1 if setup.needs.every_token else STREAM_INTERVAL)
         self._refusals: list[str] = []
-        self._extra_prompt_tokens = 0
+        self._extra_prompt_tokens, self._streams_no_usage = 0, False
 
     async def server(self) -> RemoteServer:
         http = self._http
@@ -60,6 +60,8 @@ class Preflight:
             try:
                 async with http:
                     server = await self._identify()
+                    if self._streams_no_usage and not server.protocol.gives_ids:
+                        await self._check_longest_prompt(server)
                     await self._forbid_reuse(server)
                 return server
             except asyncio.TimeoutError:
@@ -158,6 +160,15 @@ class Preflight:
             answer = server.accumulator(Request(0, prompt, rules), is_read=False, needs_ids=not stream)
             await asyncio.wait_for(server.answer(answer, stream), self._timeout)
         self._extra_prompt_tokens = (answer.told.prompt_tokens or 0) - len(prompt)
+        self._streams_no_usage = not answer.told.prompt_tokens
+
+    async def _check_longest_prompt(self, server: RemoteServer) -> None:
+        """A whole reply may count the prompt where a stream does not, and so show that it was cut."""
+        if self._sends_prompts:
+            prompt = np.array(self._new_prompt(False, int(self._setup.prompt_lengths.max())))
+            rules = replace(self._setup.rules, max_new_tokens=1, min_new_tokens=0)
+            answer = server.accumulator(Request(0, prompt, rules), is_read=True, needs_ids=False)
+            await asyncio.wait_for(server.answer(answer, stream=False), self._timeout)
 
     async def _forbid_reuse(self, server: RemoteServer) -> None:
         options = self._setup.options

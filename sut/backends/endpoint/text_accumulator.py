@@ -47,8 +47,15 @@ class TextAccumulator(Accumulator):
     def settle(self, protocol: Protocol) -> None:
         told, rules, request, prompt = self.told, self._rules, self.request, self._completion.prompt
         ids = self._ids_of(text := self._reasoning + self._content)
-        arrived = evidence.Arrived(len(ids), self._events, text.count("\ufffd"), bool(self._reasoning))
+        empty = evidence.EMPTY_REASONING * self._protocol.prompts.may_reason
+        removed = evidence.REASONING_MARKS if self._reasoning else empty
+        removed += max(map(len, rules.stop_sequences), default=0) if told.end == "stop" else 0
+        arrived = evidence.Arrived(
+            len(ids), self._events, text.count("\ufffd"), bool(self._reasoning), removed
+        )
         count, self.hidden = evidence.count_of_text(told, arrived, rules.max_new_tokens)
+        if not self._is_read:
+            self._protocol.surplus = arrived.add_surplus(count, self._protocol.surplus)
         evidence.check_prompt_of_text(told, len(prompt), partial(self._protocol.measure, prompt))
         if (self._reasoning or self.hidden) and self._protocol.forbids_reasoning(prompt):
             raise ServerFailure(
@@ -70,7 +77,7 @@ class TextAccumulator(Accumulator):
                 f"ended its answer after {len(ids)} tokens, and the minimum is {least}. "
                 "It follows neither min_tokens nor ignore_eos, so it cannot be held to a length."
             )
-        request.in_one_piece = self._events == 1
+        request.in_one_piece = self._events == 1 and len(ids) > 1  # a lone word's end is timed apart
         handed = len(request.output)
         request.output[:] = (ids + eos)[:handed]
         request.extend((ids + eos)[handed:])

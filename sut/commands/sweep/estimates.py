@@ -113,7 +113,7 @@ def point_of(
     """A limit is proven by the test that LoadGen makes of a Server run."""
     _, _, ttft, tpot, prompts, answers = np.array(measured).T
     rate, margin, blocks = window.tokens_per_second, window.margin, min(len(window.marks) - 1, MOST_BLOCKS)
-    streamed = stats.percentile(tpot, 90) >= LEAST_STREAMED_MS
+    streamed = stats.percentile(tpot, 50) >= LEAST_STREAMED_MS
     observed = {"ttft": ttft, "tpot": tpot} if streamed else {"ttft": ttft}
     ms = {
         f"{name}_p{rank}": stats.percentile(observed[name], rank)

@@ -18,6 +18,23 @@ from sut.loadgen.logs.files import require_whole_logs
 from sut.loadgen.settings.effective import Settings, conf_file
 from sut.records.result import REQUESTS_FILE
 from sut.records.samples import RequestRecord
+from sut.records.storage import read_json_lines
+
+UNPROVEN_TPOT = (
+    "The answers came in one piece, and too late to show that the TPOT limit was met. "
+    "Have the backend, and any proxy, pass on each token as it comes."
+)
+
+
+def unobserved_tpots_ms(out: Path) -> list[float]:
+    """If most answers came in one piece, LoadGen's TPOT is no time of the model's. These are upper bounds."""
+    records = [each for each in read_json_lines(out / REQUESTS_FILE, RequestRecord) if each.output_tokens > 1]
+    bounds = [
+        (each.ttft_ms - each.queue_ms) / (each.output_tokens - 1)
+        for each in records
+        if each.tpot_ms is None and each.ttft_ms is not None
+    ]
+    return bounds if 2 * len(bounds) > len(records) else []
 
 
 class LoadGenTest:

@@ -12,6 +12,7 @@ from sut.engine.sparsity import is_pruned
 from sut.engine.weights.compression import states_pruning
 from sut.harness.division import DRAFT_STEPS, FREE_IN_OPEN, forbidden, forbidden_in_closed
 from sut.harness.inputs import Inputs
+from sut.harness.loads.loadgen import UNPROVEN_TPOT
 from sut.loadgen.logs.detail import DetailLog
 from sut.loadgen.logs.findings import error_reasons, invalid_reasons
 from sut.model_files import ModelFiles
@@ -142,6 +143,7 @@ def run_violations(definition: Definition, benchmark: Benchmark, result: RunResu
     else:
         log = DetailLog.read(folder)
         reasons = error_reasons(log) + (invalid_reasons(log) if result.mode == "performance" else [])
+        reasons += [reason for reason in result.reasons if reason == UNPROVEN_TPOT]
         if reasons:
             target = (
                 "Change or remove its `target_qps:`. " if result.scenario in definition.target_qps else ""
@@ -151,8 +153,8 @@ def run_violations(definition: Definition, benchmark: Benchmark, result: RunResu
         yield f"{title} cannot be submitted. {violation} {remedy}, and delete {folder} to have it run again."
     if definition.division == "closed":
         used, stated = result.declarations, definition.for_scenario(result.scenario).techniques.speculation
-        if used.draft_is_unnamed and stated:  # only the submitter knows which draft it is
-            used = replace(used, speculation=stated)
+        if (used.draft_is_unnamed and stated) or (used.speculation_is_unseen and stated is not None):
+            used = replace(used, speculation=stated, speculation_is_unseen=False)  # only the submitter knows
         yield from _forbidden_techniques(used, benchmark, result.scenario)
 
 

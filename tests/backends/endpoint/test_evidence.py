@@ -43,8 +43,8 @@ def ending(reason, counted=None, reasoning=0):
     return [{"choices": [{"delta": {}, "finish_reason": reason}]}, {"choices": [], "usage": usage}]
 
 
-def answer(chat, events, prompt=(100, 101), is_read=False):
-    request = Request(0, np.array(prompt), StopRules(100, eos=frozenset([2])))
+def answer(chat, events, prompt=(100, 101), is_read=False, stops=()):
+    request = Request(0, np.array(prompt), StopRules(100, eos=frozenset([2]), stop_sequences=stops))
     builder = TextAccumulator(request, chat, is_read)
     builder.next_completion()
     for event in events:
@@ -88,6 +88,43 @@ def test_the_tokens_that_arrived_are_counted(chat, events, count):
 def test_counts_that_the_text_gainsays_fail(chat, events, cause, is_read):
     with pytest.raises(ServerFailure, match=cause):
         answer(chat, events, is_read=is_read)
+
+
+def test_a_surplus_that_one_answer_excuses_fails_if_each_has_it(chat):
+    chat = Chat(chat.model)
+    capped = said("content", 92) + ending("length", 100)
+    for events in [capped, *[said("content", 33, WORD * 3) + ending("length", 100)] * 10]:
+        assert len(answer(chat, events)) == 100
+    with pytest.raises(ServerFailure, match="keeps counting more tokens than it sends"):
+        for _ in range(100):
+            answer(chat, capped)
+
+
+@pytest.mark.parametrize(("counted", "stops"), [(7, ()), (14, (tuple(range(30, 38)),))])
+def test_a_short_answer_may_lose_empty_reasoning_and_its_stop_sequence(chat, counted, stops):
+    assert len(answer(chat, said("content", 2) + ending("stop", counted), stops=stops)) == counted
+
+
+def test_a_cut_prompt_is_found_although_streams_have_no_usage(start, load):
+    class Cuts(OpenAi):
+        def _usage(self, usage):
+            counts = super()._usage(usage) | {"prompt_tokens": min(usage["prompt_tokens"], 100)}
+            return None if self.streams else counts
+
+        def read(self, body):
+            self.streams = body["stream"]
+            return super().read(body)
+
+    load(start(Cuts()), longest=100)
+    with pytest.raises(ServerFailure, match="read 100 tokens of a prompt of 300"):
+        load(start(Cuts()), longest=300)
+
+
+def test_a_kv_precision_that_nothing_follows_is_refused(start, load):
+    with pytest.raises(InputError, match="sets its own KV precision"):
+        load(start(Vllm()), kv_dtype="fp8")
+    with pytest.raises(InputError, match="list 'kv_dtype' in its `flags`"):
+        choose_sut(sut.RunOptions(device="tests.suts:Echo", kv_dtype="fp8"))
 
 
 @pytest.mark.parametrize("thought", [3, 97])

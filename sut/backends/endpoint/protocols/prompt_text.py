@@ -19,6 +19,7 @@ class PromptText:
         bos = tokenizer.bos_token_id
         self._added = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
         self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.may_reason = "think" in str(tokenizer.chat_template)
         self._frames = [
             (roles, thinking, frame)
             for thinking in (None, False, True)  # the template's own choice comes first

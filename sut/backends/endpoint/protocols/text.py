@@ -25,6 +25,7 @@ class Text(Protocol):
     reuse_remedy = "Switch off its prompt cache. `sut sweep --input-tokens` needs no such switch."
     gives_ids = False
     keeps_connections = False  # it may be llama.cpp, whose threads each hold one
+    surplus = 0.0  # tokens that it has counted beyond what its text explains
     _dialects = 2  # how many groups of fields beyond OpenAI's it is sent
 
     @cached_property
