@@ -104,7 +104,7 @@ class GenerationRequest(Body):
     cache_salt: str | None = None
 
 
-class CompletionRequest(GenerationRequest):
+class PromptRequest(GenerationRequest):
     prompt: Any  # a text, token ids, or a list of either
 
 

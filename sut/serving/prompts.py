@@ -9,11 +9,11 @@ import numpy as np
 from qsl import InputError, tokenise
 from qsl.chats import Chat, ChatMessage
 from sut.serving.errors import ApiError
-from sut.serving.fields import ChatRequest, CompletionRequest, TokenizeRequest
+from sut.serving.fields import ChatRequest, PromptRequest, TokenizeRequest
 from sut.serving.templates import TemplateSandbox
 from sut.serving.text import Vocabulary
 
-Asked = CompletionRequest | ChatRequest | TokenizeRequest
+Asked = PromptRequest | ChatRequest | TokenizeRequest
 
 
 class Prompter:

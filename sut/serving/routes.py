@@ -62,7 +62,7 @@ class Api:
         application = web.Application(middlewares=[self._guard], client_max_size=self._most_bytes)
         application.add_routes(
             [
-                web.post("/v1/completions", partial(self._generate, fields.CompletionRequest)),
+                web.post("/v1/completions", partial(self._generate, fields.PromptRequest)),
                 web.post("/v1/chat/completions", partial(self._generate, fields.ChatRequest)),
                 web.post("/tokenize", self._tokenize),
                 web.get("/v1/models", self._models),
@@ -99,7 +99,7 @@ class Api:
             )
 
     async def _generate(
-        self, kind: type[fields.CompletionRequest | fields.ChatRequest], request: web.Request
+        self, kind: type[fields.PromptRequest | fields.ChatRequest], request: web.Request
     ) -> web.StreamResponse:
         exchange, outcome = Exchange(request, self._backend, self._metrics), "failed"
         self._handling += 1
