@@ -141,6 +141,7 @@ template <class Narrow>
 INLINE void put_low(void* to, Words words) {
   for (int lane = 0; lane < kLanes; ++lane) static_cast<Narrow*>(to)[lane] = words[lane];
 }
+INLINE void put_bytes(void* to, Floats values) { put_low<char>(to, (Words)(values + kRounder)); }
 INLINE void put_bfloat16(void* to, Floats values) { put_low<uint16_t>(to, round_to_bfloat16(values) >> 16); }
 
 using Float32 = Widened<1, 3>;

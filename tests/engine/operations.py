@@ -31,8 +31,8 @@ def random_norm(width):
     return Norm(1 + 0.3 * torch.randn(width), 1e-5)
 
 
-def cache_spec(heads=1, kv_heads=1, head_dim=2, pages=16, latent=0):
-    angles = torch.rand(512, (head_dim - latent) // 2, generator=torch.Generator().manual_seed(0)) * 6
+def cache_spec(heads=1, kv_heads=1, head_dim=2, pages=16, latent=0, positions=512):
+    angles = torch.rand(positions, (head_dim - latent) // 2, generator=torch.Generator().manual_seed(0)) * 6
     return CacheSpec(
         [CacheGroup(heads, kv_heads, head_dim, pages, torch.cat([angles.cos(), angles.sin()], dim=1), latent)]
     )

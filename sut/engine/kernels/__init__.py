@@ -98,6 +98,7 @@ class AttentionSpec:
     key_norm: Norm | None = None  # where there is a latent, of that
     scale: float | None = None  # of the scores, in place of 1 / sqrt(head_dim)
     sinks: torch.Tensor | None = None  # for each head, one more score, which has no value
+    sampled_only: bool = False  # whether the rows that do not sample may be left undefined
 
 
 @dataclass(frozen=True)

@@ -72,9 +72,9 @@ Program::Handle Program::record_attention(AttentionSpec spec, Rows queries, Rows
   record_kv_write(layer);
   record("attention", [this, layer] {
     plan_attention(*layer);
-    const int tiles = static_cast<int>(tiles_.size());
-    return spread(tiles, [&](int task, int) {
-      isa_.attend(*layer, tiles_[task], tiles_[std::min(task + 1, tiles - 1)]);
+    return spread(static_cast<int>(task_starts_.size()) - 1, [&](int task, int) {
+      const size_t first = task_starts_[task], end = task_starts_[task + 1];
+      isa_.attend(*layer, &tiles_[first], end - first, tiles_[std::min(end, tiles_.size() - 1)]);
     });
   });
   return output;
@@ -111,8 +111,9 @@ int Program::cut_tiles(const Attention& layer, int tile_queries) {
   const int group = layer.group();
   int all_segments = 0;
   for (const Chunk& chunk : chunks_) {
+    const int unread = layer.sampled_only ? chunk.tokens - chunk.samples : 0;
     for (int kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
-      for (int first = 0; first < chunk.tokens * group; first += tile_queries) {
+      for (int first = unread * group; first < chunk.tokens * group; first += tile_queries) {
         const int queries = std::min(tile_queries, chunk.tokens * group - first);
         const int last_position = chunk.start + (first + queries - 1) / group;
         const int last_key = cache_spec_.causal ? last_position : chunk.start + chunk.tokens - 1;
@@ -126,16 +127,8 @@ int Program::cut_tiles(const Attention& layer, int tile_queries) {
   return all_segments;
 }
 
-// Whole tiles read each key once, so they are cut finer only as far as the threads need: first by segment,
-// then by query. Layers with the same heads share the tiles.
-void Program::plan_attention(const Attention& layer) {
-  const std::pair heads = {layer.heads, layer.kv_heads};
-  if (std::exchange(tiled_heads_, heads) == heads) return;
-  const int threads = machine_->pool.threads();
-  int tile_queries = isa_.tile_queries(cache_spec_.format);
-  while (cut_tiles(layer, tile_queries) < threads && tile_queries > 1) tile_queries /= 2;
-  if (threads == 1 || tiles_.size() > finished_.size()) return;
-
+// Makes a tile of each segment.
+void Program::split_tiles() {
   size_t partials = 0;
   for (const QueryTile& tile : tiles_) partials += static_cast<size_t>(tile.segments) * tile.queries;
   partials_.resize(std::max(partials_.size(), partials));
@@ -150,4 +143,28 @@ void Program::plan_attention(const Attention& layer) {
       tiles_.push_back(tile);
     }
   }
+}
+
+// Whole tiles read each key once, so they are cut finer only as far as the threads need: first by segment,
+// then by query. Many tiles over a long context are joined instead. Layers with the same heads share the
+// plan.
+void Program::plan_attention(const Attention& layer) {
+  constexpr int kLongSegments = 8, kTasksPerThread = 16;
+  const std::tuple kind = {layer.heads, layer.kv_heads, layer.sampled_only};
+  if (std::exchange(tiled_for_, kind) == kind) return;
+  const int threads = machine_->pool.threads();
+  int tile_queries = isa_.tile_queries(cache_spec_.format);
+  while (cut_tiles(layer, tile_queries) < threads && tile_queries > 1) tile_queries /= 2;
+  if (threads > 1 && tiles_.size() <= finished_.size()) split_tiles();
+
+  const int tiles = static_cast<int>(tiles_.size());
+  const int most = std::min(tiles / (kTasksPerThread * threads), kMostTaskTiles);
+  task_starts_.clear();
+  for (int at = 0, first = 0; at < tiles; ++at) {
+    const QueryTile &tile = tiles_[at], &leader = tiles_[first];
+    const bool joins = at > first && at - first < most && !tile.partials && tile.segments >= kLongSegments &&
+                       tile.chunk == leader.chunk && tile.kv_head == leader.kv_head;
+    if (!joins) task_starts_.push_back(first = at);
+  }
+  task_starts_.push_back(tiles);
 }

@@ -30,7 +30,8 @@ AttentionSpec to_attention_spec(const py::object& spec) {
           to_norm(spec.attr("query_norm")),
           to_norm(spec.attr("key_norm")),
           spec.attr("scale").cast<std::optional<float>>().value_or(0),
-          to_floats(spec.attr("sinks"))};
+          to_floats(spec.attr("sinks")),
+          spec.attr("sampled_only").cast<bool>()};
 }
 
 Experts to_experts(const py::object& experts) {

@@ -23,9 +23,10 @@ constexpr int kRotation = 64;     // int8 values are Hadamard-rotated in groups 
 constexpr int kPageTokens = 32;   // the widest panel, so a page of keys is a whole number of panels
 constexpr int kSegmentPages = 4;  // softmax is taken per segment, at fixed positions, whatever the batch
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
-constexpr int kMaxHeadDim = 576;  // DeepSeek's latent with its rotary key
-constexpr int kMxGroup = 32;      // the MXFP4 values that share an exponent
-constexpr int kMostGroup = 128;   // columns that share a scale
+constexpr int kMostTaskTiles = 4;  // tiles of queries that read a segment together
+constexpr int kMaxHeadDim = 576;   // DeepSeek's latent with its rotary key
+constexpr int kMxGroup = 32;       // the MXFP4 values that share an exponent
+constexpr int kMostGroup = 128;    // columns that share a scale
 constexpr int kNoWindow = 1 << 30;
 constexpr int kMostTileRows = 32;
 constexpr int kInt4Zero = 8;      // of all int4 weights but an asymmetric checkpoint's
@@ -145,12 +146,13 @@ struct SamplingParams {
 struct Chunk {
   int first_row, tokens, start;    // `start` tokens are cached already
   const std::vector<int>* tables;  // a block table for each group of layers
+  int samples;                     // how many of its last tokens sample
 };
 
 // What a page keeps beside each int8 key and value.
 struct PageScales {
   float keys[kPageTokens];
-  int32_t key_sums[kPageTokens];
+  float key_offsets[kPageTokens];  // scaled; each undoes the offset of unsigned queries
   // A value's scale is added, as a logarithm, to its score. That leaves the weights of the int8 values in
   // [0, 1], whatever their scales; the inverse takes it out of softmax's denominator again.
   float log_values[kPageTokens], inverse_values[kPageTokens];
@@ -174,6 +176,7 @@ struct AttentionSpec {
   Norm query_norm, key_norm;
   float scale;               // of the scores; 0 for the usual one
   std::vector<float> sinks;  // for each head, or empty
+  bool sampled_only;
 };
 
 // One layer's attention, with the memory that it works on.
@@ -207,7 +210,7 @@ struct PagePiece {
 struct alignas(64) Partial {
   float sums[16];  // per lane
   float values[kMaxHeadDim];
-  float exponent;  // a whole number no less than any score, so rescaling is exact
+  float exponent;  // those stand for themselves times 2 to this power
 };
 
 // A tile of a chunk's queries, token by token and within that head by head, that share one KV head.
@@ -264,7 +267,7 @@ struct Isa {
   void (*pack)(const Weight&, int channel, const float* values, const ScaleAndZero* stored, float* scratch);
   int (*tile_queries)(KvFormat);
   void (*store_kv)(const Attention&, const PagePiece&, int kv_head);
-  void (*attend)(const Attention&, const QueryTile&, const QueryTile& next);
+  void (*attend)(const Attention&, const QueryTile*, int count, const QueryTile& next);
   int (*draw_token)(float* logits, int count, const SamplingParams&);
   void (*add_scaled)(float* to, const float* values, float factor, int count);
   float (*read)(const char* memory, size_t bytes, bool in_streams);

@@ -194,7 +194,7 @@ void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
             "each sampled row needs its sampling parameters");
     for (int token : chunk.tokens)
       require(token >= 0 && token < vocabulary_, "a token lies outside the vocabulary");
-    chunks_.push_back({row_count(false), count, chunk.start, chunk.tables.data()});
+    chunks_.push_back({row_count(false), count, chunk.start, chunk.tables.data(), chunk.samples});
     tokens_.insert(tokens_.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (size_t at = chunk.start; at < end; ++at)
       cached_tokens_
@@ -214,7 +214,7 @@ std::vector<int> Program::run(const std::vector<ChunkRequest>& requests) {
   std::lock_guard<std::mutex> lock(machine_->busy);
   plan_rows(requests);
   plan_pieces();
-  tiled_heads_ = {};
+  tiled_for_ = {};
   auto clock = std::chrono::steady_clock::now();
   for (Operation& operation : operations_) {
     Cost& cost = operation.kind->second;

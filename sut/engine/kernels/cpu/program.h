@@ -189,6 +189,7 @@ class Program {
   void plan_rows(const std::vector<ChunkRequest>& requests);
   void plan_pieces();
   int cut_tiles(const Attention& layer, int tile_queries);
+  void split_tiles();
   void plan_attention(const Attention& layer);
   int row_count(bool sampled) const { return static_cast<int>(sampled ? sampled_.size() : tokens_.size()); }
 
@@ -226,7 +227,8 @@ class Program {
   std::vector<Chunk> chunks_;
   std::vector<PagePiece> pieces_;
   std::vector<QueryTile> tiles_;
-  std::pair<int, int> tiled_heads_;  // the query and KV heads that those were cut for
+  std::vector<int> task_starts_;          // each attention task's first tile, and the end of the last
+  std::tuple<int, int, bool> tiled_for_;  // the query heads, KV heads and `sampled_only` of those
   std::vector<Partial> partials_;
   std::vector<FinishedSegments> finished_;
   std::shared_ptr<Best> best_;  // [thread][row]

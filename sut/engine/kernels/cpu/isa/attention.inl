@@ -37,9 +37,22 @@ INLINE void position_head(const Attention& attention, const float* head, const N
   std::fill(out + dim, out + attention.padded_dim - latent, 0.f);
 }
 
-// The format in which softmax's weights meet the values. Eight bits would round away the many small weights.
+// Softmax's weights in a format of unsigned bytes. They are never negative, so they need no offset.
 template <class F>
-using ValueFormat = std::conditional_t<F::kPerWord == 4, Int16, F>;
+struct WithoutOffset : F {
+  static INLINE void put(typename F::Value* to, Floats values) { put_bytes(to, values); }
+};
+template <class F>
+constexpr int kRegisterRows<WithoutOffset<F>> = kRegisterRows<F>;
+
+// The formats in which softmax's weights meet the values. With int8 values the weights are whole numbers of
+// 14 bits. Where bytes are faster, a query's far segments get 8 bits: all but the first and the latest.
+template <class F>
+using NearFormat = std::conditional_t<F::kPerWord == 4, Int16, F>;
+template <class F>
+using FarFormat =
+    std::conditional_t<std::is_same_v<typename F::Value, uint8_t>, WithoutOffset<F>, NearFormat<F>>;
+constexpr int kNearTokens = 64;  // a segment with any of these latest keys is near
 
 // The size of a page's keys, and of its values.
 template <class F>
@@ -107,7 +120,7 @@ void store_kv_as(const Attention& attention, const PagePiece& piece, int kv_head
       const Quantiser quantiser(rotate(value, nullptr, padded_dim, value));
       PageScales& scales = page_scales<F>(attention, page);
       scales.keys[slot] = narrowed.scale;
-      scales.key_sums[slot] = narrowed.sum;
+      scales.key_offsets[slot] = F::total(typename F::Sum{}, narrowed.sum - Ints{})[0] * narrowed.scale;
       scales.log_values[slot] = std::log2(quantiser.scale);
       scales.inverse_values[slot] = 1 / quantiser.scale;
       steps = quantiser.steps;
@@ -125,31 +138,26 @@ void store_kv_as(const Attention& attention, const PagePiece& piece, int kv_head
   }
 }
 
-INLINE float exact_power_of_two(float exponent) {
-  const uint32_t bits = exponent > -127 ? static_cast<uint32_t>(static_cast<int>(exponent) + 127) << 23 : 0;
-  return load<float>(&bits);
-}
-
 // `part` holds its values as the tile left them.
 template <class V>
-INLINE void merge(Partial& into, const Partial& part, int padded_dim) {
+INLINE void merge(Partial& total, const Partial& part, int padded_dim) {
+  constexpr float kSlack = 16;  // floats have room to spare, so a total is seldom rescaled
   if (part.exponent == kMinusInfinity) return;
-  if (into.exponent == kMinusInfinity) {
-    store(into.sums, load<Floats>(part.sums));
+  if (part.exponent > total.exponent + kSlack) {
+    const Floats factor = power_of_two<true>(splat(total.exponent - part.exponent));
+    const bool empty = std::exchange(total.exponent, part.exponent) == kMinusInfinity;
+    store(total.sums, empty ? Floats{} : load<Floats>(total.sums) * factor);
     for (int i = 0; i < padded_dim; i += kLanes)
-      store(into.values + i, V::total(load<typename V::Sum>(part.values + i), Ints{}));
-    into.exponent = part.exponent;
-    return;
+      store(total.values + i, empty ? Floats{} : load<Floats>(total.values + i) * factor);
   }
-  const float exponent = std::max(into.exponent, part.exponent);
-  const Floats old_weight = splat(exact_power_of_two(into.exponent - exponent));
-  const float new_weight = exact_power_of_two(part.exponent - exponent);
-  store(into.sums, multiply_add(load<Floats>(into.sums), old_weight, load<Floats>(part.sums) * new_weight));
-  for (int i = 0; i < padded_dim; i += kLanes)
-    store(into.values + i,
-          multiply_add(load<Floats>(into.values + i), old_weight,
-                       V::total(load<typename V::Sum>(part.values + i), Ints{}) * new_weight));
-  into.exponent = exponent;
+  const Floats factor = power_of_two<V::kPerWord == 1>(splat(part.exponent) - total.exponent);
+  store(total.sums, multiply_add(load<Floats>(part.sums), factor, load<Floats>(total.sums)));
+  for (int dim = 0; dim < padded_dim; dim += kPanel) {
+    UNROLL for (int i = 0; i < kPanel; i += kLanes) {
+      const Floats values = V::total(load<typename V::Sum>(part.values + dim + i), Ints{});
+      store(total.values + dim + i, multiply_add(values, factor, load<Floats>(total.values + dim + i)));
+    }
+  }
 }
 
 // A tile of queries, ready to meet keys.
@@ -157,7 +165,8 @@ template <class F>
 struct Queries {
   alignas(64) typename F::Value values[F::kRows * kMaxHeadDim];
   float scales[F::kRows];  // int8 only
-  int last_keys[F::kRows];
+  int last_keys[F::kRows], heads[F::kRows];
+  float* outputs[F::kRows];
   int count;
 };
 
@@ -178,70 +187,111 @@ struct Segment {
   int count, first_key;
 };
 
+// The task's `count` tiles share out the prefetching, and this is for the one at `place`.
 INLINE Segment find_segment(const Attention& attention, const QueryTile& tile, const QueryTile& next,
-                            int index) {
+                            int index, int place, int count) {
   const PageRange own = visible_pages(attention, tile), upcoming = visible_pages(attention, next);
   const int first = std::max(own.first, index * kSegmentPages);
   Segment segment = {{}, {}, std::min(own.end, (index + 1) * kSegmentPages) - first, first * kPageTokens};
-  for (int i = 0; i < segment.count; ++i) {
+  for (int i = 0; i < segment.count; ++i)
+    segment.ahead[i] = segment.pages[i] = attention.page(*tile.chunk, first + i, tile.kv_head);
+  for (int i = place; i < segment.count; i += count) {
     const int later = first + i + kSegmentPages,
               in_next = std::min(upcoming.first + later - own.end, upcoming.end - 1);
-    segment.pages[i] = attention.page(*tile.chunk, first + i, tile.kv_head);
     segment.ahead[i] = later < own.end ? attention.page(*tile.chunk, later, tile.kv_head)
                                        : attention.page(*next.chunk, in_next, next.kv_head);
   }
   return segment;
 }
 
-// Turns a query's products with the keys into scores, in place, and returns a whole number that none exceeds.
 template <class F>
-INLINE float mask_scores(const Attention& attention, const Segment& segment, int last_key, float query_scale,
-                         float* scores) {
-  const int end = last_key + 1 - segment.first_key, first = std::max(end - attention.window, 0);
-  Floats largest[2] = {splat(kMinusInfinity), splat(kMinusInfinity)};
-  for (int page = 0, key = 0; page < segment.count; ++page) {
-    const bool edge = key < first || key + kPageTokens > end;
-    UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes, key += kLanes) {
-      Floats x = load<Floats>(scores + key);
-      if constexpr (F::kPerWord == 4) {
-        const PageScales& scales = page_scales<F>(attention, segment.pages[page]);
-        x = multiply_add(F::total((typename F::Sum)x, load<Ints>(scales.key_sums + slot)),
-                         load<Floats>(scales.keys + slot) * query_scale,
-                         load<Floats>(scales.log_values + slot));
-      }
-      if (edge) {
-        const Words past_first = (Words)(lane_numbers(kEachLane) + (key - first));
-        x = past_first < static_cast<uint32_t>(std::max(end - first, 0)) ? x : splat(kMinusInfinity);
-      }
-      if (edge || F::kPerWord == 4) store(scores + key, x);
-      largest[slot / kLanes % 2] = maximum(largest[slot / kLanes % 2], x);
-    }
-  }
-  return std::ceil(max_lanes(maximum(largest[0], largest[1])));
+INLINE bool is_far(const Segment& segment, int last_key) {
+  const int index = segment.first_key / kSegmentTokens;
+  return !std::is_same_v<FarFormat<F>, NearFormat<F>> && index > 0 &&
+         (index + 1) * kSegmentTokens + kNearTokens <= last_key;
 }
 
-template <class F>
-constexpr int kWeightBits = F::kPerWord == 4 ? 14 : 0;
-
-// The weights of the values, 2^(score - exponent), and the sums that will normalise them.
-template <class F>
-INLINE void weigh(const Attention& attention, const Segment& segment, const float* scores,
-                  typename ValueFormat<F>::Value* weights, Partial& part) {
-  const float shift = part.exponent == kMinusInfinity ? 0 : part.exponent - kWeightBits<F>;
-  Floats sums[2] = {};
-  for (int page = 0; page < segment.count; ++page, scores += kPageTokens, weights += F::kRows * kBlock) {
-    UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
-      const Floats weight = power_of_two<F::kPerWord == 1>(load<Floats>(scores + slot) - shift);
-      ValueFormat<F>::put(weights + slot, weight);
-      Floats& sum = sums[slot / kLanes % 2];
-      if constexpr (F::kPerWord == 4)
-        sum = multiply_add(
-            weight, load<Floats>(page_scales<F>(attention, segment.pages[page]).inverse_values + slot), sum);
-      else
-        sum += weight;
+// One of the arrays of PageScales, for a whole segment. Out of the loops over queries, it may stay in
+// registers.
+struct SegmentScales {
+  Floats values[kSegmentTokens / kLanes];
+  template <class F>
+  INLINE void read(const Attention& attention, const Segment& segment, int pages,
+                   float (PageScales::*array)[kPageTokens]) {
+    if constexpr (F::kPerWord == 4) {
+      UNROLL for (int key = 0; key < kSegmentTokens; key += kLanes) {
+        if (key >= pages * kPageTokens) break;
+        const PageScales& scales = page_scales<F>(attention, segment.pages[key / kPageTokens]);
+        values[key / kLanes] = load<Floats>(scales.*array + key % kPageTokens);
+      }
     }
   }
-  store(part.sums, sums[0] + sums[1]);
+};
+
+// Turns the products with the keys into scores, in place, and gives each part its largest as the exponent.
+// At an `Edge`, some of the queries do not see the whole segment.
+template <class F, bool Edge>
+INLINE void score(const Attention& attention, const Queries<F>& queries, const Segment& segment,
+                  float (*scores)[kSegmentTokens], Partial* parts) {
+  const int pages = Edge ? segment.count : kSegmentPages;
+  const uint32_t window = attention.window;
+  SegmentScales keys, offsets, log_values;
+  keys.read<F>(attention, segment, pages, &PageScales::keys);
+  offsets.read<F>(attention, segment, pages, &PageScales::key_offsets);
+  log_values.read<F>(attention, segment, pages, &PageScales::log_values);
+  Floats all_largest[F::kRows];
+  for (int query = 0, count = queries.count; query < count; ++query) {
+    const Floats query_scale = splat(queries.scales[query]);
+    const Ints ages = queries.last_keys[query] - segment.first_key - lane_numbers(kEachLane);
+    Floats largest[2] = {};
+    UNROLL for (int i = 0; i < kSegmentTokens / kLanes; ++i) {
+      if (i * kLanes >= pages * kPageTokens) break;
+      Floats x = load<Floats>(scores[query] + i * kLanes);
+      if constexpr (F::kPerWord == 4) {
+        x = multiply_add(F::total((typename F::Sum)x, Ints{}), keys.values[i], offsets.values[i]);
+        x = multiply_add(x, query_scale, log_values.values[i]);
+      }
+      if (Edge) x = (Words)(ages - i * kLanes) < window ? x : splat(kMinusInfinity);
+      if (Edge || F::kPerWord == 4) store(scores[query] + i * kLanes, x);
+      largest[i % 2] = i < 2 ? x : maximum(largest[i % 2], x);
+    }
+    all_largest[query] = maximum(largest[0], largest[1]);
+  }
+  // A loop of its own, so that one query's search for its maximum overlaps the next one's.
+  for (int query = 0; query < queries.count; ++query) parts[query].exponent = max_lanes(all_largest[query]);
+}
+
+// The weights of the values, and the sums that will normalise them.
+template <class F, class V, bool Edge>
+INLINE void weigh(const Attention& attention, const Queries<F>& queries, const Segment& segment,
+                  const float (*scores)[kSegmentTokens], typename V::Value* weights, Partial* parts) {
+  const int pages = Edge ? segment.count : kSegmentPages;
+  SegmentScales inverses;
+  inverses.read<F>(attention, segment, pages, &PageScales::inverse_values);
+  for (int query = 0, count = queries.count; query < count; ++query) {
+    Partial& part = parts[query];
+    const bool far = sizeof *weights == 1 || is_far<F>(segment, queries.last_keys[query]);
+    const float steps = far ? 255 : 1 << 14;
+    const Floats largest = splat(Edge && part.exponent == kMinusInfinity ? 0 : part.exponent);
+    Floats sums[2] = {};
+    UNROLL for (int i = 0; i < kSegmentTokens / kLanes; ++i) {
+      if (i * kLanes >= pages * kPageTokens) break;
+      const Floats x = load<Floats>(scores[query] + i * kLanes) - largest;
+      Floats weight;
+      if constexpr (F::kPerWord == 4) {
+        // 2^x to 0.2%, which is a tenth of what int8 scores are off by.
+        const Exponent exponent = split_exponent(x);
+        weight = multiply_add(splat(0.337189f * steps), exponent.fraction, splat(0.657636f * steps));
+        weight = shift_exponent(multiply_add(weight, exponent.fraction, splat(1.001724f * steps)), exponent);
+        sums[i % 2] = multiply_add(weight, inverses.values[i], sums[i % 2]);
+      } else {
+        sums[i % 2] += weight = power_of_two<F::kPerWord == 1>(x);
+      }
+      V::put(weights + tile_offset<V>(query, i * kLanes), weight);
+    }
+    store(part.sums, sums[0] + sums[1]);
+    if (F::kPerWord == 4) part.exponent -= far ? std::log2(255.f) : 14;
+  }
 }
 
 // Lays a panel of a page's latent dimensions, from `dim` on, out as values. Latents are never int8.
@@ -261,36 +311,15 @@ INLINE void turn_latents(const Attention& attention, char* page, int dim, char* 
   }
 }
 
-// Attention of a tile's queries over one segment. Decode is bound by memory, so all the while it prefetches
-// the same parts of the pages ahead.
-template <class F>
-INLINE void attend_segment(const Attention& attention, const Queries<F>& queries, const Segment& segment,
-                           Partial* parts) {
-  using V = ValueFormat<F>;
+// Softmax's weights times the values. Sums of whole numbers are exact, so `V` does not change them.
+template <class F, class V, bool Edge>
+void add_values(const Attention& attention, const Queries<F>& queries, const Segment& segment,
+                float (*scores)[kSegmentTokens], Partial* parts) {
   static_assert(V::kRows == F::kRows);
   const size_t half = keys_bytes<F>(attention);
-
-  alignas(64) float scores[F::kRows][kSegmentTokens];
-  for (int key = 0; key < segment.count * kPageTokens; key += kPanel) {
-    const size_t offset = key % kPageTokens * (half / kPageTokens);
-    const Span span = {segment.pages[key / kPageTokens] + offset, segment.ahead[key / kPageTokens] + offset};
-    multiply_rows<F>(
-        queries.count, queries.values,
-        {&span, 1, attention.padded_dim / kBlock, kStepBytes, &scores[0][key], kSegmentTokens / kLanes});
-  }
-
-  // Two loops, so that one query's search for its maximum overlaps the next one's.
   alignas(64) typename V::Value weights[F::kRows * kSegmentTokens];
-  for (int query = 0; query < queries.count; ++query) {
-    for (int page = query; page < segment.count; page += queries.count)
-      for (size_t at = 2 * half; at < attention.page_bytes; at += 64)
-        prefetch_to_l2(segment.ahead[page] + at);
-    parts[query].exponent =
-        mask_scores<F>(attention, segment, queries.last_keys[query], queries.scales[query], scores[query]);
-  }
-  for (int query = 0; query < queries.count; ++query) {
-    weigh<F>(attention, segment, scores[query], weights + tile_offset<V>(query, 0), parts[query]);
-  }
+  score<F, Edge>(attention, queries, segment, scores, parts);
+  weigh<F, V, Edge>(attention, queries, segment, scores, weights, parts);
 
   alignas(64) char turned[kSegmentPages][kPageTokens * kStepBytes / F::kPerWord];
   for (int dim = 0, end = attention.padded_values(); dim < end; dim += kPanel) {
@@ -306,6 +335,35 @@ INLINE void attend_segment(const Attention& attention, const Queries<F>& queries
         queries.count, weights,
         {spans, segment.count, 1, kStepBytes, parts[0].values + dim, sizeof(Partial) / sizeof(Floats)});
   }
+}
+
+// Attention of a tile's queries over one segment. Decode is bound by memory, so all the while it prefetches
+// the same parts of the pages ahead.
+template <class F>
+INLINE void attend_segment(const Attention& attention, const Queries<F>& queries, const Segment& segment,
+                           Partial* parts) {
+  const size_t half = keys_bytes<F>(attention);
+  alignas(64) float products[F::kRows][kSegmentTokens];
+  for (int key = 0; key < segment.count * kPageTokens; key += kPanel) {
+    const char *page = segment.pages[key / kPageTokens], *ahead = segment.ahead[key / kPageTokens];
+    const size_t offset = key % kPageTokens * (half / kPageTokens);
+    const Span span = {page + offset, ahead + offset};
+    multiply_rows<F>(
+        queries.count, queries.values,
+        {&span, 1, attention.padded_dim / kBlock, kStepBytes, &products[0][key], kSegmentTokens / kLanes});
+    if (F::kPerWord == 4 && !offset) {
+      UNROLL for (size_t at = 0; at < sizeof(PageScales); at += 64) prefetch_to_l2(ahead + 2 * half + at);
+    }
+  }
+  const bool edge = queries.last_keys[0] + 1 - segment.first_key < kSegmentTokens ||
+                    segment.count < kSegmentPages ||
+                    queries.last_keys[queries.count - 1] - segment.first_key >= attention.window;
+  if (edge)
+    add_values<F, NearFormat<F>, true>(attention, queries, segment, products, parts);
+  else if (is_far<F>(segment, queries.last_keys[0]))
+    add_values<F, FarFormat<F>, false>(attention, queries, segment, products, parts);
+  else
+    add_values<F, NearFormat<F>, false>(attention, queries, segment, products, parts);
 }
 
 template <class F>
@@ -336,8 +394,7 @@ template <class F>
 INLINE void write_head(const Attention& attention, Partial& total, int number, float* out) {
   float sum = NAN;  // only scores that are not numbers leave nothing merged
   if (total.exponent != kMinusInfinity) sum = sum_lanes(load<Floats>(total.sums));
-  if (!attention.sinks.empty())
-    sum += std::exp2(attention.sinks[number] * kLog2E - total.exponent + kWeightBits<F>);
+  if (!attention.sinks.empty()) sum += std::exp2(attention.sinks[number] * kLog2E - total.exponent);
   float factor = 1 / sum;
   if constexpr (F::kPerWord == 4) {
     rotate(total.values, nullptr, attention.padded_dim, total.values);
@@ -350,22 +407,17 @@ INLINE void write_head(const Attention& attention, Partial& total, int number, f
 }
 
 template <class F>
-void attend_as(const Attention& attention, const QueryTile& tile, const QueryTile& next) {
-  using V = ValueFormat<F>;
-  const int group = attention.group(), dim = attention.value_dim(), padded_dim = attention.padded_values();
-  Queries<F> queries;
+INLINE void put_queries(const Attention& attention, const QueryTile& tile, const QueryTile& next,
+                        Queries<F>& queries) {
+  const int group = attention.group(), dim = attention.value_dim();
   queries.count = 0;
-  float* outputs[F::kRows];
-  int heads[F::kRows];
-  Partial totals[F::kRows], parts[F::kRows];
   for (int query = 0, position = tile.first_position, head = tile.first_head; query < tile.queries; ++query) {
     const int row = tile.chunk->first_row + position - tile.chunk->start;
-    heads[query] = tile.kv_head * group + head;
-    put_query<F>(attention, row, heads[query], position, queries);
+    const int number = queries.heads[query] = tile.kv_head * group + head;
+    put_query<F>(attention, row, number, position, queries);
     queries.last_keys[query] = attention.causal ? position : tile.last_key;
-    outputs[query] = attention.output.row(row) + heads[query] * dim;
-    for (int i = 0; i < dim; i += 16) __builtin_prefetch(outputs[query] + i, 1);
-    totals[query].exponent = kMinusInfinity;
+    queries.outputs[query] = attention.output.row(row) + number * dim;
+    for (int i = 0; i < dim; i += 16) __builtin_prefetch(queries.outputs[query] + i, 1);
     if (++head == group) head = 0, ++position;
   }
   const float* next_queries =
@@ -374,25 +426,42 @@ void attend_as(const Attention& attention, const QueryTile& tile, const QueryTil
   for (int token = 0; token <= next.last_position - next.first_position; ++token)
     for (int i = 0; i < std::min(group, F::kRows) * dim; i += 16)
       __builtin_prefetch(next_queries + token * attention.queries.stride + i);
+}
 
-  for (int index = tile.first_segment; index < tile.end_segment; ++index) {
-    const Segment segment = find_segment(attention, tile, next, index);
-    Partial* out = tile.partials ? tile.partials + index * tile.queries : parts;
-    if (segment.count > 0) attend_segment<F>(attention, queries, segment, out);
-    for (int query = 0; query < tile.queries; ++query) {
-      if (segment.count <= 0) out[query].exponent = kMinusInfinity;
-      if (!tile.partials) merge<V>(totals[query], out[query], padded_dim);
+// A task's tiles take each segment in turn, so that it comes from memory once for them all.
+template <class F>
+void attend_as(const Attention& attention, const QueryTile* tiles, int count, const QueryTile& next) {
+  using V = NearFormat<F>;
+  const int padded_dim = attention.padded_values();
+  Queries<F> queries[kMostTaskTiles];
+  Partial totals[kMostTaskTiles][F::kRows], parts[F::kRows];
+  for (int at = 0; at < count; ++at) {
+    put_queries<F>(attention, tiles[at], at + 1 < count ? tiles[at + 1] : next, queries[at]);
+    for (int query = 0; query < tiles[at].queries; ++query) totals[at][query].exponent = kMinusInfinity;
+  }
+
+  for (int index = tiles[0].first_segment; index < tiles[count - 1].end_segment; ++index) {
+    for (int at = 0; at < count; ++at) {
+      const QueryTile& tile = tiles[at];
+      const Segment segment = find_segment(attention, tile, next, index, at, count);
+      Partial* out = tile.partials ? tile.partials + index * tile.queries : parts;
+      if (segment.count > 0) attend_segment<F>(attention, queries[at], segment, out);
+      for (int query = 0; query < tile.queries; ++query) {
+        if (segment.count <= 0) out[query].exponent = kMinusInfinity;
+        if (!tile.partials) merge<V>(totals[at][query], out[query], padded_dim);
+      }
     }
   }
 
-  if (tile.partials) {
+  if (const QueryTile& tile = tiles[0]; tile.partials) {
     if (tile.finished->fetch_add(1, std::memory_order_acq_rel) + 1 < tile.segments) return;
     tile.finished->store(0, std::memory_order_relaxed);  // for the next layer
     for (int i = 0; i < tile.segments * tile.queries; ++i)
-      merge<V>(totals[i % tile.queries], tile.partials[i], padded_dim);
+      merge<V>(totals[0][i % tile.queries], tile.partials[i], padded_dim);
   }
-  for (int query = 0; query < tile.queries; ++query)
-    write_head<F>(attention, totals[query], heads[query], outputs[query]);
+  for (int at = 0; at < count; ++at)
+    for (int query = 0; query < tiles[at].queries; ++query)
+      write_head<F>(attention, totals[at][query], queries[at].heads[query], queries[at].outputs[query]);
 }
 
 #define FOR_KV_FORMAT(format, function, ...)                        \
@@ -410,6 +479,6 @@ void store_kv(const Attention& attention, const PagePiece& piece, int kv_head) {
   FOR_KV_FORMAT(attention.format, store_kv_as, attention, piece, kv_head);
 }
 
-void attend(const Attention& attention, const QueryTile& tile, const QueryTile& next) {
-  FOR_KV_FORMAT(attention.format, attend_as, attention, tile, next);
+void attend(const Attention& attention, const QueryTile* tiles, int count, const QueryTile& next) {
+  FOR_KV_FORMAT(attention.format, attend_as, attention, tiles, count, next);
 }
