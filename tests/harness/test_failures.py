@@ -203,6 +203,13 @@ def test_an_earlier_result_is_replaced_only_on_request_and_by_a_run_that_starts(
     assert not Path(first.out, "accuracy.txt").exists()
 
 
+@pytest.mark.slow
+def test_overwrite_leaves_no_earlier_verdict_if_loading_fails(run):
+    out = Path(run("Echo", accuracy=True, samples=2).out)
+    run("HangsWhileLoading", load_timeout=0.5, overwrite=True)
+    assert (RunResult.load(out).status, (out / "accuracy.txt").exists()) == ("failed", False)
+
+
 def test_reuse_of_kv_fails_unless_it_was_asked_for(run):
     result = run("ReusesKv", samples=2)
     assert (result.status, result.tokens_per_second) == ("failed", None)

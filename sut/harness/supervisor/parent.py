@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import datetime
 from functools import partial
 from multiprocessing.connection import Connection
@@ -82,7 +82,7 @@ class _Supervisor:
         try:
             ending = self._run(job, descriptors)
         except (KeyboardInterrupt, SystemExit):  # the command line makes SIGTERM and SIGHUP the latter
-            if self.lock:
+            if self.lock or (self.claim.overwrite and self.result.dataset):  # its inputs were accepted
                 self._conclude("The run was interrupted.")
             raise
         else:
@@ -216,8 +216,7 @@ class _Supervisor:
             if self.lock:
                 result.save()
             else:
-                # A run that never began replaces no earlier result.
-                self.lock = replace(self.claim, overwrite=False).take(result, self.watcher)
+                self.lock = self.claim.take(result, self.watcher)
         except (OSError, InputError) as error:
             if not failure:
                 raise FolderError(
