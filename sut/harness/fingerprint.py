@@ -23,7 +23,7 @@ from sut.options import RunOptions, flags_of
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
-from sut.redaction import redact_record
+from sut.redaction import doubtful_in, redact_record
 from sut.workloads.benchmark import Benchmark
 
 _CODE_SUFFIXES = (".py", ".so", ".cpp", ".h", ".inl")
@@ -169,6 +169,8 @@ def _settings(options: RunOptions, benchmark: Benchmark) -> dict[str, str]:
         names = filter(_SERVERS_VARIABLE.fullmatch, os.environ)
         facts |= {name: text_digest(os.environ[name]) for name in names}
     facts |= _loadgen_settings(loadgen) if loadgen else {}
+    if hidden := doubtful_in(facts):  # so few bits give no key away
+        facts["a hidden value"] = text_digest(repr(hidden))[:4]
     return redact_record({name: str(value) for name, value in facts.items() if value is not None})
 
 

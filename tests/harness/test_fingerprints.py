@@ -105,6 +105,16 @@ def test_a_copy_of_a_model_is_the_same_model(model, tmp_path):
     assert taken(model) == taken(copy, timeout=5, out=tmp_path)
 
 
+@pytest.mark.parametrize(("name", "counts"), [("kernel_key", True), ("api_key", False)])
+def test_a_hidden_value_counts_unless_it_is_surely_a_key(model, name, counts):
+    for flags in (
+        lambda value: {"sut_option": {name: value}},
+        lambda value: {"launch": f"x {{port}} --{name} {value}"},
+    ):
+        before, after = (taken(model, **flags(value)) for value in ("abc-123", "abc-456"))
+        assert (bool(before.differences(after)), "abc-123" in repr(before)) == (counts, False)
+
+
 def test_large_weights_count_by_their_samples_and_their_time(model, monkeypatch):
     monkeypatch.setattr(named_files, "WHOLE_BYTES", 2**20)
     (shard := model / "shard.bin").write_bytes(bytes(2**21))
