@@ -39,7 +39,8 @@ class Upload(Folder):
     def place(self, path: Path, fill: Callable[[Path], None]) -> None:
         """Brings `path` up to date with the file or folder that `fill` makes at the path that it gets.
 
-        Added files stay. So does an edited description, until what we would write there changes.
+        Added files stay. So does an edited description, until what we would write there changes, and a power
+        log, until its run is replaced.
         """
         top = self._name(path)
         with tempfile.TemporaryDirectory(dir=self._runs, prefix=".partial-") as scratch:
@@ -53,6 +54,9 @@ class Upload(Folder):
             stale = [
                 name for name in old | new if new.get(name) != old.get(name) or not self._stands(name, record)
             ]
+            timed = f"{top}/performance"
+            if any(Path(name).is_relative_to(timed) and new.get(name) != old[name] for name in old):
+                stale = list(dict.fromkeys(stale + self.find([glob.escape(timed)])))
             # All of the old goes before any of the new comes, so that a kill never leaves a mixture.
             self._vacate(stale, record)
             record.files = {name: digest for name, digest in record.files.items() if name not in old} | new

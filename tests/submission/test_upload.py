@@ -44,6 +44,16 @@ def test_additions_stay_and_so_do_edited_descriptions_until_ours_change(upload):
     assert not top.exists()
 
 
+def test_a_power_log_goes_aside_with_the_run_that_it_measured(upload):
+    log, power = "performance/run_1/log.txt", "performance/power/spl.txt"
+    top = place(upload, {log: "1", "accuracy.txt": "1"})
+    put(top / power)
+    place(upload, {log: "1", "accuracy.txt": "2"})
+    assert power in texts(top)
+    place(upload, ours := {log: "2", "accuracy.txt": "2"})
+    assert (texts(top), texts(upload.path / "runs/set-aside/1/open/result")) == (ours, {power: "mine"})
+
+
 def test_a_result_without_a_record_is_set_aside_whole(upload):
     for name in ("log.txt", "TEST06/verdict"):
         put(upload.path / "open/result" / name)
