@@ -13,10 +13,12 @@ from sut.engine import memory
 from sut.engine.cache import CacheManager
 from sut.engine.config import DraftChoice, NativeConfig
 from sut.engine.kernels import LOGIT_ROWS, Chunk, Prediction, StepSizes
+from sut.engine.kernels.formats import INTEGERS
 from sut.engine.loop import StepLoop
 from sut.engine.models.decoder import Model, as_stored
 from sut.engine.runner import ModelRunner
 from sut.engine.scheduler import Scheduler
+from sut.engine.smoothing import cached_scales
 from sut.engine.speculative.dflash import DFlashDrafter, DFlashModel
 from sut.engine.speculative.drafter import Drafter
 from sut.engine.speculative.ngram import NgramDrafter
@@ -37,6 +39,7 @@ class NativeEngine:
         if draft and draft.dflash and draft.files:
             watcher.progress("Loading the draft")
             draft_model = DFlashModel(draft.dflash, Safetensors(draft.files.weight_files), model)
+        self._smoothed = model.smoothed
         self._weight_bytes = device.weight_bytes(model.config, config.dtype)
 
         groups = memory.kv_pages(config, device.free_bytes())
@@ -101,6 +104,8 @@ class NativeEngine:
                 "acceptance_length": round(tokens / rounds.total(), 3) if rounds else None,
                 "acceptance_histogram": dict(sorted(rounds.items())),
             }
+        if self._smoothed:
+            facts["smoothed"] = True
         if config.compression and config.compression.name:
             facts["checkpoint"] = config.compression.name
         return facts | config.device.describe() | self.runner.describe()
@@ -115,7 +120,12 @@ def _load_model(config: NativeConfig, files: ModelFiles, watcher: Watcher) -> Mo
     stored_int4 = bool(config.compression and config.compression.dtype == "int4")
     kernels = device.kernels(stored, config.dtype, config.kv_dtype, stored_int4, config.greedy, watcher)
     memory.require_weights(config, stored, device.free_bytes())
-    model = Model(stored, checkpoint, kernels, partial(watcher.progress, "Packing layers"))
+    scales = None
+    # Random weights are as fast without smoothing, and a compressed checkpoint keeps its own values.
+    if config.dtype in INTEGERS and not (config.random_weights or config.compression):
+        progress = partial(watcher.progress, "Measuring the scales for smoothing")
+        scales = cached_scales(stored, checkpoint, files.weight_files, device.threads, progress)
+    model = Model(stored, checkpoint, kernels, partial(watcher.progress, "Packing layers"), scales)
     if kernels.describe().get("pruned"):
         watcher.notice("The weights are pruned, so a result belongs to the open division.")
     return model

@@ -82,6 +82,7 @@ def test_weights_and_tokens_are_the_librarys(written, name):
 
     sut = tiny.load_sut(written / name, RULES)
     assert (sut.engine, sut.dtype) == ("native", DTYPES[name])
+    assert "smoothed" not in sut.describe()
     assert sut.describe()["pruned"] == (name.startswith("W8A8+") and runs_sparse("24" in name))
     oracle = load_model(ModelFiles(str(plain)), "float32")
     assert tiny.agreement(oracle, PROMPTS, tiny.answers(sut, PROMPTS), RULES) > 0.85

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # Matrices are read in pieces this large, so that loading needs little more memory than the packed model.
 PIECE_VALUES = 1 << 21
 MXFP4_GROUP = 32  # the values that share an exponent
+SMOOTHING_TOKENS = 512  # whose activations give the scales of smoothing
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,20 @@ class Matrix:
 
     def pieces(self) -> Iterator[tuple[int, torch.Tensor]]:
         return ((first, self.read(first, end)) for first, end in self.spans())
+
+    def smoothed(self, columns: torch.Tensor | None, channels: torch.Tensor | None = None) -> Matrix:
+        """Its columns multiplied by these scales, and its channels divided by those."""
+
+        def read(first: int, end: int) -> torch.Tensor:
+            piece = self.read(first, end)  # a checkpoint on disk gives a copy
+            if columns is not None:
+                piece *= columns
+            if channels is not None:
+                piece *= 1 / channels[first:end, None]
+            return piece
+
+        bias = self.bias if self.bias is None or channels is None else self.bias / channels
+        return replace(self, read=read, bias=bias)
 
     def take(self, channels: np.ndarray) -> Matrix:
         """Some of its channels, in this order."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from sut.engine.kernels import AttentionSpec, Norm, Operations, Rows
 from sut.engine.kernels.matrix import Matrix
@@ -37,11 +38,19 @@ class SelfAttention:
             config.attention_scale,
             loader.vector(prefix + "self_attn.sinks", config.heads) if config.sinks else None,
         )
-        self._norm = loader.norm(prefix + names.attention_norm, config.hidden, config.epsilon)
-        self._qkv = pack(*qkv_matrices(config, loader, layer))
-        out = loader.matrix(
-            prefix + names.out, config.hidden, config.heads * config.head_dim, config.out_bias
-        )
+        query, key, value = qkv_matrices(config, loader, layer)
+        out = loader.matrix(prefix + names.out, config.hidden, query.channels, config.out_bias)
+        inputs = loader.smoothing(f"{layer} attention", query, key, value)
+        keys = None if config.head_norms else loader.smoothing(f"{layer} keys", query, key)
+        values = loader.smoothing(f"{layer} values", out)
+
+        def by_query_head(scales: torch.Tensor) -> torch.Tensor:
+            return scales.view(config.kv_heads, -1).tile(config.heads // config.kv_heads).flatten()
+
+        query = query.smoothed(inputs, None if keys is None else 1 / by_query_head(keys))
+        out = out.smoothed(None if values is None else by_query_head(values))
+        self._norm = loader.norm(prefix + names.attention_norm, config.hidden, config.epsilon, inputs)
+        self._qkv = pack(query, key.smoothed(inputs, keys), value.smoothed(inputs, values))
         self._out = pack(replace(out, factor=config.residual_scale))
 
     def forward(self, ops: Operations, hidden: Rows, last: bool) -> Rows:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from qsl import InputError
@@ -56,9 +57,11 @@ class Model:
         checkpoint: Checkpoint,
         kernels: Kernels,
         progress: Callable[[int, int], None] = lambda done, total: None,
+        scales: Mapping[str, np.ndarray] | None = None,
     ) -> None:
-        self.config, self.kernels = config, kernels
-        loader, names, size = Loader(checkpoint, kernels), config.names, (config.vocab, config.hidden)
+        self.config, self.kernels, self.smoothed = config, kernels, bool(scales)
+        loader = Loader(checkpoint, kernels, scales or {})
+        names, size = config.names, (config.vocab, config.hidden)
         embedding = loader.vocabulary(loader.matrix(names.embedding, *size), is_head=config.tied)
         self.embedding, self.embedding_offset = embedding
         self.layers = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from sut.engine.kernels import Experts, Operations, Rows
 from sut.engine.kernels.matrix import Matrix
@@ -20,7 +21,9 @@ class GatedMlp:
             loader.matrix(prefix + name, intermediate, hidden, bias) for name in (names.gate, names.up)
         )
         down = loader.matrix(prefix + names.down, hidden, intermediate, bias)
-        self.norm = loader.norm(prefix + names.mlp_norm, hidden, config.epsilon)
+        inputs = loader.smoothing(f"{layer} mlp", gate, up)
+        gate, up, down = _smoothed([gate, up, down], inputs, loader.smoothing(f"{layer} gated", down))
+        self.norm = loader.norm(prefix + names.mlp_norm, hidden, config.epsilon, inputs)
         self.gate_up = loader.kernels.pack_gated(gate, up)
         self.down = loader.kernels.pack(replace(down, factor=config.residual_scale))
 
@@ -34,22 +37,26 @@ class ExpertMlp:
         prefix = config.names.layer.format(layer)
         router_name = prefix + experts.layouts[0].router
         router = loader.matrix(router_name, experts.count, config.hidden, experts.bias)
-        each = (_matrices(experts, config.hidden, loader, prefix, expert) for expert in range(experts.count))
-        gates, ups, downs = zip(*each, strict=True)
+        gate, up, down = (f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down"))
+        shared = replace(
+            config, intermediate=experts.shared, names=replace(config.names, gate=gate, up=up, down=down)
+        )
+        self._shared = GatedMlp(shared, loader, layer) if experts.shared else None
+        mlps = [_matrices(experts, config.hidden, loader, prefix, expert) for expert in range(experts.count)]
+        # A shared expert reads the same norm, and gets the same scales.
+        inputs = loader.smoothing(f"{layer} mlp", *(matrix for mlp in mlps for matrix in mlp[:2]))
+        for expert, mlp in enumerate(mlps):
+            gated = None if experts.clamp else loader.smoothing(f"{layer} expert {expert}", mlp[2])
+            mlps[expert] = _smoothed(mlp, inputs, gated)
         routing = replace(experts.routing, scale=experts.routing.scale * config.residual_scale)
         bias = (
             loader.vector(f"{router_name}.e_score_correction_bias", experts.count)
             if routing.sigmoid
             else None
         )
-        weights = loader.kernels.pack_experts(router, gates, ups, downs)
+        weights = loader.kernels.pack_experts(router.smoothed(inputs), *zip(*mlps, strict=True))
         self._experts = Experts(*weights, routing, bias, experts.clamp)
-        self._norm = loader.norm(prefix + config.names.mlp_norm, config.hidden, config.epsilon)
-        gate, up, down = (f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down"))
-        shared = replace(
-            config, intermediate=experts.shared, names=replace(config.names, gate=gate, up=up, down=down)
-        )
-        self._shared = GatedMlp(shared, loader, layer) if experts.shared else None
+        self._norm = loader.norm(prefix + config.names.mlp_norm, config.hidden, config.epsilon, inputs)
 
     def forward(self, ops: Operations, hidden: Rows) -> Rows:
         # The shared expert reads the hidden state before the others add to it.
@@ -58,6 +65,11 @@ class ExpertMlp:
         if self._shared:
             ops.add_linear(hidden, gated, self._shared.down)
         return hidden
+
+
+def _smoothed(mlp: list[Matrix], inputs: torch.Tensor | None, gated: torch.Tensor | None) -> list[Matrix]:
+    gate, up, down = mlp
+    return [gate.smoothed(inputs), up.smoothed(inputs, gated), down.smoothed(gated)]
 
 
 def _matrices(experts: ExpertsConfig, hidden: int, loader: Loader, prefix: str, expert: int) -> list[Matrix]:

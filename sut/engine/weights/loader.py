@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from sut.engine.kernels import Kernels, Norm, Weight
@@ -24,6 +26,7 @@ def mxfp4_values(pairs: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
 class Loader:
     checkpoint: Checkpoint
     kernels: Kernels
+    scales: Mapping[str, np.ndarray] = field(default_factory=dict)  # see engine/smoothing.py
 
     def matrix(self, name: str, channels: int, width: int, bias: bool = False) -> Matrix:
         weight = f"{name}.weight", (channels, width)
@@ -41,8 +44,13 @@ class Loader:
         stored = self.checkpoint.mxfp4_reader(name, shape, expert)
         return Matrix(*shape[1:], lambda *span: mxfp4_values(*stored(*span)), offsets, read_mxfp4=stored)
 
-    def norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.vector(f"{name}.weight", width), epsilon)
+    def norm(self, name: str, width: int, epsilon: float, smoothing: torch.Tensor | None = None) -> Norm:
+        gain = self.vector(f"{name}.weight", width)
+        return Norm(gain if smoothing is None else gain / smoothing, epsilon)
+
+    def smoothing(self, site: str, *readers: Matrix) -> torch.Tensor | None:
+        """The scales of the columns that these matrices read, if they are smoothed."""
+        return torch.tensor(self.scales[site]) if site in self.scales else None
 
     def vocabulary(self, matrix: Matrix, is_head: bool) -> tuple[Weight, torch.Tensor]:
         """The embedding or lm_head, packed, and what to add to a token's vector to restore it.

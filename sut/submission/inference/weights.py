@@ -12,6 +12,7 @@ from sut.backends.engine_sut import EngineSUT
 from sut.backends.gaudi import GaudiSUT
 from sut.engine.kernels.cpu import account
 from sut.engine.kernels.formats import INTEGERS, LEAST_GROUP, mxfp4_format
+from sut.engine.kernels.matrix import SMOOTHING_TOKENS
 from sut.engine.models import read_config
 from sut.engine.weights.compression import MXFP4, Compression, is_compressed, quant_method
 from sut.model_files import ModelFiles
@@ -33,6 +34,13 @@ _VOCABULARY = (
     "The mean of their vectors is subtracted from the embedding and lm_head before they are quantised. In "
     "greedy decoding, lm_head's four highest logits are computed again from a bfloat16 copy of it, from "
     "which a tied embedding is read too."
+)
+_SMOOTHING = (
+    "Before they are rounded, the model's layers are smoothed, except pruned layers, latent attention and "
+    "the down matrices of clamped experts. Each input column of a matrix is multiplied by a scale, and the "
+    "norm's gain or the matrix that makes that column is divided by it. Queries and keys without norms of "
+    "their own are balanced in the same way. The scales come from the weights, and from the activations of "
+    f"{SMOOTHING_TOKENS} seeded random token ids. No calibration data is used."
 )
 _FP8 = (
     "At load the layers' weights are rounded to FP8 (E4M3), with one scale per output channel. Activations "
@@ -182,6 +190,8 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
             )
         else:
             yield f"At load the weights are quantised to {dtype}: {account(dtype, isa)}"
+        if backend.get("smoothed"):
+            yield _SMOOTHING
         if backend.get("pruned"):
             yield account("sparse_int8", isa, kept=True)
         if dtype != "int8":

@@ -1,0 +1,178 @@
+"""Smoothing: a scale for each input column of a matmul, which evens out activations and weights.
+
+The weights' column is multiplied by it, and whatever makes the column, a norm's gain or the matrix before, is
+divided. That is the same model in exact arithmetic, and one that loses less to rounding.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import safetensors.numpy
+import torch
+
+from sut.engine.cache import LayerGroup
+from sut.engine.kernels import AttentionSpec, Chunk, Experts, Norm, Operations, Rows, Weight, cpu
+from sut.engine.kernels.formats import is_sparse
+from sut.engine.kernels.matrix import SMOOTHING_TOKENS as TOKENS
+from sut.engine.kernels.matrix import Matrix
+from sut.engine.models.config import ModelConfig
+from sut.engine.models.decoder import Layer, cache_spec
+from sut.engine.weights.checkpoint import Checkpoint
+from sut.engine.weights.loader import Loader
+
+EXPERT_TOKENS = 128  # every expert takes these, since its router might give it none
+FIRST_TOKEN = 0.2  # its extra weight: it has outliers of its own, and all others attend to it
+FLOOR = 0.2  # of the mean size, added to each, so that a dead column gets no extreme scale
+
+Scales = dict[str, np.ndarray]  # by the site that the model's parts ask the Loader for
+Progress = Callable[[int, int], None]
+
+
+def cached_scales(
+    config: ModelConfig, checkpoint: Checkpoint, files: Sequence[Path], threads: int, progress: Progress
+) -> Scales:
+    """Measuring takes longer than a load. The key has all that the scales depend on, this code included."""
+    paths = [*files, Path(__file__), Path(cpu.extension().__file__)]
+    stamps = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
+    key = hashlib.sha256(repr((stamps, config, cpu.chosen_isa())).encode()).hexdigest()
+    path = platformdirs.user_cache_path("llm-sut") / "smoothing" / f"{key[:32]}.safetensors"
+    with suppress(OSError, safetensors.SafetensorError):
+        return safetensors.numpy.load(path.read_bytes())
+    scales = measure_scales(config, checkpoint, threads, progress)
+    with suppress(OSError):  # a cache that cannot be written costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(safetensors.numpy.save(scales))
+        unfinished.replace(path)
+    return scales
+
+
+def measure_scales(config: ModelConfig, checkpoint: Checkpoint, threads: int, progress: Progress) -> Scales:
+    """Runs seeded random tokens through the model in int8, with one layer in memory at a time."""
+    tokens = np.random.RandomState(0).randint(config.vocab, size=TOKENS)  # a stream that numpy never changes
+    table = checkpoint.reader(f"{config.names.embedding}.weight", (config.vocab, config.hidden))
+    vectors = [table(token, token + 1).numpy()[0] for token in tokens.tolist()]
+    states, scales = np.stack(vectors) * np.float32(config.embedding_scale), Scales()
+    for layer in range(config.layers):
+        probe = _LayerProbe(config, checkpoint, threads, layer)
+        states = probe.run(states)
+        scales |= probe.scales()
+        progress(layer + 1, config.layers)
+    return scales
+
+
+@dataclass(frozen=True)
+class _SiteLoader(Loader):
+    readers: dict[str, Sequence[Matrix]] = field(default_factory=dict)
+
+    def smoothing(self, site: str, *readers: Matrix) -> None:
+        self.readers[site] = readers
+
+
+class _Recorder:
+    """Passes a part's operations on, and keeps the rows between its matmuls."""
+
+    def __init__(self, ops: Operations) -> None:
+        self._ops, self.rows = ops, dict[str, Rows]()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def attention(self, qkv: Rows, spec: AttentionSpec) -> Rows:
+        self.rows |= {"qkv": qkv, "values": self._ops.attention(qkv, spec)}
+        return self.rows["values"]
+
+    def gated_linear(self, rows: Rows, weight: Weight, norm: Norm) -> Rows:
+        self.rows["gated"] = self._ops.gated_linear(rows, weight, norm)
+        return self.rows["gated"]
+
+    def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> None:
+        some = self._ops.sampled_rows(residual)
+        for expert, weight in enumerate(experts.gate_ups):
+            self.rows[f"expert {expert}"] = self._ops.gated_linear(some, weight, norm)
+        self._ops.add_experts(residual, experts, norm)
+
+
+class _LayerProbe:
+    def __init__(self, config: ModelConfig, checkpoint: Checkpoint, threads: int, layer: int) -> None:
+        self._config, self._number = config, layer
+        self._kernels = cpu.CpuKernels("int8", threads, kv_dtype="float32")
+        self._loader = _SiteLoader(checkpoint, self._kernels)
+        self._layer = Layer.load(config, self._loader, layer)
+        self._squares: dict[str, np.ndarray] = {}  # of each column of activations
+
+    def run(self, states: np.ndarray) -> np.ndarray:
+        config, prefix = self._config, self._config.names.layer.format(self._number)
+        for site, norm, forward in (
+            ("attention", config.names.attention_norm, partial(self._layer.attention.forward, last=False)),
+            ("mlp", config.names.mlp_norm, self._layer.mlp.forward),
+        ):
+            gain = self._loader.norm(prefix + norm, config.hidden, config.epsilon).gain
+            self._squares[site] = _input_shares(states * gain.numpy())
+            states = self._run_part(forward, states)
+        return states
+
+    def _run_part(self, forward: Callable[[Any, Rows], Rows], states: np.ndarray) -> np.ndarray:
+        """The states come in as the table of an embedding."""
+        vectors, width, kernels = torch.from_numpy(states), self._config.hidden, self._kernels
+        table = cpu.CpuKernels("float32", 1).pack(
+            Matrix(TOKENS, width, lambda first, end: vectors[first:end])
+        )
+        pages = TOKENS // kernels.page_tokens
+        ops = kernels.build(lambda _: None, cache_spec(self._config, [LayerGroup(pages)], TOKENS), TOKENS)
+        recorder = _Recorder(ops)
+        hidden = forward(recorder, ops.embed(table, torch.zeros(width)))
+        tables, some, rest = [range(pages)], list(range(EXPERT_TOKENS)), list(range(EXPERT_TOKENS, TOKENS))
+        ops([Chunk(some, 0, tables, len(some), False), Chunk(rest, len(some), tables, 0, False)])
+        self._squares |= {site: _input_shares(ops.read(rows)) for site, rows in recorder.rows.items()}
+        return ops.read(hidden)
+
+    def scales(self) -> Scales:
+        config, readers, scales = self._config, self._loader.readers, Scales()
+        if any(is_sparse(matrix) for matrices in readers.values() for matrix in matrices):
+            return scales
+
+        def by_kv_head(squares: np.ndarray) -> np.ndarray:
+            return squares.reshape(config.kv_heads, -1, config.head_dim).mean(1)
+
+        for site, matrices in readers.items():
+            name = site.partition(" ")[2]
+            if name == "keys":  # queries take the place of weights. RoPE mixes a head's two halves
+                queries, keys, _ = np.split(self._squares["qkv"], np.cumsum([m.channels for m in matrices]))
+                pair = [np.tile(sum(np.hsplit(by_kv_head(each), 2)), 2) for each in (keys, queries)]
+            else:
+                pieces = (piece for matrix in matrices for _, piece in matrix.pieces())
+                pair = [self._squares[name], np.sum([_shares(piece.numpy()) for piece in pieces], 0)]
+                pair = list(map(by_kv_head, pair)) if name == "values" else pair
+            scales[site] = _balance(*pair).ravel()
+        return scales
+
+
+def _shares(rows: np.ndarray) -> np.ndarray:
+    """Each column's share of a row's squares, summed. Rows count alike, since each has its own int8 scale.
+
+    numpy adds in order, so the sum does not depend on the number of threads.
+    """
+    with np.errstate(all="ignore"):
+        squares = np.square(rows)
+        return np.einsum("ij,i->j", squares, np.nan_to_num(1 / squares.sum(1), posinf=0))
+
+
+def _input_shares(rows: np.ndarray) -> np.ndarray:
+    return _shares(rows) / len(rows) + FIRST_TOKEN * _shares(rows[:1])
+
+
+def _balance(inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """From their squares. After a rotation the error goes as the product of the two vectors' lengths."""
+    with np.errstate(all="ignore"):
+        a, w = (np.sqrt(each) / np.sqrt(each).mean() + FLOOR for each in (inputs, weights))
+        return np.nan_to_num(np.sqrt(a / w), nan=1).astype(np.float32)

@@ -1,0 +1,109 @@
+"""Smoothing leaves the model as it is, and lowers what rounding loses."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from sut import FidelityOptions, StopRules
+from sut.engine import native, smoothing
+from sut.engine.build import build_engine
+from sut.engine.devices.cpu import Cpu
+from sut.engine.resolving import Traffic, resolve_config
+from sut.model_files import ModelFiles
+from tests import tiny
+
+RULES, PROMPT = StopRules(40), tiny.prompts(2, longest=50)[1]
+ANSWER = tiny.prompts(2, longest=40)[1]
+
+
+def engine_of(folder, dtype="int8", threads=1):
+    files, traffic = ModelFiles(str(folder)), Traffic(RULES, np.array([len(PROMPT)]))
+    return build_engine(resolve_config(FidelityOptions(dtype=dtype), files, Cpu(threads), traffic), files)
+
+
+def logits_of(engine):
+    logits = np.concatenate([step.logits for step in engine.predict(PROMPT, ANSWER, RULES)])
+    return logits - logits.mean(1, keepdims=True)
+
+
+def edited(source, folder, edit):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    edit(weights := load_file(source / "model.safetensors"))
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def with_outliers(weights):
+    """The same model, with a few huge activations before each kind of matmul, and in the keys."""
+    for layer in range(tiny.SHAPE["num_hidden_layers"]):
+        own = {name.split(".")[-2]: values for name, values in weights.items() if f"layers.{layer}." in name}
+        own["input_layernorm"][5] *= 100
+        own["post_attention_layernorm"][5] *= 100
+        for name in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "down_proj"):
+            own[name][:, 5] /= 100
+        own["up_proj"][5] *= 100
+        own["v_proj"][::12] *= 100
+        own["o_proj"][:, ::12] /= 100
+        own["k_proj"][::6] *= 100
+        own["q_proj"][::6] /= 100
+
+
+@pytest.mark.parametrize("family", ["granite", "qwen3", "granite-moe", "gpt-oss-odd", "deepseek-lite"])
+def test_without_rounding_it_is_the_same_model(family, tmp_path, monkeypatch):
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, family))
+    monkeypatch.setattr(native, "INTEGERS", ["float32"])
+    engine, expected = engine_of(tmp_path, "float32"), tiny.oracle_logits(oracle, PROMPT, ANSWER)
+    assert engine.describe()["smoothed"]
+    np.testing.assert_allclose(logits_of(engine), expected - expected.mean(1, keepdim=True), atol=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("int8", 0.2), ("int7", 0.3), ("int4", 0.9)])
+def test_outliers_cost_little(tiny_llama, tmp_path, monkeypatch, dtype, most):
+    folder, true = edited(tiny_llama, tmp_path, with_outliers), logits_of(engine_of(tiny_llama, "float32"))
+    error = (logits_of(engine_of(folder, dtype)) - true).std() / true.std()
+    monkeypatch.setattr(native, "cached_scales", lambda *_: {})
+    plain = (logits_of(engine_of(folder, dtype)) - true).std() / true.std()
+    assert error < most < plain
+
+
+def test_dead_columns_and_a_dead_layer_do_no_harm(tiny_llama, tmp_path):
+    def kill(weights):
+        weights["model.layers.0.input_layernorm.weight"][:9] = 0
+        weights["model.layers.0.mlp.down_proj.weight"][:, :9] = 0
+        weights["model.layers.0.mlp.up_proj.weight"][5:15] = 0
+        weights["model.layers.1.post_attention_layernorm.weight"][:] = 0
+
+    true = logits_of(engine_of(edited(tiny_llama, tmp_path, kill), "float32"))
+    assert (logits_of(engine_of(tmp_path)) - true).std() < 0.15 * true.std()
+
+
+def test_the_weights_owe_nothing_to_the_threads_or_the_cache(tiny_llama, tmp_path, monkeypatch):
+    measured, measure = [], smoothing.measure_scales
+    monkeypatch.setattr(smoothing, "measure_scales", lambda *given: measured.append(1) or measure(*given))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path / "cache"))
+    folder = edited(tiny_llama, tmp_path / "model", lambda _: None)
+    first = logits_of(engine_of(folder))
+    assert np.array_equal(logits_of(engine_of(folder, threads=2)), first)
+    assert len(measured) == 1
+
+    (entry,) = cache.rglob("*.safetensors")
+    entry.write_bytes(entry.read_bytes()[:-4])
+    assert np.array_equal(logits_of(engine_of(folder, threads=3)), first)
+    engine_of(edited(tiny_llama, folder, with_outliers))
+    assert len(measured) == 3
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # no folder can be made there
+    assert np.array_equal(logits_of(engine_of(tiny_llama)), first)
+
+
+def test_pruned_and_random_weights_are_left_alone(tiny_llama, tmp_path):
+    def prune(weights):
+        for name in filter(lambda name: "_proj" in name, weights):
+            weights[name] *= torch.arange(weights[name].shape[1]) % 2
+
+    assert "smoothed" not in engine_of(edited(tiny_llama, tmp_path, prune)).describe()
+    assert "smoothed" not in tiny.load_sut(tiny_llama, RULES, dtype="int8", random_weights=True).describe()
