@@ -95,6 +95,7 @@ def test_answers_in_one_piece_have_no_tpot_and_must_still_meet_its_limit(run, tp
     result = run("HoldsBack", scenario="Server", min_duration=0.2, target_qps=400, ttft=60_000, tpot=tpot)
     assert (result.status, "tpot_p99" in result.latency_ms) == (status, False)
     assert all("came in one piece" in reason for reason in result.reasons)
+    assert sut.explain(result.out).latency_ms == result.latency_ms
 
 
 def test_a_missed_limit_makes_server_invalid(run):

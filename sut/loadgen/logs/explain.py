@@ -120,7 +120,7 @@ def _explain(log: DetailLog, files: dict[str, Path], own_run: RunResult | None) 
     elif files.keys() != {"accuracy"}:
         if not told.findings:  # after an error, LoadGen's figures leave out the affected samples
             told.tokens_per_second, told.samples_per_second = log.tokens_per_second, log.samples_per_second
-            told.latency_ms = log.latency_ms
+            told.latency_ms = (own_run and own_run.latency_ms) or log.latency_ms  # it knows what was observed
         told.findings += invalid_findings(log)
         told.valid = not told.findings
         if told.findings:

@@ -30,7 +30,7 @@ def performance_notes(findings: Sequence[Finding], log: DetailLog, own_run: RunR
     short_by_design = trial or test in JUDGED_BY_ANSWERS or (audited and not test)
     notes = {
         "LoadGen prints VALID whatever errors it has logged. A run with errors is no pass.": (
-            values.get("result_validity") == "VALID" and findings
+            values.get("result_validity") == "VALID" and any(each.check != "failed" for each in findings)
         ),
         "A line that names the model wins over one with *, so replace the lines that set these keys.": (
             changed and not own_run

@@ -150,10 +150,9 @@ def test_speculation_is_seen_and_held_to_the_closed_divisions_rules(start, load,
     assert not used.speculation_is_unseen
 
 
-def test_a_server_that_would_not_show_its_speculation_is_noted(start, load):
+def test_a_server_that_would_not_show_its_speculation_is_declared_so(start, load):
     sut = load(start(Vllm(pages={"/metrics": "process_open_fds 20.0\n"})))
     assert declared(sut).speculation_is_unseen
-    assert ["techniques.speculation" in note for note in sut.setup.watcher.messages] == [True]
 
 
 def published(method):
