@@ -19,7 +19,7 @@ def attempt(definition, out, reached):
     def kill_at_a_new_rename(event, about):
         if event != "os.rename" or re.search(r"\.partial-|\.sut-record", str(about[1])):
             return
-        target = re.sub(r"-\d{3}/", "/", str(about[1]))  # each attempt at a run has a new folder
+        target = re.sub(r"(/runs/.+)-\d{3}/", r"\1/", str(about[1]))  # each attempt has a new folder
         if target not in reached.read_text().split("\n"):
             with reached.open("a") as file:
                 file.write(f"{target}\n")
