@@ -13,7 +13,7 @@ import sut
 from sut import InputError, Request, StopRules
 from sut.backends import choose_sut
 from sut.backends.endpoint import evidence
-from sut.backends.endpoint.protocols import Chat, ServerFailure
+from sut.backends.endpoint.protocols import ChatText, ServerFailure
 from sut.backends.endpoint.text_accumulator import TextAccumulator
 from sut.options.needs import Needs
 from tests import tiny
@@ -31,7 +31,7 @@ SWITCHED = (
 @pytest.fixture(scope="module")
 def chat(smol):
     (tokenizer := copy.deepcopy(smol.tokenizer)).chat_template = SWITCHED
-    return Chat(SimpleNamespace(tokenizer=tokenizer, name="m"))
+    return ChatText(SimpleNamespace(tokenizer=tokenizer, name="m"))
 
 
 def said(field, count, piece=WORD):
@@ -91,7 +91,7 @@ def test_counts_that_the_text_gainsays_fail(chat, events, cause, is_read):
 
 
 def test_a_surplus_that_one_answer_excuses_fails_if_each_has_it(chat):
-    chat = Chat(chat.model)
+    chat = ChatText(chat.model)
     capped = said("content", 92) + ending("length", 100)
     for events in [capped, *[said("content", 33, WORD * 3) + ending("length", 100)] * 10]:
         assert len(answer(chat, events)) == 100

@@ -13,12 +13,12 @@ from sut.backends.endpoint.protocols.llama_cpp import LlamaCpp
 from sut.backends.endpoint.protocols.llm_sut import LlmSut
 from sut.backends.endpoint.protocols.nvidia import Dynamo, TensorRtLlm
 from sut.backends.endpoint.protocols.sglang import Sglang
-from sut.backends.endpoint.protocols.text import Chat, Text
+from sut.backends.endpoint.protocols.text import ChatText, Text
 from sut.backends.endpoint.protocols.vllm import Vllm
 
 __all__ = [
     "PROTOCOLS",
-    "Chat",
+    "ChatText",
     "CompletionRequest",
     "Facts",
     "Json",
@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # An unknown server is tried in this order: those with a path of their own first, and text last.
-PROTOCOLS: tuple[type[Protocol], ...] = (LlamaCpp, Sglang, Vllm, TensorRtLlm, Dynamo, Text, Chat)
+PROTOCOLS: tuple[type[Protocol], ...] = (LlamaCpp, Sglang, Vllm, TensorRtLlm, Dynamo, Text, ChatText)
 _KINDS: tuple[type[Protocol], ...] = (*PROTOCOLS, LlmSut)  # with those that only an owner names
 
 

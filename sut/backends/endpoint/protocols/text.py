@@ -93,7 +93,7 @@ def _extensions(completion: CompletionRequest) -> Json:
     }
 
 
-class Chat(Text):
+class ChatText(Text):
     name, path = "chat", "/v1/chat/completions"
     _limit = "max_tokens"
 
