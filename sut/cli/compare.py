@@ -17,7 +17,6 @@ from sut.system.streams import inert
 from sut.wording import figure, in_full
 
 SHOWN_BEFORE, SHOWN = 30, 100  # characters of an answer: before the two part, and in all
-_GATE = "Exit with 1 if so, and with 3 if the runs are too short to tell"
 _SCORING = "Scoring another harness's accuracy log"
 
 
@@ -29,7 +28,7 @@ def _percent(text: str) -> float:
 
 
 def _tolerance(help: str) -> Any:
-    return Option(help=help, metavar="PERCENT", parser=_percent, rich_help_panel=_GATE)
+    return Option(help=help, metavar="PERCENT", parser=_percent, rich_help_panel="Exit with 1 if")
 
 
 def compare(
@@ -72,8 +71,7 @@ def compare(
 def comparison_summary(comparison: sut.Comparison) -> str:
     verdict = comparison.verdict.upper()
     titles = {None: verdict, True: f"{verdict}, within the tolerance", False: "BEYOND THE TOLERANCE"}
-    title = "TOO LITTLE EVIDENCE FOR THE TOLERANCE" if comparison.undecided else titles[comparison.passed]
-    lines = [inert(f"{title}: {comparison.conclusion}")]
+    lines = [inert(f"{titles[comparison.passed]}: {comparison.conclusion}")]
     if comparison.differences:
         heading = ("", comparison.old, comparison.new, "Change", "95% interval", "")
         lines += ["", *columns([heading, *map(_row, comparison.differences)])]
@@ -91,8 +89,7 @@ def comparison_summary(comparison: sut.Comparison) -> str:
 def _row(each: Difference) -> tuple[str, ...]:
     held = ""
     if each.tolerance_percent is not None:
-        outcome = "BEYOND" if each.beyond_tolerance else "within" if each.within_tolerance else "UNDECIDED at"
-        held = f"{outcome} {in_full(each.tolerance_percent)}%"
+        held = f"{'BEYOND' if each.beyond_tolerance else 'within'} {in_full(each.tolerance_percent)}%"
     label = f"{each.where}: " * bool(each.where) + each.label + ", ms" * (each.kind == "latency")
     return label, *each.texts, each.change, each.interval, held
 
@@ -153,12 +150,20 @@ def comparison_csv(comparison: sut.Comparison) -> str:
             for each in answers.paired
         ]
     rows += [{"name": "note", "text": note} for note in comparison.notes]
-    figures = ("old", "new", "change_percent", "difference", "low", "high")
-    held = ("tolerance_percent", "beyond_tolerance")
+    figures = (
+        "old",
+        "new",
+        "change_percent",
+        "difference",
+        "low",
+        "high",
+        "tolerance_percent",
+        "beyond_tolerance",
+    )
     text = io.StringIO()
     writer = csv.DictWriter(
         text,
-        ["name", "kind", *figures, *held, "text", "where", "verdict", "within_tolerance"],
+        ["name", "kind", *figures, "text", "where", "verdict"],
         extrasaction="ignore",
         lineterminator="\n",
     )

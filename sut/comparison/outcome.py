@@ -42,12 +42,11 @@ class Difference:
     old: float
     new: float
     change_percent: float | None  # None if the old figure is 0
-    decides: bool = False  # whether it enters the conclusion. Only then has it a verdict
+    decides: bool = False  # whether it enters the conclusion. Only then has it an interval and a verdict
     low: float | None = None  # the ends of the interval of new minus old. None if open
     high: float | None = None
     verdict: Verdict | None = None
     tolerance_percent: float | None = None
-    within_tolerance: bool = False  # the whole interval is. With too little evidence, neither is true
     beyond_tolerance: bool = False
     where: str = ""  # the configuration and the concurrency, in a sweep or a bench
     intervals_overlap: bool = False  # whether chance could explain the change
@@ -57,25 +56,9 @@ class Difference:
         change = 100 * (new - old) / old if old else None
         return cls(name=name, label=label, kind=kind, old=old, new=new, change_percent=change, where=where)
 
-    @property
-    def _ends(self) -> tuple[float, float]:
-        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
-
-    @property
-    def loss_percent(self) -> tuple[float, float]:
-        """The least and the most by which the figure may have worsened."""
-        low, high = self._ends
-        least, most = (low, high) if self.kind == "latency" else (-high, min(-low, self.old))
-        # Rounded, or a fall from 1.1 to 0.99 would be a hair over 10%. A score of 0 cannot fall.
-        return (round(100 * least / self.old, 5), round(100 * most / self.old, 5)) if self.old else (0, 0)
-
-    def hold_to(self, percent: float) -> None:
-        least, most = self.loss_percent
-        self.tolerance_percent = percent
-        self.within_tolerance, self.beyond_tolerance = most <= percent, least > percent
-
     def judge(self) -> None:
-        slight, (low, high) = self.old * SLIGHT[self.kind] / 100, self._ends
+        slight = self.old * SLIGHT[self.kind] / 100
+        low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
         self.intervals_overlap = low <= 0 <= high
         if self.intervals_overlap or (self.kind != "score" and abs(self.new - self.old) < slight):
             self.verdict = "similar" if max(-low, high) <= slight else "inconclusive"
@@ -84,7 +67,7 @@ class Difference:
 
     @property
     def interval(self) -> str:
-        if not ((self.decides or self.tolerance_percent is not None) and self.old):
+        if not (self.decides and self.old):
             return ""
         low, high = ("?" if end is None else f"{end / self.old:+,.1%}" for end in (self.low, self.high))
         return f"{low} to {high}"
@@ -158,7 +141,6 @@ class Comparison:
     verdict: Verdict
     conclusion: str
     passed: bool | None  # None without a tolerance
-    undecided: bool  # it did not pass, but only for lack of evidence
     failures: list[str]
     differences: list[Difference]
     answers: AnswerChanges | None
@@ -167,4 +149,4 @@ class Comparison:
 
     @property
     def exit_code(self) -> int:
-        return 3 if self.undecided else 1 if self.passed is False else 0
+        return 1 if self.passed is False else 0

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
-
 from accuracy import Bound, missed_bounds, stats
-from accuracy.graders import ROUGE_METRICS
 from accuracy.scheme import COUNTS
 from qsl import InputError
 from sut.comparison.answers import compare_answers, gains_by_metric, paired_score
 from sut.comparison.conclusion import Statement, conclude
 from sut.comparison.load import Run
 from sut.comparison.metrics import differences, scores_of
-from sut.comparison.outcome import AnswerChanges, Comparison, Difference, Tolerances
+from sut.comparison.outcome import Comparison, Difference, Tolerances
 from sut.comparison.work import (
     SERVER,
     DifferentWork,
@@ -52,14 +49,11 @@ def judge(old: Run, new: Run, tolerances: Tolerances | None = None) -> Compariso
     # They share the doubt, or one figure among many would seem to move by chance.
     doubt = stats.DOUBT / max(sum(each.decides for each in figures) + len(gains), 1)
     for each, bound in found:
-        if each.decides or (tolerances.given and each in held):
-            bound(doubt)
         if each.decides:
+            bound(doubt)
             each.judge()
     if answers:
         answers.paired = [paired_score(metric, each, doubt, other_answers) for metric, each in gains.items()]
-        if tolerances.given:
-            _narrow_scores([each for each in held if each.kind == "score"], answers)
     losses = [
         Statement("worse", f"{label} failed in {new.name}.")
         if failure
@@ -75,20 +69,14 @@ def judge(old: Run, new: Run, tolerances: Tolerances | None = None) -> Compariso
         raise DifferentWork(f"These runs have no figure or answer in common.{''.join(causes)}")
     failures = _hold_to(tolerances, held, old, new, must_check=not losses)
     failures += [each.sentence for each in losses if tolerances.given]
-    doubts = [
-        _doubt(each, old, new)
-        for each in held
-        if not (each.tolerance_percent is None or each.within_tolerance)
-    ]
     verdict, conclusion = conclude(old, new, figures, answers, losses)
     return Comparison(
         old=old.name,
         new=new.name,
         verdict=verdict,
         conclusion=conclusion,
-        passed=not (failures or doubts) if tolerances.given else None,
-        undecided=bool(doubts and not failures),
-        failures=failures or doubts,
+        passed=not failures if tolerances.given else None,
+        failures=failures,
         differences=figures,
         answers=answers,
         setup_changes=setup_changes(pairs),
@@ -108,17 +96,6 @@ def _held(figures: list[Difference], old: Run, new: Run) -> list[Difference]:
     return [each for each in figures if each.name in names]
 
 
-def _narrow_scores(scores: list[Difference], answers: AnswerChanges) -> None:
-    """To the margins that pairing gives. Of the ROUGE metrics only one is paired, and stands for the rest."""
-    paired = {each.metric: each for each in answers.paired}
-    for each in scores:
-        change = each.new - each.old
-        if pair := paired.get(each.name) or (each.name in ROUGE_METRICS and paired.get(ROUGE_METRICS[0])):
-            each.low, each.high = (change + end - pair.mean_difference for end in (pair.low, pair.high))
-        elif answers.identical == answers.samples:
-            each.low = each.high = change
-
-
 def _approximate_in_one(old: Run, new: Run) -> set[str]:
     return set(old.result.approximate_scores).symmetric_difference(new.result.approximate_scores)
 
@@ -136,7 +113,7 @@ def _may_be_luck(run: Run, held: list[Difference]) -> bool:
 def _hold_to(
     tolerances: Tolerances, held: list[Difference], old: Run, new: Run, must_check: bool
 ) -> list[str]:
-    """Marks each difference with its tolerance, and returns what the new run is shown to violate."""
+    """Marks each difference with its tolerance, and returns why the new run does not pass."""
     kinds = {  # a later flag takes a figure over from an earlier one
         "max_slowdown": ("throughput",) if both_tuned(old, new) else ("throughput", "latency"),
         "max_latency_rise": ("latency",),
@@ -151,7 +128,9 @@ def _hold_to(
                 f"--{flag.replace('_', '-')} would check nothing: the runs share no such figure of like work."
             )
         for each in figures:
-            each.hold_to(percent)
+            each.tolerance_percent = percent
+            # Rounded, or a fall from 1.1 to 0.99 would be a hair over 10%.
+            each.beyond_tolerance = each.worse and round(abs(each.change_percent or 0), 9) > percent
     failures = [_breach(each) for each in held if each.beyond_tolerance]
     if tolerances.max_score_drop is not None:
         lost = (name for name in scores_of(old) if name not in scores_of(new) and name not in COUNTS)
@@ -162,21 +141,8 @@ def _hold_to(
 def _breach(each: Difference) -> str:
     change, allowed = figure(abs(each.change_percent or 0), 4), in_full(each.tolerance_percent or 0)
     moved = "rose" if each.kind == "latency" else "fell"
-    return f"{each.placed_label} {moved} by {change}%, and {allowed}% is allowed."
-
-
-def _doubt(each: Difference, old: Run, new: Run) -> str:
-    most, allowed = each.loss_percent[1], in_full(each.tolerance_percent or 0)
-    start = f"These runs cannot show whether {each.placed_label} is within {allowed}%"
-    if most >= 100:
-        return f"{start}. Measure more samples."
-    remedy = "Measure more samples, or"
-    if each.kind == "score" and not (old.answers and new.answers):
-        remedy = "Compare their accuracy logs, with --benchmark, --model and --dataset, or"
-    elif each.kind != "score" and (both_tuned(old, new) or not (old.ours and new.ours)):
-        remedy = "Such runs do not record their scatter, so"
-    wider = in_full(math.ceil(10 * most) / 10)
-    return f"{start}: the change is {each.interval}. {remedy} allow {wider}%."
+    chance = " Chance could explain that." * each.intervals_overlap
+    return f"{each.placed_label} {moved} by {change}%, and {allowed}% is allowed.{chance}"
 
 
 def _notes(old: Run, new: Run) -> list[str]:

@@ -3,7 +3,6 @@
 import heapq
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from accuracy.stats import percentile
 from sut import RunResult
 from sut.commands.sweep.estimates import Answered, Mark, Window, point_of
 from sut.comparison.any_harness import read_any
-from sut.comparison.outcome import Tolerances
 from sut.comparison.verdict import judge
 from sut.records.generation import Answer, Iteration
 from sut.records.samples import AnswerRecord, RequestRecord
@@ -179,8 +177,6 @@ KINDS = {
     "another's Server": (partial(performance, "Server", 1000, foreign=True), 1.6),
     "another's scores": (partial(accuracy, False, 500, foreign=True), 1.25),
 }
-# A tolerance in percent that the runs of one system have the evidence to pass.
-PASSING = {"Offline": 20, "graded": 20, "tune": 50, "generate": 50, "another's Offline": 50}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -195,18 +191,3 @@ def test_chance_gets_no_verdict_and_a_real_difference_does(kind, tmp_path):
     assert np.isin(verdicts, ["better", "worse", "mixed"]).mean() <= 0.05
     assert np.mean([judge(old, slower).verdict == "worse" for old in same[:10]]) >= 0.8
     assert judge(slower, same[0]).verdict != "worse"
-
-    def exit_codes(pairs, percent):
-        flag = "max_score_drop" if slower.result.mode == "accuracy" else "max_slowdown"
-        return np.array([judge(old, new, Tolerances(**{flag: percent})).exit_code for old, new in pairs])
-
-    # A run that has become INVALID fails any gate, so these pairs leave that out.
-    alike = [pair for pair in pairwise(same) if pair[1].result.status != "invalid"]
-    worsened = [(old, slower) for old in same[:10]]
-    slower.result.status = "valid"
-    assert np.mean(exit_codes(alike, 0) == 1) <= 0.05
-    assert 0 not in exit_codes(worsened, 5)
-    if "Server" not in kind:  # a p99 under load needs far more queries
-        assert np.mean(exit_codes(worsened, 5) == 1) >= 0.8
-    if passing := PASSING.get(kind):
-        assert np.mean(exit_codes(alike, passing) == 0) >= 0.8

@@ -148,14 +148,13 @@ def test_pairing_finds_a_small_loss_among_rows_of_very_different_scores(folder):
     before = [10, 90, 30, 70, 50, 20, 80, 40]
     after = [9, 88, 30, 67, 49, 19, 80, 35]
     old, new = scored(folder, "old", before), scored(folder, "new", after, scenario="Server")
-    found = sut.compare(old, new, max_score_drop=0.4)
+    found = sut.compare(old, new, max_score_drop=3)
     (paired,) = found.answers.paired
     assert (paired.mean_difference, paired.better, paired.worse) == (-1.625, 0, 6)
     assert (paired.low, paired.high) == pytest.approx((-3.0337, -0.2163), abs=1e-3)  # t is 2.3646
     assert (found.verdict, found.answers.identical_share) == ("worse", 0.25)
     assert [each.qsl_idx for each in found.answers.most_changed[:3]] == [7, 3, 1]
-    assert found.failures == ["rouge1 fell by 3.333%, and 0.4% is allowed."]
-    assert [sut.compare(old, new, max_score_drop=most).exit_code for most in (3, 6.3)] == [3, 0]
+    assert found.failures == ["rouge1 fell by 3.333%, and 3% is allowed."]
     with pytest.raises(InputError, match="different rows"):
         sut.compare(old, scored(folder, "fewer", before[:7]))
 
@@ -190,25 +189,13 @@ def test_scores_alone_are_judged_by_their_number_of_answers(tmp_path, score, cou
     assert sut.compare(tmp_path / "old", tmp_path / "new").verdict == verdict
 
 
-def test_a_gate_without_the_evidence_neither_passes_nor_claims_a_slowdown(folder, command):
+def test_a_tolerance_holds_the_figure_where_the_verdict_is_inconclusive(folder, command):
     batch = OFFLINE | {"requests": [{}] * 4}
     old, new = folder("old", tokens_per_second=100, **batch), folder("new", tokens_per_second=90, **batch)
-    for most in (5, 15):  # on each side of the measured 10%
-        code, text, _ = command(old, new, "--max-slowdown", most)
-        assert (code, text.partition(":")[0]) == (3, "TOO LITTLE EVIDENCE FOR THE TOLERANCE")
-        assert f"UNDECIDED at {most}%" in text
-        assert "fell by" not in text
-    found = sut.compare(old, new, max_slowdown=5)
-    assert (found.passed, found.undecided) == (False, True)
-    advised = found.failures[0].rpartition("or allow ")[2].removesuffix(".")
-    code, text, _ = command(old, new, "--max-slowdown", advised)
-    assert (code, text.partition(":")[0]) == (0, "INCONCLUSIVE, within the tolerance")
-
-
-def test_the_same_answers_pass_any_tolerance_in_every_metric(folder):
-    totals = {"rouge1": 40, "rouge2": 20, "exact_match": 0}
-    old, new = (folder(name, answers=[{"score": 40}] * 4, scores=totals, **ACCURACY) for name in "ab")
-    assert sut.compare(old, new, max_score_drop=0).passed
+    (code, within, _), (failed, beyond, _) = (command(old, new, "--max-slowdown", most) for most in (15, 5))
+    assert (code, failed) == (0, 1)
+    assert within.startswith("INCONCLUSIVE, within the tolerance: There is too little evidence on tokens/s")
+    assert beyond.startswith("BEYOND THE TOLERANCE: There is too little evidence")
 
 
 def test_longer_answers_are_no_speed(folder):
@@ -311,9 +298,10 @@ def test_published_logs_give_their_figures(published, tmp_path):
     ):
         (new / name).write_text((old / name).read_text().replace(*figures))
     found = sut.compare(old, new, max_slowdown=5, max_score_drop=1)
-    assert found.exit_code == 3
-    assert "Such runs do not record their scatter, so allow 21.3%." in found.failures[0]
-    assert any("rouge2 is within 1%" in why and "their accuracy logs" in why for why in found.failures)
+    assert found.failures == [
+        "TTFT p99 rose by 18.5%, and 5% is allowed. Chance could explain that.",
+        "rouge2 fell by 4.781%, and 1% is allowed. Chance could explain that.",
+    ]
     assert found.differences[0].old == 6287.47
     assert {each.kind for each in sut.compare(old / "accuracy.txt", new / "accuracy.txt").differences} == {
         "score",
