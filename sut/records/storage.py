@@ -85,8 +85,8 @@ def _validator(schema: type[Record]) -> Callable[[Any, object], Record]:
         try:
             return adapter.validate_python(stored)
         except ValidationError as error:
-            fault = error.errors()[0]
-            key = ".".join(map(str, fault["loc"]))
-            raise InputError(": ".join(filter(None, [str(where), key, fault["msg"]])) + ".") from None
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            raise InputError(": ".join(filter(None, [str(where), key, first["msg"]])) + ".") from None
 
     return validate
