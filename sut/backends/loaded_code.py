@@ -131,7 +131,8 @@ def own_code_now(device: str, modules: dict[str, str], names: Collection[str]) -
         else:
             name = _from_root(Path(path), old_root)
             file = beside if (beside := _normal(root / name)).is_file() else Path(path)
-        code.modules[module], code.digests[name] = str(file or path), digest_of(file)
+        if name in names:  # a result may be another's, and its modules are uploaded
+            code.modules[module], code.digests[name] = str(file or path), digest_of(file)
     for name in names:
         if name.startswith(MISSED):
             code.digests[name] = "found" if _find(name.removeprefix(MISSED), import_path) else ABSENT

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from qsl import InputError
+from sut.backends.loaded_code import own_code_now
 from sut.harness.fingerprint import backend_of, changes_since, mark_outputs
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
@@ -45,6 +46,9 @@ class RunStore:
         for changes, result in earlier:
             if not changes and serves(result):
                 self._watcher.inform(f"== {title}: finished earlier")
+                assert result.fingerprint
+                now = own_code_now(result.device, result.own_modules, result.fingerprint.own_code)
+                result.own_modules = now.modules  # they may have been moved
                 self._use(title, result, expect)
                 return result
         # Of several, the nearest tells the most.

@@ -77,7 +77,8 @@ def test_a_run_records_the_code_that_its_backend_loaded(replicas, tiny_llama, tm
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
 
     def changes():
-        now = own_code_now(result.device, result.own_modules, stored.own_code)
+        now = own_code_now(result.device, result.own_modules | {"unused": "unused.py"}, stored.own_code)
+        assert now.modules.keys() == MODULES.keys()
         assert now.modules == {name: str(moved / file) for name, file in MODULES.items()}
         return stored.differences(replace(stored, own_code=now.digests))
 

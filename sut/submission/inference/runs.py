@@ -11,7 +11,6 @@ from typing import Any
 
 from qsl import InputError
 from qsl.files import sha256_of
-from sut.backends.loaded_code import own_code_now
 from sut.commands.run import run
 from sut.commands.tune.command import tune
 from sut.harness import fingerprint
@@ -115,7 +114,7 @@ class Runs:
             with contextlib.suppress(InputError):  # the result stands without it
                 write_report([out], out / REPORT_FILE)
         assert result.fingerprint
-        dataset, own_code = self._dataset(options), result.fingerprint.own_code
+        dataset = self._dataset(options)
         ran = result.fingerprint.backend  # result.json's own keys may have been edited
         return replace(
             result,
@@ -127,7 +126,6 @@ class Runs:
             mode=options.mode,
             model=self._inputs.workload.model.name,
             dataset=result.dataset | {"path": str(dataset), "sha256": sha256_of(dataset)},
-            own_modules=own_code_now(result.device, result.own_modules, own_code).modules,
         )
 
 
