@@ -12,7 +12,8 @@ from accuracy import matchers
 # Markdown, LaTeX and the like. Each repetition is bounded, so no answer takes more than linear time.
 _LATEX = r"\\(?:boxed|text|textbf|mathbf|mathrm|[(\[])"
 _TRIMMING = rf"""(?:[\s:=*_`"'$(\[{{\u2013\u2014-]|{_LATEX}|(?i:option|choice|letter)){{0,40}}"""
-_AFTER_ANSWER = rf"(?i:(?<![a-z])answer)(?![a-z])(?:[^.\n]{{0,60}}?\b(?:is|be)\b)??{_TRIMMING}"
+_ANSWER = r"(?i:(?<![a-z])(?:answer|(?:correct|right|best) (?:option|choice)))(?![a-z])"
+_AFTER_ANSWER = rf"{_ANSWER}(?:[^.\n]{{0,60}}?\b(?:is|be)\b)??{_TRIMMING}"
 _BOXED = rf"\\boxed{_TRIMMING}"
 # "a" and "I" are also words, and then another word follows.
 _LETTER = r"""(?<![A-Za-z])(?![aI] +(?!is\b|because\b)[a-z])(?!i\b[ .]+\w)({})(?![A-Za-z0-9]|['\u2019-]\w)"""
@@ -45,7 +46,7 @@ def short_answer(reference: str, answer: str) -> float:
 
 def _chosen(answer: str, letters: str) -> list[str]:
     """Those after "answer" or in a box, or else one that opens the answer and is set off from the rest."""
-    letter = _LETTER.format(letters)
+    letter = _LETTER.format(letters) + r"(?![)*]{0,3} is (?:wrong|incorrect|not (?:right|correct))\b)"
     return re.findall(rf"(?:{_AFTER_ANSWER}|{_BOXED}){letter}", answer) or re.findall(
         rf"\A{_TRIMMING}{letter}(?! +\w)", answer
     )

@@ -70,6 +70,8 @@ def test_a_grader(grader, reference, answer, score):
         ("The answer is A because B fails.", "A"),
         ("Answer: A. No, wait. Final answer:\n$\\boxed{\\text{D}}$", "D"),
         ("answer: b", "B"),
+        ("The correct option is B", "B"),
+        ("The answer is B. Note that answer (A) is wrong, and D the incorrect choice.", "B"),
         ("Answer: B is right, as is clear.", "B"),
         ("I'm sure that the answer is a hard one. So \\boxed{C}", "C"),
         ("Answer: C. I hope that this answer is a help.", "C"),
