@@ -54,7 +54,9 @@ class SelfAttention:
         self._out = pack(replace(out, factor=config.residual_scale))
 
     def forward(self, ops: Operations, hidden: Rows, last: bool) -> Rows:
-        attended = ops.attention(ops.linear(hidden, self._qkv, self._norm), self.spec)
+        attended = ops.attention(
+            ops.linear(hidden, self._qkv, self._norm), replace(self.spec, sampled_only=last)
+        )
         if last:  # every token's keys and values are written, and only lm_head reads what follows
             hidden, attended = ops.sampled_rows(hidden), ops.sampled_rows(attended)
         ops.add_linear(hidden, attended, self._out)
@@ -112,7 +114,7 @@ class LatentAttention:
             ops.head_linear(ops.linear(source, self._plain_queries, self._query_norm), self._keys),
             ops.linear(source, self._rotary_queries, self._query_norm),
             ops.linear(hidden, self._kv, self._norm),
-            self.spec,
+            replace(self.spec, sampled_only=last),
         )
         if last:
             hidden, attended = ops.sampled_rows(hidden), ops.sampled_rows(attended)

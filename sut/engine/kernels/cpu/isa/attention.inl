@@ -143,7 +143,7 @@ template <class V>
 INLINE void merge(Partial& total, const Partial& part, int padded_dim) {
   constexpr float kSlack = 16;  // floats have room to spare, so a total is seldom rescaled
   if (part.exponent == kMinusInfinity) return;
-  if (part.exponent > total.exponent + kSlack) {
+  if (!(part.exponent <= total.exponent + kSlack)) {  // a NaN goes this way too, and stays
     const Floats factor = power_of_two<true>(splat(total.exponent - part.exponent));
     const bool empty = std::exchange(total.exponent, part.exponent) == kMinusInfinity;
     store(total.sums, empty ? Floats{} : load<Floats>(total.sums) * factor);
