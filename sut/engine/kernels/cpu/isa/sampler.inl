@@ -1,20 +1,31 @@
 // Drawing a token from one row of logits, without sorting them. kernels/sampler.py defines the result.
 
-constexpr int kSumBlock = 1024;       // weights that are summed in float32; the blocks' sums are doubles
+constexpr int kSumBlock = 512;        // weights that are summed in float32; the blocks' sums are doubles
 constexpr int kMostUndecided = 2048;  // once so few weights lie near a threshold, only those are read again
 
 struct Tally {
   double count = 0, mass = 0;
 };
 
-// Of the weights from `least` up. `count` is whole panels, here and below.
-INLINE Tally tally(const float* weights, int count, float least) {
+// Whole panels of weights. Few are large, so most blocks can be passed over by their peak, the largest in
+// them.
+struct TokenWeights {
+  const float* values;
+  int count;
+  const float* peaks;  // may be null
+  bool reach(int first, float least) const { return !peaks || peaks[first / kSumBlock] >= least; }
+  int block_end(int first) const { return std::min(first + kSumBlock, count); }
+};
+
+// Of the weights from `least` up.
+INLINE Tally tally(const TokenWeights& weights, float least) {
   Tally total;
-  for (int first = 0; first < count; first += kSumBlock) {
+  for (int first = 0; first < weights.count; first += kSumBlock) {
+    if (!weights.reach(first, least)) continue;
     Floats counts[2] = {}, masses[2] = {};
-    for (int i = first; i < std::min(first + kSumBlock, count); i += kPanel) {
+    for (int i = first; i < weights.block_end(first); i += kPanel) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        const Floats x = load<Floats>(weights + i + half * kLanes);
+        const Floats x = load<Floats>(weights.values + i + half * kLanes);
         counts[half] = x >= least ? counts[half] + 1 : counts[half];
         masses[half] = x >= least ? masses[half] + x : masses[half];
       }
@@ -27,29 +38,32 @@ INLINE Tally tally(const float* weights, int count, float least) {
 
 // The highest threshold, from `least` up, that keeps `needed` of the weights' count or mass. Positive floats
 // are ordered as their bits are, so those are bisected.
-float threshold(const float* weights, int count, float least, double Tally::*measure, double needed) {
+float threshold(TokenWeights weights, float least, double Tally::*measure, double needed) {
   constexpr float kAboveAll = 2;
   uint32_t low = load<uint32_t>(&least), high = load<uint32_t>(&kAboveAll);
   alignas(64) float undecided[kMostUndecided + kPanel];
-  Tally from_low = {static_cast<double>(count)}, from_high, decided;
+  Tally from_low = {static_cast<double>(weights.count)}, from_high, decided;
   while (high - low > 1) {
-    if (weights != undecided && from_low.count - from_high.count <= kMostUndecided) {
+    if (weights.values != undecided && from_low.count - from_high.count <= kMostUndecided) {
       const Floats middle = splat(load<float>(&high));
       int kept = 0;
-      for (int i = 0; i < count; i += kLanes) {
-        Floats x = load<Floats>(weights + i);
-        x = x < middle ? x : splat(-1);
-        if (!any_at_least(x, load<float>(&low))) continue;
-        for (int lane = 0; lane < kLanes; ++lane) {
-          undecided[kept] = x[lane];
-          kept += x[lane] >= load<float>(&low);
+      for (int first = 0; first < weights.count; first += kSumBlock) {
+        if (!weights.reach(first, load<float>(&low))) continue;
+        for (int i = first; i < weights.block_end(first); i += kLanes) {
+          Floats x = load<Floats>(weights.values + i);
+          x = x < middle ? x : splat(-1);
+          if (!any_at_least(x, load<float>(&low))) continue;
+          for (int lane = 0; lane < kLanes; ++lane) {
+            undecided[kept] = x[lane];
+            kept += x[lane] >= load<float>(&low);
+          }
         }
       }
-      weights = undecided, count = round_up(kept, kPanel), decided = from_high;
-      std::fill(undecided + kept, undecided + count, 0.f);
+      weights = {undecided, round_up(kept, kPanel)}, decided = from_high;
+      std::fill(undecided + kept, undecided + weights.count, 0.f);
     }
     const uint32_t middle = low + (high - low) / 2;
-    const Tally found = tally(weights, count, load<float>(&middle));
+    const Tally found = tally(weights, load<float>(&middle));
     if (found.*measure + decided.*measure >= needed)
       low = middle, from_low = found;
     else
@@ -59,17 +73,20 @@ float threshold(const float* weights, int count, float least, double Tally::*mea
 }
 
 // The token at which the kept weights, in token order, add up to more than `uniform` of their sum.
-INLINE int look_up_draw(const float* weights, int count, float least, double uniform) {
-  std::vector<double> ends;
+INLINE int look_up_draw(const TokenWeights& weights, float least, double uniform) {
+  std::vector<double> ends(divide_up(weights.count, kSumBlock));
   double sum = 0;
-  for (int first = 0; first < count; first += kSumBlock)
-    ends.push_back(sum += tally(weights + first, std::min(kSumBlock, count - first), least).mass);
+  for (int first = 0, block = 0; first < weights.count; first += kSumBlock, ++block) {
+    const TokenWeights part = {weights.values + first, weights.block_end(first) - first,
+                               weights.peaks + block};
+    ends[block] = sum += tally(part, least).mass;
+  }
   const double target = std::min(uniform * sum, std::nextafter(sum, 0));
   const int block = std::upper_bound(ends.begin(), ends.end(), target) - ends.begin();
   sum = block ? ends[block - 1] : 0;
   int token = -1;
-  for (int i = block * kSumBlock; i < std::min((block + 1) * kSumBlock, count) && sum <= target; ++i)
-    if (weights[i] >= least) token = i, sum += weights[i];
+  for (int i = block * kSumBlock; i < weights.block_end(block * kSumBlock) && sum <= target; ++i)
+    if (weights.values[i] >= least) token = i, sum += weights.values[i];
   return token;
 }
 
@@ -89,15 +106,33 @@ int draw_token(float* logits, int tokens, const SamplingParams& draw) {
   if (!draw.temperature) return std::find(logits, logits + tokens, best) - logits;
 
   const float factor = kLog2E / draw.temperature;
-  for (int i = 0; i < count; i += kLanes)
-    store(logits + i, power_of_two<true>((load<Floats>(logits + i) - best) * factor));
+  std::vector<float> peaks(divide_up(count, kSumBlock));
+  const TokenWeights weights = {logits, count, peaks.data()};
+  double mass = 0;
+  for (int first = 0; first < count; first += kSumBlock) {
+    Floats sum = {}, peak = {};
+    for (int i = first, end = weights.block_end(first); i < end; i += kLanes) {
+      const Floats x = power_of_two<true>((load<Floats>(logits + i) - best) * factor);
+      store(logits + i, x);
+      sum += x, peak = maximum(peak, x);
+    }
+    mass += sum_lanes(sum);
+    peaks[first / kSumBlock] = max_lanes(peak);
+  }
   float least = std::numeric_limits<float>::min();
-  if (draw.top_k && draw.top_k < tokens) least = threshold(logits, count, least, &Tally::count, draw.top_k);
+  if (draw.top_k && draw.top_k < tokens) {
+    if (static_cast<size_t>(draw.top_k) <= peaks.size()) {  // the k-th peak is no more than the k-th weight
+      std::vector<float> ranked = peaks;
+      std::nth_element(ranked.begin(), ranked.end() - draw.top_k, ranked.end());
+      least = std::max(least, ranked.end()[-draw.top_k]);
+    }
+    least = threshold(weights, least, &Tally::count, draw.top_k);
+    mass = tally(weights, least).mass;
+  }
   if (draw.top_p < 1) {
-    const double mass = tally(logits, count, least).mass;
     const float surely_dropped = (1 - draw.top_p) * mass / count;  // all below it weigh too little together
-    least = threshold(logits, count, std::max(least, std::min(surely_dropped, 0.5f)), &Tally::mass,
+    least = threshold(weights, std::max(least, std::min(surely_dropped, 0.5f)), &Tally::mass,
                       std::max(draw.top_p * mass, 0.5));
   }
-  return look_up_draw(logits, count, least, draw.uniform);
+  return look_up_draw(weights, least, draw.uniform);
 }
