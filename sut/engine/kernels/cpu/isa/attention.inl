@@ -143,12 +143,19 @@ template <class V>
 INLINE void merge(Partial& total, const Partial& part, int padded_dim) {
   constexpr float kSlack = 16;  // floats have room to spare, so a total is seldom rescaled
   if (part.exponent == kMinusInfinity) return;
-  if (!(part.exponent <= total.exponent + kSlack)) {  // a NaN goes this way too, and stays
-    const Floats factor = power_of_two<true>(splat(total.exponent - part.exponent));
-    const bool empty = std::exchange(total.exponent, part.exponent) == kMinusInfinity;
-    store(total.sums, empty ? Floats{} : load<Floats>(total.sums) * factor);
+  if (total.exponent == kMinusInfinity) {
+    total.exponent = part.exponent;
+    store(total.sums, load<Floats>(part.sums));
     for (int i = 0; i < padded_dim; i += kLanes)
-      store(total.values + i, empty ? Floats{} : load<Floats>(total.values + i) * factor);
+      store(total.values + i, V::total(load<typename V::Sum>(part.values + i), Ints{}));
+    return;
+  }
+  if (part.exponent > total.exponent + kSlack) {
+    const Floats factor = power_of_two<true>(splat(total.exponent - part.exponent));
+    total.exponent = part.exponent;
+    store(total.sums, load<Floats>(total.sums) * factor);
+    for (int i = 0; i < padded_dim; i += kLanes)
+      store(total.values + i, load<Floats>(total.values + i) * factor);
   }
   const Floats factor = power_of_two<V::kPerWord == 1>(splat(part.exponent) - total.exponent);
   store(total.sums, multiply_add(load<Floats>(part.sums), factor, load<Floats>(total.sums)));
@@ -211,49 +218,36 @@ INLINE bool is_far(const Segment& segment, int last_key) {
          (index + 1) * kSegmentTokens + kNearTokens <= last_key;
 }
 
-// One of the arrays of PageScales, for a whole segment. Out of the loops over queries, it may stay in
-// registers.
-struct SegmentScales {
-  Floats values[kSegmentTokens / kLanes];
-  template <class F>
-  INLINE void read(const Attention& attention, const Segment& segment, int pages,
-                   float (PageScales::*array)[kPageTokens]) {
-    if constexpr (F::kPerWord == 4) {
-      UNROLL for (int key = 0; key < kSegmentTokens; key += kLanes) {
-        if (key >= pages * kPageTokens) break;
-        const PageScales& scales = page_scales<F>(attention, segment.pages[key / kPageTokens]);
-        values[key / kLanes] = load<Floats>(scales.*array + key % kPageTokens);
-      }
-    }
-  }
-};
-
 // Turns the products with the keys into scores, in place, and gives each part its largest as the exponent.
 // At an `Edge`, some of the queries do not see the whole segment.
 template <class F, bool Edge>
 INLINE void score(const Attention& attention, const Queries<F>& queries, const Segment& segment,
-                  float (*scores)[kSegmentTokens], Partial* parts) {
+                  const PageScales* const* scales, float (*scores)[kSegmentTokens], Partial* parts) {
   const int pages = Edge ? segment.count : kSegmentPages;
   const uint32_t window = attention.window;
-  SegmentScales keys, offsets, log_values;
-  keys.read<F>(attention, segment, pages, &PageScales::keys);
-  offsets.read<F>(attention, segment, pages, &PageScales::key_offsets);
-  log_values.read<F>(attention, segment, pages, &PageScales::log_values);
+  const int common_first = queries.last_keys[queries.count - 1] + 1 - attention.window - segment.first_key,
+            common_end = queries.last_keys[0] + 1 - segment.first_key;  // of the keys that all queries see
   Floats all_largest[F::kRows];
   for (int query = 0, count = queries.count; query < count; ++query) {
     const Floats query_scale = splat(queries.scales[query]);
     const Ints ages = queries.last_keys[query] - segment.first_key - lane_numbers(kEachLane);
     Floats largest[2] = {};
-    UNROLL for (int i = 0; i < kSegmentTokens / kLanes; ++i) {
-      if (i * kLanes >= pages * kPageTokens) break;
-      Floats x = load<Floats>(scores[query] + i * kLanes);
-      if constexpr (F::kPerWord == 4) {
-        x = multiply_add(F::total((typename F::Sum)x, Ints{}), keys.values[i], offsets.values[i]);
-        x = multiply_add(x, query_scale, log_values.values[i]);
+    UNROLL for (int page = 0; page < kSegmentPages; ++page) {
+      if (page == pages) break;
+      const bool masked =
+          Edge && (page * kPageTokens < common_first || (page + 1) * kPageTokens > common_end);
+      UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+        const int key = page * kPageTokens + slot;
+        Floats x = load<Floats>(scores[query] + key), &own_largest = largest[slot / kLanes % 2];
+        if constexpr (F::kPerWord == 4) {
+          x = multiply_add(F::total((typename F::Sum)x, Ints{}), load<Floats>(scales[page]->keys + slot),
+                           load<Floats>(scales[page]->key_offsets + slot));
+          x = multiply_add(x, query_scale, load<Floats>(scales[page]->log_values + slot));
+        }
+        if (masked) x = (Words)(ages - key) < window ? x : splat(kMinusInfinity);
+        if (masked || F::kPerWord == 4) store(scores[query] + key, x);
+        own_largest = key < kPanel ? x : maximum(own_largest, x);
       }
-      if (Edge) x = (Words)(ages - i * kLanes) < window ? x : splat(kMinusInfinity);
-      if (Edge || F::kPerWord == 4) store(scores[query] + i * kLanes, x);
-      largest[i % 2] = i < 2 ? x : maximum(largest[i % 2], x);
     }
     all_largest[query] = maximum(largest[0], largest[1]);
   }
@@ -263,31 +257,32 @@ INLINE void score(const Attention& attention, const Queries<F>& queries, const S
 
 // The weights of the values, and the sums that will normalise them.
 template <class F, class V, bool Edge>
-INLINE void weigh(const Attention& attention, const Queries<F>& queries, const Segment& segment,
+INLINE void weigh(const Queries<F>& queries, const Segment& segment, const PageScales* const* scales,
                   const float (*scores)[kSegmentTokens], typename V::Value* weights, Partial* parts) {
   const int pages = Edge ? segment.count : kSegmentPages;
-  SegmentScales inverses;
-  inverses.read<F>(attention, segment, pages, &PageScales::inverse_values);
   for (int query = 0, count = queries.count; query < count; ++query) {
     Partial& part = parts[query];
     const bool far = sizeof *weights == 1 || is_far<F>(segment, queries.last_keys[query]);
     const float steps = far ? 255 : 1 << 14;
     const Floats largest = splat(Edge && part.exponent == kMinusInfinity ? 0 : part.exponent);
     Floats sums[2] = {};
-    UNROLL for (int i = 0; i < kSegmentTokens / kLanes; ++i) {
-      if (i * kLanes >= pages * kPageTokens) break;
-      const Floats x = load<Floats>(scores[query] + i * kLanes) - largest;
-      Floats weight;
-      if constexpr (F::kPerWord == 4) {
-        // 2^x to 0.2%, which is a tenth of what int8 scores are off by.
-        const Exponent exponent = split_exponent(x);
-        weight = multiply_add(splat(0.337189f * steps), exponent.fraction, splat(0.657636f * steps));
-        weight = shift_exponent(multiply_add(weight, exponent.fraction, splat(1.001724f * steps)), exponent);
-        sums[i % 2] = multiply_add(weight, inverses.values[i], sums[i % 2]);
-      } else {
-        sums[i % 2] += weight = power_of_two<F::kPerWord == 1>(x);
+    UNROLL for (int page = 0; page < kSegmentPages; ++page) {
+      if (page == pages) break;
+      UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+        const Floats x = load<Floats>(scores[query] + page * kPageTokens + slot) - largest;
+        Floats weight, &sum = sums[slot / kLanes % 2];
+        if constexpr (F::kPerWord == 4) {
+          // 2^x to 0.2%, which is far less than int8 scores are off by. The largest rounds to at most 255.
+          const Exponent exponent = split_exponent(x);
+          weight = multiply_add(splat(0.337189f * steps), exponent.fraction, splat(0.657636f * steps));
+          weight =
+              shift_exponent(multiply_add(weight, exponent.fraction, splat(1.001724f * steps)), exponent);
+          sum = multiply_add(weight, load<Floats>(scales[page]->inverse_values + slot), sum);
+        } else {
+          sum += weight = power_of_two<F::kPerWord == 1>(x);
+        }
+        V::put(weights + tile_offset<V>(query, page * kPageTokens + slot), weight);
       }
-      V::put(weights + tile_offset<V>(query, i * kLanes), weight);
     }
     store(part.sums, sums[0] + sums[1]);
     if (F::kPerWord == 4) part.exponent -= far ? std::log2(255.f) : 14;
@@ -318,8 +313,11 @@ void add_values(const Attention& attention, const Queries<F>& queries, const Seg
   static_assert(V::kRows == F::kRows);
   const size_t half = keys_bytes<F>(attention);
   alignas(64) typename V::Value weights[F::kRows * kSegmentTokens];
-  score<F, Edge>(attention, queries, segment, scores, parts);
-  weigh<F, V, Edge>(attention, queries, segment, scores, weights, parts);
+  const PageScales* scales[kSegmentPages] = {};
+  for (int page = 0; page < segment.count && F::kPerWord == 4; ++page)
+    scales[page] = &page_scales<F>(attention, segment.pages[page]);
+  score<F, Edge>(attention, queries, segment, scales, scores, parts);
+  weigh<F, V, Edge>(queries, segment, scales, scores, weights, parts);
 
   alignas(64) char turned[kSegmentPages][kPageTokens * kStepBytes / F::kPerWord];
   for (int dim = 0, end = attention.padded_values(); dim < end; dim += kPanel) {
