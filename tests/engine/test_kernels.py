@@ -448,6 +448,47 @@ def test_attention_is_the_same_bit_for_bit_however_it_is_cut(isa, dtype, case):
         assert torch.equal(torch.cat([pieces[320:321], pieces[361:]]), at_once[:300])
 
 
+def long_steps(cuts):
+    table = [7 * page % 40 for page in range(40)]
+    return [[Chunk(list(range(a, b)), a, [table], True, False)] for a, b in pairwise([0, *cuts])]
+
+
+@pytest.mark.parametrize(("dtype", "window"), [("int8", None), ("int8", 700), ("float32", None)])
+@emulated(isa=["amx"], dtype=["int8"], window=[700])
+def test_long_attention_is_like_the_reference_and_the_same_however_it_is_cut(isa, dtype, window):
+    """Far segments may have weights of 8 bits, and a task joins tiles."""
+    inputs, shape = torch.randn(1250, 5 * 16), cache_spec(3, 1, 16, pages=40, positions=1250)
+    inputs[600:, 48:64] *= torch.linspace(1, 4, 650)[:, None]  # so that later keys raise the largest score
+
+    def operation(kernels, ops, rows):
+        return ops.attention(rows, AttentionSpec(0, window))
+
+    steps = long_steps([300, 750, 1250])
+    joined, _ = run(CpuKernels(dtype, 1, isa), inputs, operation, steps, shape)
+    cuts = [319, 320, 321, 449, 900, 1215, 1216, 1217, 1250]
+    assert torch.equal(run(CpuKernels(dtype, 5, isa), inputs, operation, long_steps(cuts), shape)[0], joined)
+    assert_like_reference(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])
+
+
+@each_dtype
+@emulated(dtype=["int8"])
+def test_attention_for_the_sampled_rows_alone_gives_them_the_same(isa, dtype):
+    inputs, _, shape = attention_case(6, 2, 16, None, False)
+    steps = [
+        [chunk._replace(samples=samples) for chunk in chunks]
+        for chunks, samples in zip(attention_steps([50, 130, 140]), [1, 0, 5], strict=True)
+    ]
+
+    def sampled_rows(sampled_only):
+        def operation(kernels, ops, rows):
+            ops.attention(rows, AttentionSpec(0))
+            return ops.sampled_rows(ops.attention(rows, AttentionSpec(1, 40, sampled_only=sampled_only)))
+
+        return run(CpuKernels(dtype, 2, isa), inputs, operation, steps, shape)[0]
+
+    assert torch.equal(sampled_rows(True), sampled_rows(False))
+
+
 @each_weight_dtype
 @pytest.mark.parametrize("weights", [random_matrix, pruned_matrix, two_of_four_matrix])
 @emulated(weights=[random_matrix])
