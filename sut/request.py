@@ -57,6 +57,7 @@ class StopRules:
     eos: frozenset[int] = frozenset()
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     decoding: Decoding = Decoding()
+    cache_salt: str | None = None  # a prefix cache shares KV only among requests of one salt
 
     def ends(self, output: list[int]) -> bool:
         if len(output) >= self.max_new_tokens or output[-1] in self.eos:
@@ -95,6 +96,7 @@ class Request:
     __slots__ = (
         "_listener",
         "_when_done",
+        "cached_tokens",
         "done",
         "first_token_at",
         "in_one_piece",
@@ -109,6 +111,7 @@ class Request:
         self.prompt = prompt
         self.rules = rules
         self.output: list[int] = []
+        self.cached_tokens: int | None = None  # of the prompt. A prefix cache sets it before the first token
         self.first_token_at = 0.0
         self.in_one_piece = False  # all its tokens came at once, so only its end was timed
         self.done = False

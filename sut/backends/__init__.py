@@ -25,10 +25,6 @@ def choose_sut(options: RunOptions) -> tuple[str, type[SUT]]:
             raise InputError(f"--{name.replace('_', '-')} does not apply to --device {device}.")
     if options.kv_dtype != "auto" and not (_is_ours(sut_class) or "kv_dtype" in sut_class.flags):
         raise InputError(f"Drop --kv-dtype. Or, if {device} follows it, list 'kv_dtype' in its `flags`.")
-    if options.prefix_cache and _is_ours(sut_class) and device != "endpoint":
-        raise InputError(
-            f"--prefix-cache is for a server or your own SUT. --device {device} has no such cache."
-        )
     if options.sut_option:
         _check_own_options(options, device, sut_class)
     return device, sut_class

@@ -19,6 +19,13 @@ class Tokens(NamedTuple):
     answers: list[tuple[int, list[int], bool]]  # a request's id, its new tokens, and whether it has ended
 
 
+class CachedTokens(NamedTuple):
+    """How much of a prompt came from a prefix cache. It precedes the request's first token."""
+
+    request_id: int
+    tokens: int
+
+
 class RequestFailed(NamedTuple):
     """The SUT called `request.fail`."""
 
@@ -58,6 +65,8 @@ class Relay(Listener):
         request_id, sent = self._open[request]
         tokens = request.output[sent:]
         self._open[request] = request_id, sent + len(tokens)
+        if tokens and not sent and request.cached_tokens is not None:
+            self._send(CachedTokens(request_id, request.cached_tokens))
         return request_id, tokens
 
     def first_token(self, request: Request) -> None:

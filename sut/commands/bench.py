@@ -93,6 +93,7 @@ def time_batches(session: Session) -> None:
     session.reporter.enter(Phase.RUNNING, "Warming up at this shape", options.warmup * options.batch_size)
     for _ in range(options.warmup):
         iterate(counts=False)
+    session.dispatcher.end_warm_up()
     session.reporter.enter(Phase.RUNNING, "Timing", options.iterations * options.batch_size)
     iterations = []
     with Path(result.out, ITERATIONS_FILE).open("w", buffering=1) as lines:  # a failure loses no line

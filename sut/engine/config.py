@@ -44,6 +44,7 @@ class NativeConfig(EngineConfig):
     rules: StopRules
     kv_dtype: str
     kv_limit: float  # bytes
+    prefix_cache: bool
     longest: int  # tokens of a prompt with its output
     length_flags: str  # those of the user's command that set `longest`, for advice
     step_tokens: int

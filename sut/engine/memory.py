@@ -6,6 +6,7 @@ from sut.engine.config import NativeConfig
 from sut.engine.models.config import ModelConfig
 
 MIB, GIB = 2**20, 2**30
+KEPT_SEQUENCES = 256  # of the longest, for which a prefix cache has room if memory allows
 
 
 def require_weights(config: NativeConfig, model: ModelConfig, free: int) -> int:
@@ -56,7 +57,7 @@ def kv_pages(config: NativeConfig, free: int) -> list[LayerGroup]:
     even = kv_bytes // sum(group.page_bytes for group in groups)
     step = -(-config.step_tokens // device.page_tokens)
     for index, (least, window, _, size) in reversed(list(enumerate(groups))):
-        useful = (least + 1) * config.batch_size
+        useful = (least + 1) * max(config.batch_size, KEPT_SEQUENCES * config.prefix_cache)
         pages = max(min(useful + step, even), least) if window else useful
         pages = min(pages, least + left // size) if size else pages
         groups[index], left = groups[index]._replace(pages=pages), left - (pages - least) * size

@@ -43,7 +43,7 @@ class NativeEngine:
         self._weight_bytes = device.weight_bytes(model.config, config.dtype)
 
         groups = memory.kv_pages(config, device.free_bytes())
-        cache = CacheManager(groups, model.kernels.page_tokens)
+        cache = CacheManager(groups, model.kernels.page_tokens, config.prefix_cache)
         logger.debug("The KV cache has these groups of layers: %s.", groups)
         self.scheduler = Scheduler(cache, config.batch_size, config.step_tokens, config.prefill_first)
         self.runner = ModelRunner(
@@ -70,7 +70,7 @@ class NativeEngine:
     def predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
         config, cache, tokens = self.config, self.scheduler.cache, [*prompt, *answer[:-1]]
         config.device.select()
-        first, start, tables = len(prompt) - 1, 0, cache.admit(len(tokens), spare=0)
+        first, start, tables = len(prompt) - 1, 0, cache.admit(len(tokens))
         free = first + rules.min_new_tokens * bool(rules.eos)  # a ban on EOS holds for a whole chunk
         while start < len(tokens):
             end = next(end for end in (first, free, len(tokens)) if end > start)

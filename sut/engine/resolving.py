@@ -64,14 +64,8 @@ def resolve_config(
             if missing := device.kernel_obstacle():
                 raise Unsupported(missing)
         except Unsupported as obstacle:
-            if options.engine == "native" or dtype not in FLOAT_DTYPES or options.draft:
-                flag = (
-                    "--draft"
-                    if options.draft
-                    else "This run"
-                    if dtype in FLOAT_DTYPES
-                    else f"--dtype {dtype}"
-                )
+            if options.engine == "native" or dtype not in FLOAT_DTYPES or _native_flag(options):
+                flag = _native_flag(options) or ("This run" if dtype in FLOAT_DTYPES else f"--dtype {dtype}")
                 raise InputError(
                     f"{flag} needs the native engine, which cannot be used: {obstacle}."
                 ) from None
@@ -99,6 +93,11 @@ def check_memory(config: EngineConfig, files: ModelFiles, replicas: int | None =
         check_room(config, files, replicas)
 
 
+def _native_flag(options: RunOptions) -> str | None:
+    """One that was given, and that only the native engine follows."""
+    return "--draft" if options.draft else "--prefix-cache" if options.prefix_cache else None
+
+
 def _native_model(options: RunOptions, files: ModelFiles, device: Device, traffic: Traffic) -> ModelConfig:
     if options.dtype == "float16" and not device.has_float16:
         raise Unsupported("it has no float16 kernels")
@@ -121,8 +120,8 @@ def _check_transformers(options: RunOptions, files: ModelFiles, dtype: str) -> N
         raise InputError(
             f"Only the native engine runs {dtype}. Drop --engine transformers, or change --dtype."
         )
-    if options.draft:
-        raise InputError("--draft needs the native engine. Drop it, or --engine transformers.")
+    if flag := _native_flag(options):
+        raise InputError(f"{flag} needs the native engine. Drop it, or --engine transformers.")
     refuse_kv_flags(options, dtype, "The transformers engine")
 
     from sut.engine.hf.loader import require_causal_model, require_quantiser
@@ -137,6 +136,8 @@ def refuse_kv_flags(options: RunOptions, dtype: str, engine: str) -> None:
         raise InputError(f"{engine} keeps its KV cache in {dtype}. Drop --kv-dtype {options.kv_dtype}.")
     if options.kv_memory:
         raise InputError(f"{engine} cannot cap its KV cache. Drop --kv-memory, and lower --batch-size.")
+    if options.prefix_cache:
+        raise InputError(f"{engine} has no prefix cache. Drop --prefix-cache.")
 
 
 def _native(
@@ -173,6 +174,7 @@ def _native(
         rules=traffic.rules,
         kv_dtype=_kv_dtype(options.kv_dtype, dtype, model, device),
         kv_limit=(options.kv_memory or math.inf) * memory.GIB,
+        prefix_cache=options.prefix_cache,
         longest=traffic.longest,
         length_flags=options.length_flags,
         step_tokens=step_tokens,

@@ -6,6 +6,7 @@ from itertools import islice
 
 from sut.engine.cache import CacheManager, Tables
 from sut.engine.kernels import Chunk, StepOutput
+from sut.engine.page_keys import PageKeys
 from sut.engine.speculative.drafter import DraftRequest, History
 from sut.request import Inbox, Request
 
@@ -17,6 +18,7 @@ class Sequence:
     cached: int = 0
     tables: Tables = field(default_factory=list)  # none while it waits
     history: History = field(default_factory=History)
+    keys: PageKeys | None = None  # if it may share pages
 
     @property
     def pending(self) -> int:
@@ -31,6 +33,11 @@ class Sequence:
         """Output tokens, those that a launched step has yet to give included."""
         return len(self.tokens) - len(self.request.prompt)
 
+    @property
+    def known(self) -> int:
+        """How many of its first tokens are no stand-ins."""
+        return len(self.request.prompt) + len(self.request.output)
+
 
 Step = list[tuple[Sequence, Chunk]]
 
@@ -40,6 +47,9 @@ class Scheduler:
 
     When the cache is full the newest sequence gives up its pages and is computed again later. The oldest
     never does, so some sequence always advances.
+
+    With the prefix cache, a sequence begins after the pages that others of its salt have computed. Without
+    it, only sequences that have a salt do, which are the answers to one request.
 
     A step is scheduled, launched, advanced over, and recorded. The next step may be scheduled before
     this one is recorded.
@@ -75,7 +85,7 @@ class Scheduler:
             for sequence in self.running
             if sequence.pending > 1 or (self.prefill_first and not sequence.answered)
         )
-        while budget > 0 and (sequence := prefilling.popleft() if prefilling else self._admit(inbox)):
+        while budget > 0 and (sequence := prefilling.popleft() if prefilling else self._admit(inbox, step)):
             tokens = self.cache.fit(sequence.tables, sequence.cached, min(sequence.pending, budget))
             step.append(self._chunk(sequence, tokens))
             budget -= tokens
@@ -109,6 +119,8 @@ class Scheduler:
         samples = 0
         for sequence, chunk in step:
             sequence.cached += len(chunk.tokens) - max(chunk.samples - 1, 0)  # a draft counts once accepted
+            if sequence.keys is not None:
+                self._publish(sequence)
             if chunk.samples:
                 sequence.tokens.append(~samples)
                 samples += chunk.samples
@@ -129,6 +141,8 @@ class Scheduler:
                     break
                 sequence.cached += 1
                 sequence.tokens.append(token := self._add(following, request))
+            if sequence.keys is not None:
+                self._publish(sequence)
             if before:
                 self.rounds[request.rules.max_new_tokens][len(request.output) - before] += 1
             if request.done:
@@ -143,6 +157,14 @@ class Scheduler:
             raise FloatingPointError(f"the logits of sample {request.index} are not numbers, or overflowed")
         request.add(token)
         return token
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Steps run in order, so a page may be shared as soon as the step that fills it is launched."""
+        length, tables = min(sequence.cached, sequence.known), sequence.tables
+        pages = length // self.cache.page_tokens
+        if sequence.keys is not None and tables and pages > tables[0].published:
+            sequence.keys.cover(sequence.tokens, length)
+            self.cache.publish(tables, sequence.keys, pages)
 
     def _retire(self, sequence: Sequence) -> None:
         # Steps run in order, so a later one may be given pages that a launched one still uses.
@@ -168,22 +190,47 @@ class Scheduler:
                 if newest is sequence:
                     return
 
-    def _admit(self, inbox: Inbox) -> Sequence | None:
+    def _admit(self, inbox: Inbox, step: Step) -> Sequence | None:
         if len(self.running) >= self.max_sequences:
             return None
         while not self.waiting and (taken := inbox.take(1)):
-            self.waiting.extend(Sequence(each, each.prompt.tolist()) for each in taken if not each.done)
+            self.waiting.extend(self._sequence(each) for each in taken if not each.done)
         if not self.waiting:
             return None
         sequence = self.waiting[0]
         # A spare page for each running sequence keeps a nearly full cache from preempting at every step.
-        sequence.tables = self.cache.admit(len(sequence.tokens), spare=len(self.running))
-        if not sequence.tables:
+        if not self.cache.has_room(len(sequence.tokens), spare=len(self.running)):
             if not self.running:
                 raise self._too_long(sequence)
             return None
+        if (found := self._find(sequence, step)) is None:
+            return None
+        sequence.tables = self.cache.admit(len(sequence.tokens), found)
+        sequence.cached = len(found) * self.cache.page_tokens
+        if self.cache.prefix_cache and sequence.request.cached_tokens is None:  # not after a preemption
+            sequence.request.cached_tokens = sequence.cached
         self.running.append(self.waiting.popleft())
         return sequence
+
+    def _sequence(self, request: Request) -> Sequence:
+        sequence, salt = Sequence(request, request.prompt.tolist()), request.rules.cache_salt
+        if self.cache.prefix_cache or salt is not None:
+            sequence.keys = PageKeys(salt, self.cache.page_tokens)
+        return sequence
+
+    def _find(self, sequence: Sequence, step: Step) -> list[bytes] | None:
+        """The keys of the pages that it need not compute. None if it should wait, as this step adds more."""
+        if sequence.keys is None:
+            return []
+        sequence.keys.cover(sequence.tokens, sequence.known)
+        size = self.cache.page_tokens
+        keys = sequence.keys[: (len(sequence.tokens) - 1) // size]  # the last token is needed for its logits
+        found = self.cache.find(keys)
+        if following := keys[found : found + 1]:
+            for other, chunk in step:
+                if other.keys and other.keys[found : found + 1] == following and chunk.start // size <= found:
+                    return None
+        return keys[:found]
 
     def _too_long(self, sequence: Sequence) -> MemoryError:
         return MemoryError(f"sample {sequence.request.index} alone is longer than the KV cache")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import secrets
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -57,7 +59,12 @@ class Query(Request):
 
 class Dispatcher(Listener):
     def __init__(
-        self, sut: SUT, workload: Workload, counters: memoryview, fail: Callable[[BaseException], None]
+        self,
+        sut: SUT,
+        workload: Workload,
+        counters: memoryview,
+        fail: Callable[[BaseException], None],
+        prefix_cache: bool = False,
     ):
         """`fail` must end the process: LoadGen cannot be stopped, and crashes if a callback raises."""
         self._sut, self.workload, self.counters, self.fail = sut, workload, counters, fail
@@ -67,6 +74,9 @@ class Dispatcher(Listener):
         self._in_flight: OrderedDict[Request, None] = OrderedDict()  # oldest first
         self._cancelled: set[Request] = set()  # but still in the inbox
         self._delivered = 0  # answers whose `on_done` has returned
+        self.cached_tokens: int | None = None  # of the prompts, if the SUT tells
+        self._prefix_cache = prefix_cache
+        self._cache_salt: str | None = None
         self._server = threading.Thread(target=self._serve, name="serve", daemon=True)
         self._server.start()
 
@@ -80,12 +90,25 @@ class Dispatcher(Listener):
         self._inbox.close()
         self._server.join()
 
+    def empty_cache(self) -> None:
+        """Hides all that a prefix cache holds from later queries. A new salt does that in any replica."""
+        if self._prefix_cache:
+            self._cache_salt = secrets.token_hex(16)
+
+    def end_warm_up(self) -> None:
+        """What has run so far must neither speed up what follows, nor count with it."""
+        self.empty_cache()
+        self.cached_tokens = None
+
     def query(
         self, row: int, at: float, prompt: np.ndarray | None = None, rules: StopRules | None = None
     ) -> Query:
         """One that counts as issued at that time. It has the row's prompt and rules, unless given others."""
         prompt = self.workload.dataset.prompt(row) if prompt is None else prompt
-        query = Query(row, prompt, rules or self.workload.rules_for(row), self)
+        rules = rules or self.workload.rules_for(row)
+        if self._cache_salt:
+            rules = replace(rules, cache_salt=self._cache_salt)
+        query = Query(row, prompt, rules, self)
         query.issued_at, query.finished_at = at, 0.0
         return query
 
@@ -121,6 +144,8 @@ class Dispatcher(Listener):
             del self._in_flight[request]
             self._post()
             self.counters[Counter.FINISHED] += 1
+            if request.cached_tokens is not None:
+                self.cached_tokens = (self.cached_tokens or 0) + request.cached_tokens
 
     def cancel(self, request: Request) -> None:
         """Ends a request that nobody waits for. The SUT sees that it is done, if it sees it at all."""

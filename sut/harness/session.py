@@ -85,7 +85,7 @@ class Session:
         logger.debug("Loaded %s in %s, in %g s.", result.engine, result.dtype, result.load_seconds)
         self._require_dtype()
         host.favour_latency()
-        self.dispatcher = Dispatcher(self.sut, self.workload, reporter.counters, fail)
+        self.dispatcher = Dispatcher(self.sut, self.workload, reporter.counters, fail, options.prefix_cache)
         reporter.enter(Phase.RUNNING, "Warming up")
         warm_up.warm_up(self.dispatcher, self._replicas)
 
@@ -186,7 +186,7 @@ class Session:
         self.dispatcher.close()
         self.result.backend = facts_of(self.sut, self.reporter)
         if self.options.prefix_cache:
-            self.result.backend["kv_reuse"] = True
+            self._declare_reuse()
         elif self.options.forbids_kv_reuse and self.result.declarations.kv_reuse:
             raise RunFailure(
                 "The backend reused KV between requests. Switch that off, or add --prefix-cache."
@@ -197,6 +197,17 @@ class Session:
         replicas = self.sut.loaded_code() if isinstance(self.sut, ReplicatedSUT) else []
         elsewhere = bool(self.options.ray_address)
         fingerprint.add_backend(self.result, self._imports.loaded(), replicas, elsewhere)
+
+    def _declare_reuse(self) -> None:
+        result, cached = self.result, self.dispatcher.cached_tokens
+        result.backend["kv_reuse"] = True
+        if cached is not None:
+            result.backend["cached_prompt_tokens"] = cached
+        if cached and result.input_tokens:
+            self.reporter.notice(
+                f"{cached:,} of the {result.input_tokens:,} prompt tokens came from the prefix cache. They "
+                "were not computed, so prefill and the first token took less time than new prompts would."
+            )
 
     def release(self) -> None:
         """It comes last, so that a driver that raises, hangs or crashes here costs no result."""

@@ -107,7 +107,7 @@ class RunOptions:
         int | None, _loadgen("Use only this many of the dataset's rows.", within=(1, _MAX_ROWS))
     ] = None
     prefix_cache: Annotated[
-        bool, Flag("Let a server or your own SUT reuse KV between requests.", panel=HARDWARE)
+        bool, Flag("Reuse the KV of what earlier requests began with.", panel=HARDWARE)
     ] = False
     livecodebench: Annotated[
         Path | None,

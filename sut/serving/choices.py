@@ -24,6 +24,7 @@ class Choice:
         self.index, self.prompt, self.rules = index, prompt, rules
         self.id = -1  # the backend's
         self.output: list[int] = []  # as far as it is read. What follows a stop string never is
+        self.cached_tokens: int | None = None  # of the prompt, if the backend tells
         self.finish_reason: str | None = None
         self.error: ApiError | None = None
         self._unread: list[int] = []

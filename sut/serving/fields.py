@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 from sut.serving.errors import ApiError
 
 MOST_MESSAGES, MOST_STOPS, LONGEST_STOP = 2048, 16, 256
-LONGEST_TEMPLATE = 2**16  # characters
+LONGEST_TEMPLATE, LONGEST_SALT = 2**16, 2**10  # characters
 
 # What a SUT cannot do, each with the values that ask for nothing. Many clients send those unasked.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -98,10 +98,10 @@ class GenerationRequest(Body):
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
-    # These change no answer. The salt keeps KV from being shared between requests, which it never is here.
+    cache_salt: str | None = Field(None, max_length=LONGEST_SALT)
+    # These change no answer.
     user: str | None = None
     metadata: dict[str, Any] | None = None
-    cache_salt: str | None = None
 
 
 class PromptRequest(GenerationRequest):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import ExitStack
 
 from aiohttp import web
 from pydantic_core import to_json
@@ -37,8 +38,9 @@ class Exchange:
     async def answer(self, reply: Reply, streams: bool) -> web.StreamResponse:
         backend, metrics, unfinished, first_at = self._backend, self._metrics, list(reply.choices), 0.0
         events: list[bytes] = []
-        with backend.answering(unfinished[:]) as news:
+        with backend.answering(unfinished[:]) as news, ExitStack() as at_end:
             metrics.prompt_tokens.inc(reply.prompt_tokens)
+            at_end.callback(lambda: metrics.cached_tokens.inc(reply.cached_tokens or 0))
             while unfinished:
                 if events:
                     await (await self._begun()).write(b"".join(events))

@@ -17,6 +17,7 @@ class Metrics:
         requests = Counter("sut_requests", "Requests for text, by their end.", ["outcome"], registry=registry)
         self.requests = {outcome: requests.labels(outcome) for outcome in OUTCOMES}
         self.prompt_tokens = Counter("sut_prompt_tokens", "Of the prompts queued.", registry=registry)
+        self.cached_tokens = Counter("sut_cached_prompt_tokens", "From the prefix cache.", registry=registry)
         self.output_tokens = Counter("sut_output_tokens", "Generated for clients.", registry=registry)
         self._open = Gauge("sut_open_answers", "Answers that run or wait.", registry=registry)
 

@@ -42,6 +42,15 @@ class Reply:
         self._pieces: list[list[str]] = [[] for _ in choices]  # of a whole reply
         self._begun: set[int] = set()
 
+    @property
+    def cached_tokens(self) -> int | None:
+        """Like `prompt_tokens`, it counts each prompt once: by the answer that had to compute most of it."""
+        n, told = self._asked.n, dict[int, int]()
+        for choice in self.choices:
+            if (cached := choice.cached_tokens) is not None:
+                told[choice.index // n] = min(cached, told.get(choice.index // n, cached))
+        return sum(told.values()) if told else None
+
     def advance(self, choice: Choice, events: list[bytes]) -> None:
         """Reads the choice's new tokens. A stream gets an event for each that has something to tell."""
         asked = self._asked
@@ -89,4 +98,7 @@ class Reply:
 
     def _usage(self) -> Json:
         prompt, output = self.prompt_tokens, self.output_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+        if (cached := self.cached_tokens) is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return usage

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import secrets
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -137,11 +139,19 @@ class Api:
             raise ApiError(f"this asks for {count} answers, and the server holds {limit} at most.", "n")
         decoding = decoding_for(asked, self._limits)
         rules = [rules_for(asked, len(prompt), decoding, self._limits) for prompt in prompts]
+        if (salt := self._cache_salt(asked)) is not None:
+            rules = [replace(each, cache_salt=salt) for each in rules]
         self._require_room(len(self._backend) + count)
         return [
             Choice(index, prompts[index // asked.n], rules[index // asked.n], asked, self._vocabulary)
             for index in range(count)
         ]
+
+    def _cache_salt(self, asked: fields.GenerationRequest) -> str | None:
+        """Without the prefix cache, a salt of their own lets one request's answers share their prompt."""
+        if self._options.prefix_cache:
+            return asked.cache_salt
+        return secrets.token_hex(16) if asked.n > 1 else None
 
     def _require_health(self) -> None:
         if self._backend.failure or self.draining:
@@ -195,7 +205,8 @@ class Api:
 
     async def _tell_settings(self, _: web.Request) -> web.Response:
         drafting = {"draft": self._options.draft, "block_size": self._options.block_size}
-        return json_response({"version": self._version, "dtype": self._limits.dtype} | drafting)
+        settings = {"dtype": self._limits.dtype, "prefix_cache": self._options.prefix_cache}
+        return json_response({"version": self._version} | settings | drafting)
 
     async def _tell_metrics(self, _: web.Request) -> web.Response:
         return web.Response(body=self._metrics.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -234,7 +234,7 @@ def test_logits_that_are_not_numbers_fail_by_name():
 
 def test_the_lowest_pages_are_reused_first():
     cache = CacheManager([LayerGroup(100)], 4)
-    first, second = cache.admit(9, 0), cache.admit(4, 0)
+    first, second = cache.admit(9), cache.admit(4)
     cache.free(first)
     cache.grow(second, 12, 12)
     assert (second, cache.pools[0].touched) == ([[3, 0, 1]], 4)

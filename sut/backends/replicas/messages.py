@@ -33,6 +33,12 @@ class Grant(NamedTuple):
     first: tuple[int, np.ndarray, StopRules] | None  # for a room of 0: the first request, which stays queued
 
 
+class Assign(NamedTuple):
+    """A request that the replica did not ask for, but whose beginning it has in its prefix cache."""
+
+    requests: list[tuple[int, int, np.ndarray, StopRules]]
+
+
 class Loaded(NamedTuple):
     engine: str
     dtype: str

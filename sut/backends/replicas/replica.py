@@ -16,7 +16,7 @@ from sut.backends.coroutines import complete, serve_until_closed
 from sut.backends.facts import facts_of
 from sut.backends.loaded_code import ImportWatch
 from sut.backends.relay import Cancel, Relay
-from sut.backends.replicas.messages import Ask, Closed, Command, Grant, Loaded
+from sut.backends.replicas.messages import Ask, Assign, Closed, Command, Grant, Loaded
 from sut.request import Inbox, Request
 from sut.system import host
 from sut.system.child import Parent
@@ -32,21 +32,22 @@ class RemoteInbox(Inbox):
         self._notified = False
         self._reply: Grant | None = None
 
-    def hear(self, message: Command | Grant | Cancel) -> None:
+    def hear(self, message: Command | Grant | Assign | Cancel) -> None:
         if isinstance(message, Cancel):
             if request := self._relay.find(message.request_id):
                 self.withdraw(request)
                 request.cancel()
             return
         with self._changed:
-            if isinstance(message, Grant):
+            if isinstance(message, Command):
+                self._notified, self.closed = message is Command.NOTIFY, message is Command.CLOSE
+            else:
                 for request_id, row, prompt, rules in message.requests:
                     self._waiting.append(Request(row, prompt, rules, self._relay))
                     self._relay.expect(self._waiting[-1], request_id)
+            if isinstance(message, Grant):
                 self._notified, self._reply = message.more, message
                 self._relay.unhurried = message.unhurried
-            else:
-                self._notified, self.closed = message is Command.NOTIFY, message is Command.CLOSE
             self._changed.notify_all()
 
     def _ask(self, room: int) -> Grant | None:

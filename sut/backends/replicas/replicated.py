@@ -11,7 +11,8 @@ from typing import Any
 from qsl import InputError
 from sut.backends.base import SUT, Setup
 from sut.backends.loaded_code import LoadedCode
-from sut.backends.relay import RequestFailed, Tokens
+from sut.backends.relay import CachedTokens, RequestFailed, Tokens
+from sut.backends.replicas.affinity import Affinity
 from sut.backends.replicas.fleet import LOOK_SECONDS, Fleet
 from sut.backends.replicas.handle import ReplicaHandle
 from sut.backends.replicas.messages import Ask, Closed, Loaded
@@ -81,7 +82,9 @@ class ReplicatedSUT(SUT):
                 )
 
     def serve(self, inbox: Inbox) -> None:
-        router = Router(self._replicas, inbox, self._waiting, self.setup.options.scenario == "Offline")
+        options = self.setup.options
+        affinity = Affinity() if options.prefix_cache else None
+        router = Router(self._replicas, inbox, self._waiting, options.scenario == "Offline", affinity)
         for replica in self._replicas:
             replica.heard_at = time.monotonic()
         threading.Thread(target=router.notify, name="notify", daemon=True).start()
@@ -92,6 +95,9 @@ class ReplicatedSUT(SUT):
                     router.record(replica, message)
                 elif isinstance(message, Ask):
                     router.grant(replica, message)
+                elif isinstance(message, CachedTokens):
+                    if request := replica.open.get(message.request_id):
+                        request.cached_tokens = message.tokens
                 elif isinstance(message, RequestFailed):
                     router.fail(replica, message)
                 elif isinstance(message, ProgressUpdate):  # while it closes, as when writing a trace

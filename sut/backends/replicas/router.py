@@ -2,7 +2,7 @@
 
 A replica asks for requests only after it is notified that some wait, so its engine loses no time on an empty
 queue. The least loaded replica is notified first and the others soon after, so no request waits for a busy
-replica while another has room.
+replica while another has room. Only a prefix cache is worth such a wait.
 """
 
 from __future__ import annotations
@@ -14,8 +14,9 @@ from collections.abc import Callable, Sequence
 
 from sut.backends.base import WARM_UP_SAMPLES
 from sut.backends.relay import Cancel, RequestFailed, Tokens
+from sut.backends.replicas.affinity import Affinity
 from sut.backends.replicas.handle import ReplicaFailure, ReplicaHandle
-from sut.backends.replicas.messages import Ask, Command, Grant
+from sut.backends.replicas.messages import Ask, Assign, Command, Grant
 from sut.request import Inbox, Request
 from sut.system.streams import print_error
 
@@ -29,10 +30,16 @@ BACKLOG_SECONDS = 0.02  # between looks at the queue, once every replica has bee
 
 class Router:
     def __init__(
-        self, replicas: Sequence[ReplicaHandle], inbox: Inbox, waiting: Callable[[], int], offline: bool
+        self,
+        replicas: Sequence[ReplicaHandle],
+        inbox: Inbox,
+        waiting: Callable[[], int],
+        offline: bool,
+        affinity: Affinity | None = None,
     ) -> None:
         """`waiting` counts the requests in the inbox."""
         self._replicas, self._inbox, self._waiting, self._offline = replicas, inbox, waiting, offline
+        self._affinity = affinity
         self._given = self._answers = self._answer_tokens = 0
         self._sending = threading.Lock()  # keeps `notified` in step with what the replica was last told
         self._emptied = threading.Event()
@@ -63,10 +70,16 @@ class Router:
         with self._sending:
             granted, ahead = [], self._ahead()
             for request in self._inbox.take(self._share(replica, ask.room and max(ask.room, ahead))):
-                replica.open[self._given] = request
-                granted.append((self._given, request.index, request.prompt, request.rules))
-                self._given += 1
-            replica.given += len(granted)
+                taker = replica
+                if self._affinity and self._warm_up_room(replica) == math.inf:
+                    taker = self._affinity.place(request, replica)
+                taker.open[self._given] = request
+                entry = self._given, request.index, request.prompt, request.rules
+                self._given, taker.given = self._given + 1, taker.given + 1
+                if taker is replica:
+                    granted.append(entry)
+                else:
+                    taker.send(Assign([entry]))
             first = self._inbox.peek()
             shown = (first.index, first.prompt, first.rules) if first and not ask.room else None
             replica.notified = bool(first and (granted or shown))

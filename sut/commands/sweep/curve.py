@@ -33,6 +33,7 @@ def measure_curve(session: Session) -> None:
 
     def hold(count: int, proving: bool) -> None:
         reporter.enter(Phase.RUNNING, f"{'Proving' if proving else 'Holding'} concurrency {count:,}")
+        session.dispatcher.empty_cache()  # or each point would gain from those before it
         point = (meter := PointMeter(session, prompts, count, options, proving)).hold()
         points[:] = [*(each for each in points if each.concurrency != count), point]
         write_whole(Path(result.out, POINTS_FILE), "".join(map(json_line, points)))  # a failure loses none

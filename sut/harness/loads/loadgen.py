@@ -48,6 +48,7 @@ class LoadGenTest:
         """Its samples and tokens are counted in TEST_TOTALS, where they outlive a crash."""
         settings, self._start = self._settings, time.perf_counter()
         self._dispatcher.counters[TEST_TOTALS] = array("q", [0, 0, 0])
+        self._dispatcher.end_warm_up()  # which sizing the run is too, and a test that ended early
         logs = loadgen.LogSettings()
         logs.enable_trace = False
         logs.log_output.outdir = os.fsencode(out)  # as text, LoadGen takes only UTF-8

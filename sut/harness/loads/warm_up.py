@@ -27,6 +27,7 @@ def warm_up(dispatcher: Dispatcher, replicas: int) -> None:
     rows, rules = shuffled_rows(dispatcher.workload), dispatcher.workload.rules
     short = replace(rules, max_new_tokens=min(rules.max_new_tokens, WARM_UP_TOKENS))
     _seconds_for(dispatcher, list(itertools.islice(rows, WARM_UP_SAMPLES * replicas)), short)
+    dispatcher.end_warm_up()
 
 
 def measure_rate(dispatcher: Dispatcher, one_at_a_time: bool, seconds: float, replicas: int) -> float:
@@ -43,6 +44,7 @@ def measure_rate(dispatcher: Dispatcher, one_at_a_time: bool, seconds: float, re
 
 
 def _seconds_for(dispatcher: Dispatcher, rows: list[int], rules: StopRules | None = None) -> float:
+    dispatcher.empty_cache()
     start = time.perf_counter()
     queries = (dispatcher.query(row, start, rules=rules) for row in rows)
     dispatcher.submit(queries, pass_rows=len(dispatcher.workload.dataset))

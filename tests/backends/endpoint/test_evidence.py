@@ -226,8 +226,3 @@ def test_a_sweep_of_made_up_prompts_never_meets_a_cache(start, command, tiny_lla
     assert (done.returncode, len(json.loads(done.stdout)["points"])) == (0, 2)
     timed = [tuple(body["prompt"]) for body in server.bodies]
     assert len(timed) - len(set(timed)) == 4  # each curve's preflight, and the second's warm-up
-
-
-def test_our_own_engines_refuse_the_flag():
-    with pytest.raises(InputError, match=r"--prefix-cache is for a server.*cpu has no such cache"):
-        choose_sut(sut.RunOptions(device="cpu", prefix_cache=True))

@@ -12,6 +12,7 @@ class LlmSut(Vllm):
 
     name = owner = "llm-sut"
     facts_paths = ("/server_info",)
+    reuse_remedy = "Start it without --prefix-cache."
     has_interval = False
 
     def learn(self, pages: Mapping[str, Any]) -> Facts:
@@ -20,5 +21,6 @@ class LlmSut(Vllm):
         return Facts(
             version=page.get("version"),
             dtype=None if dtype == "unknown" else dtype,
+            has_prefix_cache=bool(page.get("prefix_cache")),
             speculation=Speculation(draft, block and block - 1) if draft else None,
         )

@@ -1,0 +1,64 @@
+"""The prefix cache as clients see it."""
+
+from urllib.request import urlopen
+
+import pytest
+
+import sut
+from tests import tiny
+
+pytestmark = pytest.mark.slow
+PROMPT = tiny.prompts(2, 100)[1]
+
+
+def cached(server, prompt=PROMPT, n=1, **fields):
+    reply = server.client.completions.create(model="m", prompt=prompt, max_tokens=3, n=n, extra_body=fields)
+    return reply.usage.prompt_tokens_details.cached_tokens
+
+
+def test_clients_are_told_what_came_from_the_cache(serving, chat_model, tiny_dataset, tmp_path):
+    with serving("cpu", threads=1, prefix_cache=True) as server:
+        assert cached(server, list(range(40))) == 0  # it begins as the warm-up's prompt does
+        assert [cached(server, n=3), cached(server, n=3), cached(server, [PROMPT, PROMPT[:70]])] == [
+            0,
+            96,
+            160,
+        ]
+        assert [cached(server, cache_salt=salt) for salt in "aba"] == [0, 0, 96]
+        chat = {"model": "m", "messages": [{"role": "user", "content": tiny.text(PROMPT)}], "max_tokens": 5}
+        whole = server.client.chat.completions.create(**chat)
+        *events, last = server.client.chat.completions.create(
+            **chat, stream=True, stream_options={"include_usage": True}
+        )
+        assert [each.usage.prompt_tokens_details.cached_tokens for each in (whole, last)] == [0, 96]
+        assert "".join(each.choices[0].delta.content for each in events) == whole.choices[0].message.content
+        with urlopen(f"{server.url}/metrics") as page:
+            assert b"sut_cached_prompt_tokens_total 448.0" in page.read()
+    result = server.wait()
+    assert (result.declarations.kv_reuse, result.backend["cached_prompt_tokens"]) == (True, 448)
+
+
+def test_our_client_sees_reuse_only_where_it_allows_it(serving, chat_model, tmp_path):
+    with serving("cpu", threads=1, prefix_cache=True) as server:
+        traffic = {"input_tokens": 70, "output_tokens": 2, "total_sample_count": 2, "min_duration": 0.1}
+        for allowed in (False, True):
+            options = {"endpoint": server.url, "prefix_cache": allowed, "out": tmp_path / str(allowed)}
+            result = sut.run(sut.RunOptions(model=chat_model, scenario="SingleStream", **traffic, **options))
+            assert (result.samples > 2, result.declarations.kv_reuse) == (True, allowed)
+            assert bool(result.backend["servers"][0]["cached_prompt_tokens"]) == allowed
+
+
+def test_a_conversation_returns_to_its_replica(serving):
+    with serving("cpu", threads=1, replicas=2, prefix_cache=True) as server:
+        assert [cached(server, (PROMPT * 4)[: 70 * turn]) for turn in range(1, 6)] == [0, 64, 128, 192, 256]
+        assert cached(server, [20] * 70) == 0
+    assert sorted(each["samples"] for each in server.wait().backend["replicas"]) == [3, 7]
+
+
+def test_without_the_flag_nothing_is_kept_and_shared_answers_are_the_same(serving):
+    with serving("cpu", threads=1) as server:
+        asked = {"model": "m", "prompt": PROMPT, "max_tokens": 9, "extra_body": {"cache_salt": "a"}}
+        one, three = (server.client.completions.create(**asked, n=n) for n in (1, 3))
+    assert [each.text for each in three.choices] == [one.choices[0].text] * 3
+    assert three.usage.prompt_tokens_details is None
+    assert not server.wait().declarations.kv_reuse
