@@ -225,8 +225,8 @@ def test_int4_with_no_zero_point_or_a_lone_one_is_exact_in_every_size_of_tile(is
     if odd_channel is not None:
         quant.zero_points[odd_channel, 1] = 3
     values, kernels = quant.dequantise(torch.randint(-8, 8, (37, 128)).float(), 0), CpuKernels("int4", 1, isa)
-    weight, inputs = kernels.pack(replace(matrix(values), quant=quant)), torch.randint(-127, 128, (13, 128))
-    inputs[:, ::64] = 127  # so that no group is rounded
+    weight, inputs = kernels.pack(replace(matrix(values), quant=quant)), torch.randint(-119, 120, (13, 128))
+    inputs[:, ::64] = 119  # so that no group is rounded
 
     for rows in range(1, 14):
         some = inputs[:rows].float()

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from sut.engine.kernels.formats import ROTATION, Packing
 
-MOST_STEPS = {"int8": 127, "int7": 63}
+# int4's are those of its activations, each of which must add up with a weight within a byte.
+MOST_STEPS = {"int8": 127, "int7": 63, "int4": 119}
 
 
 def rotate(values: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ def group_for_short_sums(values: Tensor) -> Tensor:
     """int8, with fewer steps where a strand's products with int4 weights could overflow 16 bits."""
     count, largest = values.shape[-1], values.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     strand = (values / largest).abs().unflatten(-1, (-1, 2, 2)).sum((-3, -1)).amax(-1, keepdim=True)
-    scale = largest * (strand / (4095 - count // 4) * (count > 64)).clamp(min=1 / 127)
+    scale = largest * (strand / (4095 - count // 4) * (count > 64)).clamp(min=1 / MOST_STEPS["int4"])
     return (values / scale).round() * scale
 
 

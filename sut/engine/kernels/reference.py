@@ -27,6 +27,7 @@ from sut.engine.kernels import (
 from sut.engine.kernels.formats import INTEGERS, choose_format
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.kernels.quantisers import (
+    MOST_STEPS,
     group_for_short_sums,
     in_groups,
     inputs_in_strands,
@@ -109,8 +110,9 @@ class ReferenceKernels(Kernels):
         if not form.keeps_quant:
             values = in_groups(values, form, to_int4) if form.name == "int4" else to_int8(values)
         if form.rotated and not self._short_sums:
-            return ReferenceWeight(values, bias, partial(rounded, dtype="int8"))
-        rounding = group_for_short_sums if self._short_sums and form.name == "int4" else to_int8
+            return ReferenceWeight(values, bias, partial(rounded, dtype=form.name))
+        plain = partial(to_int8, steps=MOST_STEPS.get(form.name, 127))
+        rounding = group_for_short_sums if self._short_sums and form.name == "int4" else plain
         return ReferenceWeight(values, bias, partial(in_groups, form=form, rounding=rounding))
 
     def pack_gated(self, gate: Matrix, up: Matrix) -> ReferenceWeight:

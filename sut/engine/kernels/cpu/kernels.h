@@ -82,7 +82,8 @@ struct ScaleAndZero {
 // Of one row's activations in one group of columns. Their sum takes the weights' zero out of a dot product.
 struct GroupScale {
   float scale, minus_sum;
-  int32_t starts;  // what a sum begins at, to take the weights' middle out; of each strand in short sums
+  int32_t starts;      // what a sum begins at, to take the weights' middle out; of each strand in short sums
+  int32_t pair_start;  // the same for the Winograd tile
 };
 
 // A linear layer's input in the form that its kernel reads: [tile][block][row in tile][value].

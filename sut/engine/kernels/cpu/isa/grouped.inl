@@ -222,6 +222,17 @@ INLINE bool one_scale_per_row(const Weight& weight) {
   return weight.rotated && !kRotatedInputGroup<F>;
 }
 
+// Calls `work` with the least that a weight's groups need, as a constant.
+template <class Reader, class F, class Work>
+INLINE void with_needs(const Weight& weight, const Work& work) {
+  if constexpr (std::is_same_v<Reader, Nibbles>) {
+    if (weight.has_zeros) return work(std::integral_constant<Needs, Needs::input_scale_and_zeros>());
+    if constexpr (!kShortSums<F>)
+      if (one_scale_per_row<F>(weight)) return work(std::integral_constant<Needs, Needs::nothing>());
+  }
+  work(std::integral_constant<Needs, Needs::input_scale>());
+}
+
 template <class F, class Reader, Needs N, size_t... Index>
 INLINE void multiply_group_rows(int rows, const Weight& weight, const char* panel,
                                 const typename F::Value* inputs, const GroupScale* groups, Floats (*out)[2],
@@ -248,17 +259,14 @@ INLINE void multiply_groups(int rows, const Weight& weight, const char* panel, c
   constexpr auto kEachRow = std::make_index_sequence < std::is_base_of_v<Nibbles, Reader>
                                 ? kFourBitRows<A>
                                 : kRegisterRows < A >> ();
-  if constexpr (std::is_same_v<Reader, Nibbles>) {
-    if (weight.has_zeros)
-      return multiply_group_rows<A, Reader, Needs::input_scale_and_zeros>(rows, weight, panel, inputs, groups,
-                                                                          out, kEachRow);
-    if constexpr (!kShortSums<A>)
-      if (one_scale_per_row<A>(weight))
-        return multiply_group_rows<A, Reader, Needs::nothing>(rows, weight, panel, inputs, groups, out,
-                                                              kEachRow);
-  }
-  multiply_group_rows<A, Reader, Needs::input_scale>(rows, weight, panel, inputs, groups, out, kEachRow);
+  with_needs<Reader, A>(weight, [&](auto needs) {
+    multiply_group_rows<A, Reader, needs()>(rows, weight, panel, inputs, groups, out, kEachRow);
+  });
 }
+
+// An activation and an int4 weight must add up within a byte, for the Winograd tile.
+template <class Reader>
+constexpr int kInputSteps = 127 - (std::is_same_v<Reader, Nibbles> ? kInt4Zero : 0);
 
 // Like `rotate`, for weights that are rotated and for those that are not.
 INLINE float align_with(const Weight& weight, const float* values, const float* gain, int count, float* out) {
@@ -276,7 +284,7 @@ template <class Held>
 void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, const Operand& operand,
                     int first_row, int end_row, float* scratch) {
   using F = typename Held::Arithmetic;
-  constexpr int kMiddle = Held::Reader::kMiddle;
+  constexpr int kMiddle = Held::Reader::kMiddle, kSteps = kInputSteps<typename Held::Reader>;
   const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
   for (int row = first_row; row < end_row; ++row) {
     const float* values = rows.row(row);
@@ -298,22 +306,22 @@ void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, co
         continue;
       }
       if constexpr (kShortSums<F> && std::is_same_v<Held, Int4>)
-        largest = F::bound_group(aligned, weight.group, largest, kMiddle);
+        largest = F::bound_group(aligned, weight.group, largest, kSteps, kMiddle);
       Floats sum = {};
       for (int i = 0; i < weight.group; i += kLanes) {
-        const Floats whole = nearest_whole(load<Floats>(aligned + i) * (127 / largest));
+        const Floats whole = nearest_whole(load<Floats>(aligned + i) * (kSteps / largest));
         F::put(tile + tile_offset<F>(row % F::kRows, first + i), whole);
         sum += whole;
       }
       const float total = sum_lanes(sum);
       // A NaN must reach a scale, since the sum may go unused. `rotate` has put it in `largest`.
-      *group = {one_scale ? 1 : largest / 127 + 0 * total, -total};
+      *group = {one_scale ? 1 : largest / kSteps + 0 * total, -total};
       if constexpr (kShortSums<F>)
         group->starts = F::starts(sum, kMiddle);
       else
         group->starts = std::isfinite(total) ? -kMiddle * static_cast<int>(total) : 0;
     }
-    if (one_scale) operand.scales[row] *= largest / 127;
+    if (one_scale) operand.scales[row] *= largest / kSteps;
   }
 }
 

@@ -119,7 +119,7 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
   const Rows output = linear.output;
   const Clamp clamp = linear.clamp;
   const int channel = panel * kPanel, column = E == Epilogue::gate ? channel / 2 : channel;
-  const int steps = weight.panel_bytes / kStepBytes, tiles = divide_up(end_row - first_row, F::kRows);
+  const int steps = weight.panel_bytes / kStepBytes, total_rows = end_row - first_row;
   const char* weights = weight.memory.get() + weight.start(panel);
   typename F::Sum sums[F::kRows][2];
   // The epilogue would wait for these, which takes long beside a narrow panel's few rows.
@@ -128,12 +128,14 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
     __builtin_prefetch(weight.scales + i);
     __builtin_prefetch(weight.bias + i);
   }
-  // The tiles share out the prefetching of the next panel, which keeps memory busy at an even pace. A lone
-  // tile is bound by memory, and does best looking only as far ahead as its rows need to hide the latency.
-  Span span = {weights, weights + (tiles == 1 ? kStreamAhead * (end_row - first_row) : weight.panel_bytes)};
-  const Matmul matmul = {&span, 1, weight.padded_width / kBlock, divide_up(kStepBytes, tiles), sums, 2};
+  // The tiles share out the prefetching of the next panel by their rows, which keeps memory busy at an even
+  // pace. A lone tile is bound by memory, and does best looking only as far ahead as its rows need to hide
+  // the latency.
+  Span span = {weights, weights + (total_rows <= F::kRows ? kStreamAhead * total_rows : weight.panel_bytes)};
+  Matmul matmul = {&span, 1, weight.padded_width / kBlock, 0, sums, 2};
   for (int first = first_row; first < end_row; first += F::kRows, span.ahead += matmul.ahead_bytes * steps) {
     const int rows = std::min(F::kRows, end_row - first);
+    if (first == first_row || rows < F::kRows) matmul.ahead_bytes = divide_up(kStepBytes * rows, total_rows);
     if (output.data) {
       for (int row = first; row < first + rows; ++row) {
         __builtin_prefetch(output.row(row) + column, 1);

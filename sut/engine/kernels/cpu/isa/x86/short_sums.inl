@@ -72,9 +72,9 @@ struct Unsigned {
   }
   // What the largest of a group of inputs must count as, for that to fit. Few groups are flat enough to need
   // it.
-  static INLINE float bound_group(const float* values, int count, float largest, int middle) {
-    if (count / 2 * 127 * middle <= 0x7fff) return largest;
-    const float steps = 127 / largest, room = 0x7fff / middle - count / 4;  // each of a strand may round up
+  static INLINE float bound_group(const float* values, int count, float largest, int most, int middle) {
+    if (count / 2 * most * middle <= 0x7fff) return largest;
+    const float steps = most / largest, room = 0x7fff / middle - count / 4;  // each of a strand may round up
     Floats sum = {};
     for (int i = 0; i < count; i += kLanes) sum += magnitude(load<Floats>(values + i)) * steps;
     const Four strands = sum_strands(sum);

@@ -27,7 +27,7 @@ INLINE Words load_in_order(const char* from) {
   asm volatile("vmovdqa64 %1, %0" : "=v"(words) : "m"(*reinterpret_cast<const Words*>(from)));
   return words;
 }
-INLINE Words broadcast_in_order(const int8_t* from) {
+INLINE Words broadcast_in_order(const void* from) {
   Words words;
   asm volatile("vpbroadcastd %1, %0" : "=v"(words) : "m"(*reinterpret_cast<const uint32_t*>(from)));
   return words;
@@ -44,11 +44,17 @@ INLINE Ints add_pair(Ints sum, Words a0, Words a1, Words w0, Words w1) {
   return sum;
 }
 
-// Weights that lie in memory as the tile takes them.
+// Weights that lie in memory as the tile takes them. Another panel is prefetched at an even pace: with
+// `Dense`, up to as many bytes as are read, and otherwise a quarter of that.
+template <bool Dense>
 struct Stored {
-  const char* at;
-  INLINE void read(int, Words* halves) {
+  const char *at, *ahead;
+  size_t ahead_bytes;
+  INLINE void read(int word, Words* halves) {
     UNROLL for (int half = 0; half < 2; ++half, at += sizeof(Words)) halves[half] = load_in_order(at);
+    if (Dense || word % 2 == 0) prefetch_to_l2(ahead);
+    if (Dense) prefetch_to_l2(ahead + 64);
+    ahead += ahead_bytes;
   }
 };
 
@@ -72,45 +78,17 @@ INLINE void multiply_winograd_block(const int8_t* inputs, Source& source, Ints (
   }
 }
 
-// Minus what the tile gives for some columns of a row if all weights are zero.
-INLINE int32_t winograd_start(const int8_t* block, int columns) {
-  __m256i sums = {};
-  for (; columns > 0; columns -= kBlock, block += Winograd::kRows * kBlock) {
-    const __m256i inputs = load<__m256i>(block);
-    const __m256i partners = _mm256_maskz_alignr_epi32(0b10010010, inputs, inputs, 7);
-    const __m256i factors = _mm256_maskz_xor_epi32(0b10110110, partners, _mm256_set1_epi8(-128));
-    sums = _mm256_dpbusd_epi32(sums, factors, inputs);
-  }
-  uint32_t start = 0;
-  UNROLL for (int lane = 0; lane < 8; ++lane) start -= ((__v8su)sums)[lane];
-  return start;
-}
-
-// The part of another panel that is prefetched with each block of this one.
-struct Ahead {
-  const char* at;
-  int bytes;
-  INLINE void prefetch() {
-    PRAGMA(GCC unroll 1)
-    for (int line = 0; line < bytes; line += 128) prefetch_to_l2(at + line), prefetch_to_l2(at + line + 64);
-    at += bytes;
-  }
-};
-
 template <int TileRows>
 void multiply_winograd_tile(const int8_t* inputs, const GroupScale* rows, const Matmul& matmul) {
   Ints sums[TileRows][2];
-  UNROLL for (int row = 0; row < TileRows; ++row) sums[row][0] = sums[row][1] = rows[row].starts - Ints{};
-  Ahead ahead = {matmul.spans->ahead, matmul.ahead_bytes * kBlockWords};
-  Stored weights = {matmul.spans->weights};
+  UNROLL for (int i = 0; i < 2 * TileRows; ++i) sums[i / 2][i % 2] =
+      (Ints)broadcast_in_order(&rows[i / 2].pair_start);
+  Stored<true> weights = {matmul.spans->weights, matmul.spans->ahead,
+                          static_cast<size_t>(matmul.ahead_bytes)};
   PRAGMA(GCC unroll 1)
-  for (int left = matmul.span_blocks; left > 0; --left) {
-    ahead.prefetch();
+  for (int left = matmul.span_blocks; left > 0; --left)
     multiply_winograd_block(std::exchange(inputs, inputs + Winograd::kRows * kBlock), weights, sums);
-  }
-  Ints* const out = static_cast<Ints*>(matmul.sums);
-  UNROLL for (int row = 0; row < TileRows; ++row) out[2 * row] = sums[row][0],
-                                                          out[2 * row + 1] = sums[row][1];
+  UNROLL for (int i = 0; i < 2 * TileRows; ++i) static_cast<Ints*>(matmul.sums)[i] = sums[i / 2][i % 2];
 }
 
 template <size_t... Index>
@@ -138,12 +116,33 @@ void pack_winograd(const Weight& weight, int channel, float* row, const ScaleAnd
   weight.sums[channel] = excess;
 }
 
+// Minus what the tile gives for some columns of a row if all weights are zero.
+template <class F>
+INLINE int32_t pair_start(const int8_t* block, int columns) {
+  __m256i sums = {};
+  for (; columns > 0; columns -= kBlock, block += F::kRows * kBlock) {
+    const __m256i inputs = load<__m256i>(block);
+    const __m256i partners = _mm256_maskz_alignr_epi32(0b10010010, inputs, inputs, 7);
+    const __m256i factors = _mm256_maskz_xor_epi32(0b10110110, partners, _mm256_set1_epi8(-128));
+    sums = _mm256_add_epi32(sums, _mm256_dpbusd_epi32(__m256i{}, factors, inputs));
+  }
+  __m128i sum = _mm_add_epi32(_mm256_castsi256_si128(sums), _mm256_extracti128_si256(sums, 1));
+  sum = _mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0b11'10));
+  return -static_cast<uint32_t>(_mm_cvtsi128_si32(_mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0b01))));
+}
+
+// In int7 a whole row is one group.
+template <class F, auto Prepare>
 void prepare_winograd(const Weight& weight, const Rows& rows, const Norm& norm, const Operand& operand,
                       int first_row, int end_row, float* scratch) {
-  prepare_plain<Winograd, 7>(weight, rows, norm, operand, first_row, end_row, scratch);
+  Prepare(weight, rows, norm, operand, first_row, end_row, scratch);
+  const int width = weight.padded_width, columns = weight.format->grouped ? weight.group : width;
   for (int row = first_row; row < end_row; ++row) {
-    const int8_t* tile = operand_tile<Winograd>(operand, row, weight.padded_width);
-    operand.groups[row].starts = winograd_start(tile + row % Winograd::kRows * kBlock, weight.padded_width);
+    const int8_t* tile = operand_tile<F>(operand, row, width);
+    const int place = row % F::kRows;
+    GroupScale* group = operand.groups + static_cast<size_t>(row - place) * (width / columns) + place;
+    for (int first = 0; first < width; first += columns, group += F::kRows)
+      group->pair_start = pair_start<F>(tile + tile_offset<F>(place, first), columns);
   }
 }
 
@@ -157,13 +156,107 @@ double burn_winograd(int rounds) {
   alignas(64) static constexpr char kZeros[kBlockBytes] = {};
   Ints sums[Winograd::kRows][2] = {};
   for (int round = 0; round < rounds; round += kBlockWords) {
-    Stored weights = {kZeros};
+    Stored<true> weights = {kZeros, kZeros, 0};
     multiply_winograd_block(reinterpret_cast<const int8_t*>(kZeros), weights, sums);
   }
   return 2.0 * rounds * Winograd::kRows * kStepBytes;
 }
 
+// The 4-bit panel that this thread has expanded: for each group, minus its channels' excess, and its words.
+struct alignas(64) Line {
+  char bytes[64];
+};
+thread_local std::vector<Line> expanded_panel;
+
+void expand_panel(const Weight& weight, const char* panel) {
+  const size_t lines = 2 * (weight.padded_width / 4 + weight.groups());
+  if (expanded_panel.size() < lines) expanded_panel.resize(lines);
+  Words* to = reinterpret_cast<Words*>(expanded_panel.data());
+  Nibbles reader = {panel};
+  for (int left = weight.groups(), group = weight.group; left > 0; --left) {
+    Words* const header = std::exchange(to, to + 2);
+    Ints excess[2] = {};
+    reader.begin_group();
+    for (int column = 0; column < group; column += kBlock) {
+      Words words[kBlockWords][2];
+      UNROLL for (int i = 0; i < 2 * kBlockWords; ++i) {
+        const int word = i / 2, half = i % 2;
+        const __m512i offset = _mm512_set1_epi8((starts_pair(word) ? 0 : 128) - kInt4Zero);
+        *to++ = words[word][half] = (Words)_mm512_add_epi8((__m512i)reader.next(half, word % 2), offset);
+        if (ends_pair(word)) excess[half] = add_word(excess[half], words[word - 1][half], words[word][half]);
+      }
+    }
+    UNROLL for (int half = 0; half < 2; ++half) header[half] = -(Words)excess[half];
+  }
+}
+
+// The scales are read from the panel itself.
+template <Needs N, int TileRows>
+void multiply_expanded_tile(const Weight& weight, const char* panel, Stored<false> weights,
+                            const int8_t* inputs, const GroupScale* groups, Floats (*out)[2]) {
+  const int group_blocks = weight.group / kBlock;
+  Floats totals[TileRows][2];
+  UNROLL for (auto& row : totals) row[0] = row[1] = Floats{};
+  for (Nibbles header = {panel}; header.at < panel + weight.panel_bytes;
+       header.at += kStepBytes + group_blocks * kBlockBytes / 2, groups += Int4::kRows) {
+    const Words* const minus_excess =
+        reinterpret_cast<const Words*>(std::exchange(weights.at, weights.at + kStepBytes));
+    Ints sums[TileRows][2];
+    UNROLL for (int i = 0; i < 2 * TileRows; ++i) sums[i / 2][i % 2] =
+        (Ints)(minus_excess[i % 2] + groups[i / 2].pair_start);
+    int blocks = group_blocks;
+    do multiply_winograd_block(std::exchange(inputs, inputs + Int4::kRows * kBlock), weights, sums);
+    while (--blocks);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      ScalesAndZeros stored = header.scales_and_zeros(half);
+      stored.zeros -= kInt4Zero;
+      UNROLL for (int row = 0; row < TileRows; ++row)
+          add_group<N>(totals[row][half], Unsigned::total(sums[row][half], Ints{}), stored, groups[row]);
+    }
+  }
+  UNROLL for (int row = 0; row < TileRows; ++row) out[row][0] = totals[row][0], out[row][1] = totals[row][1];
+}
+
+// As on the plain tile, rows are multiplied in halves, so that their totals stay in registers.
+struct Expanded : Int4 {
+  static constexpr int kHalf = kRows / 2;
+
+  template <Needs N, size_t... Index>
+  static constexpr auto tiles(std::index_sequence<Index...>) {
+    return std::array{multiply_expanded_tile<N, Index + 1>...};
+  }
+
+  static INLINE void multiply(int rows, const Weight& weight, const Operand& operand, int first_row,
+                              const Matmul& matmul) {
+    const int8_t* inputs = operand_tile<Int4>(operand, first_row, weight.padded_width);
+    const GroupScale* groups = tile_groups<Int4>(weight, operand, first_row);
+    // With its headers, a panel has at most 5/8 of its expanded size.
+    const size_t ahead_bytes = divide_up(matmul.ahead_bytes * 5, rows > kHalf ? 16 : 8);
+    Stored<false> weights = {expanded_panel.data()->bytes, matmul.spans->ahead, ahead_bytes};
+    with_needs<Nibbles, Unsigned>(weight, [&](auto needs) {
+      static constexpr auto kTiles = tiles<needs()>(std::make_index_sequence<kHalf>());
+      for (int row = 0; row < rows; row += kHalf, weights.ahead += ahead_bytes * weight.padded_width / 4)
+        kTiles[std::min(rows - row, kHalf) - 1](weight, matmul.spans->weights, weights, inputs + row * kBlock,
+                                                groups + row, static_cast<Floats(*)[2]>(matmul.sums) + row);
+    });
+  }
+};
+
+template <>
+constexpr bool kOwnTile<Expanded> = true;
+
+// Few rows do not pay for expanding a panel, and take the plain tile.
+void multiply_int4(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
+  if (end_row - first_row < 4 * Int4::kRows) return multiply<Int4>(linear, panel, first_row, end_row, best);
+  expand_panel(*linear.weight, linear.weight->memory.get() + linear.weight->start(panel));
+  multiply<Expanded>(linear, panel, first_row, end_row, best);
+}
+
+// Not MXFP4: its groups are so short that their scales cost as much as the pairs save.
 constexpr WeightFormat kWinogradFormats[] = {
-    {"int7", kPanel, Winograd::kRows, 1, false, 8, 0, 7, 0, pack_winograd, nullptr, prepare_winograd,
-     copy_winograd_row, multiply<Winograd>, burn_winograd},
+    {"int7", kPanel, Winograd::kRows, 1, false, 8, 0, 7, 0, pack_winograd, nullptr,
+     prepare_winograd<Winograd, prepare_plain<Winograd, 7>>, copy_winograd_row, multiply<Winograd>,
+     burn_winograd},
+    {"int4", kPanel, Int4::kRows, 1, true, 4, 4, 8, 0, pack_int4, nullptr,
+     prepare_winograd<Int4, prepare_groups<Int4>>, copy_row<Int4>, multiply_int4, nullptr},
 };
