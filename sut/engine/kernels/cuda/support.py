@@ -15,7 +15,7 @@ SUPPORTED = {
     "LayerKind": "window",
     "Matrix": "channels width read bias quant",
     "Norm": "gain epsilon",
-    "AttentionSpec": "layer window query_norm key_norm",
+    "AttentionSpec": "layer window query_norm key_norm sampled_only",
     "CacheSpec": "groups causal",
     "CacheGroup": "heads kv_heads head_dim pages rotary layers",
     "Chunk": "tokens start tables samples bans_eos sampling",
