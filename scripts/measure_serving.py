@@ -4,6 +4,7 @@ overhead    streamed tokens/s and TTFT with a backend that runs no model, and th
 memory      100,000 requests, a tenth of which hang up
 offline     the real model through HTTP at concurrency 64, against Offline on the same prompts
 guidellm    the real model under guidellm, against llama.cpp's server
+turns       the real model's TTFT over a recorded conversation, with and without the prefix cache
 """
 
 from __future__ import annotations
@@ -179,10 +180,42 @@ def guidellm(arguments: argparse.Namespace) -> None:
         print(name, metrics["request_totals"], means)
 
 
+def conversation(count: int = 20, tokens: int = 8000) -> list[dict[str, Any]]:
+    """A request for each turn. The answers in it are recorded too, so the cache never holds them."""
+    workload = load_workload(load_benchmark("demo"), sut.RunOptions())
+    tokenizer, dataset = workload.model.tokenizer, workload.dataset
+    text = " ".join(tokenizer.decode(dataset.prompt(row), True) for row in range(len(dataset)))
+    words, size = tokenizer.encode(text, verbose=False), tokens // (2 * count)
+    messages = [
+        {"role": ("user", "assistant")[at % 2], "content": tokenizer.decode(words[at * size :][:size])}
+        for at in range(2 * count)
+    ]
+    return [{"messages": messages[: 2 * turn + 1], "max_tokens": 1} for turn in range(count)]
+
+
+def first_tokens(bodies: Sequence[dict[str, Any]], flags: Sequence[str]) -> list[float]:
+    seconds = []
+    with server([*SUT_SERVE, "--device", "cpu", "--dtype", "int8", *flags]) as (url, _):
+        for body in bodies:
+            start = time.perf_counter()
+            with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as reply:
+                usage = json.load(reply)["usage"]
+            seconds.append(time.perf_counter() - start)
+            print(f"{seconds[-1]:.3f} s", usage, flush=True)
+    return seconds
+
+
+def turns(_: argparse.Namespace) -> None:
+    plain, cached = (statistics.mean(first_tokens(conversation(), each)) for each in ([], ["--prefix-cache"]))
+    print(f"Mean TTFT: {plain:.3f} s, and {cached:.3f} s with the cache, or {plain / cached:.1f} times less")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    parsers = {each: commands.add_parser(each.__name__) for each in (overhead, memory, offline, guidellm)}
+    parsers = {
+        each: commands.add_parser(each.__name__) for each in (overhead, memory, offline, guidellm, turns)
+    }
     for measure, own in parsers.items():
         own.set_defaults(measure=measure)
     for measure, requests in ((memory, 100_000), (offline, 256), (guidellm, 64)):

@@ -18,7 +18,7 @@ from sut.engine.hf.loader import load_model
 from sut.engine.kernels import StepOutput
 from sut.engine.kernels.cuda.graphs import CudaPass
 from sut.model_files import ModelFiles
-from sut.request import Decoding
+from sut.request import Decoding, Inbox, Request
 from tests import drafts, gpus, tiny
 from tests.engine.engines import built, served
 
@@ -69,6 +69,20 @@ def test_float32_tokens_equal_transformers(load, family, tmp_path):
     sut = load(tiny.save_model(tmp_path, family))
     assert sut.engine == ("transformers" if family == "gpt2" else "native")
     assert tiny.answers(sut, PROMPTS) == tiny.oracle_answers(tmp_path, PROMPTS, RULES)
+
+
+@slow
+def test_sequences_share_pages_of_the_prefix_cache(load, lean):
+    """Three at once hold the same two pages, through which the penalty reads the prompt too."""
+    rules = StopRules(3, decoding=Decoding(repetition_penalty=1.7))
+    prompts = [[*tiny.prompts(2, 130)[1], last] for last in (20, 21, 22)]
+    sut = load(lean, rules, 131, prefix_cache=True, kv_memory=9.5 * LEAN_PAGE_BYTES / 2**30)
+    requests = [Request(row, np.array(prompt), rules) for row, prompt in enumerate(prompts)]
+    sut.serve(Inbox.holding(requests))
+    assert [each.cached_tokens for each in requests] == [0, 128, 128]
+    assert [each.output for each in requests] == tiny.oracle_answers(
+        lean, prompts, rules, repetition_penalty=1.7
+    )
 
 
 def test_an_eos_is_seen_a_step_late_and_a_full_cache_preempts(load, gpu, lean, monkeypatch):

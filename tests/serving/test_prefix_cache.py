@@ -46,6 +46,7 @@ def test_our_client_sees_reuse_only_where_it_allows_it(serving, chat_model, tmp_
             result = sut.run(sut.RunOptions(model=chat_model, scenario="SingleStream", **traffic, **options))
             assert (result.samples > 2, result.declarations.kv_reuse) == (True, allowed)
             assert bool(result.backend["servers"][0]["cached_prompt_tokens"]) == allowed
+    assert result.backend["cached_prompt_tokens"] == (result.samples - 2) * 64  # none thanks to the warm-up
 
 
 def test_a_conversation_returns_to_its_replica(serving):

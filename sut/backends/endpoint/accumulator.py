@@ -39,6 +39,7 @@ class Accumulator:
             rules.decoding.seed_for(self.request.index),
             rules.stop_sequences,
             1 if rules.stop_sequences else interval,  # only this side sees where a stop sequence ends
+            rules.cache_salt,
         )
         self.received, self.told = 0, ReplyChunk([], None)  # all that the reply has said of itself
         self._continuing_bytes = 0  # in the reply's text, those of a character after its first

@@ -38,6 +38,7 @@ class CompletionRequest:
     seed: int
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     interval: int = 1  # tokens in each event of a stream, after the first
+    cache_salt: str | None = None
 
     @property
     def bans_eos(self) -> bool:
@@ -82,9 +83,10 @@ class Protocol(ABC):
     def __init__(self, model: ModelFiles, avoids_reuse: bool = True) -> None:
         self.model, self.avoids_reuse = model, avoids_reuse
 
-    def salt(self, field: str) -> Json:
+    def salt(self, field: str, completion: CompletionRequest) -> Json:
         """A server shares KV only among requests of one salt."""
-        return {field: secrets.token_hex(16)} if self.avoids_reuse else {}
+        salt = secrets.token_hex(16) if self.avoids_reuse else completion.cache_salt
+        return {field: salt} if salt else {}
 
     @abstractmethod
     def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json: ...

@@ -59,7 +59,7 @@ class Dynamo(Protocol):
     _salts = True
 
     def encode(self, completion: CompletionRequest, stream: bool, model: str | None) -> Json:
-        salt = self.salt("cache_salt") if self._salts else {}
+        salt = self.salt("cache_salt", completion) if self._salts else {}
         extension = {"extra_fields": ["completion_token_ids"]} | salt
         return completion_of_ids(completion, stream, model or self.model.name) | {"nvext": extension}
 

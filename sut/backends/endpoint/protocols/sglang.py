@@ -34,7 +34,7 @@ class Sglang(Protocol):
         return {
             "input_ids": completion.prompt,
             "sampling_params": settings | interval(completion, stream),
-            **self.salt("extra_key"),
+            **self.salt("extra_key", completion),
             "stream": stream,
         }
 

@@ -43,7 +43,7 @@ class Text(Protocol):
         if completion.stop_sequences:
             body["stop"] = [self.prompts.text(stop) for stop in completion.stop_sequences[:MOST_STOPS]]
         if self._dialects > 0:
-            body |= _extensions(completion) | self.salt("cache_salt")
+            body |= _extensions(completion) | self.salt("cache_salt", completion)
         if self._dialects > 1:  # llama.cpp's alone
             body |= {"repeat_penalty": 1} | ({"cache_prompt": False} if self.avoids_reuse else {})
         return body

@@ -31,7 +31,7 @@ class Vllm(Protocol):
             **completion_of_ids(completion, stream, model),
             **interval(completion, stream),
             "return_token_ids": True,
-            **self.salt("cache_salt"),
+            **self.salt("cache_salt", completion),
         }
 
     def decode(self, reply: Json, received: int) -> ReplyChunk:
