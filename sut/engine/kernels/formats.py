@@ -13,7 +13,7 @@ import numpy as np
 
 from sut.engine.kernels.matrix import MXFP4_GROUP, Matrix, QuantParams
 
-ROTATION = 64
+ROTATION, MOST_ROTATION = 64, 512
 LEAST_GROUP, MOST_GROUP = 32, 128
 # The share of zeros from which the sparse kernels are used. With fewer, decode saves too few bytes to make
 # up for what the groups cost prefill.
@@ -35,19 +35,20 @@ def _by_channel(used: Rounding) -> str:
     weights = " The scale grows where a sum of products could overflow 16 bits." * used.short_sums
     inputs = f", times a whole-number factor for every {used.input_group} values" * bool(used.input_group)
     return (
-        f"each row is rotated by a {used.rotation}-point Hadamard transform and rounded to nearest, with one "
-        f"scale per output channel.{weights} Their activations get the same rotation, and are rounded to at "
-        f"most {used.input_bits} bits, with one scale per token{inputs}."
+        f"each row is rotated by Hadamard transforms of up to {used.rotation} points and rounded to "
+        f"nearest, with one scale per output channel.{weights} Their activations get the same rotation, and "
+        f"are rounded to at most {used.input_bits} bits, with one scale per token{inputs}."
     )
 
 
 def _int4(used: Rounding) -> str:
     scales = used.int4_scales
     return (
-        f"each row is rotated by a {used.rotation}-point Hadamard transform and rounded to 16 levels, from "
-        f"-8 to 7, in groups of up to {MOST_GROUP} columns. A group's scale is the one with the least "
-        f"squared error, of {len(scales)} that put level -8 at {scales[0]}% to {scales[-1]}% of its value of "
-        f"largest magnitude. Their activations get the same rotation, and {_inputs(used, used.input_group)}"
+        f"each row is rotated by Hadamard transforms of up to {used.rotation} points and rounded to 16 "
+        f"levels, from -8 to 7, in groups of up to {MOST_GROUP} columns. A group's scale is the one with the "
+        f"least squared error, of {len(scales)} that put level -8 at {scales[0]}% to {scales[-1]}% of its "
+        "value of largest magnitude. "
+        f"Their activations get the same rotation, and {_inputs(used, used.input_group)}"
     ) + _fewer_steps(used)
 
 

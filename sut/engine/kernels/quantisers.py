@@ -2,24 +2,35 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sut.engine.kernels.formats import ROTATION, Packing
+from sut.engine.kernels.formats import MOST_ROTATION, ROTATION, Packing
 
 # int4's are those of its activations, each of which must add up with a weight within a byte.
 MOST_STEPS = {"int8": 127, "int7": 63, "int4": 119}
 
 
 def rotate(values: Tensor) -> Tensor:
-    """An orthogonal Hadamard transform of each group of 64 columns, padded with zeros. Its own inverse."""
-    matrix = torch.ones(1, 1)
-    while len(matrix) < ROTATION:
-        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
-    padded = functional.pad(values, (0, -values.shape[-1] % ROTATION))
-    return (padded.unflatten(-1, (-1, ROTATION)) @ matrix).flatten(-2) / math.sqrt(ROTATION)
+    """An orthogonal Hadamard transform of each span of columns, padded with zeros. Its own inverse."""
+    rest, spans = functional.pad(values, (0, -values.shape[-1] % ROTATION)), []
+    while width := rest.shape[-1]:
+        size = min(MOST_ROTATION, 1 << (width.bit_length() - 1))
+        spans.append(rest[..., :size] @ _hadamard(size) / math.sqrt(size))
+        rest = rest[..., size:]
+    return torch.cat(spans, -1)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    return (
+        torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(size // 2))
+        if size > 1
+        else torch.ones(1, 1)
+    )
 
 
 def rounded(values: Tensor, dtype: str) -> Tensor:

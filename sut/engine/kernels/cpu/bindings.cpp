@@ -153,7 +153,7 @@ std::optional<py::dict> rounding(const std::string& isa_name, const std::string&
   for (int each = kMostTwentieths; each >= kLeastTwentieths; --each) percents.push_back(5 * each);
   for (const Isa* isa : compiled_isas())
     if (const WeightFormat* format = isa_name == isa->name ? isa->formats.find(format_name) : nullptr)
-      return py::dict("rotation"_a = kRotation, "int4_scales"_a = percents,
+      return py::dict("rotation"_a = kMostRotation, "int4_scales"_a = percents,
                       "input_bits"_a = format->input_bits, "input_group"_a = format->input_group,
                       "short_sums"_a = isa->short_sums);
   return {};

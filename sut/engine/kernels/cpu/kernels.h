@@ -19,7 +19,9 @@ constexpr int value_bytes(KvFormat format) {
   return format == KvFormat::float32 ? 4 : format == KvFormat::bfloat16 ? 2 : 1;
 }
 
-constexpr int kRotation = 64;     // int8 values are Hadamard-rotated in groups of this many; rows pad to it
+// Integers are Hadamard-rotated in spans of a power of two between these, longest first. Rows pad to
+// the least.
+constexpr int kRotation = 64, kMostRotation = 512;
 constexpr int kPageTokens = 32;   // the widest panel, so a page of keys is a whole number of panels
 constexpr int kSegmentPages = 4;  // softmax is taken per segment, at fixed positions, whatever the batch
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;

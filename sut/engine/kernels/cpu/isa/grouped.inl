@@ -268,9 +268,8 @@ INLINE void multiply_groups(int rows, const Weight& weight, const char* panel, c
 template <class Reader>
 constexpr int kInputSteps = 127 - (std::is_same_v<Reader, Nibbles> ? kInt4Zero : 0);
 
-// Like `rotate`, for weights that are rotated and for those that are not.
-INLINE float align_with(const Weight& weight, const float* values, const float* gain, int count, float* out) {
-  if (weight.rotated) return rotate(values, gain, count, out);
+// Like `rotate`, but it only copies.
+INLINE float apply_gain(const float* values, const float* gain, int count, float* out) {
   Floats largest = {};
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = load<Floats>(values + i) * (gain ? load<Floats>(gain + i) : splat(1));
@@ -293,13 +292,14 @@ void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, co
     typename F::Value* tile = operand_tile<F>(operand, row, weight.padded_width);
     GroupScale* group = tile_groups<F>(weight, operand, row) + row % F::kRows;
     const bool one_scale = one_scale_per_row<F>(weight);
-    const int span = one_scale ? weight.padded_width : weight.group;  // the columns that share a scale
-    float largest = 0;
+    float largest = weight.rotated ? std::max(rotate(values, gain, weight.padded_width, scratch), 1e-20f) : 0;
     for (int first = 0; first < weight.padded_width; first += weight.group, group += F::kRows) {
       float* const aligned = scratch + first;
-      if (first == 0 || !one_scale)
-        largest = std::max(align_with(weight, values + first, gain ? gain + first : nullptr, span, aligned),
-                           1e-20f);
+      if (!one_scale) {
+        const float* own_gain = gain && !weight.rotated ? gain + first : nullptr;
+        const float* from = weight.rotated ? aligned : values + first;
+        largest = std::max(apply_gain(from, own_gain, weight.group, aligned), 1e-20f);
+      }
       if constexpr (std::is_same_v<F, Unrounded>) {
         std::copy_n(aligned, kMxGroup, tile + tile_offset<F>(row % F::kRows, first));
         *group = {1, 0};
@@ -357,8 +357,9 @@ INLINE ScaleAndZero best_scale(const float* values, int count, float largest) {
 void pack_int4(const Weight& weight, int channel, float* row, const ScaleAndZero* stored) {
   char* to = first_word(weight, channel);
   weight.scales[channel] = 1;
+  if (weight.rotated) rotate(row, nullptr, weight.padded_width, row);
   for (int group = 0; group < weight.groups(); ++group, row += weight.group) {
-    const float largest = align_with(weight, row, nullptr, weight.group, row);
+    const float largest = apply_gain(row, nullptr, weight.group, row);
     const ScaleAndZero quant = stored ? stored[group] : best_scale(row, weight.group, largest);
     store(to, (load<uint32_t>(&quant.scale) & ~0xffu) | static_cast<uint32_t>(quant.zero));
     to += kStepBytes;
@@ -375,7 +376,7 @@ void pack_int4(const Weight& weight, int channel, float* row, const ScaleAndZero
 // Overwrites the start of a padded row with signed bytes, in which a zero stays one.
 INLINE const int8_t* narrow_unrotated(const Weight& weight, int channel, float* row,
                                       const ScaleAndZero* stored) {
-  const float largest = std::max(align_with(weight, row, nullptr, weight.padded_width, row), 1e-20f);
+  const float largest = std::max(apply_gain(row, nullptr, weight.padded_width, row), 1e-20f);
   const ScaleAndZero quant = {stored ? stored->scale : largest / 127, kSparseZero};
   weight.scales[channel] = quant.scale;
   int8_t* bytes = reinterpret_cast<int8_t*>(row);

@@ -109,47 +109,86 @@ INLINE Floats gated(Floats gate, Floats up, const Clamp& clamp) {
   return silu<Precise>(gate * clamp.alpha) * (1 / clamp.alpha) * ((up < -limit ? -limit : up) + 1);
 }
 
-template <int Distance = 1>
-INLINE Floats hadamard_lanes(Floats values) {
-  const Floats signs = (lane_numbers(kEachLane) & Distance) != 0 ? splat(-1) : splat(1);
-  values = multiply_add(values, signs, exchange<Distance>(values, kEachLane));
-  if constexpr (2 * Distance < kLanes) return hadamard_lanes<2 * Distance>(values);
-  return values;
-}
-
-constexpr int kRotationVectors = kRotation / kLanes;
 constexpr float kRotationGain = 8;  // the square root of kRotation
 
-// The Hadamard transform, times kRotationGain. It spreads an outlier over its group and is its own inverse.
-INLINE void hadamard(Floats (&group)[kRotationVectors]) {
-  UNROLL for (Floats& values : group) values = hadamard_lanes(values);
-  UNROLL for (int distance = 1; distance < kRotationVectors; distance *= 2) {
-    UNROLL for (int i = 0; i < kRotationVectors; ++i) {
+// The Hadamard transform within each vector. They go through a stage together, which hides its latency.
+template <int Distance = 1, int Count>
+INLINE void hadamard_lanes(Floats (&vectors)[Count]) {
+  const Floats signs = (lane_numbers(kEachLane) & Distance) != 0 ? splat(-1) : splat(1);
+  UNROLL for (Floats& values : vectors)
+    values = multiply_add(values, signs, exchange<Distance>(values, kEachLane));
+  if constexpr (2 * Distance < kLanes) hadamard_lanes<2 * Distance>(vectors);
+}
+
+// The same across them.
+template <int Count>
+INLINE void hadamard_vectors(Floats (&vectors)[Count]) {
+  UNROLL for (int distance = 1; distance < Count; distance *= 2) {
+    UNROLL for (int i = 0; i < Count; ++i) {
       if (i & distance) continue;
-      const Floats a = group[i], b = group[i + distance];
-      group[i] = a + b;
-      group[i + distance] = a - b;
+      const Floats a = vectors[i], b = vectors[i + distance];
+      vectors[i] = a + b;
+      vectors[i + distance] = a - b;
     }
   }
 }
 
-// Rotates values * gain into `rotated`, which may be `values`, and returns the largest magnitude there.
-INLINE float rotate(const float* values, const float* gain, int padded_width, float* rotated) {
-  Floats largest = {}, spoilt = {};
-  for (int first = 0; first < padded_width; first += kRotation) {
-    Floats group[kRotationVectors], group_largest = {};
-    UNROLL for (int i = 0; i < kRotationVectors; ++i) {
-      group[i] = load<Floats>(values + first + i * kLanes);
-      if (gain) group[i] *= load<Floats>(gain + first + i * kLanes);
-    }
-    hadamard(group);
-    UNROLL for (int i = 0; i < kRotationVectors; ++i) {
-      store(rotated + first + i * kLanes, group[i]);
-      group_largest = i ? maximum(group_largest, magnitude(group[i])) : magnitude(group[i]);
-    }
-    largest = maximum(largest, group_largest);
-    spoilt = multiply_add(group[0], Floats{}, spoilt);  // `maximum` may drop a NaN; this vector has them all
+// Gives them the same gain whatever the span's size, and returns each lane's largest magnitude.
+template <int Size, int Count>
+INLINE Floats store_rotated(Floats (&vectors)[Count], float* to, int stride) {
+  Floats largest = {};
+  UNROLL for (int i = 0; i < Count; ++i) {
+    const Floats values = vectors[i] * (kRotationGain / std::sqrt(float{Size}));
+    store(to + i * stride, values);
+    largest = i ? maximum(largest, magnitude(values)) : magnitude(values);
   }
+  return largest;
+}
+
+// Rotates as many spans of Size columns as there are, and leaves the rest to smaller spans. Returns each
+// lane's largest magnitude, and adds any NaN to `spoilt`, since `maximum` may drop it.
+template <int Size>
+INLINE Floats rotate_spans(const float* values, const float* gain, int first, int end, float* rotated,
+                           Floats& spoilt) {
+  // The registers hold kNear neighbouring vectors, and then one of each kNear.
+  constexpr int kNear = std::min(Size / kLanes, std::max(8, kRotation / kLanes));
+  constexpr int kFar = Size / kLanes / kNear;
+  Floats largest = {};
+  for (; first + Size <= end; first += Size) {
+    PRAGMA(GCC unroll 1)
+    for (int at = first; at < first + Size; at += kNear * kLanes) {
+      Floats near[kNear];
+      UNROLL for (int i = 0; i < kNear; ++i) near[i] = load<Floats>(values + at + i * kLanes);
+      if (gain) {
+        UNROLL for (int i = 0; i < kNear; ++i) near[i] *= load<Floats>(gain + at + i * kLanes);
+      }
+      hadamard_lanes(near);
+      hadamard_vectors(near);
+      spoilt = multiply_add(near[0], Floats{}, spoilt);
+      if constexpr (kFar == 1) {
+        largest = maximum(largest, store_rotated<Size>(near, rotated + at, kLanes));
+      } else {
+        UNROLL for (int i = 0; i < kNear; ++i) store(rotated + at + i * kLanes, near[i]);
+      }
+    }
+    for (int at = first; kFar > 1 && at < first + kNear * kLanes; at += kLanes) {
+      Floats far[kFar];
+      UNROLL for (int i = 0; i < kFar; ++i) far[i] = load<Floats>(rotated + at + i * kNear * kLanes);
+      hadamard_vectors(far);
+      largest = maximum(largest, store_rotated<Size>(far, rotated + at, kNear * kLanes));
+    }
+  }
+  if constexpr (Size > kRotation)
+    if (first < end)
+      largest = maximum(largest, rotate_spans<Size / 2>(values, gain, first, end, rotated, spoilt));
+  return largest;
+}
+
+// Rotates values * gain into `rotated`, which may be `values`, and returns the largest magnitude there. The
+// rotation is a Hadamard transform, times kRotationGain. It spreads an outlier and is its own inverse.
+INLINE float rotate(const float* values, const float* gain, int padded_width, float* rotated) {
+  Floats spoilt = {};
+  const Floats largest = rotate_spans<kMostRotation>(values, gain, 0, padded_width, rotated, spoilt);
   return max_lanes(largest) + sum_lanes(spoilt);
 }
 
