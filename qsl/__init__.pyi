@@ -5,6 +5,8 @@ from .loader import load_answer_key as load_answer_key
 from .loader import load_dataset as load_dataset
 from .loader import load_references as load_references
 from .tokenizer import Tokenizer as Tokenizer
+from .tokenizer import render_chat as render_chat
+from .tokenizer import require_spaces as require_spaces
 from .tokenizer import tokenise as tokenise
 from .writer import prepare as prepare
 from .writer import write_dataset as write_dataset

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from qsl.chats import Chat, ChatMessage
@@ -39,7 +40,7 @@ def tokenise(
 ) -> list[list[int]]:
     """With `chat_template`, each text becomes one user turn followed by the generation prompt."""
     chats = [text if isinstance(text, Chat) else Chat.of(text) for text in texts]
-    _require_spaces(tokenizer)
+    require_spaces(tokenizer)
     if chat_template:
         _try_template(chats, tokenizer, thinking)
     elif any(len(chat.messages) > 1 for chat in chats):
@@ -49,7 +50,7 @@ def tokenise(
     prompts: list[list[int]] = []
     for start in range(0, len(chats), _BATCH):
         batch = [
-            _prompt(chat, tokenizer, thinking) if chat_template else chat.turns[0]
+            render_chat(_messages(chat), tokenizer, _switches(thinking)) if chat_template else chat.turns[0]
             for chat in chats[start : start + _BATCH]
         ]
         # A template writes its own special tokens. Lengths are checked later, against the model itself.
@@ -61,7 +62,7 @@ def tokenise(
     return prompts
 
 
-def _require_spaces(tokenizer: Tokenizer) -> None:
+def require_spaces(tokenizer: Tokenizer) -> None:
     """transformers 5.3 builds DeepSeek's tokenizer so that it drops them."""
     spaced, joined = tokenizer(["of the", "ofthe"], add_special_tokens=False, verbose=False)["input_ids"]
     if spaced and spaced == joined:
@@ -77,20 +78,30 @@ def _try_template(chats: Sequence[Chat], tokenizer: Tokenizer, thinking: bool | 
         raise InputError("the model has no chat template; use its instruct version, or raw prompts (--raw)")
     for roles in dict.fromkeys(tuple(role for role, _ in chat.messages) for chat in chats):
         trial = Chat(tuple(ChatMessage(role, f"trial{index}message") for index, role in enumerate(roles)))
-        text = _render(trial, tokenizer, thinking)
+        text = _render(_messages(trial), tokenizer, _switches(thinking))
         for role, content in trial.messages:
             if content not in text.casefold():
                 which = "the prompt's text" if len(roles) == 1 else f"a message of the {role}"
                 raise InputError(f"The model's chat template leaves out {which}. {_TEMPLATE_ADVICE}")
-        if thinking is not None and text == _render(trial, tokenizer, not thinking):
+        if thinking is not None and text == _render(_messages(trial), tokenizer, _switches(not thinking)):
             raise InputError("The model's chat template has no thinking switch.")
 
 
-def _prompt(chat: Chat, tokenizer: Tokenizer, thinking: bool | None) -> str:
-    text = _render(chat, tokenizer, thinking)
-    for role, content in chat.messages:
+def _messages(chat: Chat) -> list[dict[str, Any]]:
+    return [message._asdict() for message in chat.messages]
+
+
+def _switches(thinking: bool | None) -> dict[str, bool]:
+    return {} if thinking is None else {"enable_thinking": thinking}
+
+
+def render_chat(messages: list[dict[str, Any]], tokenizer: Tokenizer, variables: Mapping[str, Any]) -> str:
+    """With the generation prompt. A template that loses a part of a message is refused."""
+    text = _render(messages, tokenizer, variables)
+    for message in messages:
+        role, content = message["role"], message["content"]
         # Templates rightly take the reasoning out of earlier answers, and trim or escape the rest.
-        if role == "assistant" or content.strip() in text:
+        if role == "assistant" or content.strip() in text or json.dumps(content, ensure_ascii=False) in text:
             continue
         folded = text.casefold()
         if lost := next((word for word in _WORD.findall(content) if word.casefold() not in folded), None):
@@ -101,12 +112,12 @@ def _prompt(chat: Chat, tokenizer: Tokenizer, thinking: bool | None) -> str:
     return text
 
 
-def _render(chat: Chat, tokenizer: Tokenizer, thinking: bool | None) -> str:
-    messages = [message._asdict() for message in chat.messages]
-    switches = {} if thinking is None else {"enable_thinking": thinking}
+def _render(messages: list[dict[str, Any]], tokenizer: Tokenizer, variables: Mapping[str, Any]) -> str:
     try:
         # Rendered as text, since what tokenize=True returns differs between transformers 4 and 5.
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **switches)
+        text = tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, **variables
+        )
         text.encode()  # a tokenizer rejects half a surrogate pair
     except Exception as error:  # a template is a program, and may raise anything
         cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__

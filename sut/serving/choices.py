@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from sut.request import StopRules
+from sut.serving.answers import AnswerReader
 from sut.serving.errors import ApiError
-from sut.serving.fields import GenerationRequest
+from sut.serving.fields import GenerationRequest, PromptRequest
 from sut.serving.text import StopStrings, TextStream, Vocabulary
 
 
@@ -20,8 +22,9 @@ class Choice:
         rules: StopRules,
         asked: GenerationRequest,
         vocabulary: Vocabulary,
+        reader: AnswerReader | None,
     ) -> None:
-        self.index, self.prompt, self.rules = index, prompt, rules
+        self.index, self.prompt, self.rules, self.reader = index, prompt, rules, reader
         self.id = -1  # the backend's
         self.output: list[int] = []  # as far as it is read. What follows a stop string never is
         self.cached_tokens: int | None = None  # of the prompt, if the backend tells
@@ -29,10 +32,13 @@ class Choice:
         self.error: ApiError | None = None
         self._unread: list[int] = []
         self._vocab_size, self._asked = vocabulary.size, asked
-        self._text = TextStream(vocabulary, asked.skip_special_tokens)
+        skipped = vocabulary.special if asked.skip_special_tokens else frozenset[int]()
+        continues = isinstance(asked, PromptRequest) and not vocabulary.special.issuperset(prompt)
+        self._text = TextStream(vocabulary, skipped - reader.form.marks if reader else skipped, continues)
+        self._handover = reader.form.handover if reader and not asked.ignore_eos else frozenset[int]()
         self._stops = StopStrings(asked.stop, asked.include_stop_str_in_output) if asked.stop else None
         # As in vLLM, the token that ends an answer is counted, but is no part of its text.
-        self._unspoken = {*asked.stop_token_ids, *(rules.eos & vocabulary.special)}
+        self._unspoken = {*asked.stop_token_ids, *self._handover, *(rules.eos & vocabulary.special)}
         if asked.include_stop_str_in_output:
             self._unspoken.clear()
 
@@ -49,12 +55,13 @@ class Choice:
             if not 0 <= token < self._vocab_size:
                 raise _broken(f"gave a token outside the vocabulary of {self._vocab_size}")
             output.append(token)
-            if not rules.ends(output):
+            hands_over = token in self._handover and len(output) > rules.min_new_tokens
+            if not (hands_over or rules.ends(output)):
                 yield self._until_stop(self._text.add(token)), [token]
                 continue
             if token in rules.eos and len(output) <= rules.min_new_tokens:
                 raise _broken(f"gave an EOS before the minimum of {rules.min_new_tokens} tokens")
-            stopped = token in rules.eos or token in self._asked.stop_token_ids
+            stopped = hands_over or token in rules.eos or token in self._asked.stop_token_ids
             piece = "" if token in self._unspoken else self._text.add(token)
             yield (
                 self._end(piece, "stop" if stopped or len(output) < rules.max_new_tokens else "length"),
@@ -62,6 +69,16 @@ class Choice:
             )
         if self.error and not self.finish_reason:
             raise self.error
+
+    def delta(self, text: str) -> dict[str, Any]:
+        """What a text that `read` has just given adds to a chat's message."""
+        if not (reader := self.reader):
+            return {"content": text} if text else {}
+        delta = reader.end(text) if self.finish_reason else reader.add(text)
+        if reader.is_done or (self.finish_reason == "stop" and reader.calls):
+            # A client runs the calls if it is given this reason, so none of them may be broken.
+            self.finish_reason = (self.finish_reason or "stop") if reader.has_broken_call else "tool_calls"
+        return delta
 
     def _until_stop(self, piece: str) -> str:
         if not (self._stops and piece):

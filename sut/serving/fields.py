@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -15,14 +16,24 @@ LONGEST_TEMPLATE, LONGEST_SALT = 2**16, 2**10  # characters
 # What a SUT cannot do, each with the values that ask for nothing. Many clients send those unasked.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["presence_penalty", "frequency_penalty", "min_p", "top_logprobs", "priority"], (0, 0.0)),
-    **dict.fromkeys(["logprobs", "echo", "store", "use_beam_search", "continue_final_message"], (False,)),
-    **dict.fromkeys(["tools", "functions", "tool_calls"], ([],)),
+    **dict.fromkeys(["logprobs", "echo", "strict", "use_beam_search", "continue_final_message"], (False,)),
+    **dict.fromkeys(["functions", "allowed_token_ids", "bad_words"], ([],)),
+    **dict.fromkeys(["spaces_between_special_tokens", "include_reasoning"], (True,)),
+    "length_penalty": (1, 1.0),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
     "add_generation_prompt": (True,),
     "best_of": (1,),
     "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
+}
+# No value of these can change an answer. They are labels, hints for a hosted service's caches and bills, and
+# what client libraries add to a message that they send back.
+_IGNORED = {
+    *("user", "metadata", "store", "request_id", "safety_identifier", "service_tier", "include_obfuscation"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "prediction"),
+    *("annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields"),
 }
 
 
@@ -52,8 +63,10 @@ class _Fields(BaseModel):
 
 def _is_idle(name: str, value: Any) -> bool:
     # By type too: `logprobs: 0` asks for the chosen token's, and in Python 0 equals False.
-    return value is None or any(
-        type(value) is type(each) and value == each for each in _NEUTRAL.get(name, ())
+    return (
+        value is None
+        or name in _IGNORED
+        or any(type(value) is type(each) and value == each for each in _NEUTRAL.get(name, ()))
     )
 
 
@@ -62,9 +75,59 @@ class StreamOptions(_Fields):
     continuous_usage_stats: bool = False
 
 
+def _arguments(given: Any) -> Any:
+    """Clients send them as JSON text, and chat templates take an object."""
+    try:
+        return from_json(given.strip() or "{}", allow_inf_nan=False) if isinstance(given, str) else given
+    except ValueError as error:
+        raise ValueError(f"they are not JSON ({error}). Leave out a call that was cut short") from None
+
+
+def _unconstrained(choice: Any) -> Any:
+    if choice == "required" or isinstance(choice, dict):
+        what = '"required"' if choice == "required" else "a named tool"
+        raise ValueError(f'{what} needs constrained output, which this server lacks. Give "auto" or "none"')
+    return choice
+
+
+class Function(_Fields):
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: dict[str, Any] = {"type": "object", "properties": {}}
+
+
+class Tool(_Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CalledFunction(_Fields):
+    name: str
+    arguments: Annotated[dict[str, Any], BeforeValidator(_arguments)] = {}
+
+
+class ToolCall(_Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
 class Message(_Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, BeforeValidator(_text_of_parts)]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[str, BeforeValidator(_text_of_parts)] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for the same
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Message:
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError("only the assistant's message may have tool_calls")
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
+            raise ValueError("it has no content")
+        return self
 
 
 class Body(_Fields):
@@ -75,6 +138,16 @@ class Body(_Fields):
 class Conversation(_Fields):
     chat_template: str | None = Field(None, max_length=LONGEST_TEMPLATE)
     chat_template_kwargs: dict[str, Any] = {}
+    messages: list[Message] = Field([], max_length=MOST_MESSAGES)
+    reasoning_effort: Literal["low", "medium", "high"] | None = None
+    tools: list[Tool] = []
+    tool_choice: Annotated[Literal["auto", "none"], BeforeValidator(_unconstrained)] = "auto"
+    parallel_tool_calls: bool = True
+
+    @cached_property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        """A model that must call none is told of none, since nothing else would keep it from calling."""
+        return [tool.model_dump() for tool in self.tools] if self.tool_choice == "auto" else []
 
 
 class GenerationRequest(Body):
@@ -99,13 +172,13 @@ class GenerationRequest(Body):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     cache_salt: str | None = Field(None, max_length=LONGEST_SALT)
-    # These change no answer.
-    user: str | None = None
-    metadata: dict[str, Any] | None = None
 
 
 class PromptRequest(GenerationRequest):
     prompt: Any  # a text, token ids, or a list of either
+    # Some clients send these on every path.
+    tools: list[Any] = Field([], max_length=0)
+    tool_choice: Literal["auto", "none"] = "none"
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -115,7 +188,6 @@ class ChatRequest(GenerationRequest, Conversation):
 
 class TokenizeRequest(Body, Conversation):
     prompt: str | None = None
-    messages: list[Message] = Field([], max_length=MOST_MESSAGES)
 
 
 Fields = TypeVar("Fields", bound=Body)

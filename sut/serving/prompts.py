@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from qsl import InputError, tokenise
-from qsl.chats import Chat, ChatMessage
+from qsl import require_spaces, tokenise
+from sut.serving.chats import ChatTemplate
 from sut.serving.errors import ApiError
 from sut.serving.fields import ChatRequest, PromptRequest, TokenizeRequest
 from sut.serving.templates import TemplateSandbox
@@ -17,8 +17,15 @@ Asked = PromptRequest | ChatRequest | TokenizeRequest
 
 
 class Prompter:
-    def __init__(self, vocabulary: Vocabulary, sandbox: TemplateSandbox | None, most_prompts: int) -> None:
-        self._vocabulary, self._sandbox, self._most_prompts = vocabulary, sandbox, most_prompts
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        template: ChatTemplate,
+        sandbox: TemplateSandbox | None,
+        most_prompts: int,
+    ) -> None:
+        self._vocabulary, self._template = vocabulary, template
+        self._sandbox, self._most_prompts = sandbox, most_prompts
 
     def prompts(self, asked: Asked) -> list[np.ndarray]:
         if isinstance(asked, TokenizeRequest) and (asked.prompt is None) == (not asked.messages):
@@ -52,6 +59,7 @@ class Prompter:
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if add_special_tokens:
             return tokenise([text], self._tokenizer, chat_template=False)[0]
+        require_spaces(self._tokenizer)
         return self._tokenizer([text], add_special_tokens=False, verbose=False)["input_ids"][0]
 
     @property
@@ -61,27 +69,13 @@ class Prompter:
         return self._vocabulary.tokenizer
 
     def _chat(self, asked: ChatRequest | TokenizeRequest) -> list[int]:
-        tokenizer, switches = self._tokenizer, dict(asked.chat_template_kwargs)
+        tokenizer = self._tokenizer
         if asked.add_special_tokens:
             raise ApiError("a chat template writes its own special tokens.", "add_special_tokens")
-        if asked.chat_template is not None:
-            if not self._sandbox:
-                raise ApiError("the server was not started with --allow-chat-template.", "chat_template")
-            variables = {"add_generation_prompt": True, **tokenizer.special_tokens_map, **switches}
-            variables["messages"] = [message.model_dump() for message in asked.messages]
-            return self._encode(self._sandbox.render(asked.chat_template, variables), False)
-        thinking = switches.pop("enable_thinking", None)
-        if switches or not isinstance(thinking, bool | None):
-            raise ApiError(
-                "the model's template takes only enable_thinking: true or false.", "chat_template_kwargs"
-            )
-        if not tokenizer.chat_template:
-            raise ApiError("the model has no chat template. Use /v1/completions.", "messages")
-        chat = Chat(tuple(ChatMessage(message.role, message.content) for message in asked.messages))
-        try:
-            return tokenise([chat], tokenizer, chat_template=True, thinking=thinking)[0]
-        except InputError as error:
-            cause = str(error).partition(" Mend the template")[0]  # that advice names flags of other commands
-            raise ApiError(
-                cause, "chat_template_kwargs" if "thinking switch" in cause else "messages"
-            ) from None
+        if asked.chat_template is None:
+            return self._encode(self._template.render(asked), False)
+        if not self._sandbox:
+            raise ApiError("the server was not started with --allow-chat-template.", "chat_template")
+        variables = {"add_generation_prompt": True, **tokenizer.special_tokens_map}
+        variables |= self._template.variables(asked)
+        return self._encode(self._sandbox.render(asked.chat_template, variables), False)

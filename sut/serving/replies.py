@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from sut.serving.answers import message_of
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
 from sut.serving.fields import ChatRequest, GenerationRequest
@@ -39,7 +40,7 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self._pieces: list[list[str]] = [[] for _ in choices]  # of a whole reply
+        self._deltas: list[list[Json]] = [[] for _ in choices]  # of a whole reply
         self._begun: set[int] = set()
 
     @property
@@ -56,10 +57,11 @@ class Reply:
         asked = self._asked
         for text, tokens in choice.read():
             self.output_tokens += len(tokens)
+            delta = choice.delta(text)
             if not asked.stream:
-                self._pieces[choice.index].append(text)
-            elif text or choice.finish_reason or asked.return_token_ids:
-                event = self._holding([self._part(choice, text, tokens)])
+                self._deltas[choice.index].append(delta)
+            elif delta or choice.finish_reason or asked.return_token_ids:
+                event = self._holding([self._part(choice, delta or {"content": ""}, tokens)])
                 if asked.stream_options.continuous_usage_stats:
                     event["usage"] = self._usage()
                 events.append(_event(event))
@@ -71,7 +73,7 @@ class Reply:
         ) + b"data: [DONE]\n\n"
 
     def whole(self) -> Json:
-        parts = [self._part(each, "".join(self._pieces[each.index]), each.output) for each in self.choices]
+        parts = [self._part(each, message_of(self._deltas[each.index]), each.output) for each in self.choices]
         return self._holding(parts) | {"usage": self._usage()}
 
     def _holding(self, parts: list[Json]) -> Json:
@@ -80,16 +82,16 @@ class Reply:
             reply["prompt_token_ids"] = [part.pop("prompt_token_ids") for part in parts][0]  # noqa: RUF015
         return reply
 
-    def _part(self, choice: Choice, text: str, tokens: list[int]) -> Json:
+    def _part(self, choice: Choice, said: Json, tokens: list[int]) -> Json:
         part: Json = {"index": choice.index, "logprobs": None, "finish_reason": choice.finish_reason}
         if is_first := choice.index not in self._begun:
             self._begun.add(choice.index)
         if self._is_chat:
             # The role has no event of its own, which some clients would time as the first token.
-            message = {"role": "assistant", "content": text} if is_first else {"content": text}
+            message = {"role": "assistant"} | said if is_first else said
             part["delta" if self._asked.stream else "message"] = message
         else:
-            part["text"] = text
+            part["text"] = said["content"]
         if self._asked.return_token_ids:
             part["token_ids"] = tokens
             if is_first:

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 from aiohttp import web
@@ -18,7 +18,9 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from sut.options.serve import ServeOptions
 from sut.serving import fields
+from sut.serving.answers import Readers
 from sut.serving.backend import Backend
+from sut.serving.chats import ChatTemplate
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
 from sut.serving.handler import Exchange, json_response
@@ -31,6 +33,7 @@ from sut.serving.text import Vocabulary
 from sut.system import host
 
 QUICK_BYTES = 2**14  # a larger body is tokenised on a thread, so that it holds up no stream
+UPLOAD_SECONDS, SLOWEST_UPLOAD = 20, 2**16  # a body has this long, and its time at these bytes a second
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
@@ -43,6 +46,7 @@ class Api:
         vocabulary: Vocabulary,
         backend: Backend,
         metrics: Metrics,
+        log: Callable[[str], None],
     ) -> None:
         """`authorization` is the header that every request must have."""
         self._options, self._name, self._authorization = options, name, authorization
@@ -51,7 +55,10 @@ class Api:
         self._version = host.versions().get("llm-sut")
         self._most_bytes = 2**20 + 16 * self._limits.context
         self._sandbox = TemplateSandbox(self._most_bytes) if options.allow_chat_template else None
-        self._prompter = Prompter(vocabulary, self._sandbox, options.max_requests)
+        template = ChatTemplate(vocabulary.tokenizer)
+        self._prompter = Prompter(vocabulary, template, self._sandbox, options.max_requests)
+        self._readers = Readers(vocabulary, template)
+        self._log_once = lru_cache(256)(log)  # a client that keeps asking fills no log
         # Apart, so that slow templates hold up no request that brings none.
         self._tokenising, self._rendering = ThreadPoolExecutor(2, "tokenise"), ThreadPoolExecutor(4, "render")
         self._handling = 0
@@ -68,6 +75,7 @@ class Api:
                 web.post("/v1/chat/completions", partial(self._generate, fields.ChatRequest)),
                 web.post("/tokenize", self._tokenize),
                 web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._model),
                 web.get("/health", self._health),
                 web.get("/version", self._tell_version),
                 web.get("/server_info", self._tell_settings),
@@ -94,11 +102,12 @@ class Api:
             refusal = ApiError(
                 f"{error.reason}: {request.method} {request.raw_path[:200]!a}.", status=error.status
             )
-            return json_response(refusal.body, error.status)
         except ApiError as error:
-            return json_response(
-                error.body, error.status, {"Retry-After": "1"} if error.status == 429 else None
-            )
+            refusal = error
+        if refusal.status < 500:  # a failed backend is reported with its cause, as the server ends
+            self._log_once(f"A request was refused with status {refusal.status}. {str(refusal)[:500]}")
+        headers = {"Retry-After": "1"} if refusal.status == 429 else None
+        return json_response(refusal.body, refusal.status, headers)
 
     async def _generate(
         self, kind: type[fields.PromptRequest | fields.ChatRequest], request: web.Request
@@ -142,16 +151,22 @@ class Api:
         if (salt := self._cache_salt(asked)) is not None:
             rules = [replace(each, cache_salt=salt) for each in rules]
         self._require_room(len(self._backend) + count)
-        return [
-            Choice(index, prompts[index // asked.n], rules[index // asked.n], asked, self._vocabulary)
-            for index in range(count)
-        ]
+        choices = []
+        for index in range(count):
+            prompt = prompts[index // asked.n]
+            reader = self._readers.reader(asked, prompt) if isinstance(asked, fields.ChatRequest) else None
+            choices.append(Choice(index, prompt, rules[index // asked.n], asked, self._vocabulary, reader))
+        return choices
 
     def _cache_salt(self, asked: fields.GenerationRequest) -> str | None:
         """Without the prefix cache, a salt of their own lets one request's answers share their prompt."""
         if self._options.prefix_cache:
             return asked.cache_salt
         return secrets.token_hex(16) if asked.n > 1 else None
+
+    def _require_model(self, name: str | None) -> None:
+        if name not in (None, self._name):
+            raise ApiError(f"this server has only {self._name}.", "model", status=404)
 
     def _require_health(self) -> None:
         if self._backend.failure or self.draining:
@@ -167,15 +182,18 @@ class Api:
         too_large = ApiError(f"The body is larger than {self._most_bytes} bytes.", status=413)
         if (request.content_length or 0) > self._most_bytes:
             raise too_large
+        # Without a limit, clients that fall silent would keep their places for ever.
+        seconds = UPLOAD_SECONDS + (request.content_length or self._most_bytes) / SLOWEST_UPLOAD
         try:
-            body = await request.read()
+            body = await asyncio.wait_for(request.read(), None if request.content.is_eof() else seconds)
+        except asyncio.TimeoutError:
+            raise ApiError(f"The body did not arrive within {seconds:.0f} seconds.", status=408) from None
         except web.HTTPRequestEntityTooLarge:
             raise too_large from None
         except web.RequestPayloadError:
             raise ApiError("The body cannot be read: its encoding is broken.") from None
         asked = fields.parse(body, kind)
-        if asked.model not in (None, self._name):
-            raise ApiError(f"this server has only {self._name}.", "model", status=404)
+        self._require_model(asked.model)
         assert isinstance(asked, Asked)
         if self._sandbox and getattr(asked, "chat_template", None) is not None:
             threads = self._rendering
@@ -191,9 +209,16 @@ class Api:
             {"count": len(tokens), "max_model_len": self._limits.context, "tokens": tokens.tolist()}
         )
 
-    async def _models(self, _: web.Request) -> web.Response:
+    def _card(self) -> dict[str, object]:
         card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "llm-sut"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": self._limits.context}]})
+        return card | {"max_model_len": self._limits.context}
+
+    async def _models(self, _: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        self._require_model(request.match_info["name"])
+        return json_response(self._card())
 
     async def _health(self, _: web.Request) -> web.Response:
         if self._backend.failure or self.draining:  # without the cause, since this path needs no key

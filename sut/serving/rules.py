@@ -13,19 +13,25 @@ from sut.serving.messages import ServerLimits
 COMPLETION_TOKENS = 16  # OpenAI's default. A chat's answer may fill the context
 COLDEST = 1e-5  # a lower temperature is greedy
 SEED_BITS = 31  # a SUT is promised no larger seed
+ANY_SEED = -1  # as in vLLM and llama.cpp
 
 
 def rules_for(
     asked: GenerationRequest, prompt_tokens: int, decoding: Decoding, limits: ServerLimits
 ) -> StopRules:
     defaults, most = limits.defaults, _most_tokens(asked, prompt_tokens, limits)
+    eos, sequences = (frozenset[int](), ()) if asked.ignore_eos else (defaults.eos, defaults.stop_sequences)
+    own = tuple((token,) for token in asked.stop_token_ids if token not in eos)
     if (least := asked.min_tokens) is None:
-        least = 0 if asked.ignore_eos else min(defaults.min_new_tokens, most)
+        least = 0 if asked.ignore_eos or own else min(defaults.min_new_tokens, most)
     elif least > most:
         raise ApiError(f"{least} is more than the most tokens of this answer, {most}.", "min_tokens")
-    eos, sequences = (frozenset[int](), ()) if asked.ignore_eos else (defaults.eos, defaults.stop_sequences)
-    # An engine bans only the model's own EOS before the minimum, and a stop sequence waits for it anyway.
-    own = tuple((token,) for token in asked.stop_token_ids if token not in eos)
+    elif least and own:
+        raise ApiError(
+            f"this server can hold back only the model's EOS until min_tokens, and not token {own[0][0]}. "
+            "Leave out one of the two fields.",
+            "stop_token_ids",
+        )
     return StopRules(most, least, eos, sequences + own, decoding)
 
 
@@ -80,4 +86,4 @@ def _seed(given: int | None) -> int:
     if given is not None and 0 <= given < 2**SEED_BITS:
         return given
     # Cutting a larger seed short would give many of them the same answer.
-    return random.Random(None if given is None else str(given)).getrandbits(SEED_BITS)
+    return random.Random(None if given in (None, ANY_SEED) else str(given)).getrandbits(SEED_BITS)

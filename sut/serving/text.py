@@ -10,6 +10,7 @@ from typing import Any
 from sut.model_files import ModelFiles
 
 UNFINISHED = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+LONGEST_CHARACTER = 4  # bytes, and so tokens
 # Some tokenizers take the space out of " .", " n't" and the like. These are the starts of such a match.
 _MAY_BE_TIDIED = re.compile(r" [ 'nvr]*\Z")
 
@@ -22,46 +23,50 @@ class Vocabulary:
         self.tokenizer: Any = model.tokenizer if model.has_tokenizer else None
         self.decode: Callable[[list[int]], str] = lambda _: ""
         self.tidy: Callable[[str], str] | None = None
-        self.special = self.bytes = frozenset[int]()
+        self.special = self.bytes = self.textless = frozenset[int]()
+        self.word: list[int] = []  # stands for the text before a completion
         if (tokenizer := self.tokenizer) is None:
             return
         added = {token for token, kind in tokenizer.added_tokens_decoder.items() if kind.special}
         self.special = frozenset(added if tokenizer.is_fast else tokenizer.all_special_ids)
         names = tokenizer.get_vocab()
         self.bytes = frozenset(names[name] for byte in range(256) if (name := f"<0x{byte:02X}>") in names)
+        self.textless = frozenset(range(self.size)).difference(names.values())  # they pad the embedding
         self.decode = (
             partial(tokenizer.backend_tokenizer.decode, skip_special_tokens=False)  # several times quicker
             if tokenizer.is_fast
             else partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         )
         spaced = tokenizer.encode("a . b", add_special_tokens=False)
+        self.word = spaced[:1]
         if tokenizer.decode(spaced) != self.decode(spaced):
             self.tidy = tokenizer.clean_up_tokenization
 
 
 class TextStream:
-    def __init__(self, vocabulary: Vocabulary, skip_special: bool) -> None:
-        self._vocabulary = vocabulary
-        self._skipped = vocabulary.special if skip_special else frozenset[int]()
+    def __init__(self, vocabulary: Vocabulary, skipped: frozenset[int], continues: bool = False) -> None:
+        """If it `continues` a text, it keeps the space that some tokenizers take off a text's start."""
+        self._vocabulary, self._skipped = vocabulary, skipped
         # A token's text depends on the one before it, so the last piece's tokens are decoded again.
-        self._window: list[int] = []
-        self._given_tokens = self._given_characters = 0
+        self._window = vocabulary.word[:] if continues else []
+        self._given_tokens, self._given_characters = len(self._window), len(vocabulary.decode(self._window))
         self._untidy = ""
 
     def add(self, token: int) -> str:
         """The text that is now settled. It never ends inside a character."""
-        if token in self._skipped:
-            return ""
         vocabulary = self._vocabulary
+        if token in self._skipped or token in vocabulary.textless:
+            return ""
         self._window.append(token)
         if token in vocabulary.bytes:  # one stray byte spoils its whole run, so the run must end first
             return ""
         text = vocabulary.decode(self._window)
-        if len(text) <= self._given_characters or text.endswith(UNFINISHED):
+        unsettled = text.endswith(UNFINISHED)  # only the last character can still change
+        if not (piece := text[self._given_characters : len(text) - unsettled]):
             return ""
-        piece = text[self._given_characters :]
-        del self._window[: self._given_tokens]
-        self._given_tokens, self._given_characters = len(self._window), len(vocabulary.decode(self._window))
+        del self._window[: -LONGEST_CHARACTER if unsettled else self._given_tokens]
+        self._given_tokens = 0 if unsettled else len(self._window)
+        self._given_characters = len(vocabulary.decode(self._window)) - unsettled
         if not vocabulary.tidy:
             return piece
         piece = self._untidy + piece

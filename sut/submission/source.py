@@ -22,6 +22,7 @@ OWN_FOLDER = "own_sut"
 NAME_PATTERN = "llm-sut-" + "[0-9a-f]" * 8
 _BUILD_FILES = ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE")
 _CODE = ("*.py", "*.pyi", "py.typed", "*.cpp", "*.h", "*.inl", "*.js", "templates/*.html", "templates/*.css")
+_CODE_AS_DATA = ("serving/families.yaml",)
 _OF_A_BENCHMARK = ("benchmark.yaml", "endpoints.yaml", "user.conf")
 _IN_A_WHEEL = Path(__file__).with_name("build-files")  # setup.py puts them there
 
@@ -47,7 +48,9 @@ def _package_files(benchmarks: set[str]) -> dict[Path, Path]:
     files = {}
     for package in PACKAGES:
         folder = Path(str(resources.files(package)))
-        wanted = ("user_confs/__init__.py", *definitions) if package == "user_confs" else _CODE
+        wanted = (
+            ("user_confs/__init__.py", *definitions) if package == "user_confs" else _CODE + _CODE_AS_DATA
+        )
         for path in folder.rglob("*"):
             place = package / path.relative_to(folder)
             importable = all(part.isidentifier() for part in place.parent.parts) and path.name[0] != "."

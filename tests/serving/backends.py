@@ -7,6 +7,7 @@ import time
 from sut import SUT
 
 EOS = 2
+ORDERS = ("<say>", "</say>")  # tokens 0 and 1, for Scripted
 RAISES, CRASHES, HANGS, FAILS, STRAYS, GIVES_UP, STALLS = range(200, 207)
 
 
@@ -80,3 +81,15 @@ class CrashesOnWords(Parrot):
             time.sleep(0.2)
             ctypes.string_at(0)
         super().step(request)
+
+
+class Scripted(SUT):
+    """Says the tokens whose ids its prompt lists between the two ORDERS, and then an EOS."""
+
+    def generate(self, batch):
+        for request in batch:
+            prompt = request.prompt.tolist()
+            listed = prompt[prompt.index(0) + 1 : prompt.index(1)] if 1 in prompt else []
+            text = "".join(chr(token - EOS + ord(" ")) for token in listed)  # bytes follow the EOS, from "!"
+            script = [int(token) for token in text.split(",") if token.isdigit()]
+            request.extend([*(script or [20] * request.rules.max_new_tokens), EOS])

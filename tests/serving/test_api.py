@@ -1,11 +1,16 @@
 """The API's fields, against a backend that gives back its prompt."""
 
 import json
+import socket
+from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import openai
 import pytest
 
-from sut.serving import templates
+import sut
+from sut.serving import routes, rules, templates
+from sut.serving.fields import PromptRequest
 from tests.serving import backends
 from tests.serving.calls import begin_stream, call, metrics, send
 
@@ -31,7 +36,8 @@ def both_ways(server, **fields):
     assert reasons == [None] * (len(chunks) - 1) + [choice["finish_reason"]]
     assert (last.choices, last.usage.to_dict()) == ([], whole["usage"])
     assert whole["usage"]["prompt_tokens"] == 4
-    return choice["text"], choice["finish_reason"], whole["usage"]["completion_tokens"]
+    assert choice["text"][:1] in ("", " ")  # it goes on from the prompt's last word
+    return choice["text"][1:], choice["finish_reason"], whole["usage"]["completion_tokens"]
 
 
 @pytest.mark.parametrize(
@@ -56,6 +62,8 @@ def both_ways(server, **fields):
         ({"stop": "w21", "max_tokens": 2}, ("w20 ", "stop", 2)),
         ({"stop": "w20", "min_tokens": 1}, (WORDS, "stop", 5)),
         ({"stop_token_ids": [22]}, ("w20 w21", "stop", 3)),
+        ({"stop_token_ids": [20]}, ("", "stop", 1)),
+        ({"stop_token_ids": [2], "min_tokens": 1}, (WORDS, "stop", 5)),
         (
             {
                 "stop": None,
@@ -89,6 +97,55 @@ def test_a_chat_whole_and_streamed(server):
     assert {chunk.object for chunk in chunks} == {"chat.completion.chunk"}
 
 
+def test_what_cannot_change_the_answer_is_accepted_at_any_depth(server):
+    earlier = {"role": "assistant", "content": "w22"}
+    padded = [
+        {
+            "role": "user",
+            "name": "bob",
+            "content": [{"type": "text", "text": "w20 w21", "cache_control": {}}],
+        },
+        earlier | {"annotations": [], "refusal": None, "tool_calls": [], "provider_specific_fields": {}},
+    ]
+    extras = {"service_tier": "auto", "modalities": ["text"], "parallel_tool_calls": False, "store": True}
+    extras |= {
+        "prompt_cache_key": "k",
+        "safety_identifier": "s",
+        "stream_options": {"include_obfuscation": False},
+    }
+    extras |= {
+        "tools": [{"type": "function", "function": {"name": "f", "strict": False}}],
+        "tool_choice": "none",
+    }
+    plain, full = (
+        server.client.chat.completions.create(model="m", **asked).choices
+        for asked in ({"messages": [*CHAT, earlier]}, {"messages": padded} | extras)
+    )
+    assert plain == full
+
+
+def test_a_seed_of_minus_one_is_random():
+    asked = PromptRequest(prompt="", temperature=1, seed=-1)
+    limits = SimpleNamespace(defaults=sut.StopRules(1), decodings=["sampling"])
+    assert len({rules.decoding_for(asked, limits).seed for _ in range(3)}) > 1
+
+
+def test_a_silent_upload_gives_up_its_place(server, monkeypatch):
+    monkeypatch.setattr(routes, "UPLOAD_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=60) as silent:
+        silent.sendall(b'POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 50\r\n\r\n{"pro')
+        assert silent.recv(12) == b"HTTP/1.1 408"
+
+
+def test_the_log_gives_each_reason_for_a_refusal_once(server, monkeypatch):
+    lines = []
+    monkeypatch.setattr(sut.Watcher, "inform", lambda _, line: lines.append(line))
+    for _ in range(2):
+        call(server.url, "/v1/completions", {"prompt": WORDS, "unheard_of": 1})
+    (line,) = lines
+    assert "status 400. unheard_of: this server cannot honour" in line
+
+
 def test_several_prompts_and_choices_with_their_ids(server):
     body = {"prompt": [[20], [21, 22]], "n": 2, "return_token_ids": True}
     _, reply = call(server.url, "/v1/completions", body)
@@ -106,6 +163,8 @@ def test_several_prompts_and_choices_with_their_ids(server):
 def test_the_other_paths(server):
     (card,) = server.client.models.list()
     assert (card.id, card.max_model_len) == ("m", 512)
+    assert server.client.models.retrieve("m") == card
+    assert call(server.url, "/v1/models/other/m")[0] == 404
     assert call(server.url, "/health")[0] == 200
     assert call(server.url, "/tokenize", {"prompt": WORDS})[1]["tokens"] == [20, 21, 22, 23]
     thinking = {"messages": CHAT, "chat_template_kwargs": {"enable_thinking": False}}
@@ -143,6 +202,7 @@ def test_the_metrics_count_what_clients_got(server):
         ({"max_tokens": 10**30}, "max_tokens"),
         ({"max_tokens": 257}, "max_tokens"),  # half of the context, which is all that this SUT was told of
         ({"min_tokens": 17}, "min_tokens"),
+        ({"min_tokens": 2, "stop_token_ids": [20]}, "stop_token_ids"),
         ({"n": 33}, "n"),
         ({"stop": [""]}, "stop.0"),
         *(
@@ -153,9 +213,24 @@ def test_the_metrics_count_what_clients_got(server):
         ({"prompt": "w20 " * 20_000}, "prompt"),
         ({"prompt": ["w20"] * 33}, "prompt"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "w20"}]}, "messages.0.role"),
+        ({"messages": [{"role": "function", "content": "w20"}]}, "messages.0.role"),
+        ({"messages": [{"role": "user"}]}, "messages.0"),
+        (
+            {
+                "messages": [
+                    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
+                ]
+            },
+            "messages.0.tool_calls.0.function.arguments",
+        ),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
-        ({"messages": CHAT, "tools": [{"type": "function"}]}, "tools"),
+        ({"messages": CHAT, "tools": [{"function": {"name": "f"}}]}, "tools"),
+        (
+            {"messages": CHAT, "tools": [{"function": {"name": "f", "strict": True}}]},
+            "tools.0.function.strict",
+        ),
+        ({"messages": CHAT, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        ({"messages": CHAT, "modalities": ["audio"]}, "modalities"),
         ({"messages": CHAT, "max_tokens": 3, "max_completion_tokens": 4}, "max_tokens"),
         ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "w20"}}, "chat_template_kwargs"),
     ],

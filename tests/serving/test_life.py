@@ -44,7 +44,7 @@ def test_clients_that_leave_make_room_and_a_full_queue_says_so(serving, backend,
         # Each copy must have dropped its request, and taken none of those that waited.
         for connection in [begin_stream(server.url, [backends.STALLS])[0] for _ in range(copies)]:
             connection.close()
-        assert server.client.completions.create(model="m", prompt="w20").choices[0].text == "w20"
+        assert server.client.completions.create(model="m", prompt="w20").choices[0].text == " w20"
         for fields, param in [
             ({"temperature": 1}, "temperature"),
             ({"chat_template": "w20"}, "chat_template"),

@@ -38,7 +38,7 @@ def tidying():
 
 
 def pieces(vocabulary, tokens, skip_special=True):
-    stream = TextStream(vocabulary, skip_special)
+    stream = TextStream(vocabulary, vocabulary.special if skip_special else frozenset())
     return [*map(stream.add, tokens), stream.rest()]
 
 
@@ -64,6 +64,22 @@ def test_any_tokens_add_up_to_their_decoding(vocabulary, skip_special):
         tokens = generator.choices(likely, k=generator.randint(1, 12))
         whole = tokenizer.decode(tokens, skip_special_tokens=skip_special)
         assert "".join(pieces(vocabulary, tokens, skip_special)) == whole
+
+
+def test_a_completion_keeps_the_space_that_opens_it():
+    vocabulary = vocabulary_of(like_llama_2())
+    tokens = vocabulary.tokenizer.convert_tokens_to_ids(["▁▁", "▁a"])
+    stream = TextStream(vocabulary, frozenset(), continues=True)
+    assert "".join(map(stream.add, tokens)) == "   a"
+
+
+def test_broken_characters_stream_as_they_come(smol):
+    vocabulary, generator = vocabulary_of(smol.tokenizer), random.Random(0)
+    parts = smol.tokenizer.convert_tokens_to_ids(list("ï¿½ðŁ¦ľa"))  # the bytes of U+FFFD, a parrot and a
+    for tokens in (parts[:3] * 50, parts[:1] * 50, *(generator.choices(parts, k=30) for _ in range(200))):
+        *streamed, rest = pieces(vocabulary, tokens)
+        assert "".join(streamed) + rest == smol.tokenizer.decode(tokens)
+        assert len(rest) <= 1
 
 
 def test_a_stop_string_is_found_however_the_text_is_split():
