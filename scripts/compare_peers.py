@@ -30,7 +30,7 @@ from sut.system import host
 from sut.workloads.benchmark import load_benchmark
 from sut.workloads.workload import Workload, load_workload
 
-OURS = {"llm-sut-int8": "int8", "llm-sut-bf16": "bfloat16"}
+OURS = {"llm-sut-int8": "int8", "llm-sut-int7": "int7", "llm-sut-bf16": "bfloat16"}
 # These take part only if --only names them.
 VARIANTS: dict[str, dict[str, Any]] = {
     "llm-sut-int4": {"dtype": "int4"},
@@ -59,7 +59,9 @@ def parse_arguments() -> argparse.Namespace:
         metavar="PYTHON",
         help="of an environment with openvino-genai and optimum-intel",
     )
+    add("--pace", type=Path, metavar="PYTHON", help="of an environment with amd-pace")
     add("--llama-cpp", metavar="URL", help="a llama.cpp server that holds the same model")
+    add("--ik-llama-cpp", metavar="URL", help="the same of ik_llama.cpp")
     add("--avx2", action="store_true", help="hold llm-sut, OpenVINO and transformers to AVX2")
     add(
         "--server", type=float, metavar="SHARE", help="then run Server in int8 at this share of our samples/s"
@@ -81,8 +83,11 @@ def line_up(arguments: argparse.Namespace) -> dict[str, Contestant]:
         field[name] = partial(contestants.openvino, arguments.openvino, exports, name, False)
         if arguments.scenario == "SingleStream":
             field[f"{name}-stateful"] = partial(contestants.openvino, arguments.openvino, exports, name, True)
-    if arguments.llama_cpp:
-        field["llama.cpp"] = partial(contestants.llama_cpp, arguments.llama_cpp)
+    if arguments.pace:
+        field["pace-bf16"] = partial(contestants.pace, arguments.pace)
+    for name, url in (("llama.cpp", arguments.llama_cpp), ("ik_llama.cpp", arguments.ik_llama_cpp)):
+        if url:
+            field[name] = partial(contestants.llama_cpp, url)
     chosen = arguments.only.split(",") if arguments.only else list(field)
     for name, flags in VARIANTS.items():
         field[name] = partial(contestants.through_loadgen, engine="native", **flags)

@@ -89,27 +89,41 @@ def openvino(python: Path, exports: Path, name: str, stateful: bool, task: Task)
             str(model),
         ]
         subprocess.run(command, check=True, stdout=2)
-    job = {
-        "model": str(model),
-        "properties": properties | {"INFERENCE_NUM_THREADS": task.options.threads},
-        "cache_gb": OPENVINO_CACHE_GB,
-        "stateful": stateful,
+    properties = properties | {"INFERENCE_NUM_THREADS": task.options.threads}
+    own = {"model": str(model), "properties": properties, "cache_gb": OPENVINO_CACHE_GB, "stateful": stateful}
+    return in_worker(python, "openvino_worker", task, own)
+
+
+def pace(python: Path, task: Task) -> Lap:
+    folder = ModelFiles(str(task.options.model)).weight_files[0].parent
+    return in_worker(python, "pace_worker", task, {"model": str(folder), "threads": task.options.threads})
+
+
+def in_worker(python: Path, module: str, task: Task, own: dict[str, Any]) -> Lap:
+    job = own | {
         "one_at_a_time": task.one_at_a_time,
         "prompts": task.prompts,
         "max_new_tokens": task.rules.max_new_tokens,
         "min_new_tokens": task.rules.min_new_tokens,
         "eos": sorted(task.rules.eos),
     }
-    job_file = task.scratch / "openvino.json"
+    job_file = task.scratch / "job.json"
     job_file.write_text(json.dumps(job))
-    subprocess.run(
-        [python, "-I", Path(__file__).with_name("openvino_worker.py"), job_file], check=True, stdout=2
-    )
+    command = [str(python.absolute()), "-E", "-s", "-m", f"peers.{module}", str(job_file)]
+    subprocess.run(command, check=True, stdout=2, cwd=Path(__file__).parents[1])
     return Lap.timed(**json.loads(job_file.read_bytes()))
 
 
 def llama_cpp(url: str, task: Task) -> Lap:
-    def complete(prompt: list[int]) -> list[int]:
+    """ik_llama.cpp's server too. It returns no ids, so its text is tokenised again for the agreement."""
+
+    def post(path: str, body: dict[str, Any]) -> dict[str, Any]:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{url.rstrip('/')}/{path}", json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request, timeout=3600) as response:
+            return json.load(response)
+
+    def complete(prompt: list[int]) -> dict[str, Any]:
         body = {
             "prompt": prompt,
             "n_predict": task.rules.max_new_tokens,
@@ -119,13 +133,17 @@ def llama_cpp(url: str, task: Task) -> Lap:
             "cache_prompt": False,
             "return_tokens": True,
         }
-        headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{url.rstrip('/')}/completion", json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request, timeout=3600) as response:
-            return json.load(response)["tokens"]
+        return post("completion", body)
 
     complete(task.prompts[0])
     start = time.perf_counter()
     with ThreadPoolExecutor(1 if task.one_at_a_time else 64) as clients:
-        outputs = list(clients.map(complete, task.prompts))
-    return Lap.timed(outputs, time.perf_counter() - start, None)
+        replies = list(clients.map(complete, task.prompts))
+    seconds = time.perf_counter() - start
+    outputs = [
+        (reply if "tokens" in reply else post("tokenize", {"content": reply["content"]}))["tokens"]
+        for reply in replies
+    ]
+    return Lap(
+        sum(reply["tokens_predicted"] for reply in replies) / seconds, len(replies) / seconds, outputs, None
+    )

@@ -1,20 +1,18 @@
-"""Answers a job file with OpenVINO GenAI. It runs in OpenVINO's environment, which lacks llm-sut."""
+"""Answers a job file with OpenVINO GenAI."""
 
-import json
-import sys
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import openvino
 import openvino_genai
 
+from .worker import Answer, Job, serve
+
 Generate = Callable[[list[Any]], list[list[int]]]
 
 
-def continuous(job: dict[str, Any], config: Any) -> Generate:
+def continuous(job: Job, config: Any) -> Generate:
     scheduler = openvino_genai.SchedulerConfig()
     scheduler.max_num_batched_tokens = 1024
     scheduler.cache_size = job["cache_gb"]
@@ -25,12 +23,12 @@ def continuous(job: dict[str, Any], config: Any) -> Generate:
     ]
 
 
-def stateful(job: dict[str, Any], config: Any) -> Generate:
+def stateful(job: Job, config: Any) -> Generate:
     pipeline = openvino_genai.LLMPipeline(job["model"], "CPU", ATTENTION_BACKEND="SDPA", **job["properties"])
     return lambda prompts: [pipeline.generate(prompt, config).tokens[0] for prompt in prompts]
 
 
-def answer(job: dict[str, Any]) -> dict[str, Any]:
+def prepare(job: Job) -> Answer:
     config = openvino_genai.GenerationConfig()
     config.max_new_tokens, config.min_new_tokens = job["max_new_tokens"], job["min_new_tokens"]
     config.stop_token_ids = set(job["eos"])
@@ -42,15 +40,9 @@ def answer(job: dict[str, Any]) -> dict[str, Any]:
     generate = (stateful if job["stateful"] else continuous)(job, config)
     prompts = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in job["prompts"]]
     generate(prompts[:1])
-
-    start = time.perf_counter()
     groups = [[prompt] for prompt in prompts] if job["one_at_a_time"] else [prompts]
-    outputs = [list(output) for group in groups for output in generate(group)]
-    seconds = time.perf_counter() - start
-    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
-    return {"outputs": outputs, "seconds": seconds, "peak_memory": int(peak.split()[1]) * 1024}
+    return lambda: [list(output) for group in groups for output in generate(group)]
 
 
 if __name__ == "__main__":
-    job_file = Path(sys.argv[1])
-    job_file.write_text(json.dumps(answer(json.loads(job_file.read_text()))))
+    serve(prepare)
