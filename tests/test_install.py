@@ -41,6 +41,7 @@ def test_a_wheel_of_the_sdist_runs_outside_the_checkout(tiny_llama, tiny_dataset
     data = [
         *ROOT.glob("user_confs/[!_]*/*"),
         *ROOT.glob("sut/report/templates/*"),
+        ROOT / "sut/serving/families.yaml",
         *ROOT.glob("*/*.pyi"),
     ]
     assert {str(path.relative_to(ROOT)) for path in data} <= names
