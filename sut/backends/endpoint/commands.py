@@ -67,18 +67,18 @@ def _model(setup: Setup) -> str:
     return setup.model.name
 
 
-def _shared_flags(setup: Setup, kv_dtypes: Mapping[str, str]) -> Iterator[object]:
-    """Those that vLLM and SGLang spell alike."""
+def _shared_flags(setup: Setup, kv_dtypes: Mapping[str, str], fp8: str) -> Iterator[object]:
+    """Those that vLLM and SGLang spell alike. `fp8` is the engine's word for quantising to it at load."""
     options, model = setup.options, setup.model
     # A quantised checkpoint says how it is to be loaded, so --dtype can only describe it.
     is_quantised = model.settings.get("quantization_config") and options.dtype not in _FLOATS
-    dtype = None if is_quantised else _spelt(setup, "dtype", {name: name for name in (*_FLOATS, "fp8")})
+    dtype = None if is_quantised else _spelt(setup, "dtype", {name: name for name in _FLOATS} | {"fp8": fp8})
     yield from ("--host", HOST, "--port", PORT)
     yield from _given(
         {
             "--revision": model.revision,
             "--tensor-parallel-size": options.tensor_parallel,
-            "--quantization" if dtype == "fp8" else "--dtype": dtype,
+            "--quantization" if dtype == fp8 else "--dtype": dtype,
             "--kv-cache-dtype": _spelt(setup, "kv_dtype", kv_dtypes),
             "--load-format": options.random_weights and "dummy",
             "--skip-tokenizer-init": not model.has_tokenizer,
@@ -91,7 +91,7 @@ def _vllm(setup: Setup) -> Iterator[object]:
     options = setup.options
     yield _model(setup)
     caches = {"bfloat16": "bfloat16", "float16": "float16", "fp8": "fp8", "int8": "int8_per_token_head"}
-    yield from _shared_flags(setup, caches)
+    yield from _shared_flags(setup, caches, "fp8_per_tensor")
     yield from ("--max-model-len", _context(setup))
     yield "--enable-prefix-caching" if options.prefix_cache else "--no-enable-prefix-caching"
     yield "--enable-prompt-tokens-details"  # so that any reuse of KV would show
@@ -102,7 +102,7 @@ def _vllm(setup: Setup) -> Iterator[object]:
 
 def _sglang(setup: Setup) -> Iterator[object]:
     yield from ("--model-path", _model(setup))
-    yield from _shared_flags(setup, {"bfloat16": "bf16", "fp8": "fp8_e4m3"})
+    yield from _shared_flags(setup, {"bfloat16": "bf16", "fp8": "fp8_e4m3"}, "fp8")
     yield from ("--context-length", _context(setup))
     yield from _given({"--disable-radix-cache": not setup.options.prefix_cache})
     yield "--incremental-streaming-output"

@@ -74,7 +74,8 @@ def test_its_parser_and_schemas_take_our_flags_and_bodies(engine, tiny_files, sm
     )
     assert done.returncode == 0, done.stderr
     parsed = json.loads(done.stdout.splitlines()[-1])
-    assert (PARSED[engine] | {"quantization": "fp8", "port": 8000}).items() <= parsed[1].items()
+    fp8 = "fp8_per_tensor" if engine == "vllm" else "fp8"
+    assert (PARSED[engine] | {"quantization": fp8, "port": 8000}).items() <= parsed[1].items()
     assert (parsed[2]["dtype"], parsed[2]["load_format"]) == ("float16", "dummy")
     assert parsed[3]["revision"] == smol.revision
 

@@ -153,7 +153,7 @@ def test_an_engines_command_has_our_flags_and_then_the_users(tiny_files):
     own = {"launch": "env/bin/vllm \\\r\n serve", "engine_args": "--seed\xa01"}
     assert " ".join(server_command(setup_of(tiny_files, engine="vllm", **flags, **own))) == (
         f"env/bin/vllm serve {tiny_files.name} --host 127.0.0.1 --port {{port}} --tensor-parallel-size 16 "
-        "--quantization fp8 --kv-cache-dtype fp8 --max-model-len 352 --no-enable-prefix-caching "
+        "--quantization fp8_per_tensor --kv-cache-dtype fp8 --max-model-len 352 --no-enable-prefix-caching "
         "--enable-prompt-tokens-details --generation-config vllm --disable-uvicorn-access-log "
         "--max-num-seqs 64 --seed 1"
     )
