@@ -11,6 +11,7 @@ from sut.cli import flags
 from sut.records.storage import json_text
 from sut.report.progress import ProgressDisplay
 from sut.report.terminal import table
+from sut.system.streams import inert
 
 
 def submit(
@@ -18,6 +19,9 @@ def submit(
     out: Annotated[Path | None, Option(help="The tree's root. Default: submission/ or rehearsal/.")] = None,
     rehearsal: Annotated[
         bool, Option("--rehearsal", help="Allow unofficial data and short runs, and mark the tree.")
+    ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check all that needs no long run, print the plan, and stop.")
     ] = False,
     min_duration: Annotated[float | None, Option(metavar="SECONDS", help="Overrides the file's.")] = None,
     checker: Annotated[
@@ -32,6 +36,7 @@ def submit(
             file,
             out,
             rehearsal=rehearsal,
+            dry_run=dry_run,
             checker=checker,
             min_duration=min_duration,
             ask=display.ask if sys.stdin.isatty() else None,
@@ -49,15 +54,23 @@ def submit_summary(outcome: sut.Submission) -> str:
             figures = (
                 "{tokens_per_second:,.1f} tokens/s, {tokens_per_second_per_user:,.1f} per user, "
                 "p90 TTFT {ttft_p90_ms:,.0f} ms"
-            ).format(**result)
+            ).format(**result) + " (steady window)" * result["steady"]
             rows.append((f"Concurrency {result['concurrency']}", "; ".join(filter(None, [figures, scores]))))
             continue
         tests = "".join(f"; {test} passed" for test in result["compliance"])
         rows.append(
             (result["scenario"], f"{result['tokens_per_second'] or 0:,.1f} tokens/s; {scores}{tests}")
         )
-    if outcome.status == "done":
+    if outcome.dry_run:
+        rows += [("" if number else "Plan", step) for number, step in enumerate(outcome.plan)]
+    elif outcome.status == "done":
         verdicts = {True: "accepts it", False: "see the note", None: "not run: give --checker"}
         rows.append(("Official checker", verdicts[outcome.checked]))
     remark = " (a rehearsal, and no submission)" if outcome.rehearsal else ""
-    return table(f"{outcome.status.upper()}{remark}", [*rows, ("Files", outcome.out)])
+    status = "ready" if outcome.dry_run and outcome.status == "done" else outcome.status
+    summary = table(f"{status.upper()}{remark}", [*rows, ("Files", outcome.out)])
+    if not outcome.commands:
+        return summary
+    # Outside the table, which would break their lines.
+    heading = "To upload it, run these. The second takes the IDs that the first prints."
+    return "\n".join([summary, "", heading, *map(inert, outcome.commands)])

@@ -27,6 +27,7 @@ class ClientSummary:
     tpot: Distribution = Distribution()
     output_sequence_lengths: Distribution = Distribution()
     finish_reason_counts: dict[str, int] | None = None
+    steady_state: Any = None  # its verdict, from a client that looks for one
 
     @property
     def seconds(self) -> float:
@@ -58,6 +59,7 @@ class CurvePoint:
     seconds: float
     requests: int
     scores: dict[str, float]  # empty where there is no accuracy run
+    steady: bool = False  # the figures cover a steady window, and not the whole run
 
     @classmethod
     def of(cls, concurrency: int, summary: ClientSummary, scores: dict[str, float]) -> CurvePoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -47,6 +48,18 @@ class Job(ABC):
             remedy = "To try the steps with another model, other data or shorter runs, add --rehearsal."
             violations = [*violations, *self.deviations, remedy]
         refuse(violations)
+
+    def announce(self, plan: list[str], disk_bytes: int) -> None:
+        """`disk_bytes` is what the runs may write."""
+        if (free := shutil.disk_usage(self.folder).free) < disk_bytes:
+            needs = (
+                f"The runs may write {disk_bytes / 1e6:,.0f} MB, and {self.root} has {free / 1e6:,.0f} free."
+            )
+            refuse([f"{needs} Make room, or choose another --out."])
+        self.outcome.plan = plan
+        if not self.outcome.dry_run:  # whose summary has it
+            for step in plan:
+                self.watcher.inform(step)
 
     def new_store(self) -> RunStore:
         return RunStore(self.folder, self.watcher, self.outcome.notes)

@@ -22,6 +22,9 @@ class Submission:
     results: list[dict[str, Any]] = field(default_factory=list)
     out: str
     suite: str = "inference"
+    dry_run: bool = False
+    plan: list[str] = field(default_factory=list)  # the runs, and then their time
+    commands: list[str] = field(default_factory=list)  # MLCommons' own, which upload the folder
 
     @property
     def exit_code(self) -> int:

@@ -31,6 +31,7 @@ def submit(
     out: Path | str | None = None,
     *,
     rehearsal: bool = False,
+    dry_run: bool = False,
     checker: Path | str | None = None,
     min_duration: float | None = None,
     ask: Ask | None = None,
@@ -41,7 +42,7 @@ def submit(
     if min_duration is not None:
         definition.min_duration = min_duration
     root = user_path(out or ("rehearsal" if rehearsal else "submission")).absolute()
-    outcome = Submission(rehearsal=rehearsal, out=str(root), suite=definition.suite)
+    outcome = Submission(rehearsal=rehearsal, out=str(root), suite=definition.suite, dry_run=dry_run)
     checker = user_path(checker) if checker else None
     try:
         with sole_use(root / RUNS_FOLDER):

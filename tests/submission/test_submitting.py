@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -33,6 +34,17 @@ def files_in(folder):
 def finished_runs(out):
     results = (sut.RunResult.load(path.parent) for path in out.glob("runs/*/result.json"))
     return {result.out: result.started for result in results if result.status != "failed"}
+
+
+def test_a_dry_run_plans_and_runs_nothing(definition, tmp_path, monkeypatch):
+    path, out = definition(min_duration=600, target_qps={"Offline": 0.2}), tmp_path / "out"
+    outcome = sut.submit(path, out, rehearsal=True, dry_run=True)
+    assert outcome.plan[0] == "Offline: a performance run of at least 10 min, accuracy on 24 rows, TEST06"
+    assert "at least 12 min" in outcome.plan[1]
+    assert not finished_runs(out)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(sut.InputError, match="Make room"):
+        sut.submit(path, out, rehearsal=True)
 
 
 @pytest.mark.parametrize("size", [4095, 4096, 20_000])

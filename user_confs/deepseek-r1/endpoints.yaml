@@ -2,6 +2,7 @@
 model_name: deepseek-r1
 dataset: legacy_mlperf_deepseek_r1
 dataset_link: https://inference.mlcommons-storage.org
+context: 23136  # prompts have up to 3,136 tokens
 client:
   endpoint_config: {api_type: openai_completions}
   datasets:

@@ -2,6 +2,7 @@
 model_name: gpt-oss-120b
 dataset: mlperf_gpt_oss_performance
 dataset_link: https://inference.mlcommons-storage.org
+context: 35840  # 3,072 for a prompt of the accuracy run
 needs_dataset: true
 client:
   endpoint_config: {api_type: openai_completions}

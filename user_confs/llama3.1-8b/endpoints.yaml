@@ -2,6 +2,7 @@
 model_name: llama3_1-8b
 dataset: cnn_dailymail
 dataset_link: https://huggingface.co/datasets/abisee/cnn_dailymail
+context: 2668  # prompts have up to 2,540 tokens
 sends_template: true
 client:
   datasets:

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from qsl import InputError
-from qsl.chats import Chat, read_chats
-from qsl.readers import read_table
+from qsl.chats import Chat, read_chats, recorded_answers
+from qsl.files import format_suffix
+from qsl.readers import SUFFIXES, read_table
+from qsl.table import REFERENCE_COLUMNS
 from sut.backends.endpoint.access import KEY_VARIABLE
 from sut.model_files import ModelFiles
 from sut.records.folder import Folder
@@ -22,7 +24,8 @@ from sut.yaml_files import Section, read_yaml
 Json = dict[str, Any]
 STAND_IN = "rehearsal"  # the model's and the dataset's name, where either is not the official one
 DEMO_ROWS = 32
-_BARE_TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content | trim }}{% endfor %}"
+SHORT_PROMPT = 256  # tokens that a stand-in's prompts are given room for
+BARE_TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content | trim }}{% endfor %}"
 _EXACT_MATCH = {"eval_method": "string_match", "ground_truth": "answer", "extractor": "identity_extractor"}
 
 
@@ -32,6 +35,7 @@ class Listing(Section):
     model_name: str  # as the checker spells it, and so is `dataset`
     dataset: str
     dataset_link: str
+    context: int  # the most tokens of a prompt with its answer
     needs_dataset: bool = False  # the submitter gives the performance rows. The client fetches all others
     sends_template: bool = False
     client: Free
@@ -54,8 +58,14 @@ class ClientConfig:
         rehearsal: bool,
         folder: Path,
         shares_cores: bool,
+        settings: Json | None = None,
     ) -> None:
-        """`shares_cores`: the model runs on this machine's processors, of which the client must take few."""
+        """`shares_cores`: the model runs on this machine's processors, of which the client must take few.
+
+        `settings` are those that this version of the client needs.
+        """
+        self._most_context = definition.serving.max_model_len or model.context
+        self._settings, self.template_file = settings or {}, folder / "chat_template.jinja"
         self._definition, self._model_folder, self._shares_cores = definition, model.folder, shares_cores
         self.listing = listing = Listing.of(benchmark)
         self.file = given = definition.dataset  # the one dataset that we can see
@@ -80,6 +90,40 @@ class ClientConfig:
                 {"name": "rows", "type": "performance", "path": path},
                 {"name": "scored-rows", "type": "accuracy", "path": path, "accuracy_config": _EXACT_MATCH},
             ]
+        if listing.sends_template:
+            Folder(folder).write(self.template_file.name, BARE_TEMPLATE)
+
+    @property
+    def datasets(self) -> list[Json]:
+        return self._any_point["datasets"]
+
+    @property
+    def samples(self) -> bool:
+        return self._any_point["model_params"].get("temperature") != 0
+
+    @property
+    def longest_answer(self) -> int:
+        overrides = (each.get("generation_config_override") or {} for each in self.datasets)
+        asked = (each.get("max_new_tokens") for each in (self._any_point["model_params"], *overrides))
+        usual = self.prescribed["model_params"]["max_new_tokens"]
+        return max((each for each in asked if isinstance(each, int) and each > 0), default=usual)
+
+    @property
+    def context(self) -> int:
+        """The tokens that a request needs. A stand-in's prompts may be short enough for any room."""
+        room = SHORT_PROMPT if self._most_context is None else self._most_context - self.longest_answer
+        least = self.longest_answer + max(min(room, SHORT_PROMPT), 1)
+        return max(least, self.listing.context) if self.is_official else least
+
+    @property
+    def roomy_context(self) -> int:
+        """Enough for a stand-in's prompts that are as long as the official ones."""
+        wanted = max(self.context, self.listing.context)
+        return min(wanted, self._most_context or wanted)
+
+    @property
+    def _any_point(self) -> Json:
+        return self.whole(self.fixed(0, 0, [], "", Path()), scored=True)
 
     def fixed(self, concurrency: int, samples: int, urls: Sequence[str], name: str, report: Path) -> Json:
         """What the submitter's settings may remove, for a client that names it otherwise, but not change."""
@@ -89,9 +133,15 @@ class ClientConfig:
             "scheduler_random_seed": seeds.scheduler_rng_seed,
             "dataloader_random_seed": seeds.sample_index_rng_seed,
         }
+        # vLLM and SGLang refuse a larger seed. The client sends it only in a chat, and Llama's are greedy.
+        is_sendable = seeds.model_seed < 2**63 or "endpoint_config" in self.prescribed
         return {
             "type": "online",
-            "model_params": {"name": _literal(name), "seed": seeds.model_seed, "streaming": "on"},
+            "model_params": {
+                "name": _literal(name),
+                "seed": seeds.model_seed if is_sendable else None,
+                "streaming": "on",
+            },
             "settings": {
                 "runtime": runtime,
                 "load_pattern": {"type": "concurrency", "target_concurrency": concurrency},
@@ -104,7 +154,7 @@ class ClientConfig:
         workers = {"num_workers": 1} if self._shares_cores else {}
         usual: Json = {
             "model_params": {"tokenizer_name": _literal(self._model_folder)},
-            "settings": {"client": {"warmup_connections": 0, **workers}},
+            "settings": {"client": {"warmup_connections": 0, **workers}, **self._settings},
             "enable_cpu_affinity": not self._shares_cores,
         }
         if os.environ.get(KEY_VARIABLE, "").strip():  # the client looks it up, so that no file holds it
@@ -163,11 +213,16 @@ def _write_stand_in(source: Path | None, path: Path, with_template: bool) -> int
     """Returns the number of rows."""
     if source:
         chats = read_chats(source)[0]
+        if format_suffix(source) in SUFFIXES and not recorded_answers(chats):
+            table = read_table(source, trust_pickle=False)
+            if column := table.find(*REFERENCE_COLUMNS, "answer"):
+                answers = map(str, table.cells(column))
+                chats = [Chat(chat.messages, answer) for chat, answer in zip(chats, answers, strict=True)]
     else:
         chats = [Chat(Chat.of(prompt).messages, answer) for prompt, answer in demo_rows()[:DEMO_ROWS]]
     if not chats:
         raise InputError(f"{source} holds no prompt.")
-    extra = {"chat_template": _BARE_TEMPLATE} if with_template else {}
+    extra = {"chat_template": BARE_TEMPLATE} if with_template else {}
     rows = ({"prompt": chat.turns[0], "answer": chat.answer or "unknown"} | extra for chat in chats)
     Folder(path.parent).write(path.name, "".join(json.dumps(row) + "\n" for row in rows))
     return len(chats)

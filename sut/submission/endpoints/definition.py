@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,14 +15,18 @@ from sut.submission.definition import MODEL_KEYS, BaseDefinition, any_case
 from sut.yaml_files import Section
 
 
-def _typed(value: Any) -> Any:
-    """The file's values are text until a schema says more, and these go into files that have none here."""
+def _typed(value: Any, verbatim: bool = False) -> Any:
+    """The file's values are text until a schema says more, and these go into files that have none here.
+
+    `verbatim` leaves as text what a number would spell otherwise, such as the version 1.10.
+    """
     if isinstance(value, dict):
-        return {key: _typed(each) for key, each in value.items()}
+        return {key: _typed(each, verbatim) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(_typed, value))
-    with suppress(ValueError, TypeError):
-        if isinstance(plain := json.loads(value.lower()) if isinstance(value, str) else value, int | float):
+        return [_typed(each, verbatim) for each in value]
+    with suppress(ValueError, AttributeError):
+        plain = json.loads(text := value.lower())
+        if isinstance(plain, int | float) and (json.dumps(plain) == text or not verbatim):
             return plain
     return value
 
@@ -58,7 +63,7 @@ class CurveDefinition(BaseDefinition):
     division: Annotated[str, any_case("Standardized", "Serviced", "RDI")]
     client: Path
     seeds: Seeds
-    target_cohort: str = Field(pattern=r"^\d{4}-\d{2}-C[01]$")
+    target_cohort: str = Field(pattern=r"^20\d\d-(0[1-9]|1[0-2])-C[01]$")
     min_concurrency: PositiveInt = 1
     max_concurrency: PositiveInt | None = Field(default=None, le=10**6)
     concurrencies: list[Annotated[int, Field(ge=1, le=10**6)]] = []
@@ -66,7 +71,7 @@ class CurveDefinition(BaseDefinition):
     client_settings: Free = {}
     client_timeout: PositiveFloat = 3600
     serving: Serving = Serving()
-    point: Free = {}
+    point: Annotated[dict[str, Any], BeforeValidator(partial(_typed, verbatim=True))] = {}
     power: Power | None = None
     system_power: Path | None = None
 

@@ -1,7 +1,11 @@
-"""The folder that MLCommons' checker reads. The client's own files go into it unchanged."""
+"""The folder that MLCommons' checker reads, in which each point is also a run that its uploader takes.
+
+The client's own files go into it unchanged.
+"""
 
 from __future__ import annotations
 
+import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,11 +21,13 @@ from sut.records.storage import json_text, write_whole
 from sut.submission.documents import MARKER, plain, rehearsal_marker
 from sut.submission.endpoints.config import STAND_IN, Json, Listing, merged
 from sut.submission.endpoints.definition import CurveDefinition
+from sut.submission.endpoints.plan import Plan
 from sut.submission.endpoints.points import PointRun
 from sut.submission.source import Source
 from sut.submission.upload import Upload
 
 SOURCE, DOCS = "src/llm-sut", "docs"
+POWER_FILE, UPLOADER = "system_power.json", "endpoints-submission-cli"
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class CurveFolder:
     system: Json
     power: Json | None
     link_to_model: str
+    plan: Plan
 
     @property
     def model_name(self) -> str:
@@ -41,6 +48,34 @@ class CurveFolder:
     @property
     def curve(self) -> Path:
         return self.path / "results" / self.system_id / self.model_name
+
+    @property
+    def points(self) -> list[Path]:
+        return [self.curve / f"r{each}" for each in self.plan.concurrencies]
+
+    @property
+    def availability(self) -> str:
+        return self.system["system_availability_status"].lower()
+
+    def upload_commands(self, rehearsal: bool) -> list[str]:
+        """The first prints an ID for each point, and the second takes them all."""
+        division, test = self.definition.division.lower(), ["--test"] * rehearsal
+        create = shlex.join([UPLOADER, "runs", "create", *test, "--path", f"{self.curve}/r"])
+        words = [UPLOADER, "submissions", "create", *test, "--division", division]
+        words += [
+            "--scenario",
+            "con" if division == "serviced" else "cop",
+            "--availability",
+            self.availability,
+        ]
+        if self.availability == "preview":
+            words += ["--target-availability-date", self.system["target_availability_date"]]
+        words += ["--shared-src", str((self.path / SOURCE).parent), "--shared-docs", str(self.path / DOCS)]
+        numbers = self.plan.concurrencies
+        return [
+            f"for n in {' '.join(map(str, numbers))}; do {create}$n; done",
+            shlex.join(words) + "".join(f" --run-ids ID_OF_R{each}" for each in numbers),
+        ]
 
     def write(
         self, runs: Sequence[PointRun], source: Source, deviations: list[str] | None, upload: Upload
@@ -53,18 +88,21 @@ class CurveFolder:
             for run in runs:
                 self._add_point(folder / self.model_name / f"r{run.concurrency}", run, runs[-1].concurrency)
             if self.power:
-                write_whole(folder / "system_power.json", json_text(self.power) + "\n")
+                for each in (folder, *(folder / self.model_name).iterdir()):
+                    write_whole(each / POWER_FILE, json_text(self.power) + "\n")
 
         upload.place(self.path / SOURCE, partial(source.copy_to, further="`docs/README.md` has the method."))
         upload.place(self.curve.parent, fill_results)
         upload.place_text(self.path / DOCS / "README.md", self._method(runs[-1]))
+        upload.place_text(self.path / DOCS / "software_disclosure.md", self._software())
         if deviations is None:
             upload.remove(self.path / MARKER)
 
     def _add_point(self, folder: Path, run: PointRun, highest: int) -> None:
-        folder.mkdir(parents=True)
         for name in (CONFIG_FILE, SUMMARY_FILE, *[ACCURACY_FILE] * run.report.scored):
-            shutil.copyfile(run.report.folder / name, folder / Path(name).name)
+            for copy in (folder / name, folder / Path(name).name):  # the uploader's, and the checker's
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(run.report.folder / name, copy)
         heading = {"division": self.definition.division, "max_supported_concurrency": highest}
         system = {"submitter_org_names": self.definition.submitter} | self.system | heading
         write_whole(folder / "system_desc.json", json_text(system) + "\n")
@@ -92,6 +130,7 @@ class CurveFolder:
         ran: Any = yaml.safe_load((run.report.folder / CONFIG_FILE).read_bytes())
         return {
             "concurrency": run.concurrency,
+            "region": self.plan.region_of(run.concurrency),
             "offline": "elected" if run.concurrency == highest else "none",
             "dataset": self.listing.dataset if self.listing else STAND_IN,
             "model_name": self.model_name,
@@ -99,6 +138,7 @@ class CurveFolder:
             "shared_docs": DOCS,
             "seed_set": seeds.id,
             "target_cohort": self.definition.target_cohort,
+            **({"steady_state": steady.disclosure()} if (steady := run.steady) else {}),
             "runtime_settings": {
                 "load_pattern": "concurrency",
                 "stream_all_chunks": ran["settings"]["client"].get("stream_all_chunks"),
@@ -120,9 +160,23 @@ class CurveFolder:
             "Retraining": techniques.retraining,
             "The client's commit": run.report.summary.git_sha,
         }
-        lines = "".join(f"- {name}: {plain(value)}\n" for name, value in facts.items() if value)
         return (
             "# Method\n\nMLCommons' client measured each point, with the `config.yaml` in its folder. "
             "An accuracy run followed its performance run at once, on the same server. "
-            f"The highest concurrency is elected as the Offline point.\n\n{lines}"
+            f"The highest concurrency is elected as the Offline point.\n\n{_listed(facts)}"
         )
+
+    def _software(self) -> str:
+        (node,) = self.system["node_types"]
+        facts = {
+            "Serving framework": self.system["serving_framework"],
+            "Libraries": node.get("other_software_stack"),
+            "Driver": node["driver"],
+            "Operating system": node["operating_system"],
+            "Container": node.get("container_link"),
+        }
+        return f"# Software disclosure\n\n{_listed(facts)}"
+
+
+def _listed(facts: Json) -> str:
+    return "".join(f"- {name}: {plain(value)}\n" for name, value in facts.items() if value)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from pathlib import Path
+from datetime import date
+from functools import cache
 
 from qsl import InputError
+from qsl.wording import counted
 from sut.backends import SUT, choose_sut
+from sut.records.endpoints import EVENTS_FILE
 from sut.records.folder import Folder
 from sut.records.result import REPORT_FILE
 from sut.report.html import curve_page
@@ -15,13 +18,16 @@ from sut.submission.endpoints import rules
 from sut.submission.endpoints.config import ClientConfig
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.folder import CurveFolder
-from sut.submission.endpoints.plan import Plan, official_seconds
+from sut.submission.endpoints.plan import Plan, official_seconds, passes_for
 from sut.submission.endpoints.points import PointRun, Points
+from sut.submission.endpoints.published import cohort_day, unpublished
+from sut.submission.endpoints.scorers import missing_scorers
 from sut.submission.endpoints.system import describe_power, describe_system
 from sut.submission.endpoints.tools import Checker, Client
 from sut.submission.job import Job
-from sut.submission.outcome import slug, stop_at
+from sut.submission.outcome import refuse, slug, stop_at
 from sut.submission.source import Source
+from sut.wording import duration
 from sut.workloads.workload import find_model
 
 UNOFFICIAL_NAME = "model-name-valid"  # the checker's rule
@@ -32,17 +38,24 @@ class CurveJob(Job):
     definition: CurveDefinition
 
     def carry_out(self) -> None:
-        checker = self.checker and Checker(self.checker)
-        self._prepare()
+        checker = Checker(self.checker) if self.checker else None
+        self._prepare(checker)
         tree = self._describe()
         if not self.client.knows_its_commit:
             self.remind(NO_COMMIT)
-        self.watcher.inform(f"The concurrencies are {', '.join(map(str, self.plan.concurrencies))}.")
+        # Once, and only if there is a run to make: a finished curve needs no server.
+        self.store, try_out = self.new_store(), cache(self._try_out)
+        self.points = Points(
+            self.definition, self.benchmark, self.config, self.client, self.store, self.watcher, try_out
+        )
+        if self.outcome.dry_run:
+            return try_out()
         self._write(tree, self._measure())
         if checker:
-            self._check(checker, tree.path)
+            self._check(checker, tree)
+        self.outcome.commands = tree.upload_commands(self.rehearsal)
 
-    def _prepare(self) -> None:
+    def _prepare(self, checker: Checker | None) -> None:
         self.watcher.progress("Checking the submission")
         definition, benchmark = self.definition, self.benchmark
         lowest, highest = definition.min_concurrency, definition.max_concurrency
@@ -59,11 +72,47 @@ class CurveJob(Job):
             )
         shares_cores = self.device == "cpu" or self.rehearsal
         self.config = config = ClientConfig(
-            definition, benchmark, model, self.rehearsal, self.folder, shares_cores
+            definition, benchmark, model, self.rehearsal, self.folder, shares_cores, self.client.own_settings
         )
         self.stand_ins = list(rules.stand_ins(definition, benchmark, model, config))
-        deviations = [*self.stand_ins, *rules.shortcuts(definition, config)]
-        self.admit(rules.definition_violations(definition, config), deviations)
+        drafter = definition.point.get("speculative_decoding")
+        published = checker.published(config.listing.model_name, drafter) if checker else None
+        voiding = list(unpublished(definition, published))
+        violations = list(rules.definition_violations(definition, config))
+        violations = violations or list(rules.context_violations(definition, model, config))
+        self.admit(violations, [*self.stand_ins, *rules.shortcuts(definition, config), *voiding])
+        for each in voiding:
+            self.remind(f"This would void a submission: {each}")
+        if not self.rehearsal and (day := cohort_day(definition.target_cohort)) < date.today():
+            self.remind(f"The cohort {definition.target_cohort} has passed: its day was {day}.")
+
+    def _try_out(self) -> None:
+        """The checks that need the client, and the plan that follows from its one request."""
+        self.watcher.progress("Checking the client's scorers")
+        refuse(missing_scorers(self.client, self.config.datasets))
+        trial = self.points.one_request()
+        stop_at(rules.run_violations(self.definition, trial, None))
+        rows, each_takes = self.config.rows, trial.report.summary.seconds
+        steps, requests, seconds = [], 0, 0.0
+        for concurrency in self.plan.concurrencies:
+            timed = rows * max(passes_for(concurrency, 0, rows, {}), self.definition.min_passes)
+            scored = self.config.accuracy_rows * (concurrency in self.plan.scored)
+            least, pace = self._least_seconds(concurrency), each_takes / concurrency
+            requests += timed + scored
+            seconds += max(timed * pace, least) + scored * pace
+            steps.append(
+                f"Concurrency {concurrency}: at least {counted(timed, 'request')} and {duration(least)}"
+                + f", then {scored:,} for accuracy" * bool(scored)
+            )
+        steps.append(
+            f"One request took {duration(each_takes)}. If each takes as long, the whole curve takes "
+            f"{duration(seconds)}. Loading and the slower answers of a busy server come on top."
+        )
+        self.announce(steps, requests * (trial.report.folder / EVENTS_FILE).stat().st_size)
+
+    def _least_seconds(self, concurrency: int) -> float:
+        stated = self.definition.min_duration
+        return official_seconds(concurrency) if stated is None else stated
 
     def _write(self, tree: CurveFolder, runs: list[PointRun]) -> None:
         self.watcher.progress("Writing the folder")
@@ -95,15 +144,15 @@ class CurveJob(Job):
         listing = None if self.stand_ins else self.config.listing
         path = self.root / definition.submitter / f"{system_id}-{self.config.listing.model_name}"
         power = describe_power(definition, system, system_id)
-        return CurveFolder(path, definition, listing, system_id, system, power, link)
+        return CurveFolder(path, definition, listing, system_id, system, power, link, self.plan)
 
     def _measure(self) -> list[PointRun]:
-        definition, store, stated = self.definition, self.new_store(), self.definition.min_duration
-        points = Points(definition, self.benchmark, self.config, self.client, store, self.watcher)
+        definition, store = self.definition, self.store
 
         def measure(concurrency: int) -> PointRun:
-            seconds = official_seconds(concurrency) if stated is None else stated
-            run = points.measure(concurrency, seconds, concurrency in self.plan.scored)
+            run = self.points.measure(
+                concurrency, self._least_seconds(concurrency), concurrency in self.plan.scored
+            )
             stop_at(rules.run_violations(definition, run, None if self.stand_ins else self.benchmark))
             stop_at(store.mismatches())
             return run
@@ -114,7 +163,7 @@ class CurveJob(Job):
             runs = list(map(measure, self.plan.concurrencies))
         return runs
 
-    def _check(self, checker: Checker, tree: Path) -> None:
+    def _check(self, checker: Checker, tree: CurveFolder) -> None:
         self.watcher.progress("Running the official checker")
         with Folder(self.folder, self.watcher).writing("checker.log"):
             errors = checker.errors(tree, log := self.folder / "checker.log")

@@ -46,6 +46,12 @@ class Plan:
             scored.append(inside[-1])
         return cls(points, scored)
 
+    def region_of(self, concurrency: int) -> str:
+        """As point.yaml spells it. The lowest point is a region of its own."""
+        regions = _regions(self.concurrencies[0], self.concurrencies[-1]).values()
+        named = zip(("low_concurrency", "med_concurrency", "high_concurrency"), regions, strict=True)
+        return next((name for name, region in named if concurrency in region), "low_latency")
+
 
 def _regions(lowest: int, highest: int) -> dict[str, range]:
     if not lowest <= ULTRA_LOW < highest:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,9 @@ from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
 from sut.submission.endpoints.config import ClientConfig
 from sut.submission.endpoints.definition import CurveDefinition
-from sut.submission.endpoints.plan import passes_for
+from sut.submission.endpoints.plan import official_seconds, passes_for
 from sut.submission.endpoints.report import ClientReport
+from sut.submission.endpoints.steady_state import SteadyState
 from sut.submission.endpoints.targets import serve_client
 from sut.submission.endpoints.tools import REPORT_FOLDER, Client, ClientRun
 from sut.submission.outcome import Stopped
@@ -42,8 +43,13 @@ class PointRun:
     report: ClientReport  # every figure comes from here
 
     @property
+    def steady(self) -> SteadyState | None:
+        return SteadyState.of(self.report.summary, official_seconds(self.concurrency))
+
+    @property
     def point(self) -> CurvePoint:
-        return CurvePoint.of(self.concurrency, self.report.summary, self.report.scores)
+        whole = CurvePoint.of(self.concurrency, self.report.summary, self.report.scores)
+        return steady.narrow(whole) if (steady := self.steady) else whole
 
 
 @dataclass
@@ -54,6 +60,7 @@ class Points:
     _client: Client
     _store: RunStore
     _watcher: Watcher
+    _before_a_run: Callable[[], None]
     _rates: dict[int, float] = field(default_factory=dict)  # requests/s, by concurrency
 
     def measure(self, concurrency: int, seconds: float, scored: bool) -> PointRun:
@@ -77,13 +84,13 @@ class Points:
 
         if result := self._store.find(title, name, expect, serves):
             return read(result)
+        self._before_a_run()
         for _ in range(MOST_TRIES):
             passes = passes_for(concurrency, seconds, self._config.rows, self._rates)
             samples = max(passes, self._definition.min_passes) * self._config.rows
             self._watcher.inform(f"== {title}: {samples:,} requests" + ", then accuracy" * scored)
-            run = self._run(
-                ClientRun(self._config, concurrency, samples, scored, self._store.new_folder(name))
-            )
+            folder = self._store.new_folder(name)
+            run = self._run(ClientRun(self._config, concurrency, samples, scored, folder, title))
             self._store.add(title, run.result, expect)
             if self._suffices(run, seconds):
                 return run
@@ -91,6 +98,14 @@ class Points:
                 f"It lasted {duration(run.report.summary.seconds)}, and must last {duration(seconds)}."
             )
         raise Stopped("refused", [f"{title} ended too early {MOST_TRIES} times. Raise `min_passes:`."])
+
+    def one_request(self) -> PointRun:
+        """It shows whether the client and the server understand each other."""
+        run = ClientRun(self._config, 1, 1, False, self._store.new_folder("trial"), "One request")
+        self._watcher.inform(f"== {run.title}")
+        result, report, violations = self._start(run, ClientReport.failures)
+        _stop_at(run, violations)
+        return PointRun(1, result, report)
 
     def _suffices(self, run: PointRun, seconds: float) -> bool:
         summary = run.report.summary
@@ -115,16 +130,18 @@ class Points:
         rows = self._config.rows
         return report.violations(rows * max(math.ceil(samples / rows), 1), rows, self._config.accuracy_rows)
 
-    def _run(self, run: ClientRun) -> PointRun:
-        concurrency, samples, folder, title = run.concurrency, run.samples, run.folder, run.title
-        expected = self._expected(concurrency, run.scored)
+    def _start(
+        self, run: ClientRun, judge: Callable[[ClientReport], Iterator[str]]
+    ) -> tuple[RunResult, ClientReport, list[str]]:
+        """With the run's violations."""
+        folder, title = run.folder, run.title
         try:
             result = serve_client(self._definition.serve_options(), self._client, run, self._watcher)
         except RunFailure as error:
             raise Stopped("failed", [f"{title}: {error}", RESUMES]) from None
         try:
             report = ClientReport(folder / REPORT_FOLDER, run.scored)
-            violations = list(self._violations(report, samples))
+            violations = list(judge(report))
         except (InputError, OSError) as error:
             raise Stopped(
                 "failed", [f"{title}: the client's report cannot be read. {error}", RESUMES]
@@ -134,6 +151,12 @@ class Points:
         for end, count in ends.items():
             if count and end != "completed":
                 violations.append(f"The server counts {count:,} requests as {end}.")
+        return result, report, violations
+
+    def _run(self, run: ClientRun) -> PointRun:
+        concurrency, samples = run.concurrency, run.samples
+        expected = self._expected(concurrency, run.scored)
+        result, report, violations = self._start(run, partial(self._violations, samples=samples))
         ran = result.fingerprint or expected
         libraries = ran.libraries | {CLIENT: expected.libraries[CLIENT]}
         result.fingerprint = replace(
@@ -142,8 +165,11 @@ class Points:
         result.mode, result.status, result.reasons = MODE, "invalid" if violations else "valid", violations
         result.settings = {"concurrency": concurrency, "samples": samples}
         result.save()
-        if violations:
-            raise Stopped(
-                "refused", [*(f"{title}: {each}" for each in violations), f"See {folder}. {RESUMES}"]
-            )
+        _stop_at(run, violations)
         return PointRun(concurrency, result, report)
+
+
+def _stop_at(run: ClientRun, violations: list[str]) -> None:
+    if violations:
+        reasons = (f"{run.title}: {each}" for each in violations)
+        raise Stopped("refused", [*reasons, f"See {run.folder}. {RESUMES}"])

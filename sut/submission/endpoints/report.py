@@ -41,7 +41,7 @@ class ClientReport:
                     scores[name] = float(value)
         return scores
 
-    def violations(self, samples: int, rows: int, accuracy_rows: int) -> Iterator[str]:
+    def failures(self) -> Iterator[str]:
         summary = self.summary
         # A failed request counts as completed too, and in an accuracy run only as an empty answer.
         errors = self._errors()
@@ -51,6 +51,10 @@ class ClientReport:
             cut := summary.n_samples_completed - sum(reasons.values())
         ):
             yield f"{cut:,} streams ended without a finish_reason, so they were cut short."
+
+    def violations(self, samples: int, rows: int, accuracy_rows: int) -> Iterator[str]:
+        summary = self.summary
+        yield from self.failures()
         if not summary.complete or not summary.n_samples_issued == summary.n_samples_completed == samples:
             yield (
                 f"{summary.n_samples_completed:,} of {samples:,} requests were completed. If the client "

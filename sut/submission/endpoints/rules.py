@@ -62,6 +62,19 @@ def _forbidden(definition: CurveDefinition, used: Declarations) -> Iterator[str]
         yield f"It speculates with {used.speculation}. State `speculative_decoding:` under `point:`."
 
 
+def context_violations(definition: CurveDefinition, model: ModelFiles, config: ClientConfig) -> Iterator[str]:
+    serving, answer = definition.serving, config.longest_answer
+    context = serving.max_model_len or model.context
+    if context and context < (needed := config.context):
+        remedy = "Raise `max_model_len` under `serving:`" if serving.max_model_len else "Use a longer model"
+        shorter = (
+            "" if config.is_official else ", or lower `model_params.max_new_tokens` in `client_settings:`"
+        )
+        yield f"The client's requests need a context of {needed:,}, and it is {context:,}. {remedy}{shorter}."
+    if serving.max_new_tokens and serving.max_new_tokens < answer:
+        yield f"The client asks for {answer:,} new tokens. Raise `max_new_tokens` under `serving:`."
+
+
 def stand_ins(
     definition: CurveDefinition, benchmark: Benchmark, model: ModelFiles, config: ClientConfig
 ) -> Iterator[str]:

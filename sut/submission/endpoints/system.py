@@ -18,10 +18,16 @@ _REQUIRED = {
     "host_network_card_count": "such as 2",
     "accelerators_per_node": "a number, 0 if there are none",
     "driver": "the accelerator's, with its version",
+    "serving_framework": "with its version, such as vLLM 0.36.0",
+    "operating_system": "with its version",
     "filesystem": "such as ext4",
     "cooling": "air or liquid",
     "tensor_parallel": "cards that share a copy of the model",
     "data_parallel": "copies of the model",
+}
+_OF_ACCELERATORS = {
+    "accelerator_model_name": "such as NVIDIA H200",
+    "other_software_stack": "the compute library and its build, such as CUDA 13.0",
 }
 _BY_STATUS = {
     "available": {"availability_url": "where the system is offered"},
@@ -53,6 +59,8 @@ def describe_system(definition: CurveDefinition, detected: dict[str, str], quest
     system = SystemDescription(known, definition.system, _NUMBERS, questions)
     system.require(_REQUIRED)
     system.require(_BY_STATUS.get(system.fields["system_availability_status"].lower(), {}))
+    if system.fields["accelerators_per_node"] != "0":
+        system.require(_OF_ACCELERATORS)
     questions.require_answers()
     fields = {name: value for name, value in system.fields.items() if value.strip()}
     for name, value in fields.items():

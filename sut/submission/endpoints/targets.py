@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from sut.progress import Watcher
 from sut.records.result import RunResult
 from sut.redaction import redact_file
 from sut.serving.server import serve
+from sut.submission.endpoints.probes import SAMPLER_FLAGS, probe_server, template_flags
 from sut.submission.endpoints.tools import Client, ClientRun
 from sut.system.failure import RunFailure
 from sut.system.programs import wait_for_end
@@ -21,7 +23,7 @@ from sut.system.programs import wait_for_end
 if TYPE_CHECKING:
     from sut.harness.session import Session
 
-PROBE_CONTEXT = 512  # tokens. The given server need not have the model's whole context
+MOST_LLAMA_SLOTS = 256
 
 
 class _GivenServerOptions(ServeOptions):
@@ -50,6 +52,8 @@ def serve_client(options: ServeOptions, client: Client, run: ClientRun, watcher:
         allow_chat_template=run.config.listing.sends_template,
         max_requests=max(options.max_requests, 2 * run.concurrency),
     )
+    if not options.starts_server:
+        options = replace(options, max_new_tokens=options.max_new_tokens or run.config.longest_answer)
     try:
         result = (_given_server if options.device == "endpoint" else _own_server)(
             options, client, run, watcher
@@ -78,8 +82,17 @@ def _own_server(options: ServeOptions, client: Client, run: ClientRun, watcher: 
 
 def _given_server(options: ServeOptions, client: Client, run: ClientRun, watcher: Watcher) -> RunResult:
     """It is started if the options say so, and checked, as for any run. The client talks to it directly."""
-    if not options.starts_server:
-        options = replace(options, max_model_len=options.max_model_len or PROBE_CONTEXT)
+    config, engine = run.config, options.engine
+    flags = template_flags(engine, config) if config.listing.sends_template else []
+    if flags := [*flags, *SAMPLER_FLAGS.get(engine, [])]:  # the submitter's come last, and so count
+        options = replace(options, engine_args=f"{shlex.join(flags)} {options.engine_args or ''}")
+    if not options.starts_server:  # it need not have the model's whole context
+        options = replace(options, max_model_len=options.max_model_len or config.context)
+    elif engine == "llama.cpp":  # it reserves a whole context for each slot
+        slots = options.batch_size or min(run.concurrency, MOST_LLAMA_SLOTS)
+        options = replace(
+            options, batch_size=slots, max_model_len=options.max_model_len or config.roomy_context
+        )
     work = partial(_run_client, client, run)
     with run_in_session(work, _GivenServerOptions(**vars(options)), watcher) as result:
         return result
@@ -89,9 +102,11 @@ def _run_client(client: Client, run: ClientRun, session: Session) -> None:
     servers = session.sut.describe()["servers"]
     if len(names := {server["model"] for server in servers}) > 1:
         raise RunFailure("The servers name their models differently, and the client sends one name.")
-    session.claim_folder()
-    session.reporter.enter(Phase.WAITING, run.title)
     urls, name = [server["url"] for server in servers], names.pop() or session.workload.model.name
+    session.reporter.enter(Phase.WAITING, run.title)
+    for server in servers:
+        probe_server(server, name, run.config, session.sut.setup)
+    session.claim_folder()
     if failure := client.run(run, urls, name, session.reporter):
         raise RunFailure(failure)
     session.close()

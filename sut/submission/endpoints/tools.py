@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import yaml
 
@@ -19,27 +20,68 @@ from sut.harness.fingerprint import text_digest
 from sut.progress import Watcher
 from sut.records.storage import write_whole
 from sut.redaction import redact_output
-from sut.submission.endpoints.config import ClientConfig
+from sut.submission.endpoints.config import ClientConfig, Json
+from sut.submission.endpoints.published import Published, SeedSet
 from sut.system.programs import KeptProgram
+
+if TYPE_CHECKING:
+    from sut.submission.endpoints.folder import CurveFolder
 
 LOOK_SECONDS = 0.5
 REPORT_FOLDER = "client"
+# Each with its mark in the source of a client that has it.
+_SETTINGS = {
+    # It would give up on long answers. `client_timeout:` still ends a run that stalls.
+    "drain": ("drain: DrainConfig", {"performance_timeout_s": 10**7}),
+    "steady_state": ("    steady_state: ", {"enabled": True}),
+}
 _FIND = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
-# Its command line looks online for updates, which its class does not.
+# The steps of `runs create` and `submissions create` that need no network.
 _CHECK = """
-import json, pathlib, sys, submission_checker
-report = submission_checker.SubmissionChecker(pathlib.Path(sys.argv[1])).run()
+import json, sys, tempfile
+from pathlib import Path
+from endpoints_submission_cli.runs.parser import build_archive, parse_run_folder
+from endpoints_submission_cli.submissions.builder import build_submission_folder
+from submission_checker import SubmissionChecker
+tree, division, availability, *runs = sys.argv[1:]
+with tempfile.TemporaryDirectory() as scratch:
+    archives = []
+    for run in map(Path, runs):
+        parse_run_folder(run)
+        archives.append((run.name, build_archive(run, Path(scratch, run.name + ".tar.gz"))))
+    shared = {"shared_src_dirs": [Path(tree, "src")], "shared_docs_dirs": [Path(tree, "docs")]}
+    built = build_submission_folder(archives, division, availability, Path(scratch, "built"), **shared)
+    report = SubmissionChecker(built).run()
 print(json.dumps([[[each.rule, each.message] for each in kind] for kind in (report.errors, report.warnings)]))
 """
+_PUBLISHED = """
+import json, sys
+from submission_checker.drafters import load_approved_drafters
+from submission_checker.seed_sets import load_seed_sets
+model, stated = json.loads(sys.argv[1])
+sets = {name: [each.seeds, each.cohorts] for name, each in load_seed_sets().items()}
+drafters = [each for each in load_approved_drafters().get(model, []) if each.matches(stated)]
+print(json.dumps([sets, next((str(each.earliest_target_cohort() or "") for each in drafters), None)]))
+"""
+
+
+def _script(python: Path, script: str, *arguments: str, folder: Path) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([python, "-c", script, *arguments], capture_output=True, text=True, cwd=folder)
+
+
+def _cause(done: subprocess.CompletedProcess[str]) -> str:
+    """A traceback's exception, or the last words."""
+    lines = redact_output(done.stderr).strip().splitlines() or [f"exit code {done.returncode}"]
+    return next((line for line in reversed(lines) if re.match(r"[\w.]+Error\b", line)), lines[-1]).rstrip(
+        ".: "
+    )
 
 
 def _environment(path: Path, package: str, label: str) -> tuple[Path, Path]:
     """The Python of the environment that `path` is, or is a program of, and the package's folder there."""
     python = path.absolute() / "bin/python" if path.is_dir() else path.absolute().with_name("python")
     if python.is_file():
-        found = subprocess.run(
-            [python, "-c", _FIND, package], capture_output=True, text=True, cwd=python.parent
-        )
+        found = _script(python, _FIND, package, folder=python.parent)
         if not found.returncode:
             return python, Path(found.stdout.strip()).parent
     raise InputError(f"{label} {path} is no Python environment in which {package} is installed.")
@@ -52,10 +94,7 @@ class ClientRun:
     samples: int
     scored: bool
     folder: Path
-
-    @property
-    def title(self) -> str:
-        return f"Concurrency {self.concurrency}"
+    title: str
 
     @property
     def log(self) -> Path:
@@ -71,6 +110,17 @@ class Client:
     def knows_its_commit(self) -> bool:
         """Only when it runs from its clone."""
         return (self._source.parents[1] / ".git").exists()
+
+    @property
+    def own_settings(self) -> Json:
+        """Those that only some versions have. A client refuses one that it does not know."""
+        schema = "".join(path.read_text("utf-8") for path in self._source.glob("config/*.py"))
+        return {key: value for key, (mark, value) in _SETTINGS.items() if mark in schema}
+
+    def failure_of(self, script: str, argument: object) -> str | None:
+        """Runs a script where the client runs."""
+        done = _script(self._python, script, json.dumps(argument), folder=self.working_folder)
+        return _cause(done) if done.returncode else None
 
     def digest(self) -> str:
         files = sorted(
@@ -120,14 +170,21 @@ class Checker:
     def __init__(self, path: Path) -> None:
         self._python, _ = _environment(path, "submission_checker", "--checker")
 
-    def errors(self, tree: Path, log: Path) -> list[tuple[str, str]]:
-        """Each one's rule and message. The log gets the warnings too."""
-        done = subprocess.run(
-            [self._python, "-c", _CHECK, tree], capture_output=True, text=True, cwd=self._python.parent
-        )
+    def published(self, model: str, speculation: object) -> Published:
+        """`speculation` is as point.yaml states it."""
+        stated = json.dumps([model, speculation if isinstance(speculation, dict) else {}])
+        if (done := _script(self._python, _PUBLISHED, stated, folder=Path.cwd())).returncode:
+            raise InputError(f"The checker cannot read its seed sets and drafters: {_cause(done)}.")
+        sets, drafter_from = json.loads(done.stdout.splitlines()[-1])
+        return Published({name: SeedSet(*each) for name, each in sets.items()}, drafter_from)
+
+    def errors(self, tree: CurveFolder, log: Path) -> list[tuple[str, str]]:
+        """Each one's rule and message, in what an upload would build. The log gets the warnings too."""
+        arguments = tree.path, tree.definition.division.lower(), tree.availability, *tree.points
+        done = _script(self._python, _CHECK, *map(str, arguments), folder=Path.cwd())
         if done.returncode:
             write_whole(log, redact_output(done.stderr))
-            return [("crash", f"It ended with exit code {done.returncode}.")]
+            return [("crash", f"{_cause(done)}.")]
         errors, warnings = json.loads(done.stdout.splitlines()[-1])
         kinds = {"ERROR": errors, "WARNING": warnings}
         write_whole(log, "".join(f"{kind} {rule}: {text}\n" for kind in kinds for rule, text in kinds[kind]))

@@ -8,8 +8,10 @@ from pathlib import Path
 
 from accuracy import sentences
 from accuracy.result import figures_in
+from qsl.wording import counted
 from sut.backends import choose_sut
-from sut.harness.inputs import Inputs
+from sut.backends.replicas.placement import ResourceRequest
+from sut.harness.inputs import Inputs, probe_hardware
 from sut.harness.scores import score_workload, write_answers
 from sut.loadgen.settings.conf import Line, conf_text, read_conf
 from sut.options import RunOptions
@@ -29,9 +31,12 @@ from sut.submission.job import Job
 from sut.submission.outcome import Stopped, refuse, slug, stop_at
 from sut.submission.source import Source
 from sut.submission.store import RunStore
+from sut.wording import duration
 from sut.workloads.benchmark import BUNDLED
 from sut.workloads.demo import demo_dataset
 from sut.workloads.workload import find_model
+
+LOGGED_BYTES = 8  # of a token in an accuracy log
 
 
 class InferenceJob(Job):
@@ -42,6 +47,9 @@ class InferenceJob(Job):
         self._prepare()
         self._show_commands()
         self._inquire()
+        self._plan()
+        if self.outcome.dry_run:
+            return
         self.stores: list[RunStore] = []  # a scenario may have a backend of its own
         results = [self._measure(scenario) for scenario in self.definition.scenarios]
         self._stop_at_changes()
@@ -99,6 +107,21 @@ class InferenceJob(Job):
         if self.network and not self.rehearsal and (reminder := bandwidth.reminder(self.network)):
             self.remind(reminder)
 
+    def _plan(self) -> None:
+        tests, steps = rules.compliance_tests(self.definition, self.benchmark), []
+        seconds, logged_tokens = 0.0, 0
+        for scenario in self.definition.scenarios:
+            timed, scored = self.inputs[scenario, False], self.inputs[scenario, True]
+            rows, rate = len(scored.workload.dataset), self.definition.options(scenario).target_qps
+            least = timed.settings.test.min_duration_ms / 1000
+            seconds += least + (rows / rate if rate else 0)
+            logged_tokens += rows * scored.workload.rules.max_new_tokens
+            runs = [f"a performance run of at least {duration(least)}", f"accuracy on {counted(rows, 'row')}"]
+            steps.append(f"{scenario}: {', '.join([*['tuning'] * (not rate), *runs, *tests])}")
+        untimed = "Loading, compliance tests, and tuning and accuracy where no `target_qps:` is stated"
+        steps.append(f"The whole takes at least {duration(seconds)}. {untimed}, come on top.")
+        self.announce(steps, logged_tokens * LOGGED_BYTES)
+
     def _write(self, results: list[Measured]) -> None:
         self.watcher.progress("Writing the tree")
         definition, tree, checker_name = self.definition, self.tree, self.benchmark.checker_name
@@ -126,10 +149,16 @@ class InferenceJob(Job):
         self.outcome.notes += self.upload.notes_on(tree.folder)
 
     def _show_commands(self) -> None:
-        """A YAML file may come from anyone, so what it will run is shown before any question or run."""
-        for scenario, (_, sut_class) in self.suts.items():
-            if (options := self.definition.options(scenario)).starts_server:
-                sut_class.probe_setup(self.inputs[scenario, False].setup(options, self.watcher, None))
+        """A YAML file may come from anyone, so what it will run is shown before any question or run.
+
+        A dry run also makes the checks of the hardware with which each run starts.
+        """
+        for scenario, (device, sut_class) in self.suts.items():
+            if (options := self.definition.options(scenario)).starts_server or self.outcome.dry_run:
+                if resources := ResourceRequest.of(options, device, sut_class):
+                    options = replace(options, replicas=resources.replicas)
+                setup = self.inputs[scenario, False].setup(options, self.watcher, None)
+                probe_hardware(sut_class, setup, resources)
 
     def _check(self, script: Path) -> None:
         self.watcher.progress("Running the official checker")

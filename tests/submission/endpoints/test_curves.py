@@ -12,6 +12,8 @@ import yaml
 
 import sut
 from sut.submission.endpoints.plan import Plan
+from sut.submission.endpoints.published import KNOWN_SETS, Published, SeedSet
+from sut.submission.endpoints.tools import Checker
 from tests import packages
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("curves")]
@@ -44,6 +46,23 @@ def test_every_plan_has_an_accuracy_run_in_each_of_the_checkers_regions(checker)
     assert set(map(tuple, bands)) == {wanted}
 
 
+def test_the_checkers_own_seeds_and_drafters_count(checker, tmp_path, monkeypatch):
+    eagle = {"weight_checksum": "git-sha1:633caf45f31288cbb70ee237f7c939db707ecc94"}
+    assert Checker(checker).published("gpt-oss-120b", eagle) == Published(KNOWN_SETS, "2026-10-C1")
+    seeds = dict.fromkeys(KNOWN_SETS["A"].seeds, 1)
+    (tmp_path / "seeds.yaml").write_text(json.dumps({"seed_sets": [{"id": "B", **seeds}]}))
+    monkeypatch.setenv("MLPERF_ENDPOINTS_SEED_SETS", str(tmp_path / "seeds.yaml"))
+    assert Checker(checker).published("llama3_1-8b", eagle) == Published({"B": SeedSet(seeds, [])}, None)
+
+
+def test_a_dry_run_sends_one_request_and_plans_from_it(curve, tmp_path):
+    outcome = sut.submit(curve(), tmp_path / "out", rehearsal=True, dry_run=True)
+    assert (outcome.status, outcome.results) == ("done", [])
+    assert outcome.plan[0] == "Concurrency 1: at least 4 requests and 10 min, then 4 for accuracy"
+    assert "the whole curve takes 1 h 30 min" in outcome.plan[-1]  # five points of 10 min, and two of 20
+    assert [path.name for path in (tmp_path / "out").glob("*/*/client.log")] == ["client.log"]
+
+
 def test_a_rehearsal_and_its_resumption(curve, checker, tmp_path):
     def submit(**changes):
         outcome = sut.submit(curve(**changes), tmp_path / "out", rehearsal=True, checker=checker)
@@ -62,6 +81,10 @@ def test_a_rehearsal_and_its_resumption(curve, checker, tmp_path):
     assert (points[5]["tokens_per_second"], points[5]["tokens_per_second_per_user"]) == (25, 50)
     highest = Path(points[64]["folder"])
     assert yaml.safe_load((highest / "point.yaml").read_text())["offline"] == "elected"
+    assert "region-" not in (tmp_path / "out/runs/checker.log").read_text()
+    assert f"runs create --test --path {highest.parent}/r$n" in outcome.commands[0]
+    assert outcome.commands[1].count("--run-ids") == 7
+    assert "Serving framework: llm-sut" in (highest.parents[3] / "docs/software_disclosure.md").read_text()
     assert (highest.parents[3] / "NOT-A-SUBMISSION.md").exists()
     assert (highest.parents[3] / "src/llm-sut/own_sut/tests/serving/backends.py").exists()
     assert "Concurrency 5: 25 tokens/s" in (tmp_path / "out/report.html").read_text()
@@ -69,6 +92,7 @@ def test_a_rehearsal_and_its_resumption(curve, checker, tmp_path):
     outcome, later = submit(target_cohort="2027-06-C0")
     assert (outcome.status, later) == ("refused", runs)
     assert outcome.reasons[1].startswith(("model-name-valid", "seed-set-adoption"))
+    assert "Use a set for 2027-06-C0" in outcome.notes[0]
 
     damaged = next((tmp_path / "out/runs").glob("*-r9-*/client/performance/result_summary.json"))
     damaged.write_text(damaged.read_text().replace('"n_samples_failed": 0', '"n_samples_failed": 1'))
@@ -88,7 +112,7 @@ def test_failures_that_the_client_misses_are_refused(curve, tmp_path, monkeypatc
     outcome = sut.submit(curve(), tmp_path / "out", rehearsal=True)
     assert (outcome.exit_code, outcome.reasons[0]) == (
         1,
-        "Concurrency 1: The server counts 4 requests as refused.",
+        "One request: The server counts 4 requests as refused.",
     )
     assert not (tmp_path / "out/Example").exists()
 
@@ -110,6 +134,7 @@ def test_a_launched_server_that_dies_ends_the_client_and_is_quoted(curve, tiny_l
         f"""
 import pathlib, sys, time, sut
 options = {{"device": "tests.serving.backends:Parrot", "max_new_tokens": 256, "out": "{tmp_path}/served"}}
+options["allow_chat_template"] = True
 with sut.serve(sut.ServeOptions(model="{tiny_llama}", port=int(sys.argv[1]), **options)):
     while not pathlib.Path("{tmp_path}/client.pid").exists():
         time.sleep(0.1)
@@ -123,7 +148,11 @@ with sut.serve(sut.ServeOptions(model="{tiny_llama}", port=int(sys.argv[1]), **o
     assert not psutil.pid_exists(int((tmp_path / "client.pid").read_text()))
 
 
-def test_a_given_server_is_driven_directly(curve, tiny_llama, checker, tmp_path):
+def test_a_given_server_is_driven_directly(curve, tiny_llama, checker, tmp_path, monkeypatch):
+    window = {"sp_lo": 0, "sp_hi": 4, "n_samples": 16, "start_ns": 0, "end_ns": 700 * 10**9}
+    figures = {"tps": {"system": 7}, "ttft": {"p90": 3e6}, "tpot": {"p90": 1e7}}
+    verdict = {"found": True, "superpass_size": 4, "window": window} | figures
+    monkeypatch.setenv("STAND_IN_VERDICT", json.dumps(verdict))  # long enough only up to concurrency 32
     options = {"device": "tests.serving.backends:Parrot", "allow_chat_template": True, "max_new_tokens": 128}
     with sut.serve(sut.ServeOptions(model=tiny_llama, port=0, out=tmp_path / "server", **options)) as server:
         path = curve(hardware={"endpoint": server.url}, division="rdi", power=None, min_duration=0)
@@ -139,7 +168,9 @@ def test_a_given_server_is_driven_directly(curve, tiny_llama, checker, tmp_path)
         ]
         printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert printed.returncode == 0, printed.stdout + printed.stderr
-    assert "25.0 tokens/s, 50.0 per user, p90 TTFT 5 ms" in printed.stdout
+    assert "80.0 tokens/s, 50.0 per user, p90 TTFT 64 ms" in printed.stdout
+    assert printed.stdout.count("7.0 tokens/s, 100.0 per user, p90 TTFT 3 ms (steady window)") == 5
+    assert (tmp_path / "rehearsal/runs/checker.log").read_text().count("steady-state") == 2
     configs = [
         yaml.safe_load(each.read_text()) for each in tmp_path.glob("rehearsal/Example/**/r*/config.yaml")
     ]

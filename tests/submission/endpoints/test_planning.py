@@ -2,17 +2,26 @@
 
 import json
 import re
+import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import sut
 from sut.model_files import ModelFiles
+from sut.records.endpoints import ClientSummary, Distribution
 from sut.submission.endpoints.config import ClientConfig
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.plan import Plan, official_seconds, passes_for
+from sut.submission.endpoints.points import PointRun
+from sut.submission.endpoints.published import KNOWN_SETS, Published, cohort_day, unpublished
 from sut.submission.endpoints.report import ClientReport
+from sut.submission.endpoints.scorers import missing_scorers
+from sut.submission.endpoints.tools import Client
 from sut.workloads.benchmark import load_benchmark
+
+DRAFTING = {"point": {"speculative_decoding": {"weight_checksum": "git-sha1:0"}}}
 
 
 def test_the_plan_of_the_rules_example():
@@ -39,6 +48,9 @@ def test_passes_follow_the_rates_seen():
         ({"min_concurrency": 32, "max_concurrency": 37}, "7 points do not fit"),
         ({"concurrencies": [1, 2]}, "either max_concurrency"),
         ({"max_concurrency": None, "concurrencies": [1, 2, 3, 4, 5, 6, 256]}, "Medium region, 8 to 41"),
+        ({"target_cohort": "2026-13-C0"}, "target_cohort: String should match"),
+        ({"serving": {"max_model_len": 128}}, "need a context of 129, and it is 128"),
+        ({"serving": {"max_new_tokens": 64}}, "asks for 128 new tokens"),
         ({"seeds": None}, "seeds: Field required"),
         ({"client": "rows.jsonl"}, "no Python environment in which inference_endpoint"),
         ({"power": None}, "rated power"),
@@ -72,6 +84,74 @@ def test_only_a_rehearsal_may_cut_corners(curve, tmp_path):
         assert cause in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("changes", "published", "cause"),
+    [
+        ({}, None, None),
+        (
+            {"seeds": {"id": "A", **KNOWN_SETS["A"].seeds, "model_seed": 9}},
+            None,
+            "model_seed 93.*, and not 9",
+        ),
+        ({"target_cohort": "2027-01-C1"}, None, "Use a set for 2027-01-C1"),
+        ({"seeds": {"id": "B", **KNOWN_SETS["A"].seeds}}, None, "Give --checker"),
+        ({}, Published({"B": KNOWN_SETS["A"]}, None), "no seed set A, only B"),
+        (DRAFTING, None, "Give --checker"),
+        (DRAFTING, Published(KNOWN_SETS, None), "no drafter that is approved"),
+        (DRAFTING, Published(KNOWN_SETS, "2026-12-C1"), "only from the cohort 2026-12-C1"),
+        (DRAFTING, Published(KNOWN_SETS, "2026-12-C0"), None),
+    ],
+)
+def test_what_would_void_every_run_is_known_at_once(curve, changes, published, cause):
+    found = list(unpublished(CurveDefinition.read(curve(**changes)), published))
+    assert [bool(re.search(cause, each)) for each in found] == [True] * bool(cause)
+
+
+def test_a_cohort_is_a_first_or_third_wednesday():
+    assert [str(cohort_day(each)) for each in ("2027-01-C0", "2027-01-C1")] == ["2027-01-06", "2027-01-20"]
+
+
+def test_a_points_text_stays_as_it_was_typed(curve):
+    point = {"version": "1.10", "commit": "12e45678", "warmup": {"duration_s": 1.5, "salted": True}}
+    assert CurveDefinition.read(curve(point=point)).point == point
+
+
+def test_a_missing_scorer_is_known_before_any_run(curve, tmp_path):
+    curve()
+    (tmp_path / "clone/src/evaluate.py").write_text("import rouge_score_that_is_missing")
+    client = Client(tmp_path / "client", tmp_path, 1)
+
+    def missing(method, **extras):
+        return list(
+            missing_scorers(client, [{}, {"accuracy_config": {"eval_method": method, "extras": extras}}])
+        )
+
+    assert "No module named 'rouge_score_that_is_missing'. Install" in missing("rouge")[0]
+    with socket.socket() as service:
+        service.bind(("127.0.0.1", 0))
+        port = service.getsockname()[1]
+        assert f"nothing listens at port {port}" in missing("code_bench_scorer", lcb_websocket_port=port)[0]
+        service.listen()
+        assert missing("code_bench_scorer", lcb_websocket_port=port) == []
+
+
+def test_a_rehearsals_config(curve, tiny_llama, tmp_path):
+    definition = CurveDefinition.read(curve())
+    definition.dataset.write_text('{"prompt": "w20", "output": "w21"}')
+    llama, model = load_benchmark("llama3.1-8b"), ModelFiles(str(tiny_llama))
+    (schema := tmp_path / "clone/src/inference_endpoint/config/schema.py").parent.mkdir()
+    for key in ("drain", "steady_state"):
+        schema.write_text(
+            f"class WarmUp:\n    drain: bool\nclass Settings:\n    {key}: {key.title()}Config\n"
+        )
+        settings = Client(tmp_path / "client", tmp_path, 1).own_settings
+        config = ClientConfig(definition, llama, model, True, tmp_path, False, settings)
+        whole = config.whole(config.fixed(1, 1, [], "m", tmp_path), scored=True)
+        assert whole["settings"].keys() & {"drain", "steady_state"} == {key}
+    assert "seed" not in whole["model_params"]  # set A's is too large for vLLM and SGLang
+    assert json.loads(config.file.read_text())["answer"] == "w21"
+
+
 def test_the_official_config(curve, tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("SUT_API_KEY", "sesame")
     (tmp_path / "per$f.jsonl").write_text('{"input_tokens": [1]}\n' * 6396)
@@ -102,6 +182,7 @@ def test_the_official_config(curve, tiny_llama, tmp_path, monkeypatch):
         "scheduler_rng_seed": 7,
     }
     assert whole["settings"]["runtime"] == runtime
+    assert (config.longest_answer, config.context) == (32768, 35840)
     assert whole["endpoint_config"]["api_key"] == "${SUT_API_KEY}"
     assert config.whole(fixed, scored=False)["datasets"] == [performance]
 
@@ -143,6 +224,24 @@ def test_what_the_checker_lets_through_is_a_fault(tmp_path, changes, fault):
         assert re.search(fault, faults[0])
     else:
         assert (faults, report.scores) == ([], {"rouge1": 38.9})
+
+
+@pytest.mark.parametrize(
+    ("found", "passes", "seconds", "rate"),
+    [(True, 4, 600, 50), (True, 3, 600, 1), (True, 4, 599, 1), (False, 4, 600, 1)],
+)
+def test_only_a_long_steady_window_gives_the_figures(found, passes, seconds, rate):
+    window = {"sp_lo": 1, "sp_hi": 1 + passes, "n_samples": 8, "start_ns": 0, "end_ns": seconds * 10**9}
+    verdict = {"found": found, "superpass_size": 2, "window": window, "global_trend": {"ttft_p90": "up"}}
+    verdict |= {"tps": {"system": 50}, "ttft": {"p90": 2e6}, "tpot": {"p90_ns": 1e7}}
+    timed = Distribution(700, {90: 5})
+    summary = ClientSummary(10, 10, 0, 700e9, True, None, timed, timed, timed, steady_state=verdict)
+    run = PointRun(32, None, SimpleNamespace(summary=summary, scores={}))
+    assert (run.point.tokens_per_second, run.point.steady) == (rate, rate == 50)
+    if run.steady:
+        assert (run.point.tokens_per_second_per_user, run.point.ttft_p90_ms) == (100, 2)
+        stated = run.steady.disclosure()
+        assert (stated["verdict"], stated["window"]["super_pass_end"]) == ("drifting_up", 4)
 
 
 def test_the_manual_names_every_key():

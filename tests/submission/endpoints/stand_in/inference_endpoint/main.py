@@ -23,7 +23,7 @@ def tokens_of(row):
         "messages": [{"role": "user", "content": row["prompt"]}],
         "chat_template": row["chat_template"],
         "max_completion_tokens": model["max_new_tokens"],
-        "seed": model["seed"],
+        "seed": model.get("seed"),
         **json.loads(os.environ.get("STAND_IN_FIELDS", "{}")),
     }
     url = f"{config['endpoint_config']['endpoints'][0]}/v1/chat/completions"
@@ -53,6 +53,7 @@ write(
         "tpot": {"percentiles": {"90.0": 2e7}},
         "output_sequence_lengths": {"total": tokens},
         "finish_reason_counts": {"stop": samples},
+        "steady_state": json.loads(os.environ.get("STAND_IN_VERDICT", "null")),
     },
 )
 if sys.argv[-1] == "both":

@@ -1,0 +1,61 @@
+"""What the client's scorers need. The client finds out only after a point's runs, which are then lost."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterator
+
+from sut.submission.endpoints.config import Json
+from sut.submission.endpoints.tools import Client
+
+LCB_PORT = 13835
+CONNECT_SECONDS = 5
+_ROUGE = """
+import evaluate, nltk
+evaluate.load("rouge").compute(predictions=nltk.sent_tokenize("One."), references=["One."], use_stemmer=True)
+"""
+_DEEPSEEK = """
+import json, shutil, sys
+from inference_endpoint.evaluation.scoring import LegacyMLPerfDeepSeekR1Scorer as scorer
+extras = json.loads(sys.argv[1])
+project = scorer._resolve_project_path(extras.get("deepseek_eval_project_path"))
+if not shutil.which(uv := extras.get("uv_executable", "uv")):
+    sys.exit(f"{uv} is not installed")
+if not (project / "mlperf_eval/submodules/prm800k").is_dir():
+    sys.exit(f"{project} is not set up")
+"""
+# By the client's name of each scorer: a trial in its environment, and the remedy.
+_TRIALS = {
+    "rouge": (_ROUGE, "Install nltk, evaluate and rouge_score beside the client, and NLTK's punkt_tab."),
+    "legacy_mlperf_deepseek_r1": (
+        _DEEPSEEK,
+        "Install uv, and run `uv sync` and setup_eval.sh in its folder.",
+    ),
+}
+_RUN_CODE = ("code_bench_scorer", "legacy_mlperf_deepseek_r1")
+
+
+def missing_scorers(client: Client, datasets: list[Json]) -> Iterator[str]:
+    for scoring in filter(None, (each.get("accuracy_config") for each in datasets)):
+        method, extras = scoring.get("eval_method"), scoring.get("extras") or {}
+        if method in _TRIALS:
+            script, remedy = _TRIALS[method]
+            if cause := client.failure_of(script, extras):
+                yield f"The client's scorer {method} does not work: {cause}. {remedy}"
+        port = extras.get("lcb_websocket_port", LCB_PORT)
+        falls_back = os.environ.get("ALLOW_LCB_LOCAL_EVAL", "").lower() in ("true", "1", "yes")
+        needs_service = method in _RUN_CODE and port and not (falls_back and method == "code_bench_scorer")
+        if needs_service and not _is_open(port):
+            yield (
+                f"The client scores LiveCodeBench through its lcb-service container, and nothing listens at "
+                f"port {port}. Start it as the client's examples show."
+            )
+
+
+def _is_open(port: int) -> bool:
+    try:
+        socket.create_connection(("localhost", port), CONNECT_SECONDS).close()
+    except OSError:
+        return False
+    return True
