@@ -166,7 +166,8 @@ class CurveJob(Job):
     def _check(self, checker: Checker, tree: CurveFolder) -> None:
         self.watcher.progress("Running the official checker")
         with Folder(self.folder, self.watcher).writing("checker.log"):
-            errors = checker.errors(tree, log := self.folder / "checker.log")
+            log = self.folder / "checker.log"
+            errors = checker.errors(tree.path, tree.points, self.definition.division, tree.availability, log)
         self.outcome.checked = not errors
         if self.stand_ins and [rule for rule, _ in errors] == [UNOFFICIAL_NAME]:
             self.outcome.notes.append("The official checker's only error is the unofficial model's name.")

@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import yaml
 
@@ -23,9 +22,6 @@ from sut.redaction import redact_output
 from sut.submission.endpoints.config import ClientConfig, Json
 from sut.submission.endpoints.published import Published, SeedSet
 from sut.system.programs import KeptProgram
-
-if TYPE_CHECKING:
-    from sut.submission.endpoints.folder import CurveFolder
 
 LOOK_SECONDS = 0.5
 REPORT_FOLDER = "client"
@@ -178,9 +174,11 @@ class Checker:
         sets, drafter_from = json.loads(done.stdout.splitlines()[-1])
         return Published({name: SeedSet(*each) for name, each in sets.items()}, drafter_from)
 
-    def errors(self, tree: CurveFolder, log: Path) -> list[tuple[str, str]]:
+    def errors(
+        self, tree: Path, points: Sequence[Path], division: str, availability: str, log: Path
+    ) -> list[tuple[str, str]]:
         """Each one's rule and message, in what an upload would build. The log gets the warnings too."""
-        arguments = tree.path, tree.definition.division.lower(), tree.availability, *tree.points
+        arguments = tree, division.lower(), availability, *points
         done = _script(self._python, _CHECK, *map(str, arguments), folder=Path.cwd())
         if done.returncode:
             write_whole(log, redact_output(done.stderr))
