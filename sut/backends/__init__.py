@@ -23,8 +23,6 @@ def choose_sut(options: RunOptions) -> tuple[str, type[SUT]]:
     for name in SPECIAL_FLAGS:
         if getattr(options, name) and name not in sut_class.flags:
             raise InputError(f"--{name.replace('_', '-')} does not apply to --device {device}.")
-    if options.kv_dtype != "auto" and not (_is_ours(sut_class) or "kv_dtype" in sut_class.flags):
-        raise InputError(f"Drop --kv-dtype. Or, if {device} follows it, list 'kv_dtype' in its `flags`.")
     if options.sut_option:
         _check_own_options(options, device, sut_class)
     return device, sut_class

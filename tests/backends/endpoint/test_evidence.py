@@ -11,7 +11,6 @@ import pytest
 
 import sut
 from sut import InputError, Request, StopRules
-from sut.backends import choose_sut
 from sut.backends.endpoint import evidence
 from sut.backends.endpoint.protocols import ChatText, ServerFailure
 from sut.backends.endpoint.text_accumulator import TextAccumulator
@@ -123,8 +122,6 @@ def test_a_cut_prompt_is_found_although_streams_have_no_usage(start, load):
 def test_a_kv_precision_that_nothing_follows_is_refused(start, load):
     with pytest.raises(InputError, match="sets its own KV precision"):
         load(start(Vllm()), kv_dtype="fp8")
-    with pytest.raises(InputError, match="list 'kv_dtype' in its `flags`"):
-        choose_sut(sut.RunOptions(device="tests.suts:Echo", kv_dtype="fp8"))
 
 
 @pytest.mark.parametrize("thought", [3, 97])
