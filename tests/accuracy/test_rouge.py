@@ -68,7 +68,7 @@ def test_means_over_several_chunks_follow_the_reference_method():
 
 UNGUARDED_SCRIPT = """
 import resource
-from accuracy import grading as module
+from accuracy import grades as module
 
 print("started")
 pairs = [(f"Dr. Who counts {n}. Then stops.", f"Who counts {n % 7}? Dr. No.") for n in range(600)]
