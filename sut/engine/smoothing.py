@@ -7,7 +7,6 @@ divided. That is the same model in exact arithmetic, and one that loses less to 
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -33,6 +32,7 @@ from sut.engine.weights.loader import Loader
 EXPERT_TOKENS = 128  # every expert takes these, since its router might give it none
 FIRST_TOKEN = 0.2  # its extra weight: it has outliers of its own, and all others attend to it
 FLOOR = 0.2  # of the mean size, added to each, so that a dead column gets no extreme scale
+CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 Scales = dict[str, np.ndarray]  # by the site that the model's parts ask the Loader for
 Progress = Callable[[int, int], None]
@@ -45,15 +45,20 @@ def cached_scales(
     paths = [*files, Path(__file__), Path(cpu.extension().__file__)]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
     key = hashlib.sha256(repr((stamps, config, cpu.chosen_isa())).encode()).hexdigest()
-    path = platformdirs.user_cache_path("llm-sut") / "smoothing" / f"{key[:32]}.safetensors"
-    with suppress(OSError, safetensors.SafetensorError):
-        return safetensors.numpy.load(path.read_bytes())
+    path = platformdirs.user_cache_path("llm-sut") / "smoothing" / key[:32]
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored == _with_checksum(content := stored[CHECKSUM_BYTES:]):  # damaged scales would change tokens
+            return safetensors.numpy.load(content)
     scales = measure_scales(config, checkpoint, threads, progress)
     with suppress(OSError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
-        (unfinished := path.with_suffix(f".{os.getpid()}")).write_bytes(safetensors.numpy.save(scales))
-        unfinished.replace(path)
+        path.write_bytes(_with_checksum(safetensors.numpy.save(scales)))
     return scales
+
+
+def _with_checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest() + content
 
 
 def measure_scales(config: ModelConfig, checkpoint: Checkpoint, threads: int, progress: Progress) -> Scales:

@@ -90,11 +90,14 @@ def test_the_weights_owe_nothing_to_the_threads_or_the_cache(tiny_llama, tmp_pat
     assert np.array_equal(logits_of(engine_of(folder, threads=2)), first)
     assert len(measured) == 1
 
-    (entry,) = cache.rglob("*.safetensors")
-    entry.write_bytes(entry.read_bytes()[:-4])
-    assert np.array_equal(logits_of(engine_of(folder, threads=3)), first)
+    (entry,) = cache.rglob("smoothing/*")
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-4], whole[:-64] + bytes(64), whole.replace(b"0 mlp", b"0 mlq")):
+        entry.write_bytes(damaged)
+        assert np.array_equal(logits_of(engine_of(folder, threads=3)), first)
+        assert entry.read_bytes() == whole
     engine_of(edited(tiny_llama, folder, with_outliers))
-    assert len(measured) == 3
+    assert len(measured) == 6
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # no folder can be made there
     assert np.array_equal(logits_of(engine_of(tiny_llama)), first)
