@@ -41,8 +41,8 @@ Progress = Callable[[int, int], None]
 def cached_scales(
     config: ModelConfig, checkpoint: Checkpoint, files: Sequence[Path], threads: int, progress: Progress
 ) -> Scales:
-    """Measuring takes longer than a load. The key has all that the scales depend on, this code included."""
-    paths = [*files, Path(__file__), Path(cpu.extension().__file__)]
+    """Measuring takes longer than a load. The key has all that the scales depend on, code included."""
+    paths = [*files, *sorted(Path(__file__).parent.rglob("*.py")), Path(cpu.extension().__file__)]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
     key = hashlib.sha256(repr((stamps, config, cpu.chosen_isa())).encode()).hexdigest()
     path = platformdirs.user_cache_path("llm-sut") / "smoothing" / key[:32]

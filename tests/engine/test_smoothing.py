@@ -99,6 +99,12 @@ def test_the_weights_owe_nothing_to_the_threads_or_the_cache(tiny_llama, tmp_pat
     engine_of(edited(tiny_llama, folder, with_outliers))
     assert len(measured) == 6
 
+    monkeypatch.setattr(smoothing, "__file__", shutil.copy(smoothing.__file__, tmp_path))
+    engine_of(folder)
+    (tmp_path / "model" / "decoder.py").touch()  # other code of the engine has changed
+    engine_of(folder)
+    assert len(measured) == 8
+
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # no folder can be made there
     assert np.array_equal(logits_of(engine_of(tiny_llama)), first)
 
