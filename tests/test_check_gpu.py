@@ -186,4 +186,4 @@ def test_server_gets_85_percent_of_offline_and_the_cpu_its_table(tmp_path, shape
     assert result.returncode == {"valid": 0, "invalid": 1}[server["status"]]
     one_thread = json.loads(archived(tmp_path, "cpu-scaling/scaling.json"))["timings"]["prefill"]["1"]
     assert one_thread["operation_ms"]["attention"] > 0
-    assert f"{one_thread['tokens_per_second']:,.1f}        100%" in result.stdout
+    assert f"1 {one_thread['tokens_per_second']:,.1f} 100%" in " ".join(result.stdout.split())

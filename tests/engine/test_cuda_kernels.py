@@ -100,7 +100,7 @@ def test_the_check_at_load_passes_with_switches_and_sampling(gpu, family, switch
 @pytest.mark.parametrize("ignored", [{"penalty": 1}, {"top_p": 1}, {"top_k": 0}, {"uniform": 0.01}], ids=str)
 def test_the_check_at_load_finds_a_setting_of_sampling_that_is_ignored(gpu, monkeypatch, ignored):
     def write(metadata, chunks, tile_tokens, real=AttentionMetadata.write):
-        chunks = [c._replace(sampling=[draw._replace(**ignored) for draw in c.draws]) for c in chunks]
+        chunks = [c._replace(sampling=[row._replace(**ignored) for row in c.sampling]) for c in chunks]
         real(metadata, chunks, tile_tokens)
 
     monkeypatch.setattr(AttentionMetadata, "write", write)
