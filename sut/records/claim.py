@@ -46,15 +46,13 @@ _SUMMARIES = (files.RESULT_FILE, "sweep.json", "bench.json")
 _PAGES = (files.REPORT_FILE, "sweep.html", "bench.html")
 # Whatever has such a name would pass for a part of the new result, so none may stay.
 RESERVED = (
-    *(
-        *_SUMMARIES,
-        "sweep.csv",
-        files.TUNING_FILE,
-        files.SERVER_LOG_FILE,
-        *_OF_A_TEST,
-        *_PAGES,
-        files.TRACE_FILE,
-    ),
+    *_SUMMARIES,
+    "sweep.csv",
+    files.TUNING_FILE,
+    files.SERVER_LOG_FILE,
+    *_OF_A_TEST,
+    *_PAGES,
+    files.TRACE_FILE,
     *(name for names in _OF_MODES.values() for name in names),
     "TEST0[679]/verify_*.txt",
 )
@@ -149,8 +147,9 @@ class Claim:
         for path in (self.path / name for name in in_the_way):
             if read := self.inputs.get(os.path.realpath(path)):
                 raise FolderError(f"This would write over its own {read}, {path}. Choose another --out.")
-        earlier = {name: True for name in in_the_way if folder.is_ours(name, record)}
-        earlier |= written_in(folder, self.kept_parts)
+        written = dict(written_in(folder, self.kept_parts))
+        earlier = {name: True for name in in_the_way if name in written or folder.is_ours(name, record)}
+        earlier |= written
         unrecorded = [
             name for name in _without_record(folder) if not (name in earlier or self._is_input(name))
         ]
