@@ -121,7 +121,7 @@ class _LayerProbe:
             ("attention", config.names.attention_norm, partial(self._layer.attention.forward, last=False)),
             ("mlp", config.names.mlp_norm, self._layer.mlp.forward),
         ):
-            gain = self._loader.norm(prefix + norm, config.hidden, config.epsilon).gain
+            gain = config.norm(self._loader, prefix + norm).gain
             self._squares[site] = _input_shares(states * gain.numpy())
             states = self._run_part(forward, states)
         return states

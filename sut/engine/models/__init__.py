@@ -37,6 +37,8 @@ def read_config(settings: Mapping[str, Any]) -> ModelConfig:
         raise Unsupported(f"it runs {', '.join(FAMILIES)} models, and this is {model_type}")
     if obstacle := unread_quantisation(settings):
         raise Unsupported(obstacle)
+    if isinstance(text := settings.get("text_config"), Mapping):  # of a model that also reads images
+        settings = {key: settings[key] for key in ["tie_word_embeddings"] if key in settings} | dict(text)
     try:
         return FAMILIES[model_type].model_validate(settings).to_config()
     except ValidationError as error:

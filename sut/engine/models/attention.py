@@ -17,10 +17,19 @@ LATENT_EPSILON = 1e-6  # of the norms inside latent attention, whatever the mode
 
 def qkv_matrices(config: ModelConfig, loader: Loader, layer: int) -> list[Matrix]:
     prefix, heads = config.names.layer.format(layer), (config.heads, config.kv_heads, config.kv_heads)
-    return [
+    query, key, value = (
         loader.matrix(prefix + name, count * config.head_dim, config.hidden, config.qkv_bias)
         for name, count in zip(config.names.qkv, heads, strict=True)
-    ]
+    )
+    return [in_rotary_order(query, config), in_rotary_order(key, config), value]
+
+
+def in_rotary_order(matrix: Matrix, config: ModelConfig) -> Matrix:
+    """Of queries or keys. Their products stay the same."""
+    if config.rope.partial_rotary_factor == 1:
+        return matrix
+    heads = np.arange(matrix.channels).reshape(-1, config.head_dim)
+    return matrix.take(heads[:, config.rope.order(config.head_dim)].ravel())
 
 
 class SelfAttention:
@@ -28,7 +37,10 @@ class SelfAttention:
         names, prefix, pack = config.names, config.names.layer.format(layer), loader.kernels.pack
 
         def head_norm(name: str) -> Norm | None:
-            return loader.norm(prefix + name, config.head_dim, config.epsilon) if config.head_norms else None
+            if not config.head_norms:
+                return None
+            norm = config.norm(loader, prefix + name, width=config.head_dim)
+            return norm._replace(gain=norm.gain[config.rope.order(config.head_dim)])
 
         self.spec = AttentionSpec(
             layer,
@@ -49,7 +61,7 @@ class SelfAttention:
 
         query = query.smoothed(inputs, None if keys is None else 1 / by_query_head(keys))
         out = out.smoothed(None if values is None else by_query_head(values))
-        self._norm = loader.norm(prefix + names.attention_norm, config.hidden, config.epsilon, inputs)
+        self._norm = config.norm(loader, prefix + names.attention_norm, inputs)
         self._qkv = pack(query, key.smoothed(inputs, keys), value.smoothed(inputs, values))
         self._out = pack(replace(out, factor=config.residual_scale))
 
@@ -76,9 +88,7 @@ class LatentAttention:
         rotary = np.arange(config.rotary_dim)
         if latent.adjacent_pairs:  # the kernels pair the two halves
             rotary = np.concatenate([rotary[::2], rotary[1::2]])
-        self._norm = self._query_norm = loader.norm(
-            outer + config.names.attention_norm, hidden, config.epsilon
-        )
+        self._norm = self._query_norm = config.norm(loader, outer + config.names.attention_norm)
 
         self._to_query_rank, query_dim = None, latent.plain_dim + len(rotary)
         if rank := latent.query_rank:

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from sut.engine.kernels import Clamp, Routing
+from sut.engine.kernels import Clamp, Norm, Routing
 from sut.engine.models.rope import Rope
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sut.engine.weights.loader import Loader
 
 
 class Unsupported(Exception):
@@ -108,6 +114,11 @@ class ModelConfig:
     residual_scale: float = 1  # of what attention and the MLP add
     logit_divisor: float = 1
     spare_layers: int = 0  # that a checkpoint may hold after the last, for drafting
+    gain_offset: float = 0  # added to the weight of every norm
+
+    def norm(self, loader: Loader, name: str, smoothing: Tensor | None = None, width: int = 0) -> Norm:
+        """One of its norms, as wide as the hidden state unless a width is given."""
+        return loader.norm(name, width or self.hidden, self.epsilon, smoothing, self.gain_offset)
 
     @property
     def layers(self) -> int:

@@ -19,6 +19,10 @@ from sut.engine.models.mlp import ExpertMlp, GatedMlp
 from sut.engine.weights.checkpoint import Checkpoint
 from sut.engine.weights.loader import Loader
 
+# What a checkpoint may have in place of "model.", and then before lm_head. The first was saved from a base
+# model, and the others from models that also read images.
+PREFIXES = {"": "", "model.language_model.": "", "language_model.model.": "language_model."}
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -68,7 +72,7 @@ class Model:
         for index in range(config.layers):
             self.layers.append(Layer.load(config, loader, index))
             progress(index + 1, config.layers)
-        norm = loader.norm(names.final_norm, config.hidden, config.epsilon)
+        norm = config.norm(loader, names.final_norm)
         self.norm = norm._replace(gain=norm.gain / config.logit_divisor)
         self.lm_head, self._head_offset = (
             embedding if config.tied else loader.vocabulary(loader.matrix(names.lm_head, *size), is_head=True)
@@ -106,10 +110,11 @@ def cache_spec(
 def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     """Follows the checkpoint where transformers would, though config.json or the family says otherwise."""
     names, stored = config.names, checkpoint.names()
-    base, _, bare_norm = names.final_norm.partition(".")
-    if f"{bare_norm}.weight" in stored:  # it was saved from the base model, which has no prefix
-        prefixed = {key: getattr(names, key) for key in ("embedding", "final_norm", "layer")}
-        names = replace(names, **{key: name.removeprefix(f"{base}.") for key, name in prefixed.items()})
+    bare = {key: getattr(names, key).removeprefix("model.") for key in ("embedding", "final_norm", "layer")}
+    for base, head in PREFIXES.items():
+        if f"{base}{bare['final_norm']}.weight" in stored:
+            moved = {key: base + name for key, name in bare.items()}
+            names = replace(config.names, lm_head=head + config.names.lm_head, **moved)
     if (experts := config.experts) and experts.layers:
         prefix = names.layer.format(min(experts.layers))
         found = tuple(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, NonNegativeFloat, PositiveInt
 
@@ -16,6 +16,8 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 
 class Family(BaseModel):
     """A subclass adds its own keys. A file may omit any key, so each default must be that of transformers."""
+
+    partial_rope: ClassVar[bool] = False  # whether transformers follows partial_rotary_factor in this family
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -52,10 +54,10 @@ class Family(BaseModel):
         rope = self._rope()
         if head_dim > MAX_HEAD_DIM:
             raise Unsupported(f"its heads hold at most {MAX_HEAD_DIM} values")
-        if heads % kv_heads or head_dim % 2 or not head_dim:
+        if heads % kv_heads or head_dim % 2 or not head_dim or rope.turned(head_dim) % 2:
             raise InputError(
                 "In the model's config, num_key_value_heads must divide num_attention_heads, "
-                "and a head's size must be even."
+                "and a head's size must be even, as must the part that RoPE turns."
             )
         if experts := own.get("experts"):
             _check_experts(experts)
@@ -89,7 +91,7 @@ class Family(BaseModel):
         kind = str(stated.get("rope_type", stated.get("type", "default")))
         rotated_share = stated.get("partial_rotary_factor", self.partial_rotary_factor)
         by_layer_type = any(isinstance(value, dict) for value in stated.values())
-        if kind not in ROPE_TYPES or rotated_share not in (None, 1) or by_layer_type:
+        if kind not in ROPE_TYPES or by_layer_type or not (self.partial_rope or rotated_share in (None, 1)):
             found = stated | ({"partial_rotary_factor": rotated_share} if rotated_share else {})
             raise Unsupported(f"it lacks this model's kind of RoPE ({found})")
         context = self.max_position_embeddings
@@ -99,6 +101,7 @@ class Family(BaseModel):
             | {key: value for key, value in stated.items() if value is not None or key == "truncate"}
             | {
                 "rope_type": kind,
+                "partial_rotary_factor": 1 if rotated_share is None else rotated_share,
                 "max_position_embeddings": context,
                 "original_max_position_embeddings": original or context,
             }

@@ -23,7 +23,7 @@ class GatedMlp:
         down = loader.matrix(prefix + names.down, hidden, intermediate, bias)
         inputs = loader.smoothing(f"{layer} mlp", gate, up)
         gate, up, down = _smoothed([gate, up, down], inputs, loader.smoothing(f"{layer} gated", down))
-        self.norm = loader.norm(prefix + names.mlp_norm, hidden, config.epsilon, inputs)
+        self.norm = config.norm(loader, prefix + names.mlp_norm, inputs)
         self.gate_up = loader.kernels.pack_gated(gate, up)
         self.down = loader.kernels.pack(replace(down, factor=config.residual_scale))
 
@@ -56,7 +56,7 @@ class ExpertMlp:
         )
         weights = loader.kernels.pack_experts(router.smoothed(inputs), *zip(*mlps, strict=True))
         self._experts = Experts(*weights, routing, bias, experts.clamp)
-        self._norm = loader.norm(prefix + config.names.mlp_norm, config.hidden, config.epsilon, inputs)
+        self._norm = config.norm(loader, prefix + config.names.mlp_norm, inputs)
 
     def forward(self, ops: Operations, hidden: Rows) -> Rows:
         # The shared expert reads the hidden state before the others add to it.

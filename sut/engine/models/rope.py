@@ -5,7 +5,15 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,6 +37,7 @@ class Rope(BaseModel):
     rope_theta: PositiveFloat
     max_position_embeddings: PositiveInt
     original_max_position_embeddings: PositiveInt  # the context before it was stretched
+    partial_rotary_factor: float = Field(1, ge=0, le=1)  # the share of a head that it turns
     factor: NonNegativeFloat | None = None
     low_freq_factor: PositiveFloat = 1
     high_freq_factor: PositiveFloat = 4
@@ -46,10 +55,20 @@ class Rope(BaseModel):
                 raise ValueError(f"{self.rope_type} RoPE needs {key}")
         return self
 
-    def table(self, head_dim: int, positions: int) -> Tensor:
-        """[position, cosines then sines]"""
+    def turned(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
+
+    def order(self, head_dim: int) -> list[int]:
+        """A head's values as the kernels take them. They pair its halves, so each begins with turned ones."""
+        turned = self.turned(head_dim)
+        half, middle = turned // 2, (head_dim + turned) // 2
+        return [*range(half), *range(turned, middle), *range(half, turned), *range(middle, head_dim)]
+
+    def table(self, width: int, positions: int) -> Tensor:
+        """[position, cosines then sines]. The pairs that it does not turn have an angle of zero."""
         import torch
 
+        head_dim = self.turned(width)
         pairs = torch.arange(head_dim // 2).float()
         periods = self.rope_theta ** (2 * pairs / head_dim)  # positions per radian
         frequencies, gain = 1 / periods, 1.0
@@ -62,7 +81,8 @@ class Rope(BaseModel):
             frequencies = 1 / (self._stretch * periods) * (1 - kept) + frequencies * kept
             gain = self._yarn_gain()
         angles = torch.arange(positions).float()[:, None] * frequencies
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+        still = torch.zeros(positions, (width - head_dim) // 2)
+        return torch.cat([angles.cos() * gain, still + 1, angles.sin() * gain, still], dim=1)
 
     @property
     def _stretch(self) -> float:

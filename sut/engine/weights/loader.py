@@ -44,8 +44,10 @@ class Loader:
         stored = self.checkpoint.mxfp4_reader(name, shape, expert)
         return Matrix(*shape[1:], lambda *span: mxfp4_values(*stored(*span)), offsets, read_mxfp4=stored)
 
-    def norm(self, name: str, width: int, epsilon: float, smoothing: torch.Tensor | None = None) -> Norm:
-        gain = self.vector(f"{name}.weight", width)
+    def norm(
+        self, name: str, width: int, epsilon: float, smoothing: torch.Tensor | None = None, offset: float = 0
+    ) -> Norm:
+        gain = self.vector(f"{name}.weight", width) + offset
         return Norm(gain if smoothing is None else gain / smoothing, epsilon)
 
     def smoothing(self, site: str, *readers: Matrix) -> torch.Tensor | None:
