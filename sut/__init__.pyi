@@ -30,6 +30,7 @@ from .records.sweep import Sweep as Sweep
 from .records.tune import Tuning as Tuning
 from .report.html import write_report as write_report
 from .request import Inbox as Inbox
+from .request import Logprobs as Logprobs
 from .request import Request as Request
 from .request import StopRules as StopRules
 from .serving.server import Server as Server

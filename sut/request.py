@@ -9,10 +9,24 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-DECODINGS = ("greedy", "beams", "sampling", "a repetition penalty")
+# What a SUT lists in its `decodings` if it follows each of these fields, of Decoding and of StopRules.
+ADJUSTMENTS = {
+    "repetition_penalty": "a repetition penalty",
+    "presence_penalty": "a presence penalty",
+    "frequency_penalty": "a frequency penalty",
+    "min_p": "min_p",
+    "logit_bias": "a logit bias",
+}
+EXTRAS = {
+    "constraint": "a token mask",
+    "logprobs": "log-probabilities",
+    "scores_prompt": "prompt log-probabilities",
+}
+DECODINGS = ("greedy", "beams", "sampling", *ADJUSTMENTS.values(), *EXTRAS.values())
 
 
 class BrokenAnswer(RuntimeError):
@@ -28,7 +42,11 @@ class Decoding:
     top_p: float = 1
     top_k: int | None = None
     seed: int = 0
-    repetition_penalty: float = 1
+    repetition_penalty: float = 1  # for the tokens of the prompt and of the output
+    presence_penalty: float = 0  # is taken off the logit of each token that the output has
+    frequency_penalty: float = 0  # the same, for each time that the output has it
+    min_p: float = 0  # a token is dropped if it is less likely than this share of the likeliest
+    logit_bias: tuple[tuple[int, float], ...] = ()  # tokens, each with what is added to its logit
 
     @property
     def method(self) -> str:
@@ -37,11 +55,33 @@ class Decoding:
     @property
     def needs(self) -> list[str]:
         """What a SUT must list in its `decodings`."""
-        return [self.method, *(["a repetition penalty"] if self.repetition_penalty != 1 else [])]
+        return [self.method, *_needs(self, Decoding(), ADJUSTMENTS)]
 
     def seed_for(self, row: int) -> int:
         """A seed of the row's own: its answer then owes nothing to its batch, and equal prompts differ."""
         return self.seed << 32 | row
+
+
+def _needs(asked: object, default: object, needs: dict[str, str]) -> list[str]:
+    return [need for name, need in needs.items() if getattr(asked, name) != getattr(default, name)]
+
+
+class TokenMask(Protocol):
+    def allowed(self, output: list[int]) -> np.ndarray:
+        """int32 words. Token t may follow `output` if there is a word t // 32, and it has bit t % 32."""
+
+
+class Constraint(Protocol):
+    """What an output must look like. It is pickled on its way to the SUT."""
+
+    def start(self) -> TokenMask: ...
+
+
+class Logprobs(NamedTuple):
+    """Of one token, by the model's own logits: before any penalty, mask or temperature."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens in its place, best first, each with its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +98,14 @@ class StopRules:
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     decoding: Decoding = Decoding()
     cache_salt: str | None = None  # a prefix cache shares KV only among requests of one salt
+    constraint: Constraint | None = None  # hardware follows it through `Request.allowed_tokens`
+    logprobs: int | None = None  # unless None, each token needs its Logprobs, with a `top` of this length
+    scores_prompt: bool = False  # so does each of the prompt's tokens but the first
+
+    @property
+    def needs(self) -> list[str]:
+        """What a SUT must list in its `decodings`."""
+        return self.decoding.needs + _needs(self, StopRules(1), EXTRAS)
 
     def ends(self, output: list[int]) -> bool:
         if len(output) >= self.max_new_tokens or output[-1] in self.eos:
@@ -95,12 +143,14 @@ class Request:
 
     __slots__ = (
         "_listener",
+        "_mask",
         "_when_done",
         "cached_tokens",
         "done",
         "first_token_at",
         "in_one_piece",
         "index",
+        "logprobs",
         "output",
         "prompt",
         "rules",
@@ -111,17 +161,30 @@ class Request:
         self.prompt = prompt
         self.rules = rules
         self.output: list[int] = []
+        self.logprobs: list[Logprobs] = []  # the prompt's, then the output's: each before its token is added
         self.cached_tokens: int | None = None  # of the prompt. A prefix cache sets it before the first token
         self.first_token_at = 0.0
         self.in_one_piece = False  # all its tokens came at once, so only its end was timed
         self.done = False
         self._listener = listener or Listener()
+        self._mask: TokenMask | None = None
         self._when_done: Callable[[Request], None] | None = None
 
     @property
     def may_stop(self) -> bool:
         """Whether the next token may be an EOS."""
         return len(self.output) >= self.rules.min_new_tokens
+
+    def allowed_tokens(self) -> np.ndarray | None:
+        """The `TokenMask`'s words for the next token, or None for any. A mask's error fails this request."""
+        if self.rules.constraint is None or self.done:
+            return None
+        try:
+            self._mask = self._mask or self.rules.constraint.start()
+            return self._mask.allowed(self.output)
+        except Exception as error:
+            self.fail(error)
+            return None
 
     def add(self, token: int) -> None:
         """Append a token. Whatever follows the output's end, such as a batch's padding, is dropped."""

@@ -40,7 +40,7 @@ class _Tracing(Listener):
 
 class EngineSUT(SUT):
     needs_weights = True
-    decodings: tuple[str, ...] = DECODINGS
+    decodings: tuple[str, ...] = DECODINGS[:4]
     flags = ("profile", "draft")
 
     @classmethod

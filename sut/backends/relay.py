@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from sut.request import Listener, Request
+from sut.request import Listener, Logprobs, Request
 from sut.system.messages import Failed
 
 FLUSH_SECONDS = 0.1
@@ -24,6 +24,13 @@ class CachedTokens(NamedTuple):
 
     request_id: int
     tokens: int
+
+
+class NewLogprobs(NamedTuple):
+    """They precede their tokens."""
+
+    request_id: int
+    logprobs: list[Logprobs]
 
 
 class RequestFailed(NamedTuple):
@@ -46,7 +53,7 @@ class Relay(Listener):
         """With `streams`, clients are reading, so each step's tokens go as soon as it ends."""
         self._send, self._streams = send, streams
         self._by_id: dict[int, Request] = {}
-        self._open: dict[Request, tuple[int, int]] = {}  # each one's id, and how many tokens were sent
+        self._open: dict[Request, tuple[int, int, int]] = {}  # its id, and the tokens and logprobs sent
         self._lock = threading.Lock()
         self._ended: list[tuple[int, list[int], bool]] = []  # finished answers that wait for a flush
         self._active = threading.Event()
@@ -54,7 +61,7 @@ class Relay(Listener):
 
     def expect(self, request: Request, request_id: int) -> None:
         with self._lock:
-            self._open[request] = request_id, 0
+            self._open[request] = request_id, 0, 0
             self._by_id[request_id] = request
 
     def find(self, request_id: int) -> Request | None:
@@ -62,9 +69,11 @@ class Relay(Listener):
         return self._by_id.get(request_id)
 
     def _unsent(self, request: Request) -> tuple[int, list[int]]:
-        request_id, sent = self._open[request]
-        tokens = request.output[sent:]
-        self._open[request] = request_id, sent + len(tokens)
+        request_id, sent, scored = self._open[request]
+        tokens, logprobs = request.output[sent:], request.logprobs[scored:]
+        self._open[request] = request_id, sent + len(tokens), scored + len(logprobs)
+        if logprobs:
+            self._send(NewLogprobs(request_id, logprobs))
         if tokens and not sent and request.cached_tokens is not None:
             self._send(CachedTokens(request_id, request.cached_tokens))
         return request_id, tokens
@@ -87,7 +96,7 @@ class Relay(Listener):
 
     def failed(self, request: Request, error: BaseException) -> None:
         with self._lock:
-            request_id, _ = self._open.pop(request)
+            request_id, *_ = self._open.pop(request)
             del self._by_id[request_id]
             self._send(RequestFailed(request_id, Failed.of(error)))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sut.request import StopRules
+from sut.request import Logprobs, StopRules
 from sut.serving.answers import AnswerReader
 from sut.serving.errors import ApiError
 from sut.serving.fields import GenerationRequest, PromptRequest
@@ -28,6 +28,7 @@ class Choice:
         self.id = -1  # the backend's
         self.output: list[int] = []  # as far as it is read. What follows a stop string never is
         self.cached_tokens: int | None = None  # of the prompt, if the backend tells
+        self.logprobs: list[Logprobs] = []  # as a Request's
         self.finish_reason: str | None = None
         self.error: ApiError | None = None
         self._unread: list[int] = []

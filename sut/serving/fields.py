@@ -10,12 +10,12 @@ from pydantic_core import from_json, to_json
 
 from sut.serving.errors import ApiError
 
-MOST_MESSAGES, MOST_STOPS, LONGEST_STOP = 2048, 16, 256
+MOST_MESSAGES, MOST_STOPS, LONGEST_STOP, MOST_BIASES = 2048, 16, 256, 1024
 LONGEST_TEMPLATE, LONGEST_SALT = 2**16, 2**10  # characters
 
 # What a SUT cannot do, each with the values that ask for nothing. Many clients send those unasked.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(["presence_penalty", "frequency_penalty", "min_p", "top_logprobs", "priority"], (0, 0.0)),
+    **dict.fromkeys(["top_logprobs", "priority"], (0, 0.0)),
     **dict.fromkeys(["logprobs", "echo", "strict", "use_beam_search", "continue_final_message"], (False,)),
     **dict.fromkeys(["functions", "allowed_token_ids", "bad_words"], ([],)),
     **dict.fromkeys(["spaces_between_special_tokens", "include_reasoning"], (True,)),
@@ -24,7 +24,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "add_generation_prompt": (True,),
     "best_of": (1,),
-    "logit_bias": ({},),
     "response_format": ({"type": "text"},),
     "suffix": ("",),
 }
@@ -158,6 +157,12 @@ class GenerationRequest(Body):
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1, le=10**9)
     repetition_penalty: float = Field(1, ge=1e-3, le=1e3)
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    min_p: float | None = Field(None, ge=0, le=1)
+    logit_bias: dict[
+        Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,8})$")], Annotated[float, Field(ge=-100, le=100)]
+    ] = Field({}, max_length=MOST_BIASES)
     seed: int | None = None
     stop: Annotated[
         list[Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]],

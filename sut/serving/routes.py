@@ -27,7 +27,7 @@ from sut.serving.handler import Exchange, json_response
 from sut.serving.metrics import Metrics
 from sut.serving.prompts import Asked, Prompter
 from sut.serving.replies import Reply
-from sut.serving.rules import decoding_for, rules_for
+from sut.serving.rules import decoding_for, require_support, rules_for
 from sut.serving.templates import TemplateSandbox
 from sut.serving.text import Vocabulary
 from sut.system import host
@@ -147,7 +147,10 @@ class Api:
         if (count := asked.n * len(prompts)) > (limit := self._options.max_requests):
             raise ApiError(f"this asks for {count} answers, and the server holds {limit} at most.", "n")
         decoding = decoding_for(asked, self._limits)
+        if any(token >= self._vocabulary.size for token, _ in decoding.logit_bias):
+            raise ApiError(f"it has a token outside the vocabulary of {self._vocabulary.size}.", "logit_bias")
         rules = [rules_for(asked, len(prompt), decoding, self._limits) for prompt in prompts]
+        require_support(rules[0], self._limits)
         if (salt := self._cache_salt(asked)) is not None:
             rules = [replace(each, cache_salt=salt) for each in rules]
         self._require_room(len(self._backend) + count)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from dataclasses import replace
 
-from sut.request import Decoding, StopRules
+from sut.request import ADJUSTMENTS, Decoding, StopRules
 from sut.serving.errors import ApiError
 from sut.serving.fields import ChatRequest, GenerationRequest
 from sut.serving.messages import ServerLimits
@@ -14,6 +14,17 @@ COMPLETION_TOKENS = 16  # OpenAI's default. A chat's answer may fill the context
 COLDEST = 1e-5  # a lower temperature is greedy
 SEED_BITS = 31  # a SUT is promised no larger seed
 ANY_SEED = -1  # as in vLLM and llama.cpp
+# For each thing that a SUT may lack: the field that asks for it, and what to do instead.
+_REMEDIES = {
+    "greedy": ("temperature", "Give one above 0"),
+    "sampling": ("temperature", "Give 0"),
+    **{need: (name, "Give 0") for name, need in ADJUSTMENTS.items()},
+    "a repetition penalty": ("repetition_penalty", "Give 1"),
+    "a logit bias": ("logit_bias", "Leave it out"),
+    "a token mask": ("response_format", "Leave it out, and do not require a tool"),
+    "log-probabilities": ("logprobs", "Leave it out"),
+    "prompt log-probabilities": ("echo", "Leave out either this or logprobs"),
+}
 
 
 def rules_for(
@@ -63,23 +74,33 @@ def _most_tokens(asked: GenerationRequest, prompt_tokens: int, limits: ServerLim
 def decoding_for(asked: GenerationRequest, limits: ServerLimits) -> Decoding:
     """What a request leaves out is the benchmark's, as in `sut generate`, but for the seed."""
     default = limits.defaults.decoding
-    top_p = default.top_p if asked.top_p is None else asked.top_p
+    top_p, min_p, presence, frequency = (
+        getattr(default if getattr(asked, name) is None else asked, name)
+        for name in ("top_p", "min_p", "presence_penalty", "frequency_penalty")
+    )
     top_k = default.top_k if asked.top_k is None else max(asked.top_k, 0) or None
     temperature = asked.temperature
     if temperature is None:
-        temperature = default.temperature or float(top_p < 1 or bool(top_k))
-    decoding = Decoding(repetition_penalty=asked.repetition_penalty)
-    if temperature >= COLDEST:
-        decoding = replace(
-            decoding, temperature=temperature, top_p=top_p, top_k=top_k, seed=_seed(asked.seed)
-        )
-    for need in decoding.needs:
+        temperature = default.temperature or float(top_p < 1 or bool(top_k or min_p))
+    decoding = Decoding(
+        repetition_penalty=asked.repetition_penalty,
+        presence_penalty=presence,
+        frequency_penalty=frequency,
+        logit_bias=tuple((int(token), bias) for token, bias in asked.logit_bias.items() if bias),
+    )
+    if temperature < COLDEST:
+        return decoding
+    return replace(
+        decoding, temperature=temperature, top_p=top_p, top_k=top_k, min_p=min_p, seed=_seed(asked.seed)
+    )
+
+
+def require_support(rules: StopRules, limits: ServerLimits) -> None:
+    for need in rules.needs:
         if need not in limits.decodings:
-            name, neutral = ("temperature", 0) if need == "sampling" else ("repetition_penalty", 1)
-            if need == "greedy":
-                raise ApiError("this backend only samples. Give one above 0.", "temperature")
-            raise ApiError(f"this backend does not decode with {need}. Give {neutral}.", name)
-    return decoding
+            name, remedy = _REMEDIES[need]
+            problem = "only samples" if need == "greedy" else f"does not decode with {need}"
+            raise ApiError(f"this backend {problem}. {remedy}.", name)
 
 
 def _seed(given: int | None) -> int:
