@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
+import os
 from typing import Protocol
 
-NEED = "NLTK's sentence data, which `python -m nltk.downloader punkt_tab` installs"
+from qsl.files import downloads_folder
+
+NEED = "NLTK's sentence data, which `sut fetch demo` or `python -m nltk.downloader punkt_tab` installs"
+_PLACE = "raw.githubusercontent.com/nltk/nltk_data/gh-pages"
+INDEX_URL, PACKAGE_URL = f"https://{_PLACE}/index.xml", f"https://{_PLACE}/packages/tokenizers/punkt_tab.zip"
 
 
 class Splitter(Protocol):
     def tokenize(self, text: str) -> list[str]: ...
 
 
+def _fetched_folder() -> str:
+    return str(downloads_folder() / _PLACE / "packages")
+
+
+def nltk_environment() -> dict[str, str]:
+    """Lets MLCommons' own scorers find what `sut fetch` got."""
+    return {"NLTK_DATA": os.pathsep.join(filter(None, [os.environ.get("NLTK_DATA"), _fetched_folder()]))}
+
+
 def sentence_splitter() -> Splitter | None:
     """None without the data. An untrained splitter would take "Dr." for the end of a sentence."""
+    from nltk.data import path
     from nltk.tokenize.punkt import PunktTokenizer
 
+    if _fetched_folder() not in path:
+        path.append(_fetched_folder())
     try:
         return PunktTokenizer("english")
     except LookupError:

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+import platformdirs
+
 from qsl.errors import InputError
 
 MIB = 1 << 20
@@ -103,8 +105,16 @@ def check_size(path: Path, content_bytes: int, limit: int = MAX_BYTES) -> None:
         )
 
 
+def downloads_folder() -> Path:
+    """Where `sut fetch` keeps each file, as HOST/PATH."""
+    return platformdirs.user_cache_path("llm-sut") / "downloads"
+
+
 def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
+    return digest_of_file(path, hashlib.sha256())
+
+
+def digest_of_file(path: Path, digest: hashlib._Hash) -> str:
     with path.open("rb") as stream:
         while chunk := stream.read(MIB):
             digest.update(chunk)

@@ -6,6 +6,8 @@ from .commands.bench import bench as bench
 from .commands.check import Check as Check
 from .commands.check import check as check
 from .commands.compare import compare as compare
+from .commands.fetch import Fetched as Fetched
+from .commands.fetch import fetch as fetch
 from .commands.fidelity import Fidelity as Fidelity
 from .commands.fidelity import fidelity as fidelity
 from .commands.generate import generate as generate

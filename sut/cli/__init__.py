@@ -14,6 +14,7 @@ from sut.cli.check import check
 from sut.cli.compare import compare
 from sut.cli.compliance import compliance
 from sut.cli.explain import explain
+from sut.cli.fetch import fetch
 from sut.cli.fidelity import fidelity
 from sut.cli.generate import generate
 from sut.cli.prepare import prepare
@@ -39,7 +40,8 @@ app = typer.Typer(
 )
 _WITH_LOADGEN = (run, check, tune, submit, compliance)
 _WITHOUT_LOADGEN = (sweep, serve, generate, bench, fidelity)
-for command in (*_WITH_LOADGEN, *_WITHOUT_LOADGEN, explain, compare, report, score, prepare, benchmarks):
+_WITHOUT_A_MODEL = (explain, compare, report, score, prepare, fetch, benchmarks)
+for command in (*_WITH_LOADGEN, *_WITHOUT_LOADGEN, *_WITHOUT_A_MODEL):
     app.command()(with_verbose(command))
 
 

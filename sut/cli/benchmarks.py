@@ -51,11 +51,12 @@ def _modes(benchmark: Benchmark) -> dict[str, Benchmark]:
 
 
 def _overview(benchmark: Benchmark) -> Rows:
-    model = ": ".join(filter(None, [benchmark.model, benchmark.model_source]))
+    model = ": ".join(filter(None, [benchmark.model, "gated" * benchmark.gated, benchmark.model_source]))
     rows = [("Task", benchmark.description), ("Model", model), ("Revision", benchmark.revision or "")]
     for mode, settings in _modes(benchmark).items():
         data, count = settings.dataset, benchmark.accuracy_samples if mode else benchmark.samples
-        source = str(data.path or data.source or ("made on first use" if data.builtin else ""))
+        url = settings.downloads["dataset"].url if "dataset" in settings.downloads else None
+        source = str(data.path or url or data.source or ("made on first use" if data.builtin else ""))
         rows.append((f"Data{mode}", f"{count:,} rows: {source}" if count else source))
     rounds = [
         name if names == [benchmark.name] else f"{name} ({', '.join(names)})"

@@ -69,12 +69,8 @@ def _violations_of_both(result: RunResult, options: RunOptions, inputs: Inputs) 
         yield "It is a trial." if result.status == "trial" else "It is not VALID."
     if benchmark.retired:
         yield f"{benchmark.name} is retired."
-    elif (
-        options.round
-        and benchmark.rounds
-        and benchmark.checker_name not in benchmark.rounds.get(options.round, [])
-    ):
-        yield f"{benchmark.checker_name} is no benchmark of round {options.round}."
+    elif settings.round and benchmark.rounds and not benchmark.is_in(settings.round):
+        yield f"{benchmark.checker_name} is no benchmark of round {settings.round.name}."
     if options.random_weights:
         yield "The weights are random."
     if workload.answer_lengths is not None:

@@ -23,11 +23,18 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def _why_unavailable(error: Exception) -> str:
+def gated_steps(model: str) -> str:
+    return (
+        f"Accept the terms at https://huggingface.co/{model}, wait for the owner's approval, and run "
+        "`hf auth login` with a token of that account."
+    )
+
+
+def _why_unavailable(model: str, error: Exception) -> str:
     from huggingface_hub import errors
 
     if isinstance(error, errors.GatedRepoError):
-        return "is gated. Accept its terms on its page at Hugging Face, then run `hf auth login`."
+        return f"is gated. {gated_steps(model)}"
     if isinstance(error, errors.RevisionNotFoundError):
         return "has no such revision on the hub. Check --revision."
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
@@ -86,7 +93,7 @@ class ModelFiles:
 
     def _unavailable(self, error: Exception) -> InputError:
         revision = f" at {self.revision}" if self.revision else ""
-        return InputError(f"The model {self.name}{revision} {_why_unavailable(error)}")
+        return InputError(f"The model {self.name}{revision} {_why_unavailable(self.name, error)}")
 
     @cached_property
     def settings(self) -> dict[str, Any]:

@@ -2,13 +2,12 @@
 
 from sut.options.flag import Flag, choose, flags_of
 from sut.options.generation import BenchOptions, GenerateOptions
-from sut.options.run import DTYPES, ENGINES, KV_DTYPES, ROUNDS, SCENARIOS, RunOptions
+from sut.options.run import DTYPES, ENGINES, KV_DTYPES, SCENARIOS, RunOptions
 
 __all__ = [
     "DTYPES",
     "ENGINES",
     "KV_DTYPES",
-    "ROUNDS",
     "SCENARIOS",
     "BenchOptions",
     "Flag",

@@ -1,6 +1,7 @@
 """What a user asks of a run. Each field declares the flag of the same name."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,10 +21,8 @@ ENGINES = ("auto", "native", "transformers", *SERVER_ENGINES)
 PROTOCOLS = (*SERVER_ENGINES, "trtllm", "dynamo", "text", "chat")
 _SHORT_ENGINES = {"llamacpp": "llama.cpp", "tensorrtllm": "trtllm"}
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int7", "int4", "fp8")
-ROUNDS = ("v6.0", "v6.1")
 KV_DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "fp8")
 SHORT_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_SHORT_ROUNDS = {name.removeprefix("v"): name for name in ROUNDS}
 
 # Panels of --help. The commands that do without LoadGen leave out the flags in its panel.
 LOADGEN, HARDWARE, SERVER, GAUDI = "LoadGen", "Hardware", "A server", "Gaudi"
@@ -35,6 +34,12 @@ _timeout = partial(_hardware, metavar="SECONDS", within=(0.1, math.inf), changes
 MAX_TOKENS, _MAX_ROWS, _YEAR = 10**7, 10**8, 365 * 24 * 3600
 _latency = partial(_loadgen, metavar="MS", within=(1e-3, 1000 * _YEAR))
 length_flag = partial(Flag, metavar="MEAN[+-SD]", within=(1, MAX_TOKENS), lengths=True)
+
+
+def round_name(given: object, folder: Path) -> str:
+    """As v6.1, however that was typed. Anything else is the path of a round's file, from `folder`."""
+    version = re.fullmatch(r"[vV]?(\d+\.\d+)", str(given))
+    return f"v{version[1]}" if version else str(folder / user_path(str(given)))
 
 
 @dataclass(kw_only=True)
@@ -92,7 +97,7 @@ class RunOptions:
     audit_conf: Annotated[Path | None, _loadgen("A compliance test's audit.config.")] = None
     round: Annotated[
         str | None,
-        _loadgen("Whose seeds to use. Default: LoadGen's.", choices=ROUNDS, short_forms=_SHORT_ROUNDS),
+        _loadgen("Whose seeds to use: a round, such as v6.1, or its YAML file. Default: LoadGen's."),
     ] = None
     target_qps: Annotated[
         float | None, _loadgen("Default: user.conf's, or measured in warm-up.", within=(1e-6, 1e7))
@@ -260,6 +265,7 @@ class RunOptions:
         self.benchmark = str(
             definition.absolute() if definition.suffix and definition.is_file() else self.benchmark
         )
+        self.round = None if self.round is None else round_name(self.round, Path.cwd())
         self.device = device_name(self.device)
         self.model = None if self.model is None else str(self.model)
         if any(set(url) & set("@?#") for url in self.endpoint):

@@ -16,6 +16,8 @@ from qsl.files import user_path
 from qsl.wording import counted
 from sut.model_files import ModelFiles
 from sut.request import Decoding
+from sut.workloads.downloads import Download
+from sut.workloads.rounds import Round, bundled_rounds
 from sut.yaml_files import Section, read_yaml
 
 BUNDLED = Path(user_confs.__file__).parent
@@ -29,7 +31,7 @@ class Data(Section):
     path: Path | None = None
     builtin: Literal["stdlib-docstrings"] | None = None
     source: str = ""  # where the official file comes from
-    file_names: list[str] = []  # as the official files are published
+    file_names: list[str] = []  # of the official files, beside those in `downloads`
     tokens: str | None = None
     text: str | None = None
     reference: str | None = None
@@ -101,9 +103,11 @@ class Benchmark(Section):
     model: str | None = None
     revision: str | None = None  # of `model`, on the hub
     model_source: str = ""
+    gated: bool = False  # the hub gives `model` only to those who accept its terms
     # Keys of config.json, with the official model's values.
     model_shape: dict[str, Annotated[int | str, Field(union_mode="left_to_right")]] = {}
     dataset: Data = Field(default_factory=Data)
+    downloads: dict[str, Download] = {}  # what `sut fetch` gets. Runs use `dataset` and `accuracy_dataset`
     samples: PositiveInt | None = None  # in the official dataset
     accuracy_samples: PositiveInt | None = None  # `samples` unless given
     generation: Generation = Generation()
@@ -114,7 +118,7 @@ class Benchmark(Section):
     official_scorer: OfficialScorer | None = None
     bounds: dict[str, Bound] = {}
     variants: dict[str, dict[str, Bound]] = {}  # other checker names, and the bounds that differ under each
-    rounds: dict[str, list[str]] = {}  # the checker names that each round accepts
+    rounds: dict[str, list[str]] = {}  # the checker names that each round accepts, beside those in its file
     system_type: Literal["datacenter", "edge"] = "datacenter"
     ingress_tokens: PositiveInt | None = None  # of a prompt, in the rules' formula for the least bandwidth
     closed_scenarios: list[list[Scenario]] = []  # the closed division needs one of each inner list
@@ -128,6 +132,9 @@ class Benchmark(Section):
         self.checker_name = self.checker_name or self.name
         self.accuracy_samples = self.accuracy_samples or self.samples
         if self.official:
+            for name, each in bundled_rounds().items():
+                if names := sorted({self.checker_name, *self.variants}.intersection(each.benchmarks)):
+                    self.rounds.setdefault(name, names)
             self.scoring = replace(self.scoring, as_official=True)
         metrics = self.scoring.metrics
         if unknown := set(self.bounds).union(*self.variants.values()) - set(metrics):
@@ -145,11 +152,28 @@ class Benchmark(Section):
 
     def for_mode(self, accuracy: bool) -> Benchmark:
         """The settings of one mode. A further call on the result changes nothing."""
-        changes: dict[str, Section | None] = {"accuracy_mode": None}
+        changes: dict[str, object] = {"accuracy_mode": None}
+        if accuracy and "accuracy_dataset" in self.downloads:
+            changes["downloads"] = self.downloads | {"dataset": self.downloads["accuracy_dataset"]}
         for name, section in self.accuracy_mode if accuracy and self.accuracy_mode else ():
             values = dict(getattr(self, name)) | section.model_dump(exclude_unset=True)
             changes[name] = section.model_validate(values)
         return self.model_copy(update=changes)
+
+    def is_in(self, round: Round) -> bool:
+        return self.checker_name in (*round.benchmarks, *self.rounds.get(round.name, ()))
+
+    def fetched(self, key: str) -> Path:
+        """The file of `downloads`, if the cache has it as it was published."""
+        download = self.downloads[key]
+        if not download.matches(download.path):
+            state = "is not the published file" if download.path.exists() else "has not been fetched"
+            name = self.name if self.name in _bundled_files() else "BENCHMARK_FILE"
+            raise InputError(
+                f"{self.name}'s {download.path.name} {state}. Run `sut fetch {name}`, or name a file of "
+                f"your own with --dataset, or with `{key}:` in a submission."
+            )
+        return download.path
 
     def shape_violation(self, model: ModelFiles) -> str | None:
         for key, official in self.model_shape.items():

@@ -29,4 +29,6 @@ def missing_benchmark(dataset: Path | None, rows: int | None, model: ModelFiles 
 def _is_its_dataset(benchmark: Benchmark, path: Path, rows: int | None) -> bool:
     # A renamed file is known by its size, unless that is a round number, which anyone's file may have.
     sized = rows is not None and rows % 1000 != 0 and rows in (benchmark.samples, benchmark.accuracy_samples)
-    return sized or path.name.removesuffix(".gz") in benchmark.dataset.file_names
+    published = [each.path.name for key, each in benchmark.downloads.items() if key.endswith("dataset")]
+    names = {name.removesuffix(".gz") for name in (*published, *benchmark.dataset.file_names)}
+    return sized or path.name.removesuffix(".gz") in names

@@ -67,6 +67,8 @@ def find_dataset(benchmark: Benchmark, path: Path | None, model: ModelFiles) -> 
         return path
     if benchmark.dataset.builtin:
         return demo_dataset(model)
+    if "dataset" in benchmark.downloads:
+        return benchmark.fetched("dataset")
     raise InputError(
         f"The benchmark {benchmark.name} names no dataset. Give --dataset.{_hint(benchmark.dataset.source)}"
     )
@@ -127,7 +129,7 @@ def _stopping_at(sequences: TokenSequences, rules: StopRules) -> StopRules:
 def _read(benchmark: Benchmark, options: RunOptions, model: ModelFiles) -> Dataset:
     data = benchmark.dataset
     # Random weights answer any ids alike, and the demo is made by this model's own tokenizer.
-    checks_tokens = not options.random_weights and (options.dataset or data.path)
+    checks_tokens = not options.random_weights and (options.dataset or data.path or not data.builtin)
     return load_dataset(
         find_dataset(benchmark, options.dataset, model),
         data.columns,

@@ -234,7 +234,8 @@ def test_the_command_lists_them_with_their_sources(capsys):
     listing = printed()
     for benchmark in bundled_benchmarks():
         assert f"{benchmark.name} Task" in listing
-        assert benchmark.dataset.source in listing
+        published = benchmark.downloads.get("dataset")
+        assert (published.url if published else benchmark.dataset.source) in listing
     assert "rouge1 at least 43.986888" in printed("llama2-70b-99")
 
 

@@ -7,11 +7,17 @@ model_shape:
   {model_type: deepseek_v3, num_hidden_layers: 61, hidden_size: 7168, n_routed_experts: 256, vocab_size: 129280}
 model_source: on Hugging Face
 dataset:
-  file_names: [mlperf_deepseek_r1_dataset_4388_fp8_eval.pkl]
-  source: >-
-    mlperf_deepseek_r1_dataset_4388_fp8_eval.pkl, in deepseek-r1-datasets-fp8-eval at
-    https://inference.mlcommons-storage.org
   kind: dataset
+downloads:
+  dataset:
+    url: https://inference.mlcommons-storage.org/deepseek_r1/datasets/mlperf_deepseek_r1_dataset_4388_fp8_eval.pkl
+    md5: 994a30e4787831b8c8f6e44da7de67fe
+  calibration:
+    url: https://inference.mlcommons-storage.org/deepseek_r1/datasets/mlperf_deepseek_r1_calibration_dataset_500_fp8_eval.pkl
+    md5: 3f652e0b96b9342ebfe98c00593a5a4e
+  license:
+    url: https://inference.mlcommons-storage.org/deepseek_r1/datasets/LICENSE.txt
+    md5: 975c63cb457db705262a638cfbdf191f
 samples: 4388
 generation:
   max_new_tokens: 20000
@@ -29,9 +35,6 @@ official_scorer:  # it always reads int32, with the hub's tokenizer
 bounds:  # 99% of the reference's scores, and 90% to 110% of its length
   exact_match: {minimum: 80.544618}
   tokens_per_sample: {minimum: 3497.60466, maximum: 4274.85014}
-rounds:
-  v6.0: [deepseek-r1]
-  v6.1: [deepseek-r1]
 ingress_tokens: 3136
 closed_scenarios: [[Offline], [Server, Interactive]]
 closed_speculation: {Interactive: mtp}  # the model's own head

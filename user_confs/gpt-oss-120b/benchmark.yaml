@@ -6,11 +6,19 @@ revision: b5c939de8f754692c1647ca79fbf85e8c1e70f8a
 model_shape:
   {model_type: gpt_oss, num_hidden_layers: 36, hidden_size: 2880, num_local_experts: 128, vocab_size: 201088}
 model_source: on Hugging Face
-dataset:  # the reasoning effort is part of each file's tokens
-  file_names: [perf_eval_ref.parquet, acc_eval_compliance_gpqa.parquet]
-  source: >-
-    perf/perf_eval_ref.parquet (for TEST07, acc/acc_eval_compliance_gpqa.parquet), in the gpt-oss dataset at
-    https://inference.mlcommons-storage.org
+downloads:  # the reasoning effort is part of each file's tokens
+  dataset:
+    url: https://inference.mlcommons-storage.org/gpt-oss_data/perf/perf_eval_ref.parquet
+    md5: e4cd6cef6dd975f3e50c85b3279b358b
+  accuracy_dataset:
+    url: https://inference.mlcommons-storage.org/gpt-oss_data/acc/acc_eval_ref.parquet
+    md5: 29d35424fc8d31461e73a7766446480e
+  test07_dataset:
+    url: https://inference.mlcommons-storage.org/gpt-oss_data/acc/acc_eval_compliance_gpqa.parquet
+    md5: e35e6bc6d7343df1930501bb61e61260
+  calibration:
+    url: https://inference.mlcommons-storage.org/gpt-oss_data/acc/calibration_unique_sampled1024.parquet
+    md5: 3455fea2a2afceb69bdabace1ea90714
 samples: 6396
 accuracy_samples: 4395
 generation:
@@ -18,7 +26,6 @@ generation:
   sampling: {temperature: 1, top_p: 1}
 accuracy_mode:
   dataset:
-    source: the accuracy file of the gpt-oss dataset at https://inference.mlcommons-storage.org
     reference: ground_truth
     kind: dataset
   generation:
@@ -40,9 +47,6 @@ official_scorer:  # it always reads int32
 # 99% of the reference's score. The checker's ceiling on length never applies: the scorer prints no length.
 bounds:
   exact_match: {minimum: 82.2987}
-rounds:
-  v6.0: [gpt-oss-120b]
-  v6.1: [gpt-oss-120b]
 ingress_tokens: 15330
 closed_scenarios: [[Offline], [Server, Interactive]]
 closed_speculation: {Interactive: nvidia/gpt-oss-120b-Eagle3-long-context}

@@ -6,12 +6,14 @@ model: meta-llama/Llama-2-70b-chat-hf
 revision: e9149a12809580e8602995856f8098ce973d1080  # the reference names none
 model_shape:
   {model_type: llama, num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 28672, vocab_size: 32000}
-model_source: gated on Hugging Face
-dataset:
-  file_names: [open_orca_gpt4_tokenized_llama.sampled_24576.pkl]
-  source: >-
-    open_orca_gpt4_tokenized_llama.sampled_24576.pkl, in llama-2-70b-open-orca-dataset at
-    https://inference.mlcommons-storage.org
+gated: true
+downloads:
+  dataset:
+    url: https://inference.mlcommons-storage.org/open_orca/open_orca_gpt4_tokenized_llama.sampled_24576.pkl.gz
+    md5: c247a315b9328365f66d2c2585b35cd4
+  calibration:
+    url: https://inference.mlcommons-storage.org/open_orca/open_orca_gpt4_tokenized_llama.calibration_1000.pkl.gz
+    md5: d04917e08afb675640c9d7a5bb9b5e2a
 samples: 24576
 generation:
   max_new_tokens: 1024
@@ -32,9 +34,6 @@ variants:
     rouge1: {minimum: 43.986888}
     rouge2: {minimum: 21.814848}
     rougeL: {minimum: 28.330038}
-rounds:
-  v6.0: [llama2-70b-99, llama2-70b-99.9]
-  v6.1: [llama2-70b-99.9]
 ingress_tokens: 1024
 closed_scenarios: [[Offline], [Server, Interactive]]
 compliance: [TEST06]

@@ -9,13 +9,16 @@ model_source: >-
   that revision on Hugging Face, whose files have changed since, or mixtral-8x7b-model-checkpoint at
   https://inference.mlcommons-storage.org
 dataset:
-  file_names:  # the reference's scripts still name an earlier one
-    [09292024_mixtral_15k_mintoken2_v1.pkl, 2024_06_06_mixtral_15k_v4.pkl, 2024.06.06_mixtral_15k_v4.pkl]
-  source: >-
-    09292024_mixtral_15k_mintoken2_v1.pkl, in mixtral-8x7b-validation-dataset at
-    https://inference.mlcommons-storage.org
+  file_names: [2024_06_06_mixtral_15k_v4.pkl, 2024.06.06_mixtral_15k_v4.pkl]  # the reference still names these
   reference: gt_output
   kind: dataset
+downloads:
+  dataset:
+    url: https://inference.mlcommons-storage.org/mixtral_8x7b/09292024_mixtral_15k_mintoken2_v1.pkl
+    md5: ded6c711288c9bbca02929855557b8c1
+  calibration:
+    url: https://inference.mlcommons-storage.org/mixtral_8x7b/2024.06.06_mixtral_15k_calibration_v4.pkl
+    md5: 75067c9fe5cb5baef216a4b124c61df1
 samples: 15000
 generation:
   min_new_tokens: 2
@@ -38,8 +41,6 @@ bounds:  # 99% of the reference's scores
   gsm8k: {minimum: 72.9234}
   mbxp: {minimum: 59.5584}
   tokens_per_sample: {minimum: 130.356, maximum: 160.49}
-rounds:
-  v6.0: [mixtral-8x7b]
 ingress_tokens: 2048
 closed_scenarios: [[Offline], [Server]]
 compliance: [TEST06]

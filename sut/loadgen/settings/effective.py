@@ -18,6 +18,7 @@ from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.result import RESULT_FILE
 from sut.workloads.benchmark import Benchmark
+from sut.workloads.rounds import Seeds, load_round
 
 MS = 1_000_000  # in nanoseconds
 # With fewer queries than these, LoadGen's early-stopping test cannot pass.
@@ -50,11 +51,6 @@ _USED_IN = {
     "tpot_latency": "Server",
     "ttft_latency": "Server",
 }
-_SEEDS = ("qsl_rng_seed", "sample_index_rng_seed", "schedule_rng_seed")
-_ROUND_SEEDS = {
-    "v6.0": (2465351861681999779, 14276810075590677512, 3936089224930324775),
-    "v6.1": (2085463073848966840, 2747215439041700203, 16159082839903944936),
-}
 _OFF_IN_A_TRIAL = (
     "min_duration",
     "max_duration",
@@ -63,7 +59,7 @@ _OFF_IN_A_TRIAL = (
     "sample_concatenate_permutation",
     "performance_issue_same",
 )
-_RECORDED = (*_FLOORS, "max_duration_ms", "max_query_count", *_FIXED_BY_RULES, *_SEEDS)
+_RECORDED = (*_FLOORS, "max_duration_ms", "max_query_count", *_FIXED_BY_RULES, *Seeds.model_fields)
 
 
 @contextmanager
@@ -114,7 +110,8 @@ class Settings:
         # FromConfig's conf_type 1 (user.conf) works only once in a process, so this uses 0 and then 2.
         test.FromConfig("", self.model, self.scenario, 0)
         setattr(test, _RATE_FIELDS[self.scenario], math.nan)  # LoadGen's own value is only a placeholder
-        for name, seed in zip(_SEEDS, _ROUND_SEEDS.get(options.round or "", ()), strict=False):
+        self.round = load_round(options.round) if options.round else None
+        for name, seed in self.round.seeds if self.round else ():
             setattr(test, name, seed)
         for scenario, limits in benchmark.latency.items():
             if scenario == options.scenario:

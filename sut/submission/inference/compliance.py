@@ -25,7 +25,7 @@ from sut.options import RunOptions, choose
 from sut.progress import Watcher
 from sut.records.claim import Claim
 from sut.records.folder import Folder, folder_errors
-from sut.records.result import RunResult
+from sut.records.result import RESULT_FILE, RunResult
 from sut.records.storage import write_whole
 from sut.report.html import add_report
 from sut.workloads.benchmark import Benchmark, load_benchmark
@@ -77,10 +77,17 @@ def compliance_run(test: str, options: RunOptions, watcher: Watcher) -> Iterator
     test = choose("test", test, TESTS)
     if options.accuracy or options.samples or options.audit_conf:
         raise InputError(f"{test} sets the mode and the count: drop --accuracy, --samples and --audit-conf.")
-    options = replace(options, out=Claim.of(options, test).path)
+    options = replace(options, dataset=dataset_of(test, options), out=Claim.of(options, test).path)
     with audited(test, options) as under_audit, run_in_session(one_test, under_audit, watcher) as result:
         add_report(result, watcher)
         yield result
+
+
+def dataset_of(test: str, options: RunOptions) -> Path | None:
+    """TEST07 has a published file of its own."""
+    benchmark = load_benchmark(options.benchmark)
+    is_published = test == "TEST07" and "test07_dataset" in benchmark.downloads
+    return benchmark.fetched("test07_dataset") if is_published and not options.dataset else options.dataset
 
 
 @contextmanager
@@ -161,7 +168,7 @@ def _test07(
 ) -> tuple[list[str], list[str]]:
     scored = score(
         logs,
-        dataset=options.dataset,
+        dataset=options.dataset if (logs / RESULT_FILE).exists() else dataset_of("TEST07", options),
         model=options.model,
         benchmark=options.benchmark,
         trust_pickle=options.trust_pickle,

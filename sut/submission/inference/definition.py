@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
+from typing_extensions import Self
 
-from sut.options import ROUNDS, SCENARIOS, RunOptions
+from sut.options import SCENARIOS, RunOptions
+from sut.options.run import round_name
 from sut.submission.definition import FOLDER_NAME, BaseDefinition, Hardware, Techniques, any_case, flag_keys
+from sut.workloads.rounds import bundled_rounds
 from sut.yaml_files import Section
 
 Scenario = Annotated[str, any_case(*SCENARIOS)]
@@ -32,7 +35,7 @@ class Bandwidth(Section):
 
 class Definition(BaseDefinition, _TopKeys):
     division: Annotated[str, any_case("open", "closed")]
-    round: Annotated[str, any_case(*ROUNDS)] = ROUNDS[-1]
+    round: str = Field(default_factory=lambda: list(bundled_rounds())[-1])
     scenarios: list[Scenario] = []
     model_name: str | None = Field(default=None, pattern=FOLDER_NAME)
     accuracy_dataset: Path | None = None
@@ -42,6 +45,12 @@ class Definition(BaseDefinition, _TopKeys):
     bandwidth: Bandwidth = Bandwidth()
     scorer: Path | None = None
     scorer_python: Path | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        definition = super().read(path)
+        definition.round = round_name(definition.round, path.absolute().parent)
+        return definition
 
     def all_hardware(self) -> list[Hardware]:
         return [self.hardware, *(each.hardware for each in self.per_scenario.values())]

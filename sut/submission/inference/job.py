@@ -45,6 +45,8 @@ class InferenceJob(Job):
     def carry_out(self) -> None:
         script = self.checker and official.find_checker(self.checker)
         self._prepare()
+        if script:
+            refuse(official.round_violations(script, self.definition, self.benchmark))
         self._show_commands()
         self._inquire()
         self._plan()
@@ -69,6 +71,8 @@ class InferenceJob(Job):
             dict.fromkeys(definition.scenarios or [choices[0] for choices in benchmark.closed_scenarios])
         )
         refuse(rules.definition_violations(definition, benchmark))
+        if "TEST07" in rules.compliance_tests(definition, benchmark):
+            definition.test07_dataset = definition.test07_dataset or benchmark.fetched("test07_dataset")
         self.tree = Tree(self.upload, definition, self.rehearsal)
         self.suts = {scenario: choose_sut(definition.options(scenario)) for scenario in definition.scenarios}
         self.model = find_model(

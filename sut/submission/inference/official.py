@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
+import runpy
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from accuracy.log import LOG_NAME
+from accuracy.sentences import nltk_environment
 from qsl import InputError
 from qsl.files import sha256_of
 from sut.progress import Watcher
@@ -16,7 +20,8 @@ from sut.records.result import SCORES_FILE, RunResult
 from sut.records.storage import write_whole
 from sut.redaction import redact_file
 from sut.submission.inference.definition import Definition
-from sut.workloads.benchmark import OfficialScorer
+from sut.workloads.benchmark import Benchmark, OfficialScorer
+from sut.workloads.rounds import load_round
 
 CHECKER = Path("tools/submission/submission_checker/main.py")
 
@@ -29,12 +34,28 @@ def find_checker(path: Path) -> Path:
     raise InputError(f"--checker {path} is neither {CHECKER} nor a clone of mlcommons/inference.")
 
 
+def round_violations(checker: Path, definition: Definition, benchmark: Benchmark) -> Iterator[str]:
+    """Where the round differs from the checker's own data. The checker would say so after the last run."""
+    round, constants = load_round(definition.round), checker.with_name("constants.py")
+    if not constants.is_file():
+        return
+    known = runpy.run_path(str(constants)).get("MODEL_CONFIG", {}).get(round.name)
+    if not known:
+        yield f"The checker does not know the round {round.name}. Update your clone of mlcommons/inference."
+        return
+    for name, seed in round.seeds:
+        if seed != (theirs := known["seeds"][name]):
+            yield f"The checker has {name} {theirs} for {round.name}, and not {seed}."
+    if benchmark.checker_name not in known["models"]:
+        yield f"The checker has no benchmark {benchmark.checker_name} in {round.name}."
+
+
 def checker_errors(
     checker: Path, root: Path, definition: Definition, log: Path, skip_dataset_size: bool
 ) -> list[str]:
     """The checker accepts an empty tree, so the number of results that it found must also equal ours."""
     expected = len(list(root.glob(f"*/{definition.submitter}/results/*/*/*/")))
-    command = [sys.executable, checker, "--input", root, "--version", definition.round]
+    command = [sys.executable, checker, "--input", root, "--version", load_round(definition.round).name]
     command += ["--submitter", definition.submitter, "--csv", log.with_suffix(".csv")]
     command += ["--skip-dataset-size-check"] if skip_dataset_size else []
     with log.open("wb") as file:
@@ -78,7 +99,10 @@ def official_accuracy_txt(
     with Folder(result.out, watcher).writing(folder.name):
         folder.mkdir(exist_ok=True)
         # Its progress and errors go to our stderr.
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd=folder)
+        environment = os.environ | nltk_environment()
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd=folder, env=environment
+        )
         if done.returncode:
             raise InputError(
                 f"The scorer {definition.scorer} ended with exit code {done.returncode}. If it needs an "

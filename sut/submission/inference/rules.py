@@ -21,22 +21,20 @@ from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import Benchmark
+from sut.workloads.rounds import load_round
 
 _TO_OPEN = "or set `division: open`"
 
 
 def definition_violations(definition: Definition, benchmark: Benchmark) -> Iterator[str]:
-    accepted = benchmark.rounds.get(definition.round, [])
-    if benchmark.checker_name not in accepted:
+    if not benchmark.is_in(round := load_round(definition.round)):
         rounds = [name for name, names in benchmark.rounds.items() if benchmark.checker_name in names]
         remedy = f"Set `round: {rounds[-1]}`." if rounds else "`sut benchmarks` lists those that are."
-        yield f"{benchmark.checker_name} is no benchmark of round {definition.round}. {remedy}"
+        yield f"{benchmark.checker_name} is no benchmark of round {round.name}. {remedy}"
         return
     for key in ("target_qps", "per_scenario"):
         if unused := [name for name in getattr(definition, key) if name not in definition.scenarios]:
             yield f"{key} names {unused[0]}, which is not among the scenarios. Add it there, or remove it."
-    if "TEST07" in compliance_tests(definition, benchmark) and not definition.test07_dataset:
-        yield "TEST07 has a dataset of its own. Name it with `test07_dataset:`."
     if any(definition.options(scenario).protocol in ("text", "chat") for scenario in definition.scenarios):
         yield "A run by text or chat cannot be submitted. Use a server that gives token ids."
     if definition.division == "open":

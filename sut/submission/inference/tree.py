@@ -1,4 +1,4 @@
-"""The folder tree of rounds v6.0 and v6.1. It is made of copies, so the runs stay whole."""
+"""The folder tree that the checker reads since v6.0. It is made of copies, so the runs stay whole."""
 
 from __future__ import annotations
 
