@@ -148,6 +148,7 @@ def _every_operation(
         residual = outputs["residual"] = ops.embed(*hidden)
         ops.add_linear(residual, ops.embed(*attended), out)
         outputs["norm of the residual"] = ops.linear(residual, projection, hidden_norm)
+        outputs["join"] = ops.join((residual, hidden_norm), (ops.embed(*narrow), None))
         outputs["gated matmul"] = ops.gated_linear(ops.embed(*narrow), gate_up, narrow_norm)
         outputs["MLP"] = ops.embed(*narrow)
         ops.add_linear(outputs["MLP"], outputs["gated matmul"], down)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Weight = Any  # a matrix in the device's own layout
 Rows = Any  # activations in the device's own layout
+States = Any  # float32 [row, column], as an array on the device. They outlast their step
 LOGIT_ROWS = 64  # the most sampled rows of a step whose logits are read
 
 
@@ -46,6 +47,7 @@ class Chunk(NamedTuple):
     samples: int  # how many of the last tokens' logits are wanted: more than one to check a draft
     bans_eos: bool
     sampling: Sequence[SamplingParams] = ()  # for each sampled row, or none
+    states: States | None = None  # for `given_states`: a row for each token
 
 
 @dataclass(slots=True)
@@ -53,6 +55,7 @@ class StepOutput:
     tokens: Iterable[int]  # of the sampled rows. On a GPU it is reading these that waits for the step
     # After `keep_logits`: reads those rows' logits, once the step has ended and before the next begins.
     logits: Callable[[], np.ndarray] | None = None
+    states: Callable[[], States] | None = None  # likewise after `keep_states`. Padding may follow the rows
 
 
 class Prediction(NamedTuple):
@@ -145,6 +148,15 @@ class Operations(Protocol):
     def embed(self, table: Weight, offset: torch.Tensor, scale: float = 1) -> Rows:
         """The table's vector for each token, plus `offset`, times `scale`."""
 
+    def given_states(self, width: int) -> Rows:
+        """The chunks' states."""
+
+    def keep_states(self, rows: Rows) -> None:
+        """Gives the step's result these rows, which no later operation may change."""
+
+    def join(self, *parts: tuple[Rows, Norm | None]) -> Rows:
+        """A copy of these rows side by side, each part through its own norm."""
+
     def linear(self, rows: Rows, weight: Weight, norm: Norm | None) -> Rows: ...
 
     def gated_linear(self, rows: Rows, weight: Weight, norm: Norm) -> Rows:
@@ -205,6 +217,9 @@ class Kernels(Protocol):
     kv_dtype: str
     page_tokens: int
     steps_ahead: int  # 1 if a step may be launched before the last one's tokens are read, else 0
+
+    def with_dtype(self, dtype: str, kv_dtype: str, stored_int4: bool = False) -> Kernels:
+        """For a draft. They share the device, so a pass of either may use the weights of both."""
 
     def pack(self, *matrices: Matrix) -> Weight:
         """One weight with the channels of all these matrices."""

@@ -97,6 +97,9 @@ class ReferenceKernels(Kernels):
         self.kv_dtype = kv_dtype or self._plain_dtype
         self._wide_inputs, self._sparse_kernels = wide_inputs, (expands_sparse, gathers_sparse)
 
+    def with_dtype(self, dtype: str, kv_dtype: str, stored_int4: bool = False) -> Kernels:
+        return ReferenceKernels(dtype, kv_dtype, self._wide_inputs, *self._sparse_kernels, self._short_sums)
+
     def input_dtype(self, stored: str) -> str:
         return "float32" if stored == "int8" and self._wide_inputs else stored
 
@@ -158,6 +161,7 @@ class ReferencePass(ForwardPass):
         self._query_dtype = "float16" if kernels.kv_dtype == "fp8" else kernels.input_dtype(kernels.kv_dtype)
         self._forward, self._cache = forward, cache
         self._logits: Callable[[], Any] | None = None
+        self._states: Callable[[], Tensor] | None = None
         self._layers: dict[int, Tensor] = {}  # [key or value, slot, KV head, dimension]
         self._cached_tokens = torch.zeros(cache.groups[0].pages * self._page_tokens, dtype=torch.long)
 
@@ -165,7 +169,7 @@ class ReferencePass(ForwardPass):
         self._chunks = chunks
         self._tokens: list[int] = []
         self._forward(self)
-        return StepOutput(self._tokens, self._logits)
+        return StepOutput(self._tokens, self._logits, states=self._states)
 
     def _layer(self, layer: int) -> tuple[int, CacheGroup, Tensor]:
         """Its group's number, that group, and its keys and values."""
@@ -179,6 +183,15 @@ class ReferencePass(ForwardPass):
 
     def embed(self, table: ReferenceWeight, offset: Tensor, scale: float = 1) -> Tensor:
         return (table.values[[token for chunk in self._chunks for token in chunk.tokens]] + offset) * scale
+
+    def given_states(self, width: int) -> Tensor:
+        return torch.cat([torch.as_tensor(chunk.states) for chunk in self._chunks])
+
+    def keep_states(self, rows: Tensor) -> None:
+        self._states = rows.clone
+
+    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
+        return torch.cat([normed(*part) for part in parts], dim=1)
 
     def linear(self, rows: Tensor, weight: ReferenceWeight, norm: Norm | None) -> Tensor:
         return functional.linear(weight.round_inputs(normed(rows, norm)), weight.values, weight.bias)

@@ -6,6 +6,7 @@ import importlib
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -104,9 +105,8 @@ class CpuKernels(Kernels):
     ) -> None:
         """`winograd` overrides the processor's choice of tile, which changes no result."""
         self._native = extension()
-        self.dtype, self._stored_int4, self._greedy = dtype, stored_int4, greedy
-        self._plain_dtype = plain_dtype(dtype)
-        self.kv_dtype = kv_dtype or self._plain_dtype
+        self._greedy = greedy
+        self._set_dtype(dtype, kv_dtype, stored_int4)
         self.isa = isa or chosen_isa()
         self.page_tokens: int = self._native.PAGE_TOKENS
         self._machine = self._native.Machine(self.isa, threads)
@@ -114,11 +114,20 @@ class CpuKernels(Kernels):
             self._machine.winograd = winograd
         if nodes := host.nodes_spanned(threads):
             self._machine.interleave(nodes)
-        self._kv_format = getattr(self._native.KvFormat, self.kv_dtype)
         self.short_sums: bool = self._machine.short_sums
         self.expands_sparse: bool = self._machine.expands_sparse()
         self.gathers_sparse: bool = self._machine.gathers_sparse()
+
+    def _set_dtype(self, dtype: str, kv_dtype: str | None, stored_int4: bool) -> None:
+        self.dtype, self._plain_dtype, self._stored_int4 = dtype, plain_dtype(dtype), stored_int4
+        self.kv_dtype = kv_dtype or self._plain_dtype
+        self._kv_format = getattr(self._native.KvFormat, self.kv_dtype)
         self.packed_bytes: Counter[str] = Counter()  # by format
+
+    def with_dtype(self, dtype: str, kv_dtype: str, stored_int4: bool = False) -> Kernels:
+        other = copy(self)
+        other._set_dtype(dtype, kv_dtype, stored_int4)
+        return other
 
     def pack(self, *matrices: Matrix) -> Weight:
         ends = np.cumsum([matrix.channels for matrix in matrices])
@@ -210,12 +219,22 @@ class CpuPass(ForwardPass):
     def __init__(self, program: Any) -> None:
         self._native, self._program = extension(), program
         self._logits: Callable[[], np.ndarray] | None = None
+        self._states: Callable[[], np.ndarray] | None = None
 
     def __call__(self, chunks: Sequence[Chunk]) -> StepOutput:
-        return StepOutput(self._program.run(chunks), self._logits)
+        return StepOutput(self._program.run(chunks), self._logits, states=self._states)
 
     def embed(self, table: Weight, offset: torch.Tensor, scale: float = 1) -> Rows:
         return self._program.embed(table, offset.tolist(), scale)
+
+    def given_states(self, width: int) -> Rows:
+        return self._program.given_states(width)
+
+    def keep_states(self, rows: Rows) -> None:
+        self._states = partial(self._program.read, rows)
+
+    def join(self, *parts: tuple[Rows, Norm | None]) -> Rows:
+        return self._program.join([(rows, self._native.Norm(norm)) for rows, norm in parts])
 
     def linear(self, rows: Rows, weight: Weight, norm: Norm | None) -> Rows:
         return self._program.linear(rows, weight, self._native.Norm(norm))

@@ -78,6 +78,8 @@ void read_chunk(py::handle from, ChunkRequest& chunk) {
   READ(from, chunk, tables);
   READ(from, chunk, samples);
   READ(from, chunk, bans_eos);
+  static const py::handle states = PyUnicode_InternFromString("states");
+  chunk.states = to_floats(from.attr(states));
   static const py::handle sampling = PyUnicode_InternFromString("sampling");
   for (const py::handle row : from.attr(sampling)) {
     SamplingParams& params = chunk.sampling.emplace_back();
@@ -211,6 +213,8 @@ PYBIND11_MODULE(_native, module) {
                }),
            py::arg("machine").none(false), py::arg("max_rows"), py::arg("kv_format"), py::arg("cache"))
       .def("embed", &Program::embed, py::arg("table").none(false), py::arg("offset"), py::arg("scale"))
+      .def("given_states", &Program::given_states)
+      .def("join", &Program::join)
       .def("linear", &Program::linear, py::arg("input").none(false), py::arg("weight").none(false),
            py::arg("norm"))
       .def("gated_linear", &Program::gated_linear, py::arg("input").none(false),

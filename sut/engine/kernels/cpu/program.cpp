@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include <numeric>
+
 Norm padded(Norm norm, int width) {
   require(norm.gain.empty() || static_cast<int>(norm.gain.size()) == width,
           "the norm's width differs from its input's");
@@ -77,6 +79,44 @@ Program::Handle Program::embed(WeightHandle table, std::vector<float> offset, fl
       else
         table->format->unpack(*table, tokens_[row], rows.row(row));
       for (int i = 0; i < rows.width; ++i) rows.row(row)[i] = (rows.row(row)[i] + offset[i]) * scale;
+    });
+  });
+  return output;
+}
+
+Program::Handle Program::given_states(int width) {
+  require(!state_width_, "a chunk has one set of states");
+  const Handle output = new_rows(width, false);
+  state_width_ = width;
+  record("given states", [this, rows = output->rows] {
+    return spread(row_count(false),
+                  [&](int row, int) { std::copy_n(states_[row], rows.width, rows.row(row)); });
+  });
+  return output;
+}
+
+Program::Handle Program::join(const std::vector<std::pair<Handle, Norm>>& parts) {
+  std::vector<std::pair<Rows, Norm>> sources;
+  int width = 0;
+  for (const auto& [part, norm] : parts) {
+    require_own(part);
+    require(part->sampled == parts[0].first->sampled, "the parts have different rows");
+    sources.emplace_back(part->rows, padded(norm, part->rows.width));
+    width += part->rows.width;
+  }
+  const Handle output = new_rows(width, width && parts[0].first->sampled);
+  record("join", [this, sources, sampled = output->sampled, rows = output->rows] {
+    return spread(row_count(sampled), [&](int row, int) {
+      float* to = rows.row(row);
+      for (const auto& [source, norm] : sources) {
+        std::copy_n(source.row(row), source.width, to);
+        if (!norm.gain.empty()) {
+          const float squares = std::inner_product(to, to + source.width, to, 0.f);
+          const float factor = 1 / std::sqrt(squares / source.width + norm.epsilon);
+          for (int i = 0; i < source.width; ++i) to[i] *= factor * norm.gain[i];
+        }
+        to += source.width;
+      }
     });
   });
   return output;
@@ -174,7 +214,7 @@ Program::Handle Program::sampled_rows(const Handle& input) {
 }
 
 void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
-  tokens_.clear(), sampled_.clear(), bans_.clear(), chunks_.clear();
+  tokens_.clear(), sampled_.clear(), bans_.clear(), chunks_.clear(), states_.clear();
   drawing_rows_ = 0;
   require(!requests.empty(), "a step needs a chunk");
   for (const ChunkRequest& chunk : requests) {
@@ -195,6 +235,10 @@ void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
     for (int token : chunk.tokens)
       require(token >= 0 && token < vocabulary_, "a token lies outside the vocabulary");
     chunks_.push_back({row_count(false), count, chunk.start, chunk.tables.data(), chunk.samples});
+    require(chunk.states.size() == count * state_width_,
+            "a chunk's states are not those that the pass takes");
+    for (int row = 0; state_width_ && row < count; ++row)
+      states_.push_back(&chunk.states[row * state_width_]);
     tokens_.insert(tokens_.end(), chunk.tokens.begin(), chunk.tokens.end());
     for (size_t at = chunk.start; at < end; ++at)
       cached_tokens_

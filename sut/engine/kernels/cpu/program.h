@@ -93,6 +93,7 @@ struct ChunkRequest {
   int samples;
   bool bans_eos;
   std::vector<SamplingParams> sampling;
+  std::vector<float> states;  // [token][column]
 };
 
 class Program {
@@ -109,6 +110,8 @@ class Program {
   Program(std::shared_ptr<Machine> machine, int max_rows, CacheSpec cache_spec);
 
   Handle embed(WeightHandle table, std::vector<float> offset, float scale);
+  Handle given_states(int width);
+  Handle join(const std::vector<std::pair<Handle, Norm>>& parts);
   Handle linear(const Handle& input, WeightHandle weight, Norm norm);
   Handle gated_linear(const Handle& input, WeightHandle weight, Norm norm);
   void add_linear(const Handle& residual, const Handle& input, WeightHandle weight);
@@ -210,6 +213,7 @@ class Program {
   std::shared_ptr<int> cached_tokens_;  // [page][slot], for the repetition penalty
   std::map<int, std::shared_ptr<const Attention>> layers_;
   std::vector<int> banned_;
+  size_t state_width_ = 0;
   int vocabulary_ = std::numeric_limits<int>::max();
 
   // Shared by all linear layers, and as wide as the widest.
@@ -220,6 +224,7 @@ class Program {
   // The step being run.
   std::vector<int> tokens_, chosen_;
   std::vector<SampledRow> sampled_;
+  std::vector<const float*> states_;  // [row]
   int drawing_rows_ = 0;
   Dispatch dispatch_;
   std::vector<ExpertRows> expert_rows_;

@@ -77,7 +77,11 @@ class CudaPass(ForwardPass):
         size = Bucket.of(chunks)
         graph = next(graph for bucket, graph in self.graphs.items() if bucket.holds(size))
         count = sum(chunk.samples for chunk in chunks)
-        return StepOutput(self._launch(chunks, graph), partial(self._operations.read_logits, count))
+        return StepOutput(
+            self._launch(chunks, graph),
+            partial(self._operations.read_logits, count),
+            states=lambda: self._operations.states["kept"][: size.rows].clone(),
+        )
 
     def _pass(self, bucket: Bucket) -> None:
         self._forward(self._operations.begin(bucket))
@@ -88,6 +92,9 @@ class CudaPass(ForwardPass):
 
         def work() -> None:
             self._metadata.buffer.copy_(metadata.buffer, non_blocking=True)
+            if given := [chunk.states for chunk in chunks if chunk.states is not None]:
+                buffer = self._operations.state_buffer("given", given[0].shape[1])
+                torch.cat(given, out=buffer[: sum(map(len, given))])
             graph()
             sampled.copy_(self._operations.sampled, non_blocking=True)
 

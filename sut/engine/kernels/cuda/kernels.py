@@ -41,6 +41,9 @@ class CudaKernels(Kernels):
         self._activations = DTYPES[plain_dtype(dtype)]
         self.errors: dict[str, float] = {}  # of each operation against the reference, once checked
 
+    def with_dtype(self, dtype: str, kv_dtype: str, stored_int4: bool = False) -> Kernels:
+        return CudaKernels(self.gpu, dtype, kv_dtype, self.greedy, self.switches)
+
     def pack(self, *matrices: Matrix) -> CudaWeight:
         return self._pack(matrices, DTYPES[self.dtype])
 

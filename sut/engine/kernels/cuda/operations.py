@@ -50,6 +50,7 @@ class CudaOperations(Operations):
         )
         self.sampled = torch.zeros_like(metadata.tokens)  # stays on the GPU, for the next step to read
         self._logits: Tensor | None = None
+        self.states: dict[str, Tensor] = {}  # those that are given, and those that are kept
         self._constants: dict[Tensor | tuple[int, ...], Tensor] = {}
 
     def begin(self, bucket: Bucket) -> CudaOperations:
@@ -66,12 +67,32 @@ class CudaOperations(Operations):
         rows = table.values.index_select(0, tokens).add_(self._constant(offset))
         return CudaRows(Operand(rows if scale == 1 else rows.mul_(scale)))
 
-    def linear(self, rows: CudaRows, weight: CudaWeight, norm: Norm | None) -> CudaRows:
-        operand, dtype = rows.operand, weight.values.dtype
+    def given_states(self, width: int) -> CudaRows:
+        return CudaRows(Operand(self.state_buffer("given", width)[: self._bucket.rows]))
+
+    def keep_states(self, rows: CudaRows) -> None:
+        values = self.join((rows, None)).operand.values
+        self.state_buffer("kept", values.shape[1])[: len(values)] = values
+
+    def state_buffer(self, name: str, width: int) -> Tensor:
+        if name not in self.states:  # in the pass before the first capture
+            self.states[name] = self._metadata.draws.new_zeros(len(self.sampled), width)
+        return self.states[name]
+
+    def join(self, *parts: tuple[CudaRows, Norm | None]) -> CudaRows:
+        joined = [self._prepared(rows, torch.float32, norm).values for rows, norm in parts]
+        return CudaRows(Operand(torch.cat(joined, dim=1)))
+
+    def _prepared(self, rows: CudaRows, dtype: torch.dtype, norm: Norm | None) -> Operand:
+        operand = rows.operand
         if norm or rows.addend or operand.values.dtype != dtype or operand.channel_scales is not None:
             gain, epsilon = self._on_gpu(norm) or (None, 0.0)
             operand, rows.operand = prepare(operand, dtype, addend=rows.addend, gain=gain, epsilon=epsilon)
             rows.addend = None
+        return operand
+
+    def linear(self, rows: CudaRows, weight: CudaWeight, norm: Norm | None) -> CudaRows:
+        operand = self._prepared(rows, weight.values.dtype, norm)
         if self._unit_scale is None or weight.scales is None or weight.bias is not None:
             return CudaRows(Operand(_matmul(operand, weight)))
         # With one scale for each whole tensor, torch calls other kernels than with one for each row.

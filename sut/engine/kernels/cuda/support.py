@@ -18,7 +18,7 @@ SUPPORTED = {
     "AttentionSpec": "layer window query_norm key_norm sampled_only",
     "CacheSpec": "groups causal",
     "CacheGroup": "heads kv_heads head_dim pages rotary layers",
-    "Chunk": "tokens start tables samples bans_eos sampling",
+    "Chunk": "tokens start tables samples bans_eos sampling states",
     "SamplingParams": "temperature top_k top_p penalty uniform",
 }
 
