@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import save_file
 
 from sut.engine.costs import StepCosts
-from sut.engine.speculative.drafter import DraftCost
+from sut.engine.speculative.drafter import DraftCost, Drafter
 from tests import tiny
 
 
@@ -14,6 +14,7 @@ from tests import tiny
 def always_draft(monkeypatch):
     """Whatever the clock says."""
     monkeypatch.setattr(StepCosts, "draft_cost", lambda *_: DraftCost(0, 1e30))
+    monkeypatch.setattr(Drafter, "_worth_a_pass", lambda _, sequences, *rest, **more: sequences)
 
 
 def save_pair(folder, sizes=tiny.SHAPE | {"num_hidden_layers": 4}, target_layers=(2, 0)):

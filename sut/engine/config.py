@@ -7,9 +7,8 @@ from typing import ClassVar
 
 from sut.engine.devices.base import Device
 from sut.engine.models.config import ModelConfig
-from sut.engine.speculative.dflash_config import DFlashConfig
+from sut.engine.speculative.config import DraftConfig
 from sut.engine.weights.compression import Compression
-from sut.model_files import ModelFiles
 from sut.request import StopRules
 
 
@@ -25,22 +24,13 @@ class EngineConfig:
     random_weights: bool = False
 
 
-@dataclass(frozen=True)
-class DraftChoice:
-    name: str
-    block_size: int  # the most rows of a round: the last token, and drafts
-    # Of a draft model. There is none for ngram, or where the block size of 1 leaves it nothing to do.
-    dflash: DFlashConfig | None = None
-    files: ModelFiles | None = None
-
-
 @dataclass(frozen=True, kw_only=True)
 class NativeConfig(EngineConfig):
     engine: ClassVar[str] = "native"
 
     model: ModelConfig = field(repr=False)
     compression: Compression | None
-    draft: DraftChoice | None
+    draft: DraftConfig | None
     rules: StopRules
     kv_dtype: str
     kv_limit: float  # bytes
@@ -57,8 +47,3 @@ class NativeConfig(EngineConfig):
     @property
     def block_size(self) -> int:
         return self.draft.block_size if self.draft else 1
-
-    @property
-    def models(self) -> list[ModelConfig]:
-        """The model, and its draft model if it has one."""
-        return [self.model, *([self.draft.dflash.model] if self.draft and self.draft.dflash else [])]

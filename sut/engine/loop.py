@@ -34,7 +34,7 @@ class StepLoop:
     ) -> None:
         """`tpot`, in seconds, is the limit that prefill must not make any sequence miss."""
         self.runner, self.scheduler = runner, scheduler
-        self.drafter = drafter if drafter and drafter.block_size > 1 else None
+        self.drafter = drafter if drafter and drafter.config.block_size > 1 else None
         self._budget = PrefillBudget(tpot, expert_share) if tpot else None
         self._costs = self._budget or (StepCosts(expert_share) if self.drafter else None)
         # A drafter must have a step's tokens before it can guess the next ones.
@@ -65,6 +65,8 @@ class StepLoop:
                 began, ended = max(oldest.start, ended), time.perf_counter()
                 if costs:
                     costs.observe(oldest.chunks, ended - began)
+                if self.drafter:
+                    self.drafter.follow(oldest.step, oldest.output)
                 inbox.alive()
 
     def _speculate(self, step: Step) -> bool:
@@ -72,6 +74,7 @@ class StepLoop:
         if not (self.drafter and self._costs and all(len(chunk.tokens) == 1 for _, chunk in step)):
             return False
         cost = self._costs.draft_cost([chunk for _, chunk in step])
-        if requests := self.scheduler.reserve_drafts(step, self.drafter.block_size):
-            self.scheduler.add_drafts(step, requests, self.drafter.propose(list(requests.values()), cost))
+        if drafting := self.scheduler.reserve_drafts(step, self.drafter.config.block_size):
+            self.drafter.propose(list(drafting.values()), cost)
+            self.scheduler.add_drafts(step, drafting)
         return True

@@ -11,13 +11,15 @@ KEPT_SEQUENCES = 256  # of the longest, for which a prefix cache has room if mem
 
 def require_weights(config: NativeConfig, model: ModelConfig, free: int) -> int:
     """Returns the bytes that will be left."""
-    if (needed := config.device.weight_bytes(model, config.dtype)) > free:
-        device = config.device
-        smaller = [each for each in device.quantised_dtypes if device.weight_bytes(model, each) < needed]
+    device, draft = config.device, config.draft.weight_bytes(config.device) if config.draft else 0
+    if (needed := device.weight_bytes(model, config.dtype) + draft) > free:
+        smaller = [
+            each for each in device.quantised_dtypes if device.weight_bytes(model, each) + draft < needed
+        ]
         dtypes = "".join(f"--dtype {each} or " for each in smaller if device.multiplies(each))
         raise InputError(
-            f"In {config.dtype} the weights need {needed / GIB:.1f} GiB, and {free / GIB:.1f} GiB are free. "
-            f"Use {dtypes}a smaller model{device.advice_for_large_models}."
+            f"In {config.dtype} the weights{' and draft' * bool(draft)} need {needed / GIB:.1f} GiB, and "
+            f"{free / GIB:.1f} GiB are free. Use {dtypes}a smaller model{device.advice_for_large_models}."
         )
     return free - needed
 
@@ -32,8 +34,8 @@ def _least_groups(config: NativeConfig) -> list[LayerGroup]:
             windowed.append(
                 LayerGroup(-(-kind.window // tokens) + 1, kind.window, layers, len(layers) * size)
             )
-    every = sum(model.layers * device.page_bytes(model, config.kv_dtype) for model in config.models)
-    rest = every - sum(group.page_bytes for group in windowed)  # a draft model's layers included
+    every = config.model.layers * size + (config.draft.page_bytes(device) if config.draft else 0)
+    rest = every - sum(group.page_bytes for group in windowed)
     return [LayerGroup(-(-config.longest // tokens), page_bytes=rest), *windowed]
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sut.engine import memory
 from sut.engine.cache import CacheManager
-from sut.engine.config import DraftChoice, NativeConfig
+from sut.engine.config import NativeConfig
 from sut.engine.kernels import LOGIT_ROWS, Chunk, Prediction, StepSizes
 from sut.engine.kernels.formats import INTEGERS
 from sut.engine.loop import StepLoop
@@ -19,9 +20,8 @@ from sut.engine.models.decoder import Model, as_stored
 from sut.engine.runner import ModelRunner
 from sut.engine.scheduler import Scheduler
 from sut.engine.smoothing import cached_scales
-from sut.engine.speculative.dflash import DFlashDrafter, DFlashModel
-from sut.engine.speculative.drafter import Drafter
-from sut.engine.speculative.ngram import NgramDrafter
+from sut.engine.speculative.build import build_drafter
+from sut.engine.speculative.config import DraftModelConfig
 from sut.engine.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from sut.engine.weights.compressed import CompressedTensors
 from sut.model_files import ModelFiles
@@ -35,10 +35,8 @@ class NativeEngine:
     def __init__(self, config: NativeConfig, files: ModelFiles, watcher: Watcher) -> None:
         self.config, device, draft = config, config.device, config.draft
         model = _load_model(config, files, watcher)
-        draft_model = None
-        if draft and draft.dflash and draft.files:
-            watcher.progress("Loading the draft")
-            draft_model = DFlashModel(draft.dflash, Safetensors(draft.files.weight_files), model)
+        load_draft = partial(_load_draft, config, model, watcher)
+        self.drafter = build_drafter(draft, model, load_draft, watcher) if draft else None
         self._smoothed = model.smoothed
         self._weight_bytes = device.weight_bytes(model.config, config.dtype)
 
@@ -46,19 +44,22 @@ class NativeEngine:
         cache = CacheManager(groups, model.kernels.page_tokens, config.prefix_cache)
         logger.debug("The KV cache has these groups of layers: %s.", groups)
         self.scheduler = Scheduler(cache, config.batch_size, config.step_tokens, config.prefill_first)
+        if self.drafter:  # first, since the model's pass may write into its cache
+            self.drafter.build(groups, config.longest, config.step_tokens)
         self.runner = ModelRunner(
             model,
             groups=groups,
             longest=config.longest,
             step_tokens=config.step_tokens,
             eos=config.rules.eos,
-            draft=draft_model,
+            reader=self.drafter.reader if self.drafter else None,
             logits=config.keeps_logits,
         )
         busy_pages = min(cache.pools[0].needed(config.busy_tokens), groups[0].pages)
         sizes = StepSizes(config.step_tokens, config.batch_size, config.block_size, busy_pages=busy_pages)
         self.runner.prepare(sizes, watcher)
-        self.drafter = _drafter(draft, draft_model) if draft else None
+        if self.drafter:
+            self.drafter.prepare(sizes, watcher)
         self._loop = StepLoop(
             self.runner, self.scheduler, self.drafter, config.tpot, model.config.expert_share
         )
@@ -98,9 +99,7 @@ class NativeEngine:
         if config.draft:
             rounds = self.scheduler.rounds[config.rules.max_new_tokens]
             tokens = sum(length * count for length, count in rounds.items())
-            facts |= {
-                "speculation": config.draft.name,
-                "block_size": config.block_size,
+            facts |= config.draft.describe() | {
                 "acceptance_length": round(tokens / rounds.total(), 3) if rounds else None,
                 "acceptance_histogram": dict(sorted(rounds.items())),
             }
@@ -114,11 +113,17 @@ class NativeEngine:
         return self.config.device.trace(self.runner, path)
 
 
-def _load_model(config: NativeConfig, files: ModelFiles, watcher: Watcher) -> Model:
+def _load_model(
+    config: NativeConfig, files: ModelFiles, watcher: Watcher, beside: Model | None = None
+) -> Model:
+    """A draft model shares the threads of the model that it is loaded `beside`."""
     checkpoint, device = _open_checkpoint(config, files), config.device
     stored = as_stored(config.model, checkpoint)
     stored_int4 = bool(config.compression and config.compression.dtype == "int4")
-    kernels = device.kernels(stored, config.dtype, config.kv_dtype, stored_int4, config.greedy, watcher)
+    if beside:
+        kernels = beside.kernels.with_dtype(config.dtype, config.kv_dtype, stored_int4)
+    else:
+        kernels = device.kernels(stored, config.dtype, config.kv_dtype, stored_int4, config.greedy, watcher)
     memory.require_weights(config, stored, device.free_bytes())
     scales = None
     # Random weights are as fast without smoothing, and a compressed checkpoint keeps its own values.
@@ -126,9 +131,16 @@ def _load_model(config: NativeConfig, files: ModelFiles, watcher: Watcher) -> Mo
         progress = partial(watcher.progress, "Measuring the scales for smoothing")
         scales = cached_scales(stored, checkpoint, files.weight_files, device.threads, progress)
     model = Model(stored, checkpoint, kernels, partial(watcher.progress, "Packing layers"), scales)
-    if kernels.describe().get("pruned"):
+    if kernels.describe().get("pruned") and not beside:
         watcher.notice("The weights are pruned, so a result belongs to the open division.")
     return model
+
+
+def _load_draft(config: NativeConfig, target: Model, watcher: Watcher, draft: DraftModelConfig) -> Model:
+    own = replace(
+        config, model=draft.model, dtype=draft.dtype, kv_dtype=draft.kv_dtype, compression=draft.compression
+    )
+    return _load_model(replace(own, draft=None), draft.files, watcher, target)
 
 
 def _open_checkpoint(config: NativeConfig, files: ModelFiles) -> Checkpoint:
@@ -140,9 +152,3 @@ def _open_checkpoint(config: NativeConfig, files: ModelFiles) -> Checkpoint:
     return (
         CompressedTensors(files.weight_files, compression) if compression else Safetensors(files.weight_files)
     )
-
-
-def _drafter(draft: DraftChoice, model: DFlashModel | None) -> Drafter | None:
-    if model and draft.dflash:
-        return DFlashDrafter(draft.name, draft.block_size, draft.dflash.mask_token, model.forward_pass)
-    return NgramDrafter(draft.block_size) if draft.name == "ngram" else None

@@ -9,14 +9,12 @@ import numpy as np
 
 from qsl import InputError
 from sut.engine import memory
-from sut.engine.config import DraftChoice, EngineConfig, NativeConfig
-from sut.engine.devices.base import Device
-from sut.engine.kernels import plain_dtype
+from sut.engine.config import EngineConfig, NativeConfig
+from sut.engine.devices.base import Device, default_kv_dtype
 from sut.engine.kernels.formats import LEAST_GROUP
 from sut.engine.models import read_config
 from sut.engine.models.config import ModelConfig, Unsupported
-from sut.engine.speculative import ngram
-from sut.engine.speculative.dflash_config import DFlashConfig
+from sut.engine.speculative.kinds import resolve_draft
 from sut.engine.weights.compression import MXFP4, Compression
 from sut.model_files import ModelFiles
 from sut.options import RunOptions
@@ -163,16 +161,18 @@ def _native(
             "false. Drop --draft or --random-weights."
         )
     batch_size, step_tokens = device.step_limits(model, options.batch_size)
-    config = NativeConfig(
+    device.check_model(model, dtype)
+    kv_dtype = _kv_dtype(options.kv_dtype, dtype, model, device)
+    return NativeConfig(
         device=device,
         dtype=dtype,
         batch_size=batch_size,
         random_weights=options.random_weights,
         model=model,
         compression=compression,
-        draft=_draft(options.draft, options.block_size, model) if options.draft else None,
+        draft=resolve_draft(options, files, model, dtype, kv_dtype, device) if options.draft else None,
         rules=traffic.rules,
-        kv_dtype=_kv_dtype(options.kv_dtype, dtype, model, device),
+        kv_dtype=kv_dtype,
         kv_limit=(options.kv_memory or math.inf) * memory.GIB,
         prefix_cache=options.prefix_cache,
         longest=traffic.longest,
@@ -184,14 +184,11 @@ def _native(
         greedy=traffic.rules.decoding.needs == ["greedy"] and not options.needs.may_sample,
         keeps_logits=options.needs.reads_logits,
     )
-    for each in config.models:
-        device.check_model(each, dtype)
-    return config
 
 
 def _kv_dtype(asked: str, dtype: str, model: ModelConfig, device: Device) -> str:
     if asked == "auto":
-        return "bfloat16" if model.latent and plain_dtype(dtype) == "int8" else plain_dtype(dtype)
+        return default_kv_dtype(model, dtype)
     if asked not in device.kv_dtypes:
         raise InputError(f"On {device.name} --kv-dtype is one of {', '.join(device.kv_dtypes)}, not {asked}.")
     if model.latent and asked == "int8":
@@ -224,19 +221,6 @@ def _stored_precision(dtype: str, compression: Compression | None, device: Devic
         watcher.notice("The checkpoint is float16, which the native engine holds exactly as float32.")
         return "float32"
     return dtype
-
-
-def _draft(name: str, block_size: int | None, target: ModelConfig) -> DraftChoice:
-    if name == "ngram":
-        return DraftChoice(name, block_size or ngram.BLOCK_SIZE)
-    files = ModelFiles(name)
-    dflash = DFlashConfig.of(files.settings, target, name)
-    if block_size == 1:
-        return DraftChoice(name, block_size)
-    files.check_weights()
-    if not files.has_safetensors:
-        raise InputError(f"The draft {name} cannot be used: its weights are not safetensors.")
-    return DraftChoice(name, block_size or dflash.block_size, dflash, files)
 
 
 def _busy_tokens(traffic: Traffic, batch_size: int, step_tokens: int) -> int:

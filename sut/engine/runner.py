@@ -8,9 +8,8 @@ from typing import Any
 
 from sut.engine.cache import LayerGroup
 from sut.engine.kernels import Chunk, StepOutput, StepSizes
-from sut.engine.models.decoder import Model, cache_spec
+from sut.engine.models.decoder import Model, StateReader, cache_spec
 from sut.engine.sampling_params import sampling_params
-from sut.engine.speculative.dflash import DFlashModel
 from sut.progress import Watcher
 from sut.request import Request
 
@@ -24,15 +23,12 @@ class ModelRunner:
         longest: int,
         step_tokens: int,
         eos: Iterable[int] = (),
-        draft: DFlashModel | None = None,
+        reader: StateReader | None = None,
         logits: bool = False,
     ) -> None:
         """`longest` bounds a prompt plus its output."""
-        self._kernels, self._draft, self.steps_ahead = model.kernels, draft, model.kernels.steps_ahead
-        if draft:  # first, since the model's pass writes into the draft's cache
-            cache = cache_spec(draft.config, groups[:1], longest, causal=False)
-            draft.forward_pass = model.kernels.build(draft.forward, cache, step_tokens)
-        forward = partial(model.forward, eos=sorted(eos), draft=draft, logits=logits)
+        self._kernels, self.steps_ahead = model.kernels, model.kernels.steps_ahead
+        forward = partial(model.forward, eos=sorted(eos), reader=reader, logits=logits)
         self.forward_pass = model.kernels.build(
             forward, cache_spec(model.config, groups, longest), step_tokens
         )
@@ -40,8 +36,6 @@ class ModelRunner:
     def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
         """Call this once, before the first step."""
         self.forward_pass.prepare(sizes, watcher)
-        if self._draft:
-            self._draft.forward_pass.prepare(sizes._replace(only_blocks=True, busy_pages=0), watcher)
 
     def run(self, chunks: Sequence[Chunk], requests: Sequence[Request]) -> StepOutput:
         """Launches a step. Gives a token for each sampled row, or -1 where its logits are not numbers.

@@ -7,7 +7,7 @@ from itertools import islice
 from sut.engine.cache import CacheManager, Tables
 from sut.engine.kernels import Chunk, StepOutput
 from sut.engine.page_keys import PageKeys
-from sut.engine.speculative.drafter import DraftRequest, History
+from sut.engine.speculative.drafter import Draft
 from sut.request import Inbox, Request
 
 
@@ -17,7 +17,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output so far, with stand-ins for tokens not yet recorded
     cached: int = 0
     tables: Tables = field(default_factory=list)  # none while it waits
-    history: History = field(default_factory=History)
+    draft: Draft = field(default_factory=Draft)
     keys: PageKeys | None = None  # if it may share pages
 
     @property
@@ -91,9 +91,9 @@ class Scheduler:
             budget -= tokens
         return step or decodes
 
-    def reserve_drafts(self, step: Step, block_size: int) -> dict[int, DraftRequest]:
+    def reserve_drafts(self, step: Step, block_size: int) -> dict[int, Sequence]:
         """Finds rows and pages for drafts, by place in the step. Every earlier step must be recorded."""
-        requests: dict[int, DraftRequest] = {}
+        drafting = {}
         spare = self.step_tokens - len(step)
         for place, (sequence, chunk) in enumerate(step):
             block = min(block_size, sequence.unanswered + 1, spare + 1)
@@ -103,16 +103,17 @@ class Scheduler:
             wanted = midway and chunk.samples and not chunk.bans_eos and block > 1
             end = sequence.cached + block
             if wanted and self.cache.grow(sequence.tables, end, end):
-                requests[place] = DraftRequest(sequence.history, sequence.tokens, sequence.tables[0], block)
+                sequence.draft.block, sequence.draft.room = block, min(block, sequence.unanswered) - 1
+                drafting[place] = sequence
                 spare -= block - 1
-        return requests
+        return drafting
 
-    def add_drafts(self, step: Step, requests: dict[int, DraftRequest], drafts: list[list[int]]) -> None:
+    @staticmethod
+    def add_drafts(step: Step, drafting: dict[int, Sequence]) -> None:
         """Lengthens decoding chunks by the tokens that are likely to follow."""
-        for (place, request), guess in zip(requests.items(), drafts, strict=True):
-            sequence, chunk = step[place]
-            draft = guess[: min(request.block, sequence.unanswered) - 1]
-            step[place] = sequence, chunk._replace(tokens=chunk.tokens + draft, samples=1 + len(draft))
+        for place, sequence in drafting.items():
+            chunk, guess = step[place][1], sequence.draft.guess
+            step[place] = sequence, chunk._replace(tokens=chunk.tokens + guess, samples=1 + len(guess))
 
     def advance(self, step: Step) -> None:
         """Take in all that is known of a launched step without its tokens."""
@@ -184,7 +185,7 @@ class Scheduler:
                     raise self._too_long(sequence)
                 newest = self.running.pop()
                 cache.free(newest.tables)
-                newest.cached = 0
+                newest.cached, newest.draft = 0, Draft()
                 self.waiting.appendleft(newest)
                 self.preemptions += 1
                 if newest is sequence:

@@ -22,7 +22,7 @@ from sut.engine.models import read_config
 from sut.engine.models.config import LayerKind
 from sut.engine.models.decoder import Model
 from sut.engine.runner import ModelRunner
-from sut.engine.speculative.dflash import DFlashModel
+from sut.engine.speculative.dflash import DFlashDrafter
 from sut.engine.speculative.dflash_config import DFlashConfig
 from sut.engine.weights.checkpoint import RandomWeights
 from sut.model_files import ModelFiles
@@ -143,10 +143,10 @@ def test_a_dflash_draft_and_sampling_compile(monkeypatch, tmp_path, capability, 
     model_config = config_of_8b(monkeypatch)
     kernels = CudaKernels(gpu := gpus.Compiler(monkeypatch, capability), dtype, greedy=False)
     model = Model(model_config, RandomWeights(), kernels)
-    draft = DFlashModel(
-        DFlashConfig(replace(model_config, head_norms=True), (0,), 1, 16), RandomWeights(), model
-    )
-    runner = ModelRunner(model, groups=[LayerGroup(132)], longest=2000, step_tokens=64, eos=[1], draft=draft)
+    own = replace(model_config, head_norms=True)
+    draft = DFlashDrafter(DFlashConfig(model=own, target_layers=(0,), mask_token=1), RandomWeights(), model)
+    draft.build(groups := [LayerGroup(132)], 2000, 64)
+    runner = ModelRunner(model, groups=groups, longest=2000, step_tokens=64, eos=[1], reader=draft)
     for step in (runner.forward_pass, draft.forward_pass):
         step.capture([Bucket(64, 64, True)])
     assert sum(binary.name == "_attend" for binary in gpu.kernels.values()) == 4

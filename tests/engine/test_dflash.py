@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,8 @@ import transformers
 
 from qsl import InputError
 from sut import StopRules
-from sut.engine.kernels import StepOutput
 from sut.engine.kernels.cpu import CpuPass
 from sut.engine.kernels.reference import ReferenceKernels
-from sut.engine.speculative.dflash import PROBING_SHARE
-from sut.engine.speculative.drafter import DraftCost, DraftRequest, History
 from sut.request import Decoding
 from tests import drafts, packages, tiny
 from tests.engine.engines import built, served
@@ -50,18 +48,6 @@ def test_the_reference_drafts_what_the_kernels_do(pair, always_draft, monkeypatc
     expected = rounds()
     monkeypatch.setattr("sut.engine.kernels.cpu.CpuKernels", lambda *_: ReferenceKernels("float32"))
     assert rounds() == expected
-
-
-def test_a_draft_that_does_not_pay_runs_only_now_and_then(pair, monkeypatch):
-    drafter = built(pair[0], StopRules(9), draft=str(pair[1])).drafter
-    passes, history, tokens = [], History(), [1]
-    drafter.forward_pass = lambda chunks: passes.append(len(tokens)) or StepOutput([0] * 5)
-    monkeypatch.setattr("time.perf_counter", lambda: len(passes) * 0.5)  # each takes half a step
-    for _ in range(1000):
-        drafter.propose([DraftRequest(history, tokens, [], 6)], DraftCost(0.1, 1))
-        tokens.append(1)
-    assert passes[:3] == [1, 2, 3]
-    assert 0.5 * sum(at > 100 for at in passes) == pytest.approx(900 * PROBING_SHARE, rel=0.15)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +87,7 @@ def test_states_and_rounds_are_those_of_the_authors_package(pair, always_draft, 
     )
     engine = built(pair[0], StopRules(40), draft=str(tmp_path / "draft"))
     drafter = engine.drafter
-    step = drafter.forward_pass
+    step, drafter.config = drafter.forward_pass, replace(drafter.config, lookup=False)
 
     def observed(chunks):
         output = step(chunks)

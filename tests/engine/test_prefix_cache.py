@@ -10,7 +10,8 @@ from qsl import InputError
 from sut.engine.cache import CacheManager, LayerGroup
 from sut.engine.loop import StepLoop
 from sut.engine.scheduler import Scheduler
-from sut.engine.speculative.ngram import NgramDrafter
+from sut.engine.speculative.config import DraftConfig
+from sut.engine.speculative.drafter import Drafter
 from sut.request import Decoding, Inbox, Listener, Request, StopRules
 from tests import drafts, tiny
 from tests.engine.engines import built
@@ -105,7 +106,10 @@ def converse(seed, steps_ahead, drafter):
 
 @pytest.mark.parametrize(("steps_ahead", "drafts"), [(0, False), (1, False), (0, True)])
 def test_a_hit_changes_no_token_and_every_page_comes_back(always_draft, steps_ahead, drafts):
-    outcomes = [converse(seed, steps_ahead, NgramDrafter(6) if drafts else None) for seed in range(120)]
+    outcomes = [
+        converse(seed, steps_ahead, Drafter(DraftConfig(block_size=6)) if drafts else None)
+        for seed in range(120)
+    ]
     assert sum(hits > 0 and preemptions > 0 for hits, preemptions in outcomes) > 10
 
 

@@ -12,7 +12,8 @@ from sut.engine.costs import LEAST_PREFILL, MARGIN, PrefillBudget, StepCosts
 from sut.engine.kernels import Chunk, StepOutput
 from sut.engine.loop import StepLoop
 from sut.engine.scheduler import Scheduler, Sequence
-from sut.engine.speculative.ngram import NgramDrafter
+from sut.engine.speculative.config import DraftConfig
+from sut.engine.speculative.drafter import Drafter
 from sut.request import Inbox, Listener, Request, StopRules
 from tests import drafts
 
@@ -167,7 +168,7 @@ def test_every_request_ends_once_with_its_own_tokens_and_every_page_comes_back(s
 
 @pytest.mark.parametrize("steps_ahead", [0, 1])
 def test_the_same_holds_with_drafts(always_draft, steps_ahead):
-    drafter = NgramDrafter(6)
+    drafter = Drafter(DraftConfig(block_size=6))
     schedulers = [simulate(seed, steps_ahead, drafter) for seed in range(200)]
     assert sum(scheduler.preemptions > 0 for scheduler in schedulers) > 10
     assert any(rounds[3] for scheduler in schedulers for rounds in scheduler.rounds.values())
@@ -245,8 +246,9 @@ def test_the_pages_of_rejected_drafts_come_back_in_every_group():
     scheduler, inbox = Scheduler(cache, 1, 64), Inbox.holding([Request(0, np.ones(2, int), StopRules(20))])
     for guess in ([], [5] * 9):
         step = scheduler.schedule(inbox, 64)
-        if requests := scheduler.reserve_drafts(step, 10):
-            scheduler.add_drafts(step, requests, [guess])
+        if drafting := scheduler.reserve_drafts(step, 10):
+            drafting[0].draft.guess = guess
+            scheduler.add_drafts(step, drafting)
             assert [pool.free for pool in cache.pools] == [5, 5]
         scheduler.advance(step)
         scheduler.record(step, StepOutput([5, 6] + [7] * 8))

@@ -7,10 +7,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from sut.engine.kernels import Kernels
+from sut.engine.kernels import Kernels, plain_dtype
 from sut.engine.models.config import ModelConfig
 from sut.progress import Watcher
 from sut.system import host
+
+
+def default_kv_dtype(model: ModelConfig, dtype: str) -> str:
+    return "bfloat16" if model.latent and plain_dtype(dtype) == "int8" else plain_dtype(dtype)
 
 
 class Device(ABC):

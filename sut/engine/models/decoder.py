@@ -46,7 +46,7 @@ class Layer:
         return self.mlp.forward(ops, self.attention.forward(ops, hidden, last))
 
 
-class DraftModel(Protocol):
+class StateReader(Protocol):
     """A network that reads the model's hidden states during the model's own pass."""
 
     def read_state(self, ops: Operations, layer: int, hidden: Rows, context: Rows | None) -> Rows | None: ...
@@ -79,23 +79,23 @@ class Model:
         )
 
     def forward(
-        self, ops: Operations, eos: Sequence[int], draft: DraftModel | None = None, logits: bool = False
+        self, ops: Operations, eos: Sequence[int], reader: StateReader | None = None, logits: bool = False
     ) -> None:
         """The result is a token for each sampled row, and its `logits` if they are wanted."""
-        states = self.final_states(ops, draft)
+        states = self.final_states(ops, reader)
         if logits:
             ops.keep_logits(states, self.lm_head, self.norm)
         ops.sample_linear(states, self.lm_head, self.norm, eos, self._head_offset)
 
-    def final_states(self, ops: Operations, draft: DraftModel | None = None) -> Rows:
+    def final_states(self, ops: Operations, reader: StateReader | None = None) -> Rows:
         """Of the sampled rows, before the last norm."""
         hidden, context = ops.embed(self.embedding, self.embedding_offset, self.config.embedding_scale), None
         for index, layer in enumerate(self.layers):
             hidden = layer.forward(ops, hidden, last=layer is self.layers[-1])
-            if draft:
-                context = draft.read_state(ops, index, hidden, context)
-        if draft:
-            draft.keep_context(ops, context)
+            if reader:
+                context = reader.read_state(ops, index, hidden, context)
+        if reader:
+            reader.keep_context(ops, context)
         return hidden
 
 
@@ -111,10 +111,10 @@ def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
     """Follows the checkpoint where transformers would, though config.json or the family says otherwise."""
     names, stored = config.names, checkpoint.names()
     bare = {key: getattr(names, key).removeprefix("model.") for key in ("embedding", "final_norm", "layer")}
-    for base, head in PREFIXES.items():
+    for base, outer in PREFIXES.items():
         if f"{base}{bare['final_norm']}.weight" in stored:
             moved = {key: base + name for key, name in bare.items()}
-            names = replace(config.names, lm_head=head + config.names.lm_head, **moved)
+            names = replace(config.names, lm_head=outer + config.names.lm_head, **moved)
     if (experts := config.experts) and experts.layers:
         prefix = names.layer.format(min(experts.layers))
         found = tuple(

@@ -7,29 +7,29 @@ then puts a block behind the context, where the target's next step overwrites it
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
-from sut.engine.kernels import Chunk, ForwardPass, Operations, Rows
+from sut.engine.cache import LayerGroup
+from sut.engine.kernels import Chunk, Operations, Rows, StepSizes
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.models.attention import qkv_matrices
-from sut.engine.models.decoder import Layer, Model
+from sut.engine.models.decoder import Layer, Model, cache_spec
+from sut.engine.speculative.acceptance import Guess
 from sut.engine.speculative.dflash_config import DFlashConfig
-from sut.engine.speculative.drafter import AcceptanceRates, DraftCost, Drafter, DraftRequest
+from sut.engine.speculative.drafter import Drafter, RunningSequence
 from sut.engine.weights.checkpoint import Checkpoint
 from sut.engine.weights.loader import Loader
-
-FIRST_ESTIMATE = 0.75  # that a token is right if those before it are; about what published drafts reach
-PROBING_SHARE = 0.02  # of the time, spent on drafts that are not expected to pay, to learn whether they would
+from sut.progress import Watcher
 
 
-class DFlashModel:
-    forward_pass: ForwardPass  # the model runner builds it, over a cache with as many pages as the target's
+class DFlashDrafter(Drafter):
+    most_passes = 1
 
     def __init__(self, config: DFlashConfig, checkpoint: Checkpoint, target: Model) -> None:
-        self.config, self._target = config.model, target
+        super().__init__(config)
+        self.reader, self._target, self._model, self._mask = self, target, config.model, config.mask_token
         own, loader, pack = config.model, Loader(checkpoint, target.kernels), target.kernels.pack
         # A matmul with the joined states is the sum of each state's matmul with its own columns.
         joined = loader.matrix("fc", own.hidden, len(config.target_layers) * own.hidden)
@@ -41,6 +41,25 @@ class DFlashModel:
         self._layers = [Layer.load(own, loader, index) for index in range(own.layers)]
         self._context_weights = [pack(*qkv_matrices(own, loader, index)[1:]) for index in range(own.layers)]
         self._norm = loader.norm(own.names.final_norm, own.hidden, own.epsilon)
+
+    def build(self, groups: Sequence[LayerGroup], longest: int, step_tokens: int) -> None:
+        cache = cache_spec(self._model, groups[:1], longest, causal=False)
+        self.forward_pass = self._target.kernels.build(self._forward, cache, step_tokens)
+
+    def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
+        self.forward_pass.prepare(sizes._replace(only_blocks=True, busy_pages=0), watcher)
+
+    def guess(self, sequences: Sequence[RunningSequence]) -> list[list[Guess]]:
+        chunks = [
+            Chunk(
+                [each.tokens[-1]] + [self._mask] * masks, len(each.tokens) - 1, each.tables[:1], masks, False
+            )
+            for each in sequences
+            for masks in [each.draft.block - 1]
+        ]
+        # A draft whose logits are not numbers is only a bad guess.
+        guesses = (Guess(max(token, 0)) for token in list(self.forward_pass(chunks).tokens))
+        return [list(islice(guesses, chunk.samples)) for chunk in chunks]
 
     def read_state(self, ops: Operations, layer: int, hidden: Rows, context: Rows | None) -> Rows | None:
         """Part of the target's pass: adds what one of its layers gave to the context."""
@@ -57,7 +76,7 @@ class DFlashModel:
             ops.write_kv(kv, self.forward_pass, layer.attention.spec)
             del kv  # the CPU reuses a buffer once nothing refers to it
 
-    def forward(self, ops: Operations) -> None:
+    def _forward(self, ops: Operations) -> None:
         """Each masked position's row predicts the token at that same position."""
         hidden = ops.embed(self._target.embedding, self._target.embedding_offset)
         for layer in self._layers:
@@ -68,39 +87,3 @@ class DFlashModel:
 def _columns(matrix: Matrix, part: int, width: int) -> Matrix:
     columns = slice(part * width, (part + 1) * width)
     return replace(matrix, width=width, read=lambda *channels: matrix.read(*channels)[:, columns])
-
-
-class DFlashDrafter(Drafter):
-    """Runs the draft model where that is expected to save more time than it takes."""
-
-    def __init__(self, name: str, block_size: int, mask_token: int, forward_pass: ForwardPass) -> None:
-        super().__init__(name, block_size)
-        self._mask, self.forward_pass = mask_token, forward_pass
-        self._rates = AcceptanceRates([FIRST_ESTIMATE] * (block_size - 1))
-        self._seconds = 0.0  # that the last draft took
-        self._credit = 0.0  # seconds saved up for a draft that is not expected to pay
-
-    def propose(self, requests: Sequence[DraftRequest], cost: DraftCost) -> list[list[int]]:
-        for history, tokens, _, _ in requests:
-            self._rates.learn(0, history.guess, tokens[history.known :])
-            history.guess = []
-        overhead = self._seconds / cost.step_seconds if cost.step_seconds else 0
-        chances = self._rates.worth_drafting(0, self.block_size - 1, cost.least_chance, overhead)
-        saved = sum(chance - cost.least_chance for chance in chances) * cost.step_seconds
-        if saved < self._seconds:
-            self._credit += PROBING_SHARE * cost.step_seconds
-            if self._credit < self._seconds - saved:
-                return super().propose(requests, cost)
-            self._credit = 0
-        start = time.perf_counter()
-        chunks = [
-            Chunk([tokens[-1]] + [self._mask] * (block - 1), len(tokens) - 1, [block_table], block - 1, False)
-            for _, tokens, block_table, block in requests
-        ]
-        guesses = iter(list(self.forward_pass(chunks).tokens))
-        self._seconds = time.perf_counter() - start
-        for history, tokens, _, block in requests:
-            # A draft whose logits are not numbers is only a bad guess.
-            history.guess = [max(token, 0) for token in islice(guesses, block - 1)]
-            history.known = len(tokens)
-        return [request.history.guess[: len(chances)] for request in requests]

@@ -6,49 +6,45 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qsl import InputError
 from sut.engine.models import read_config
 from sut.engine.models.config import ModelConfig, Unsupported
+from sut.engine.speculative.config import DraftConfig
 
 
-@dataclass(frozen=True)
-class DFlashConfig:
+@dataclass(frozen=True, kw_only=True)
+class DFlashConfig(DraftConfig):
     model: ModelConfig
     target_layers: tuple[int, ...]  # whose outputs it reads
     mask_token: int
-    block_size: int
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], target: ModelConfig, name: str) -> DFlashConfig:
+    def of(cls, settings: Mapping[str, Any], target: ModelConfig) -> DFlashConfig:
         def field(key: str, default: Any = None) -> Any:
             return (settings.get("dflash_config") or {}).get(key, settings.get(key, default))
 
-        def refuse(fault: str) -> InputError:
-            return InputError(f"The draft {name} cannot be used: {fault}.")
-
-        if (kinds := settings.get("architectures")) != ["DFlashDraftModel"]:
-            raise refuse(f"it is a {', '.join(kinds or ['plain model'])}, not a DFlashDraftModel")
-        try:
-            model = read_config(settings)
-        except Unsupported as obstacle:
-            raise refuse(f"the native engine cannot run it, since {obstacle}") from None
+        model = read_config(settings)
         if any(model.windows) or field("is_causal") or field("input_embedding_scale", 1) != 1:
-            raise refuse("sliding_attention, is_causal and input_embedding_scale are not implemented")
+            raise Unsupported("sliding_attention, is_causal and input_embedding_scale are not implemented")
         if model.latent:
-            raise refuse("a draft with latent attention is not implemented")
+            raise Unsupported("a draft with latent attention is not implemented")
         made_for = field("num_target_layers", target.layers), model.hidden, model.vocab
         if made_for != (sizes := (target.layers, target.hidden, target.vocab)):
-            raise refuse(f"its target's layers, width and vocabulary are {made_for}, and the model's {sizes}")
+            raise Unsupported(f"its target's layers, width and vocabulary are {made_for}, not {sizes}")
         layers = field("target_layer_ids") or _spread(model.layers, target.layers)
         block_size = field("block_size", 16)
         if not (isinstance(layers, list) and all(layer in range(target.layers - 1) for layer in layers)):
-            raise refuse(f"its target_layer_ids {layers} must list layers before the model's last")
+            raise Unsupported(f"its target_layer_ids {layers} must list layers before the model's last")
         if block_size not in range(2, 65):
-            raise refuse(f"its block_size is {block_size}, and must be from 2 to 64")
+            raise Unsupported(f"its block_size is {block_size}, and must be from 2 to 64")
         if field("mask_token_id") not in range(target.vocab):
-            raise refuse("it has no mask_token_id within the vocabulary")
+            raise Unsupported("it has no mask_token_id within the vocabulary")
         names = replace(model.names, layer="layers.{}.", final_norm="norm")
-        return cls(replace(model, names=names), tuple(layers), field("mask_token_id"), int(block_size))
+        return cls(
+            model=replace(model, names=names),
+            target_layers=tuple(layers),
+            mask_token=field("mask_token_id"),
+            block_size=int(block_size),
+        )
 
 
 def _spread(count: int, target_layers: int) -> list[int]:

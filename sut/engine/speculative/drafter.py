@@ -1,82 +1,180 @@
-"""What every source of drafts has in common."""
+"""The engine's one seam for drafts. A draft grows a token at a time, for as long as that saves time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from sut.engine.cache import LayerGroup, Tables
+from sut.engine.kernels import Chunk, StepOutput, StepSizes
+from sut.engine.page_keys import PageKeys
+from sut.engine.speculative.acceptance import AcceptanceRates, Candidate, Guess
+from sut.engine.speculative.config import DraftConfig
+from sut.engine.speculative.ngram import NgramLookup
+from sut.progress import Watcher
+from sut.request import Request
+
+if TYPE_CHECKING:
+    from sut.engine.models.decoder import StateReader
+
+PROBING_SHARE = 0.01  # of the time, spent on passes that are not expected to pay, to learn whether they would
+WEIGHT = 0.05  # of the latest value in a moving mean
 
 
 @dataclass(slots=True)
-class History:
-    """What a drafter keeps of one sequence."""
+class Draft:
+    """What a drafter keeps of one sequence. Preemption replaces it."""
 
-    guess: list[int] = field(default_factory=list)  # how its first `known` tokens were expected to go on
+    block: int = 1  # the rows that this round has pages for: the last token, and guesses
+    room: int = 0  # for more guesses in this round
+    guess: list[int] = field(default_factory=list)  # this round's so far
+    chance: float = 1  # that all of those are accepted
+    places: list[list[Candidate]] = field(default_factory=list)  # behind the sequence's first `known` tokens
     known: int = 0
-    text: str = ""  # ngram: a character for each token, which lets str.rfind do the searching
-    matched: int = 0  # ngram: the length of the match that gave the guess
+    lookup: NgramLookup = field(default_factory=NgramLookup)
+    cached: int = 0  # tokens in the network's own cache
+    state: Any = None  # the network's own
 
 
-class DraftRequest(NamedTuple):
-    """A decoding sequence that may have a draft."""
+class RunningSequence(Protocol):
+    """As the scheduler holds it."""
 
-    history: History
+    request: Request
     tokens: list[int]
-    block_table: list[int]  # has pages for the block
-    block: int  # the most rows: its last token, and drafts
+    cached: int
+    tables: Tables
+    keys: PageKeys | None
+    draft: Draft
 
 
 class DraftCost(NamedTuple):
-    least_chance: float  # of acceptance, at which a first drafted token pays for its row
+    least_chance: float  # the share of a step that one more row for each of its sequences takes
     step_seconds: float  # without drafts
 
 
-class AcceptanceRates:
-    """How often guesses of each kind were right, whether they were drafted or not.
+class Drafter:
+    """As it is, it only looks guesses up. A subclass adds a network, and owns its passes and its cache.
 
-    A kind is whatever the drafter tells guesses apart by: the length of a match, or the place in a block.
+    Time is counted in plain steps. A row or a pass pays if it is expected to give more tokens than its time
+    would at the recent speed.
     """
 
-    PRIOR_GUESSES = 4  # the weight of the first estimates
-    MEMORY = 0.998  # per guess, so that a change of text is followed
+    reader: StateReader | None = None  # its part in the model's own pass
+    most_passes = 64  # of a round
 
-    def __init__(self, estimates: Sequence[float]) -> None:
-        self._right = [self.PRIOR_GUESSES * estimate for estimate in estimates]
-        self._guessed = [float(self.PRIOR_GUESSES)] * len(estimates)
+    def __init__(self, config: DraftConfig, share: float = 0) -> None:
+        """`share` is a first estimate of the network's work, as a share of the model's."""
+        self.config, self._rates = config, AcceptanceRates()
+        self._speed = 1.0  # expected tokens in the time of a plain step
+        self._tokens = self._time = 1.0  # of a round
+        self._pass_time = share
+        self._pass_gain = 1.0  # the tokens that a pass adds to a draft that is right so far
+        self._credit = 0.0  # time saved up for a probe
 
-    def learn(self, first_kind: int, guess: list[int], outcome: list[int]) -> None:
-        """Each further token of a guess is of the next kind, and counts only if all before it were right."""
-        for depth, (guessed, token) in enumerate(zip(guess, outcome, strict=False)):
-            kind = min(first_kind + depth, len(self._right) - 1)
-            self._guessed[kind] = self.MEMORY * self._guessed[kind] + 1
-            self._right[kind] = self.MEMORY * self._right[kind] + (guessed == token)
-            if guessed != token:
-                return
+    # What a network overrides.
 
-    def worth_drafting(
-        self, first_kind: int, tokens: int, least_chance: float, overhead: float = 0
-    ) -> list[float]:
-        """Each token's chance of acceptance, as far as drafting it raises the step's tokens per second.
+    def build(self, groups: Sequence[LayerGroup], longest: int, step_tokens: int) -> None:
+        """Builds its passes. The model's own is built next."""
 
-        The first needs `least_chance`. The more that a draft is expected to gain, the more the next needs.
-        `overhead` is the share of a step that guessing takes. A batch's other drafts are taken to be alike.
-        """
-        chances, chance, expected = [], 1.0, 1.0
-        for depth in range(tokens):
-            kind = min(first_kind + depth, len(self._right) - 1)
-            chance *= self._right[kind] / self._guessed[kind]
-            if chance * (1 + overhead + depth * least_chance) < expected * least_chance:
+    def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
+        """As ForwardPass.prepare. `sizes` are the model's."""
+
+    def follow(self, step: Sequence[tuple[RunningSequence, Chunk]], output: StepOutput) -> None:
+        """Hears of every step, once it is recorded. A sequence that has ended has no tables."""
+
+    def backlog(self, sequence: RunningSequence) -> int:
+        """The tokens that `catch_up` would have to read."""
+        return 0
+
+    def catch_up(self, sequences: Sequence[RunningSequence]) -> None:
+        """Precedes each pass. Its time is not taken for a pass's."""
+
+    def guess(self, sequences: Sequence[RunningSequence]) -> list[list[Guess]]:
+        """One pass: what may follow each sequence's tokens and its `draft.guess`."""
+        raise NotImplementedError
+
+    # The same for all.
+
+    def propose(self, sequences: Sequence[RunningSequence], cost: DraftCost) -> None:
+        """Sets the `draft.guess` of decoding sequences, each of at most `draft.room` tokens."""
+        for sequence in sequences:
+            self._restart(sequence)
+        least = 0 if self.config.fixed else cost.least_chance * self._speed
+        spent, tokens, chosen = 0.0, float(len(sequences)), sequences if self.config.model else []
+        for passes in range(self.most_passes):
+            if not (chosen := self._worth_a_pass(chosen, least, len(sequences), probes=not passes)):
                 break
-            expected += chance
-            chances.append(chance)
-        return chances
+            self.catch_up(chosen)
+            start = time.perf_counter()
+            guesses = self.guess(chosen)
+            spent += (took := (time.perf_counter() - start) / cost.step_seconds)
+            if len(chosen) == len(sequences):
+                self._pass_time += WEIGHT * (min(took, 2 * self._pass_time or took) - self._pass_time)
+            for sequence, own in zip(chosen, guesses, strict=True):
+                before = sequence.draft.chance
+                tokens += (added := self._extend(sequence, own, least))
+                self._pass_gain += WEIGHT * (added / before - self._pass_gain) if before else 0
+            chosen = [each for each in chosen if each.draft.room]
+        tokens += sum(self._extend(each, repeat(None), least) for each in sequences if each.draft.room)
+        rows = sum(len(each.draft.guess) for each in sequences) / len(sequences)
+        self._tokens += WEIGHT * (tokens / len(sequences) - self._tokens)
+        self._time += WEIGHT * (1 + spent + rows * cost.least_chance - self._time)
+        self._speed = max(self._tokens / self._time, 1)
 
+    def _restart(self, sequence: RunningSequence) -> None:
+        draft, tokens = sequence.draft, sequence.tokens
+        self._rates.learn(draft.places, tokens[draft.known : draft.known + len(draft.places)])
+        draft.guess, draft.chance, draft.places, draft.known = [], 1, [], len(tokens)
+        if self.config.lookup:
+            draft.lookup.restart(tokens)
 
-class Drafter:
-    """This one drafts nothing, which is block size 1."""
+    def _worth_a_pass(
+        self, sequences: Sequence[RunningSequence], least: float, batch: int, probes: bool
+    ) -> Sequence[RunningSequence]:
+        if self.config.fixed or not sequences:
+            return sequences
+        reading = self._pass_time * least  # the tokens lost while the network reads one token of a sequence
+        gains = [
+            each.draft.chance * self._pass_gain
+            - least
+            - reading * self.backlog(each) / self._rounds_left(each)
+            for each in sequences
+        ]
+        if sum(gain for gain in gains if gain > 0) > batch * self._speed * self._pass_time:
+            return [each for each, gain in zip(sequences, gains, strict=True) if gain > 0]
+        self._credit += PROBING_SHARE * probes
+        if not probes or self._credit < self._pass_time + reading * self.backlog(sequences[0]) / batch:
+            return []
+        self._credit = 0
+        return sequences[:1]
 
-    def __init__(self, name: str, block_size: int) -> None:
-        self.name, self.block_size = name, block_size
+    def _rounds_left(self, sequence: RunningSequence) -> float:
+        """Most answers end well before their limit, and a long one is likely to go on."""
+        answered, limit = len(sequence.request.output), sequence.request.rules.max_new_tokens
+        return max(min(limit - answered, max(64, answered)) / self._speed, 1)
 
-    def propose(self, requests: Sequence[DraftRequest], cost: DraftCost) -> list[list[int]]:
-        return [[] for _ in requests]
+    def _extend(self, sequence: RunningSequence, guesses: Iterable[Guess | None], least: float) -> float:
+        """Adds the likeliest tokens while they are worth their rows. Returns how many should be accepted."""
+        draft, rules, expected = sequence.draft, sequence.request.rules, 0.0
+        for guess in guesses:
+            drawn = bool(rules.decoding.temperature)
+            if not (candidates := self._rates.candidates(guess, draft.lookup, len(draft.guess), drawn)):
+                break
+            draft.places.append(candidates)
+            chance, token, _ = candidates[0]
+            if draft.chance * chance < least:
+                draft.room = 0
+                break
+            draft.guess.append(token)
+            draft.chance, draft.room = draft.chance * chance, draft.room - 1
+            expected += draft.chance
+            if self.config.lookup:
+                draft.lookup.add(token)
+            if not draft.room or (
+                guess and token != (guess.token if guess.assumed is None else guess.assumed)
+            ):
+                break
+        return expected

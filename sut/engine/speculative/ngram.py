@@ -1,40 +1,41 @@
-"""Drafts from a sample's own text: where its last tokens occurred before, what followed may follow again."""
+"""Guesses from a sample's own text: where its last tokens occurred before, what followed may follow again."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
-from sut.engine.speculative.drafter import AcceptanceRates, DraftCost, Drafter, DraftRequest, History
-
-BLOCK_SIZE = 12  # the rows of one register tile
 LONGEST_MATCH = 16
 
 
-class NgramDrafter(Drafter):
-    """Learns how often a match of each length goes on."""
+@dataclass(slots=True)
+class NgramLookup:
+    """The longest earlier match of the end of one sequence, and of the guesses behind it."""
 
-    def __init__(self, block_size: int) -> None:
-        super().__init__("ngram", block_size)
-        self._rates = AcceptanceRates([length / (length + 3) for length in range(LONGEST_MATCH + 1)])
+    text: str = ""  # a character for each token, which lets str.rfind do the searching
+    known: int = 0  # how much of it is no guess
+    matched: int = 0  # the length of the match
+    source: int = 0  # where the match ends
 
-    def propose(self, requests: Sequence[DraftRequest], cost: DraftCost) -> list[list[int]]:
-        return [self.continuation(request.history, request.tokens, cost.least_chance) for request in requests]
+    def restart(self, tokens: list[int]) -> None:
+        """Replaces the guesses by the tokens that came."""
+        self.text, self.known = self.text[: self.known] + "".join(map(chr, tokens[self.known :])), len(tokens)
+        self._search()
 
-    def continuation(self, history: History, tokens: list[int], least_chance: float) -> list[int]:
-        """As many of the likely tokens as are worth their rows."""
-        new = tokens[history.known :]
-        self._rates.learn(history.matched, history.guess, new)
-        history.text = text = history.text + "".join(map(chr, new))
-        history.guess, history.known, history.matched, source = [], len(tokens), 0, 0
+    def add(self, token: int) -> None:
+        self.text += chr(token)
+        if self.matched and self.text[self.source] == self.text[-1]:
+            self.matched, self.source = min(self.matched + 1, LONGEST_MATCH), self.source + 1
+        else:
+            self._search()
+
+    def continuation(self, count: int) -> list[int]:
+        """A match that overlaps the end is a loop, which goes on by repeating itself."""
+        text, source = self.text, self.source
+        return [ord(text[source + at % (len(text) - source)]) for at in range(count if self.matched else 0)]
+
+    def _search(self) -> None:
+        text, self.matched = self.text, 0
         for length in range(1, min(LONGEST_MATCH, len(text) - 1) + 1):
             if (found := text.rfind(text[-length:], 0, -1)) < 0:
                 break
-            history.matched, source = length, found + length
-        if not history.matched:
-            return []
-        # A match that overlaps the end is a loop, which goes on by repeating itself.
-        period = len(tokens) - source
-        history.guess = [tokens[source + depth % period] for depth in range(self.block_size - 1)]
-        return history.guess[
-            : len(self._rates.worth_drafting(history.matched, len(history.guess), least_chance))
-        ]
+            self.matched, self.source = length, found + length

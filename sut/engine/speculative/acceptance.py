@@ -1,0 +1,65 @@
+"""The chance that the model accepts a guess, learnt from how often guesses of its kind were right."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from sut.engine.speculative.ngram import NgramLookup
+
+FIRST_ESTIMATE = 0.75  # for a network that gives no probability; about what published drafts reach
+PRIOR_GUESSES = 4  # the weight of a first estimate
+MEMORY = 0.998  # per guess of a kind, so that a change of text is followed
+
+
+class Guess(NamedTuple):
+    """A network's choice for one place."""
+
+    token: int
+    probability: float | None = None
+    assumed: int | None = None  # what the same pass's later guesses take to be here, if not `token`
+
+
+class Candidate(NamedTuple):
+    chance: float  # if every token before it is accepted
+    token: int
+    kind: Hashable
+
+
+class AcceptanceRates:
+    def __init__(self) -> None:
+        self._counts: dict[Hashable, list[float]] = {}  # those that were right, and all
+
+    def candidates(
+        self, guess: Guess | None, lookup: NgramLookup, depth: int, drawn: bool
+    ) -> list[Candidate]:
+        """For the next place of a draft, the likeliest first. `drawn` is whether the request samples."""
+        matched, found = lookup.matched, lookup.continuation(1)
+        copying = matched / (matched + 3)
+        if guess is None:
+            return [self._candidate(token, (drawn, matched), copying) for token in found]
+        sure = FIRST_ESTIMATE if guess.probability is None else min(max(guess.probability, 0.02), 0.98)
+        kind = drawn, ~depth if guess.probability is None else int(8 * sure**2), matched.bit_length()
+        if found in ([], [guess.token]):
+            return [self._candidate(guess.token, kind, 1 - (1 - sure) * (1 - copying))]
+        either = 1 - sure * copying  # they cannot both be right
+        rivals = [
+            self._candidate(guess.token, (*kind, "network"), sure * (1 - copying) / either),
+            self._candidate(found[0], (*kind, "lookup"), copying * (1 - sure) / either),
+        ]
+        return rivals if rivals[0].chance >= rivals[1].chance else rivals[::-1]
+
+    def _candidate(self, token: int, kind: Hashable, estimate: float) -> Candidate:
+        right, guessed = self._counts.get(kind) or self._counts.setdefault(
+            kind, [PRIOR_GUESSES * estimate, PRIOR_GUESSES]
+        )
+        return Candidate(right / guessed, token, kind)
+
+    def learn(self, places: list[list[Candidate]], outcome: list[int]) -> None:
+        """A place counts, drafted or not, if the likeliest candidates before it were all right."""
+        for candidates, token in zip(places, outcome, strict=False):
+            for candidate in candidates:
+                counts = self._counts[candidate.kind]
+                counts[:] = MEMORY * counts[0] + (candidate.token == token), MEMORY * counts[1] + 1
+            if candidates[0].token != token:
+                return

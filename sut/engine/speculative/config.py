@@ -1,0 +1,52 @@
+"""What will draft. Like the engine's config, it needs neither weights nor torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sut.engine.devices.base import Device
+from sut.engine.models.config import ModelConfig
+from sut.engine.weights.compression import Compression
+from sut.model_files import ModelFiles
+
+BLOCK_SIZE = 12  # the rows of one register tile
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftConfig:
+    """As it is, it has no network. Each kind of network has a subclass."""
+
+    name: str = "ngram"
+    block_size: int = BLOCK_SIZE  # the most rows of a round: the last token, and guesses
+    lookup: bool = True  # whether ngram's guesses join the network's
+    fixed: bool = False  # whether every draft fills its block, likely or not
+    # The network's layers. Their KV cache has the same pages as the model's first group.
+    model: ModelConfig | None = field(default=None, repr=False)
+    files: ModelFiles | None = None
+    dtype: str = ""
+    kv_dtype: str = ""
+
+    def weight_bytes(self, device: Device) -> int:
+        """Of a network that borrows the model's embedding and lm_head."""
+        return device.weight_bytes(replace(self.model, vocab=0), self.dtype) if self.model else 0
+
+    def page_bytes(self, device: Device) -> int:
+        return self.model.layers * device.page_bytes(self.model, self.kv_dtype) if self.model else 0
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for the result."""
+        facts: dict[str, Any] = {"speculation": self.name, "block_size": self.block_size}
+        return facts | ({"draft_dtype": self.dtype, "draft_lookup": self.lookup} if self.model else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftModelConfig(DraftConfig):
+    """A whole model, with the same vocabulary."""
+
+    model: ModelConfig = field(repr=False)
+    files: ModelFiles
+    compression: Compression | None
+
+    def weight_bytes(self, device: Device) -> int:
+        return device.weight_bytes(self.model, self.dtype)

@@ -1,0 +1,76 @@
+"""Which kind of draft `--draft` names, and whether it suits the model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from qsl import InputError
+from sut.engine.devices.base import Device, default_kv_dtype
+from sut.engine.models import read_config
+from sut.engine.models.config import ModelConfig, Unsupported
+from sut.engine.speculative.config import DraftConfig, DraftModelConfig
+from sut.engine.speculative.dflash_config import DFlashConfig
+from sut.engine.weights.compression import Compression
+from sut.model_files import ModelFiles
+from sut.options import RunOptions
+
+
+def resolve_draft(
+    options: RunOptions, files: ModelFiles, model: ModelConfig, dtype: str, kv_dtype: str, device: Device
+) -> DraftConfig:
+    """`files`, `model` and the precisions are those of the model that is drafted for."""
+    name, draft = str(options.draft), DraftConfig()
+    if name != "ngram":
+        own = ModelFiles(name, trust_remote_code=files.trust_remote_code)
+        try:
+            draft = replace(_network(own, files, model), name=name, files=own, dtype=dtype, kv_dtype=kv_dtype)
+            if isinstance(draft, DraftModelConfig):
+                draft = _in_own_precision(draft, "auto", device)
+            if options.block_size != 1:
+                own.check_weights()
+                if not own.has_safetensors:
+                    raise Unsupported("its weights are not safetensors")
+        except Unsupported as fault:
+            raise InputError(f"The draft {name} cannot be used: {fault}.") from None
+    if options.block_size == 1:  # which leaves a network nothing to do
+        return DraftConfig(name=name, block_size=1)
+    if draft.model:
+        device.check_model(draft.model, draft.dtype)
+    return replace(draft, block_size=options.block_size or draft.block_size)
+
+
+def _network(own: ModelFiles, files: ModelFiles, target: ModelConfig) -> DraftConfig:
+    kinds = own.settings.get("architectures") or []
+    if kinds == ["DFlashDraftModel"]:
+        return DFlashConfig.of(own.settings, target)
+    if not all(
+        str(kind).endswith(("ForCausalLM", "ForConditionalGeneration", "HeadModel")) for kind in kinds
+    ):
+        raise Unsupported(f"it is a {kinds[0]}, which is neither a language model nor a known kind of draft")
+    model = read_config(own.settings)
+    if own.has_tokenizer and files.has_tokenizer:  # the embeddings may be padded to different sizes
+        if differing := _words(files).items() ^ _words(own).items():
+            raise Unsupported(_another_vocabulary(files, f"they differ in the token {min(differing)[0]!r}"))
+    elif model.vocab != target.vocab:
+        raise Unsupported(_another_vocabulary(files, f"it has {model.vocab:,} tokens, not {target.vocab:,}"))
+    return DraftModelConfig(model=model, files=own, compression=Compression.of(own.settings))
+
+
+def _words(files: ModelFiles) -> dict[str, int]:
+    """Without the added tokens, which models of one family name as they like."""
+    added = files.tokenizer.get_added_vocab()
+    return {word: token for word, token in files.tokenizer.get_vocab().items() if word not in added}
+
+
+def _another_vocabulary(files: ModelFiles, evidence: str) -> str:
+    return f"its vocabulary is not that of {files.name}: {evidence}. Use a smaller model of the same family"
+
+
+def _in_own_precision(draft: DraftModelConfig, asked: str, device: Device) -> DraftModelConfig:
+    """A draft's rounding changes no answer, so by default it is small even beside an exact model."""
+    dtype, floats = asked, ["float32", "bfloat16"] + ["float16"] * device.has_float16
+    if asked == "auto":
+        dtype = "int8" if device.multiplies("int8") and draft.dtype != "int7" else draft.dtype
+    elif asked not in (choices := [*floats, *filter(device.multiplies, device.quantised_dtypes)]):
+        raise InputError(f"On {device.name} --draft-dtype is one of {', '.join(choices)}, not {asked}.")
+    return replace(draft, dtype=dtype, kv_dtype=default_kv_dtype(draft.model, dtype))
