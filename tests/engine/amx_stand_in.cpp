@@ -91,7 +91,7 @@ __attribute__((noinline, no_sanitize("address", "undefined"))) Ints add_bytes(In
 
 template <class A, class B>
 void multiply_bytes(int c, int a, int b) {
-  static const int error = planted("product");
+  static const int error = planted(std::is_signed_v<A> ? "grouped product" : "product");
   for (int row = 0, words = check_product(c, a, b); row < unit.rows[c]; ++row) {
     Ints sum = load<Ints>(unit.tiles[c][row]) + (row == 15 ? error : 0);
     for (int word = 0; word < words; ++word)

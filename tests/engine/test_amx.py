@@ -32,7 +32,12 @@ def test_the_kernels_pass_their_tests_on_the_stand_in(python):
 
 @pytest.mark.parametrize(
     ("fault", "expected"),
-    [("none", "amx"), ("refusal", "does not let this process use it"), ("product", "products differ")],
+    [
+        ("none", "amx"),
+        ("refusal", "does not let this process use it"),
+        ("product", "products differ"),
+        ("grouped product", "products differ"),
+    ],
 )
 def test_a_fault_at_load_gives_the_next_kernels_and_a_note(python, fault, expected):
     script = """

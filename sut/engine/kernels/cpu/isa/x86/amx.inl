@@ -214,10 +214,13 @@ bool product_is_true(int rows) {
   alignas(64) char weights[kWidth / F::kPerWord * kStepBytes];
   Floats expected[F::kRows][2] = {};
   Ints weight_sums[2] = {};
-  const auto input = [](int row, int column) { return (row * 31 + column * column) % 23 * 5; };
+  constexpr bool kUnsigned = std::is_same_v<F, Unsigned>;  // its weights are, and its inputs have a sign
+  const auto input = [](int row, int column) {
+    return (row * 31 + column * column) % 23 * 5 - (kUnsigned ? 55 : 0);
+  };
   for (int column = 0; column < kWidth; ++column) {
     for (int channel = 0; channel < kPanel; ++channel) {
-      const int weight = (channel * 37 + column * 11) % 101 - 50;
+      const int weight = (channel * 37 + column * 11) % 101 + (kUnsigned ? 80 : -50);
       const float as_float = weight;
       char* word = weights + column / F::kPerWord * kStepBytes + 4 * channel;
       if constexpr (F::kPerWord == 2)
@@ -246,7 +249,8 @@ bool product_is_true(int rows) {
 
 bool products_are_true() {
   return product_is_true<Int8>(kRegisterRows<Int8>) && product_is_true<Int8>(Int8::kRows) &&
-         product_is_true<Int16>(Int16::kRows) && product_is_true<BFloat16>(BFloat16::kRows - 1);
+         product_is_true<Unsigned>(Unsigned::kRows) && product_is_true<Int16>(Int16::kRows) &&
+         product_is_true<BFloat16>(BFloat16::kRows - 1);
 }
 
 const char* obstacle() {
