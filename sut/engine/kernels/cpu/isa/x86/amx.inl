@@ -9,7 +9,7 @@ struct Int8 : vnni::Int8 {
 };
 
 struct Unsigned : vnni::Unsigned {
-  static constexpr int kRows = 2 * kMatrixRows;
+  static constexpr int kPerWord = 4, kRows = 2 * kMatrixRows;
 };
 
 struct BFloat16 {
