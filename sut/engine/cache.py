@@ -185,5 +185,7 @@ class CacheManager:
             del table[kept:]
 
     def free(self, tables: Tables) -> None:
-        self.roll_back(tables, 0)
+        """Each table keeps its entries, for a step's chunk that still holds it."""
+        for pool, table in zip(self.pools, tables, strict=False):
+            pool.release(table[table.returned :])
         tables.clear()

@@ -73,6 +73,15 @@ class Matrix:
         bias = self.bias if self.bias is None or channels is None else self.bias / channels
         return replace(self, read=read, bias=bias)
 
+    def split(self, parts: int) -> list[Matrix]:
+        """Into blocks of columns. A matmul with joined rows is the sum of each part's with its own block."""
+        width = self.width // parts
+
+        def block(start: int) -> Matrix:
+            return Matrix(self.channels, width, lambda *span: self.read(*span)[:, start : start + width])
+
+        return list(map(block, range(0, self.width, width)))
+
     def take(self, channels: np.ndarray) -> Matrix:
         """Some of its channels, in this order."""
         whole, quant = self.read_mxfp4, self.quant

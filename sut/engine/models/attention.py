@@ -15,10 +15,10 @@ from sut.engine.weights.loader import Loader
 LATENT_EPSILON = 1e-6  # of the norms inside latent attention, whatever the model's own is
 
 
-def qkv_matrices(config: ModelConfig, loader: Loader, layer: int) -> list[Matrix]:
+def qkv_matrices(config: ModelConfig, loader: Loader, layer: int, width: int = 0) -> list[Matrix]:
     prefix, heads = config.names.layer.format(layer), (config.heads, config.kv_heads, config.kv_heads)
     query, key, value = (
-        loader.matrix(prefix + name, count * config.head_dim, config.hidden, config.qkv_bias)
+        loader.matrix(prefix + name, count * config.head_dim, width or config.hidden, config.qkv_bias)
         for name, count in zip(config.names.qkv, heads, strict=True)
     )
     return [in_rotary_order(query, config), in_rotary_order(key, config), value]
@@ -33,7 +33,8 @@ def in_rotary_order(matrix: Matrix, config: ModelConfig) -> Matrix:
 
 
 class SelfAttention:
-    def __init__(self, config: ModelConfig, loader: Loader, layer: int) -> None:
+    def __init__(self, config: ModelConfig, loader: Loader, layer: int, width: int = 0) -> None:
+        """With a `width`, it projects the inputs that `forward` is given, not the normed hidden state."""
         names, prefix, pack = config.names, config.names.layer.format(layer), loader.kernels.pack
 
         def head_norm(name: str) -> Norm | None:
@@ -50,7 +51,7 @@ class SelfAttention:
             config.attention_scale,
             loader.vector(prefix + "self_attn.sinks", config.heads) if config.sinks else None,
         )
-        query, key, value = qkv_matrices(config, loader, layer)
+        query, key, value = qkv_matrices(config, loader, layer, width)
         out = loader.matrix(prefix + names.out, config.hidden, query.channels, config.out_bias)
         inputs = loader.smoothing(f"{layer} attention", query, key, value)
         keys = None if config.head_norms else loader.smoothing(f"{layer} keys", query, key)
@@ -61,14 +62,13 @@ class SelfAttention:
 
         query = query.smoothed(inputs, None if keys is None else 1 / by_query_head(keys))
         out = out.smoothed(None if values is None else by_query_head(values))
-        self._norm = config.norm(loader, prefix + names.attention_norm, inputs)
+        self.norm = config.norm(loader, prefix + names.attention_norm, inputs)
         self._qkv = pack(query, key.smoothed(inputs, keys), value.smoothed(inputs, values))
         self._out = pack(replace(out, factor=config.residual_scale))
 
-    def forward(self, ops: Operations, hidden: Rows, last: bool) -> Rows:
-        attended = ops.attention(
-            ops.linear(hidden, self._qkv, self._norm), replace(self.spec, sampled_only=last)
-        )
+    def forward(self, ops: Operations, hidden: Rows, last: bool, inputs: Rows | None = None) -> Rows:
+        source, norm = (hidden, self.norm) if inputs is None else (inputs, None)
+        attended = ops.attention(ops.linear(source, self._qkv, norm), replace(self.spec, sampled_only=last))
         if last:  # every token's keys and values are written, and only lm_head reads what follows
             hidden, attended = ops.sampled_rows(hidden), ops.sampled_rows(attended)
         ops.add_linear(hidden, attended, self._out)

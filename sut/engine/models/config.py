@@ -83,6 +83,18 @@ class LatentConfig:
 
 
 @dataclass(frozen=True)
+class MtpLayout:
+    """Where a checkpoint has its head for multi-token prediction. The names are whole."""
+
+    layers: int
+    layer: str
+    embedding_norm: str
+    state_norm: str
+    join: str  # the matrix that takes those two side by side
+    final_norm: str
+
+
+@dataclass(frozen=True)
 class LayerKind:
     """What may differ between a model's attention layers. Layers of one kind share a group of the cache."""
 
@@ -114,6 +126,7 @@ class ModelConfig:
     residual_scale: float = 1  # of what attention and the MLP add
     logit_divisor: float = 1
     spare_layers: int = 0  # that a checkpoint may hold after the last, for drafting
+    mtp: MtpLayout | None = None
     gain_offset: float = 0  # added to the weight of every norm
 
     def norm(self, loader: Loader, name: str, smoothing: Tensor | None = None, width: int = 0) -> Norm:

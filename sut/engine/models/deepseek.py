@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from sut.engine.kernels import Routing
-from sut.engine.models.config import ExpertsConfig, LatentConfig, ModelConfig, Unsupported
+from sut.engine.models.config import ExpertsConfig, LatentConfig, ModelConfig, MtpLayout, Unsupported
 from sut.engine.models.family import Family
 from sut.engine.models.llama import LLAMA_NAMES, SEPARATE_EXPERTS, STACKED_EXPERTS
 
@@ -69,6 +69,10 @@ class DeepseekV3(Family):
             self.v_head_dim,
             bool(self.rope_interleave),
         )
+        head, names = (
+            LLAMA_NAMES.layer.format(self.num_hidden_layers),
+            ("enorm", "hnorm", "eh_proj", "shared_head.norm"),
+        )
         config = self._config(
             LLAMA_NAMES,
             qkv_bias=self.attention_bias,
@@ -76,6 +80,7 @@ class DeepseekV3(Family):
             experts=experts,
             latent=latent,
             spare_layers=self.num_nextn_predict_layers,
+            mtp=MtpLayout(self.num_nextn_predict_layers, head, *(head + name for name in names)),
         )
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * config.rope.score_gain
         return replace(config, head_dim=cached, attention_scale=scale)

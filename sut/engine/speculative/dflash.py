@@ -8,12 +8,10 @@ then puts a block behind the context, where the target's next step overwrites it
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import islice
 
 from sut.engine.cache import LayerGroup
 from sut.engine.kernels import Chunk, Operations, Rows, StepSizes
-from sut.engine.kernels.matrix import Matrix
 from sut.engine.models.attention import qkv_matrices
 from sut.engine.models.decoder import Layer, Model, cache_spec
 from sut.engine.speculative.acceptance import Guess
@@ -26,17 +24,15 @@ from sut.progress import Watcher
 
 class DFlashDrafter(Drafter):
     most_passes = 1
+    reads_last = False
 
     def __init__(self, config: DFlashConfig, checkpoint: Checkpoint, target: Model) -> None:
         super().__init__(config)
         self.reader, self._target, self._model, self._mask = self, target, config.model, config.mask_token
         own, loader, pack = config.model, Loader(checkpoint, target.kernels), target.kernels.pack
-        # A matmul with the joined states is the sum of each state's matmul with its own columns.
-        joined = loader.matrix("fc", own.hidden, len(config.target_layers) * own.hidden)
-        self._state_weights = [
-            (layer, pack(_columns(joined, part, own.hidden)))
-            for part, layer in enumerate(config.target_layers)
-        ]
+        layers = config.target_layers
+        parts = loader.matrix("fc", own.hidden, len(layers) * own.hidden).split(len(layers))
+        self._state_weights = list(zip(layers, map(pack, parts), strict=True))
         self._context_norm = loader.norm("hidden_norm", own.hidden, own.epsilon)
         self._layers = [Layer.load(own, loader, index) for index in range(own.layers)]
         self._context_weights = [pack(*qkv_matrices(own, loader, index)[1:]) for index in range(own.layers)]
@@ -82,8 +78,3 @@ class DFlashDrafter(Drafter):
         for layer in self._layers:
             hidden = layer.forward(ops, hidden, last=layer is self._layers[-1])
         ops.sample_linear(hidden, self._target.lm_head, self._norm, ())
-
-
-def _columns(matrix: Matrix, part: int, width: int) -> Matrix:
-    columns = slice(part * width, (part + 1) * width)
-    return replace(matrix, width=width, read=lambda *channels: matrix.read(*channels)[:, columns])

@@ -49,6 +49,9 @@ class RunningSequence(Protocol):
     keys: PageKeys | None
     draft: Draft
 
+    @property
+    def known(self) -> int: ...
+
 
 class DraftCost(NamedTuple):
     least_chance: float  # the share of a step that one more row for each of its sequences takes
@@ -63,6 +66,7 @@ class Drafter:
     """
 
     reader: StateReader | None = None  # its part in the model's own pass
+    lookahead = 0  # the tokens after a page's end on which its cache's page depends
     most_passes = 64  # of a round
 
     def __init__(self, config: DraftConfig, share: float = 0) -> None:
@@ -83,7 +87,8 @@ class Drafter:
         """As ForwardPass.prepare. `sizes` are the model's."""
 
     def follow(self, step: Sequence[tuple[RunningSequence, Chunk]], output: StepOutput) -> None:
-        """Hears of every step, once it is recorded. A sequence that has ended has no tables."""
+        """Hears of every step, once it is recorded. A sequence that has ended has no tables, but its chunk
+        still names its pages, and nothing else has written to them."""
 
     def backlog(self, sequence: RunningSequence) -> int:
         """The tokens that `catch_up` would have to read."""

@@ -50,14 +50,23 @@ class Safetensors(Checkpoint):
     def __init__(self, files: Sequence[Path]) -> None:
         self._folder = files[0].parent
         self._tensors: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        self._asked: set[str] = set()
         for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        tensor = file.get_slice(name)
-                        self._tensors[name] = path, tuple(tensor.get_shape()), tensor.get_dtype()
-            except (SafetensorError, OSError) as error:
-                raise InputError(f"{path} is truncated or damaged: {error}") from error
+            self._list(path)
+
+    def _list(self, path: Path) -> None:
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    tensor = file.get_slice(name)
+                    self._tensors[name] = path, tuple(tensor.get_shape()), tensor.get_dtype()
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{path} is truncated or damaged: {error}") from error
+
+    def _slice(self, name: str, index: tuple[Any, ...]) -> torch.Tensor:
+        # Mapped anew for each piece, or the whole file would come to count as this process's memory.
+        with safe_open(self._tensors[name][0], "pt") as file:
+            return file.get_slice(name)[index]
 
     def reader(self, name: str, shape: tuple[int, ...]) -> Callable[[int, int], torch.Tensor]:
         channels = self._slicer(name, shape, self.FLOATS)
@@ -83,6 +92,12 @@ class Safetensors(Checkpoint):
 
     def names(self) -> Collection[str]:
         return self._tensors
+
+    def unread(self) -> list[str]:
+        return sorted(self._tensors.keys() - self._asked)
+
+    def integers(self, name: str, count: int) -> list[int]:
+        return self._slicer(name, (count,), ("I64", "I32"))(0, count).tolist()
 
     def require_scales(self) -> None:
         """For a library that would cast 8-bit values to floats, and take them for the weights."""
@@ -117,18 +132,35 @@ class Safetensors(Checkpoint):
             raise InputError(f"{name} in {path} has the shape {stored}, but config.json implies {shape}.")
         if kind not in types:
             raise InputError(f"{name} in {path} is stored as {kind}, which config.json does not account for.")
-
-        def read(first: int, end: int) -> torch.Tensor:
-            # Mapped anew for each piece, or the whole file would come to count as this process's memory.
-            with safe_open(path, "pt") as file:
-                return file.get_slice(name)[(*outer, slice(first, end))]
-
-        return read
+        self._asked.add(name)
+        return lambda first, end: self._slice(name, (*outer, slice(first, end)))
 
     def _finite(self, name: str, channels: torch.Tensor) -> torch.Tensor:
         if not channels.sum().isfinite():  # quantising would hide it
             raise InputError(f"{name} in {self._folder} holds values that are not numbers.")
         return channels
+
+
+class TorchFiles(Safetensors):
+    """pytorch_model.bin, as EAGLE's authors publish their heads. Opening it runs none of its code."""
+
+    _TYPES = ("F32", "F16", "BF16", "I64"), (torch.float32, torch.float16, torch.bfloat16, torch.int64)
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._mapped: dict[str, torch.Tensor] = {}
+        super().__init__(files)
+
+    def _list(self, path: Path) -> None:
+        kinds = {dtype: kind for kind, dtype in zip(*self._TYPES, strict=True)}
+        try:
+            for name, tensor in torch.load(path, "cpu", weights_only=True, mmap=True).items():
+                self._mapped[name] = tensor.detach()
+                self._tensors[name] = path, tuple(tensor.shape), kinds.get(tensor.dtype, str(tensor.dtype))
+        except Exception as error:  # unpickling has no error of its own
+            raise InputError(f"{path} is damaged, or holds more than tensors by name.") from error
+
+    def _slice(self, name: str, index: tuple[Any, ...]) -> torch.Tensor:
+        return self._mapped[name][index]
 
 
 class RandomWeights(Checkpoint):
