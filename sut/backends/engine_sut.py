@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from sut.backends.base import SUT, Setup
+from sut.backends.occupancy import KnowsOccupancy, Occupancy
 from sut.engine.build import build_engine
 from sut.engine.config import EngineConfig
 from sut.engine.devices.base import Device
@@ -19,6 +20,9 @@ from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.result import TRACE_FILE
 from sut.request import DECODINGS, Inbox, Listener, Request
+
+if TYPE_CHECKING:
+    from sut.engine.native import NativeEngine
 
 TRACED_SAMPLES, TRACED_TOKENS = 32, 16
 
@@ -38,7 +42,7 @@ class _Tracing(Listener):
         self.alive()
 
 
-class EngineSUT(SUT):
+class EngineSUT(SUT, KnowsOccupancy):
     needs_weights = True
     decodings: tuple[str, ...] = DECODINGS[:4]
     flags = ("profile", "draft")
@@ -76,6 +80,13 @@ class EngineSUT(SUT):
 
     def predict(self, prompt: list[int], answer: list[int]) -> Iterator[Prediction]:
         return self._engine.predict(prompt, answer, self.setup.rules)
+
+    def occupancy(self) -> Occupancy | None:
+        if self.engine != "native":
+            return None
+        scheduler = cast("NativeEngine", self._engine).scheduler
+        share = max(1 - pool.free / pool.total for pool in scheduler.cache.pools if pool.total)
+        return Occupancy(len(scheduler.running), share)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | self._engine.describe()

@@ -107,6 +107,10 @@ class Relay(Listener):
     def alive(self) -> None:
         self.tokens(0)
 
+    def tell(self, message: object) -> None:
+        with self._lock:
+            self._send(message)
+
     def flush(self) -> None:
         with self._lock:
             unsent = [

@@ -11,6 +11,7 @@ class Needs:
     streams: bool = False  # clients read each token as it comes
     reads_answers: bool = False  # they are not only timed
     may_sample: bool = False  # a request may ask for it, although the setup's rules are greedy
+    takes_clients: bool = False  # who may bring a grammar, and ask how busy the hardware is
     reads_logits: bool = False  # those from which the engine would sample
     prefill_apart: bool = False  # a batch's prefill is timed apart from its decoding
     other_client: bool = False  # another program sends a server its requests, and repeats prompts

@@ -43,7 +43,12 @@ class ServeOptions(OwnLoadOptions):
     ] = 300
 
     needs: ClassVar = Needs(
-        every_token=True, streams=True, reads_answers=True, may_sample=True, no_kv_reuse=False
+        every_token=True,
+        streams=True,
+        reads_answers=True,
+        may_sample=True,
+        takes_clients=True,
+        no_kv_reuse=False,
     )
     mode: ClassVar = "serve"
     length_flags: ClassVar = "--max-model-len"

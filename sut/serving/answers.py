@@ -12,7 +12,8 @@ import numpy as np
 
 from sut.serving.chats import ChatTemplate
 from sut.serving.families import CALLS, CONTENT, REASONING, Family, Json
-from sut.serving.fields import ChatRequest
+from sut.serving.fields import ChatRequest, GenerationRequest
+from sut.serving.schemas import with_plain_types
 from sut.serving.text import Vocabulary
 
 PROMPT_END_TOKENS = 16  # hold any mark that opens or closes the reasoning
@@ -22,6 +23,7 @@ class Form(NamedTuple):
     """What is compiled once for all answers that may hold the same things."""
 
     family: Family
+    reasons: bool
     answer: Any
     call: Any
     marks: frozenset[int]  # the special tokens that the parser must see
@@ -43,17 +45,22 @@ class Readers:
             spelling = family.spelling(reasons, calls)
             self._forms[reasons, calls] = Form(
                 family,
+                reasons,
                 load(family.answer_template(reasons, calls)),
                 load(family.call_template()),
                 frozenset(token for token in special if names[token] in spelling),
                 frozenset(token for token in special if calls and names[token] in family.handover),
             )
 
-    def reader(self, asked: ChatRequest, prompt: np.ndarray) -> AnswerReader | None:
+    def reader(self, asked: GenerationRequest, prompt: np.ndarray) -> AnswerReader | None:
         """None where the text is all content, and so needs no parser."""
+        if not isinstance(asked, ChatRequest):
+            return None
         family, calls = self._template.family, bool(asked.offered_tools)
         # A client that asks for the special tokens wants the text as the model wrote it.
-        reasons = self._template.reasons and (calls or asked.skip_special_tokens)
+        reasons = self._template.reasons and (
+            calls or asked.skip_special_tokens or bool(asked.response_format)
+        )
         if not (family and (reasons or calls)):
             return None
         opening = ""
@@ -73,7 +80,7 @@ class AnswerReader:
     def __init__(self, form: Form, opening: str, asked: ChatRequest) -> None:
         from transformers.utils.chat_parsing import ResponseParser
 
-        self.form, self._asked = form, asked
+        self.form, self._asked, self.is_thinking = form, asked, bool(opening)
         self._parser = ResponseParser(form.answer, prefix=opening)
         self.calls = 0  # those that have been named
         self.has_broken_call = False
@@ -138,7 +145,7 @@ class AnswerReader:
         from transformers.utils.chat_parsing import parse_response
 
         with suppress(ValueError, TypeError, RecursionError):  # of the model's text, or of a client's schema
-            tools = [_with_plain_types(tool["function"]) for tool in self._asked.offered_tools]
+            tools = [with_plain_types(tool["function"]) for tool in self._asked.offered_tools]
             parsed = parse_response(call, self.form.call, prefix="", tools=tools)
             if isinstance(arguments := parsed["call"]["function"]["arguments"], dict):
                 return json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
@@ -148,15 +155,6 @@ class AnswerReader:
 def _never_json(written: str) -> str:
     """What the model wrote, to follow a "{" that it must not close."""
     return written.strip().removeprefix("{").rstrip("} \t\r\n")
-
-
-def _with_plain_types(function: Json) -> Json:
-    """The parser types a value by its schema, but follows no $ref, which is how pydantic nests a model."""
-    properties = dict((function.get("parameters") or {}).get("properties") or {})
-    for name, schema in properties.items():
-        if '"$ref"' in json.dumps(schema) and "type" not in schema:
-            properties[name] = {"type": ["object", "array", "null"]}
-    return {"name": function["name"], "parameters": {"properties": properties}}
 
 
 def _merge(delta: Json, more: Json) -> None:

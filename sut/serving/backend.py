@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
+from sut.backends.occupancy import Occupancy
 from sut.backends.relay import CachedTokens, Cancel, NewLogprobs, RequestFailed, Tokens
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
@@ -24,6 +25,7 @@ class Backend(asyncio.Protocol):
     def __init__(self) -> None:
         self.limits: asyncio.Future[ServerLimits] = asyncio.get_running_loop().create_future()
         self.failure: ApiError | None = None
+        self.occupancy = Occupancy(0)  # as last reported
         self._open: dict[int, tuple[Choice, asyncio.Event]] = {}
         self._ids = itertools.count()
         self._unread = bytearray()
@@ -44,7 +46,9 @@ class Backend(asyncio.Protocol):
             self._hear(pickle.loads(unread[LENGTH.size : end]))
             del unread[:end]
 
-    def _hear(self, message: Tokens | CachedTokens | NewLogprobs | RequestFailed | ServerLimits) -> None:
+    def _hear(
+        self, message: Tokens | CachedTokens | NewLogprobs | RequestFailed | Occupancy | ServerLimits
+    ) -> None:
         if isinstance(message, Tokens):
             for request_id, tokens, last in message.answers:
                 if entry := (self._open.pop if last else self._open.get)(request_id, None):
@@ -58,6 +62,8 @@ class Backend(asyncio.Protocol):
                 entry[0].logprobs += message.logprobs
         elif isinstance(message, RequestFailed):
             self._fail(message.request_id, ApiError(f"The backend failed: {message.error.cause}", status=500))
+        elif isinstance(message, Occupancy):
+            self.occupancy = message
         else:
             self.limits.set_result(message)
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import json
 from functools import cached_property
 from importlib import metadata
 from typing import Any
 
 from qsl import InputError, render_chat
 from sut.serving.errors import ApiError
-from sut.serving.families import CALLS, REASONING, Json, families, family_of
+from sut.serving.families import CALLS, REASONING, Json, Spelling, families, family_of
 from sut.serving.fields import Conversation, Message
 
 PARSER_SINCE = (5, 27)  # of transformers
+_EFFORTS = ("low", "medium", "high")  # a template that takes others names them
 _TRIAL = [{"role": "user", "content": "trial"}]
 _TRIAL_TOOL = {"name": "trial", "description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -32,10 +34,13 @@ class ChatTemplate:
         knows_developer = "developer" in (asked.chat_template or self._source)
         variables: Json = {"reasoning_effort": asked.reasoning_effort} if asked.reasoning_effort else {}
         variables |= asked.chat_template_kwargs
+        messages = [self._message(each, knows_developer) for each in asked.messages]
         if asked.offered_tools:
             self._require_family()
             variables["tools"] = asked.offered_tools
-        return variables | {"messages": [self._message(each, knows_developer) for each in asked.messages]}
+        if self.family and not (self.family.lists_tools or asked.chat_template or self._takes_tools):
+            _write_tools(messages, variables.pop("tools", []), self.family.writes)
+        return variables | {"messages": messages}
 
     def render(self, asked: Conversation) -> str:
         if not self._source:
@@ -81,12 +86,14 @@ class ChatTemplate:
 
     def _require_effects(self, asked: Conversation) -> None:
         """A template passes over what it does not know, and the answer would not be what was asked for."""
-        if asked.offered_tools and not self._takes_tools:
+        if asked.offered_tools and self.family and self.family.lists_tools and not self._takes_tools:
             raise ApiError(
                 "the model's chat template leaves them out. Give the model a template that lists them.",
                 "tools",
             )
-        if asked.reasoning_effort and self.reasons and "reasoning_effort" not in self._source:
+        effort, source = asked.reasoning_effort, self._source.replace("'", '"')
+        is_known = "reasoning_effort" in source and (effort in _EFFORTS or f'"{effort}"' in source)
+        if effort and self.reasons and not is_known:
             raise ApiError("the model's chat template has no such setting. Leave it out.", "reasoning_effort")
         thinking = asked.chat_template_kwargs.get("enable_thinking")
         if not isinstance(thinking, bool | None):
@@ -115,3 +122,25 @@ class ChatTemplate:
             return render_chat(_TRIAL, self._tokenizer, one) != render_chat(_TRIAL, self._tokenizer, other)
         except InputError:  # the request's own messages will show whether the template works
             return True
+
+
+def _write_tools(messages: list[Json], tools: list[Json], writes: Spelling) -> None:
+    """Into the messages' text. DeepSeek's templates list no tools, and lose or garble some earlier calls."""
+    for message in messages:
+        if calls := [
+            (each["function"]["name"], each["function"]["arguments"]) for each in message.pop(CALLS, ())
+        ]:
+            message["content"] += writes.written(calls)
+    if not tools:
+        return
+    # The headings are those that DeepSeek-V3.1 was trained with.
+    listing = "## Tools\nYou have access to the following tools:\n"
+    for function in (tool["function"] for tool in tools):
+        listing += f"\n### {function['name']}\nDescription: {function['description']}\n\n"
+        listing += f"Parameters: {json.dumps(function['parameters'], ensure_ascii=False)}\n"
+    example = writes.written([("tool_name", {"parameter": "value"})])
+    listing += f"\nCall tools in exactly this form, with arguments that fit their parameters:\n{example}"
+    if system := [message for message in messages if message["role"] == "system"]:
+        system[-1]["content"] += f"\n\n{listing}"
+    else:
+        messages.insert(0, {"role": "system", "content": listing})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -17,15 +18,42 @@ LONGEST_HEAD = 512  # characters. It is looked for anew after each token
 
 
 @dataclass(frozen=True)
+class Spelling:
+    """The one way in which a constrained answer is written. families.yaml explains the fields."""
+
+    thought: str = "<think>$text</think>"
+    answer: str = "$text"
+    no_text: str = ""
+    calls: Sequence[str] = ("$calls",)
+    between: str = ""
+    call: str = ""
+    text: str = ""
+    value: str = ""
+    comma: str = ""
+
+    def written(self, calls: list[tuple[str, Json]]) -> str:
+        """Calls by name and arguments, in a family that writes those as JSON."""
+        before, after = self.call.split("$arguments")
+        each = (
+            before.replace("$name", name) + json.dumps(given, ensure_ascii=False) + after
+            for name, given in calls
+        )
+        # Templates drop all that precedes this mark, and JSON has another way to spell it.
+        return self.calls[0].replace("$calls", self.between.join(each)).replace("</think>", r"<\/think>")
+
+
+@dataclass(frozen=True)
 class Family:
     name: str
     marks: list[str]
     fields: dict[str, Json]
     call: Json
+    writes: Spelling
     thought: str | None = None
     handover: tuple[str, ...] = ()
     history: str = REASONING
     one_call: bool = False
+    lists_tools: bool = True
 
     def answer_template(self, reasons: bool, calls: bool) -> Json:
         """It leaves each call as text, so that one which is malformed cannot stop the parser."""
@@ -62,7 +90,7 @@ def _template(fields: dict[str, Json]) -> Json:
 @cache
 def families() -> list[Family]:
     text = resources.files("sut.serving").joinpath("families.yaml").read_text("utf-8")
-    return [Family(**entry) for entry in yaml.safe_load(text)]
+    return [Family(**entry | {"writes": Spelling(**entry["writes"])}) for entry in yaml.safe_load(text)]
 
 
 def family_of(chat_template: str) -> Family | None:

@@ -7,6 +7,14 @@
 # handover   tokens with which the model waits for a tool, and which not every checkpoint lists as an EOS
 # history    the key under which the chat template reads earlier reasoning
 # one_call   the chat template writes only one call of a message
+# lists_tools  if false, a chat template may leave tools out. The server then writes them, and earlier calls
+# writes     what a grammar makes the model write:
+#   thought, answer   around the reasoning, and around the content
+#   calls, between    the ways to enclose all calls, and what parts two of them
+#   call              one call. Its arguments are a JSON object, unless there are the next three
+#   text, value       an argument that is a text, and one that is JSON
+#   comma             what parts two arguments
+#   no_text           a pattern for content that the parser would take for a call, if no mark opens one
 
 - name: Qwen3.5 and Qwen3-Coder
   marks: [<tool_call>, <function=, <parameter=]
@@ -21,6 +29,11 @@
     content: xml-inline
     # One newline at each end is markup. Any other space belongs to the value, which may be code.
     content_args: {tag_pattern: '<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>'}
+  writes:
+    call: "<tool_call>\n<function=$name>\n$arguments</function>\n</tool_call>"
+    between: "\n"
+    text: &parameter "<parameter=$key>\n$value\n</parameter>\n"
+    value: *parameter
 
 - name: Qwen2.5 and Qwen3
   marks: [<tool_call>, <|im_start|>, '{"name"']
@@ -30,6 +43,9 @@
     open_pattern: '\A\s*\{\s*"name"\s*:\s*"(?P<name>[^"]+)"\s*,\s*"arguments"\s*:'
     close_pattern: '\}\s*\Z'
     content: json
+  writes:
+    call: "<tool_call>\n{\"name\": \"$name\", \"arguments\": $arguments}\n</tool_call>"
+    between: "\n"
 
 - name: Llama 3
   marks: [<|start_header_id|>, ipython, '"parameters"']
@@ -44,6 +60,10 @@
     open_pattern: '\A\{[^{]*?"name"\s*:\s*"(?P<name>[^"]+)"\s*,\s*"\w+"\s*:'
     close_pattern: '\}\s*\Z'
     content: json
+  writes:
+    calls: [$calls, <|python_tag|>$calls]
+    call: '{"name": "$name", "parameters": $arguments}'
+    no_text: '\s*(?:<\|python_tag|\{\s*"(?:name|type)")(?s:.*)'
 
 - name: gpt-oss
   marks: [<|channel|>, <|call|>]
@@ -61,9 +81,15 @@
   call:
     open_pattern: '\A(?:functions\.)?(?P<name>[^\s<]+)[^{]*?<\|message\|>'
     content: json
+  writes:
+    thought: <|channel|>analysis<|message|>$text<|end|><|start|>assistant
+    answer: <|channel|>final<|message|>$text
+    call: <|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments
+    no_text: '(?s:.*)<\|(?:start|channel)\|>(?s:.*)'
 
-- name: DeepSeek-V3.2 and V4
-  marks: [｜DSML｜, invoke name=]
+- &dsml
+  name: DeepSeek-V3.2
+  marks: [｜DSML｜, invoke name=, function_calls>]
   thought: <think>
   fields:
     reasoning_content: *think
@@ -75,9 +101,21 @@
     content_args:
       tag_pattern: '<｜DSML｜parameter name="(?P<key>[^"]+)" string="(?P<string>true|false)">(?P<value>.*?)</｜DSML｜parameter>'
       value_parser_by: {group: string, parsers: {'false': {name: json}}}
+  writes: &invoke
+    calls: ["<｜DSML｜function_calls>\n$calls</｜DSML｜function_calls>"]
+    call: "<｜DSML｜invoke name=\"$name\">\n$arguments</｜DSML｜invoke>\n"
+    text: "<｜DSML｜parameter name=\"$key\" string=\"true\">$value</｜DSML｜parameter>\n"
+    value: "<｜DSML｜parameter name=\"$key\" string=\"false\">$value</｜DSML｜parameter>\n"
 
-- name: DeepSeek-R1, V3 and V3.1
-  marks: [<｜tool▁call▁begin｜>]
+- <<: *dsml
+  name: DeepSeek-V4
+  marks: [｜DSML｜, invoke name=]
+  writes: {<<: *invoke, calls: ["<｜DSML｜tool_calls>\n$calls</｜DSML｜tool_calls>"]}
+
+- &fenced
+  name: DeepSeek-R1 and V3
+  marks: [<｜tool▁call▁begin｜>, '```json']
+  lists_tools: false
   thought: <think>
   fields:
     reasoning_content: *think
@@ -88,6 +126,15 @@
     open_pattern: '\A(?:function<｜tool▁sep｜>)?(?P<name>[^\s<{]+)(?:\n```json|<｜tool▁sep｜>(?=\s*\{))'
     close_pattern: '(?:```\s*)?\Z'
     content: json
+  writes:
+    calls: &calls [<｜tool▁calls▁begin｜>$calls<｜tool▁calls▁end｜>]
+    call: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>"
+    between: "\n"
+
+- <<: *fenced
+  name: DeepSeek-V3.1
+  marks: [<｜tool▁call▁begin｜>]
+  writes: {calls: *calls, call: <｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>}
 
 - name: Gemma 4
   marks: [<|tool_call>, <|"|>]
@@ -101,3 +148,9 @@
     open_pattern: '\Acall:(?P<name>[^\s{]+)(?=\{)'
     content: json
     content_args: {unquoted_keys: true, string_delims: [[<|"|>, <|"|>]]}
+  writes:
+    thought: <|channel>thought$text<channel|>
+    call: <|tool_call>call:$name{$arguments}<tool_call|>
+    text: $key:<|"|>$value<|"|>
+    value: $key:$value
+    comma: ','

@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json, to_json
 
 from sut.serving.errors import ApiError
@@ -16,8 +24,9 @@ LONGEST_TEMPLATE, LONGEST_SALT = 2**16, 2**10  # characters
 # What a SUT cannot do, each with the values that ask for nothing. Many clients send those unasked.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["top_logprobs", "priority"], (0, 0.0)),
-    **dict.fromkeys(["logprobs", "echo", "strict", "use_beam_search", "continue_final_message"], (False,)),
+    **dict.fromkeys(["logprobs", "echo", "use_beam_search", "continue_final_message"], (False,)),
     **dict.fromkeys(["functions", "allowed_token_ids", "bad_words"], ([],)),
+    **dict.fromkeys(["images", "thinking_blocks", "reasoning_details"], ([],)),
     **dict.fromkeys(["spaces_between_special_tokens", "include_reasoning"], (True,)),
     "length_penalty": (1, 1.0),
     "modalities": (["text"],),
@@ -25,14 +34,16 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "add_generation_prompt": (True,),
     "best_of": (1,),
     "response_format": ({"type": "text"},),
-    "suffix": ("",),
+    **dict.fromkeys(["suffix", "refusal"], ("",)),
+    "function_call": ("none", "auto"),
 }
 # No value of these can change an answer. They are labels, hints for a hosted service's caches and bills, and
 # what client libraries add to a message that they send back.
 _IGNORED = {
     *("user", "metadata", "store", "request_id", "safety_identifier", "service_tier", "include_obfuscation"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "prediction"),
-    *("annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields"),
+    *("annotations", "parsed", "parsed_arguments", "index", "provider_specific_fields", "extra_content"),
+    *("prompt_cache_breakpoint", "cache_prompt"),
 }
 
 
@@ -82,17 +93,48 @@ def _arguments(given: Any) -> Any:
         raise ValueError(f"they are not JSON ({error}). Leave out a call that was cut short") from None
 
 
-def _unconstrained(choice: Any) -> Any:
-    if choice == "required" or isinstance(choice, dict):
-        what = '"required"' if choice == "required" else "a named tool"
-        raise ValueError(f'{what} needs constrained output, which this server lacks. Give "auto" or "none"')
-    return choice
+class ToolChoice(NamedTuple):
+    mode: str = "auto"
+    names: tuple[str, ...] | None = None  # if only these may be called
+    is_single: bool = False
+
+
+def _tool_choice(given: Any) -> ToolChoice:
+    match given:
+        case "auto" | "none" | "required":
+            return ToolChoice(given)
+        case {"type": "function", "function": {"name": str(name)}}:
+            return ToolChoice("required", (name,), is_single=True)
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]}} if tools:
+            return ToolChoice(
+                mode, tuple(name for tool in tools for name in _tool_choice(tool).names or [""])
+            )
+    raise ValueError('give "auto", "none", "required", or {"type": "function", "function": {"name": "..."}}')
+
+
+class JsonSchema(_Fields):
+    name: str = ""
+    description: str = ""
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    strict: bool = True
+
+
+class ResponseFormat(_Fields):
+    type: Literal["json_object", "json_schema"]
+    json_schema: JsonSchema = Field(default_factory=lambda: JsonSchema.model_validate({}))
+
+    @model_validator(mode="after")
+    def _fits_its_type(self) -> ResponseFormat:
+        if (self.type == "json_schema") != ("json_schema" in self.model_fields_set):
+            raise ValueError('json_schema goes with the type "json_schema", and with no other')
+        return self
 
 
 class Function(_Fields):
     name: str = Field(min_length=1)
     description: str = ""
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
+    strict: bool = Field(False, exclude=True)
 
 
 class Tool(_Fields):
@@ -119,6 +161,7 @@ class Message(_Fields):
     reasoning: str | None = None  # vLLM's name for the same
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
+    id: str | None = Field(None, exclude=True)  # a label of the client's
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> Message:
@@ -138,15 +181,28 @@ class Conversation(_Fields):
     chat_template: str | None = Field(None, max_length=LONGEST_TEMPLATE)
     chat_template_kwargs: dict[str, Any] = {}
     messages: list[Message] = Field([], max_length=MOST_MESSAGES)
-    reasoning_effort: Literal["low", "medium", "high"] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     tools: list[Tool] = []
-    tool_choice: Annotated[Literal["auto", "none"], BeforeValidator(_unconstrained)] = "auto"
+    tool_choice: Annotated[ToolChoice, PlainValidator(_tool_choice)] = ToolChoice()
     parallel_tool_calls: bool = True
 
     @cached_property
     def offered_tools(self) -> list[dict[str, Any]]:
         """A model that must call none is told of none, since nothing else would keep it from calling."""
-        return [tool.model_dump() for tool in self.tools] if self.tool_choice == "auto" else []
+        return [tool.model_dump() for tool in self.tools] if self.tool_choice.mode != "none" else []
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice.mode == "required"
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        names, functions = self.tool_choice.names, {tool.function.name: tool.function for tool in self.tools}
+        if unknown := [name for name in names or () if name not in functions]:
+            raise ApiError(f"tools has no function named {unknown[0][:80]!a}.", "tool_choice")
+        if not functions:
+            raise ApiError("it asks for a call, but there are no tools.", "tool_choice")
+        return [function for name, function in functions.items() if names is None or name in names]
 
 
 class GenerationRequest(Body):
@@ -177,6 +233,12 @@ class GenerationRequest(Body):
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
     cache_salt: str | None = Field(None, max_length=LONGEST_SALT)
+    response_format: ResponseFormat | None = None
+
+    @property
+    def constrained_by(self) -> str | None:
+        """The field that asks for a grammar."""
+        return "response_format" if self.response_format else None
 
 
 class PromptRequest(GenerationRequest):
@@ -184,11 +246,19 @@ class PromptRequest(GenerationRequest):
     # Some clients send these on every path.
     tools: list[Any] = Field([], max_length=0)
     tool_choice: Literal["auto", "none"] = "none"
+    parallel_tool_calls: bool = True
 
 
 class ChatRequest(GenerationRequest, Conversation):
     messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
+
+    @property
+    def constrained_by(self) -> str | None:
+        if self.must_call or self.tool_choice.names:
+            return "tool_choice"
+        is_strict = self.offered_tools and any(tool.function.strict for tool in self.tools)
+        return super().constrained_by or ("tools" if is_strict else None)
 
 
 class TokenizeRequest(Body, Conversation):

@@ -41,6 +41,7 @@ class Exchange:
         with backend.answering(unfinished[:]) as news, ExitStack() as at_end:
             metrics.prompt_tokens.inc(reply.prompt_tokens)
             at_end.callback(lambda: metrics.cached_tokens.inc(reply.cached_tokens or 0))
+            at_end.callback(lambda: metrics.cache_hits.inc(bool(reply.cached_tokens)))
             while unfinished:
                 if events:
                     await (await self._begun()).write(b"".join(events))

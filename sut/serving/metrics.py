@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from sut.backends.occupancy import Occupancy
 
 # cancelled: its client left. refused: a 4xx other than overloaded's 429. failed: a 5xx, or a cut stream.
 OUTCOMES = ("completed", "cancelled", "refused", "overloaded", "failed")
@@ -19,7 +19,7 @@ class Metrics:
         self.prompt_tokens = Counter("sut_prompt_tokens", "Of the prompts queued.", registry=registry)
         self.cached_tokens = Counter("sut_cached_prompt_tokens", "From the prefix cache.", registry=registry)
         self.output_tokens = Counter("sut_output_tokens", "Generated for clients.", registry=registry)
-        self._open = Gauge("sut_open_answers", "Answers that run or wait.", registry=registry)
+        self.cache_hits = Counter("sut_cache_hits", "Requests that had cached tokens.", registry=registry)
 
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(f"sut_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
@@ -28,11 +28,17 @@ class Metrics:
         self.tpot = seconds("time_per_output_token", "A completed request's mean, after its first token.")
         self.latency = seconds("request_duration", "Of completed requests.")
 
-    def watch_open(self, count: Callable[[], int]) -> None:
-        self._open.set_function(count)
-
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    def text(self, open_answers: int, occupancy: Occupancy) -> bytes:
+        now, running = CollectorRegistry(), min(occupancy.running, open_answers)  # a report may lag
+        for name, meaning, value in (
+            ("open_answers", "Answers that run or wait.", open_answers),
+            ("running_answers", "In the SUT's batch.", running),
+            ("waiting_answers", "For a place in the batch.", open_answers - running),
+            ("kv_cache_usage_ratio", "The share that running answers hold.", occupancy.kv_share),
+        ):
+            if value is not None:
+                Gauge(f"sut_{name}", meaning, registry=now).set(value)
+        return generate_latest(self._registry) + generate_latest(now)
 
     def total(self, name: str, **labels: str) -> int:
         return int(self._registry.get_sample_value(f"sut_{name}_total", labels) or 0)

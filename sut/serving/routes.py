@@ -17,17 +17,19 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from sut.options.serve import ServeOptions
+from sut.request import Constraint
 from sut.serving import fields
 from sut.serving.answers import Readers
 from sut.serving.backend import Backend
 from sut.serving.chats import ChatTemplate
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
+from sut.serving.grammars import Grammars
 from sut.serving.handler import Exchange, json_response
 from sut.serving.metrics import Metrics
 from sut.serving.prompts import Asked, Prompter
 from sut.serving.replies import Reply
-from sut.serving.rules import decoding_for, require_support, rules_for
+from sut.serving.rules import decoding_for, held_back, require_masks, require_support, rules_for
 from sut.serving.templates import TemplateSandbox
 from sut.serving.text import Vocabulary
 from sut.system import host
@@ -44,6 +46,7 @@ class Api:
         name: str,
         authorization: str | None,
         vocabulary: Vocabulary,
+        grammars: Grammars,
         backend: Backend,
         metrics: Metrics,
         log: Callable[[str], None],
@@ -57,15 +60,15 @@ class Api:
         self._sandbox = TemplateSandbox(self._most_bytes) if options.allow_chat_template else None
         template = ChatTemplate(vocabulary.tokenizer)
         self._prompter = Prompter(vocabulary, template, self._sandbox, options.max_requests)
-        self._readers = Readers(vocabulary, template)
+        self._readers, self._grammars = Readers(vocabulary, template), grammars
         self._log_once = lru_cache(256)(log)  # a client that keeps asking fills no log
-        # Apart, so that slow templates hold up no request that brings none.
+        # Apart, so that slow templates and large schemas hold up no request that brings none.
+        self._compiling = ThreadPoolExecutor(2, "compile")
         self._tokenising, self._rendering = ThreadPoolExecutor(2, "tokenise"), ThreadPoolExecutor(4, "render")
         self._handling = 0
         self.idle = asyncio.Event()
         self.idle.set()
         self.draining = False
-        metrics.watch_open(backend.__len__)
 
     def application(self) -> web.Application:
         application = web.Application(middlewares=[self._guard], client_max_size=self._most_bytes)
@@ -85,8 +88,8 @@ class Api:
         return application
 
     def close(self) -> None:
-        self._tokenising.shutdown(cancel_futures=True)
-        self._rendering.shutdown(cancel_futures=True)
+        for threads in (self._tokenising, self._rendering, self._compiling):
+            threads.shutdown(cancel_futures=True)
         if self._sandbox:
             self._sandbox.close()
 
@@ -119,9 +122,8 @@ class Api:
             self._require_health()
             self._require_room(self._handling)
             asked, prompts = await self._read(request, kind)
-            response = await exchange.answer(
-                Reply(asked, self._name, self._choices(asked, prompts)), asked.stream
-            )
+            choices = await self._choices(asked, prompts)
+            response = await exchange.answer(Reply(asked, self._name, choices), asked.stream)
             outcome = "completed"
             return response
         except ApiError as error:
@@ -143,13 +145,15 @@ class Api:
             if not self._handling:
                 self.idle.set()
 
-    def _choices(self, asked: fields.GenerationRequest, prompts: list[np.ndarray]) -> list[Choice]:
+    async def _choices(self, asked: fields.GenerationRequest, prompts: list[np.ndarray]) -> list[Choice]:
         if (count := asked.n * len(prompts)) > (limit := self._options.max_requests):
             raise ApiError(f"this asks for {count} answers, and the server holds {limit} at most.", "n")
         decoding = decoding_for(asked, self._limits)
         if any(token >= self._vocabulary.size for token, _ in decoding.logit_bias):
             raise ApiError(f"it has a token outside the vocabulary of {self._vocabulary.size}.", "logit_bias")
         rules = [rules_for(asked, len(prompt), decoding, self._limits) for prompt in prompts]
+        if constraint := await self._constraint(asked, prompts[0]):
+            rules = [replace(each, constraint=constraint) for each in rules]
         require_support(rules[0], self._limits)
         if (salt := self._cache_salt(asked)) is not None:
             rules = [replace(each, cache_salt=salt) for each in rules]
@@ -157,9 +161,16 @@ class Api:
         choices = []
         for index in range(count):
             prompt = prompts[index // asked.n]
-            reader = self._readers.reader(asked, prompt) if isinstance(asked, fields.ChatRequest) else None
+            reader = self._readers.reader(asked, prompt)
             choices.append(Choice(index, prompt, rules[index // asked.n], asked, self._vocabulary, reader))
         return choices
+
+    async def _constraint(self, asked: fields.GenerationRequest, prompt: np.ndarray) -> Constraint | None:
+        if asked.constrained_by:
+            require_masks(self._limits, asked.constrained_by, "Leave it out")
+            work = asked, self._readers.reader(asked, prompt), self._limits.defaults.eos
+            return await asyncio.wrap_future(self._compiling.submit(self._grammars.grammar, *work))
+        return held_back(asked, self._limits, self._vocabulary.size)
 
     def _cache_salt(self, asked: fields.GenerationRequest) -> str | None:
         """Without the prefix cache, a salt of their own lets one request's answers share their prompt."""
@@ -237,4 +248,5 @@ class Api:
         return json_response({"version": self._version} | settings | drafting)
 
     async def _tell_metrics(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.text(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        text = self._metrics.text(len(self._backend), self._backend.occupancy)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -5,7 +5,8 @@ from __future__ import annotations
 import random
 from dataclasses import replace
 
-from sut.request import ADJUSTMENTS, Decoding, StopRules
+from sut.backends.masks import HeldBack
+from sut.request import ADJUSTMENTS, EXTRAS, Decoding, StopRules
 from sut.serving.errors import ApiError
 from sut.serving.fields import ChatRequest, GenerationRequest
 from sut.serving.messages import ServerLimits
@@ -21,7 +22,6 @@ _REMEDIES = {
     **{need: (name, "Give 0") for name, need in ADJUSTMENTS.items()},
     "a repetition penalty": ("repetition_penalty", "Give 1"),
     "a logit bias": ("logit_bias", "Leave it out"),
-    "a token mask": ("response_format", "Leave it out, and do not require a tool"),
     "log-probabilities": ("logprobs", "Leave it out"),
     "prompt log-probabilities": ("echo", "Leave out either this or logprobs"),
 }
@@ -37,13 +37,26 @@ def rules_for(
         least = 0 if asked.ignore_eos or own else min(defaults.min_new_tokens, most)
     elif least > most:
         raise ApiError(f"{least} is more than the most tokens of this answer, {most}.", "min_tokens")
-    elif least and own:
-        raise ApiError(
-            f"this server can hold back only the model's EOS until min_tokens, and not token {own[0][0]}. "
-            "Leave out one of the two fields.",
-            "stop_token_ids",
-        )
+    if field := asked.constrained_by:  # only the grammar may say where the answer ends
+        if asked.ignore_eos or (asked.min_tokens or 0) > 1:
+            name = "ignore_eos" if asked.ignore_eos else "min_tokens"
+            raise ApiError(f"it cannot go with {field}, which ends an answer once that is whole.", name)
+        least, sequences = 0, ()
     return StopRules(most, least, eos, sequences + own, decoding)
+
+
+def held_back(asked: GenerationRequest, limits: ServerLimits, vocab_size: int) -> HeldBack | None:
+    """As in vLLM, no stop token comes before `min_tokens`. A SUT holds back only the EOS by itself."""
+    own = set(asked.stop_token_ids).difference(() if asked.ignore_eos else limits.defaults.eos)
+    if not (own and asked.min_tokens):
+        return None
+    require_masks(limits, "stop_token_ids", "Leave out either this or min_tokens")
+    return HeldBack(tuple(own), asked.min_tokens, vocab_size)
+
+
+def require_masks(limits: ServerLimits, field: str, remedy: str) -> None:
+    if (need := EXTRAS["constraint"]) not in limits.decodings:
+        raise ApiError(f"this backend does not decode with {need}. {remedy}.", field)
 
 
 def _most_tokens(asked: GenerationRequest, prompt_tokens: int, limits: ServerLimits) -> int:

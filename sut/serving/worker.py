@@ -11,8 +11,11 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, cast
 
+from sut.backends.masks import prepare_masks
+from sut.backends.occupancy import Occupancy, keep_reporting
 from sut.backends.relay import Relay
 from sut.harness.dispatcher import Dispatcher, Query
+from sut.harness.supervisor.counters import Counter
 from sut.harness.supervisor.messages import Phase
 from sut.request import Request
 from sut.serving.messages import NewRequests, ServerLimits
@@ -53,10 +56,13 @@ def answer_requests(descriptor: int, session: Session) -> None:
     front, dispatcher = Connection(descriptor), session.dispatcher
     relay = _WatchedRelay(partial(send, front), dispatcher)
     session.claim_folder()
+    prepare_masks(session.sut.decodings, session.workload.model, session.workload.rules.eos)
     session.reporter.enter(Phase.RUNNING, "Serving")
     start = time.perf_counter()
     send(front, _limits(session))
     threading.Thread(target=relay.keep_flushing, name="flush", daemon=True).start()
+    reporting = session.sut, lambda: Occupancy(dispatcher.counters[Counter.IN_FLIGHT]), relay.tell
+    threading.Thread(target=keep_reporting, args=reporting, name="report", daemon=True).start()
     with suppress(EOFError):
         for message in iter(front.recv, None):
             if isinstance(message, NewRequests):

@@ -92,4 +92,19 @@ class Scripted(SUT):
             listed = prompt[prompt.index(0) + 1 : prompt.index(1)] if 1 in prompt else []
             text = "".join(chr(token - EOS + ord(" ")) for token in listed)  # bytes follow the EOS, from "!"
             script = [int(token) for token in text.split(",") if token.isdigit()]
-            request.extend([*(script or [20] * request.rules.max_new_tokens), EOS])
+            self.say(request, [*(script or [20] * request.rules.max_new_tokens), EOS])
+
+    def say(self, request, tokens):
+        request.extend(tokens)
+
+
+class Masked(Scripted):
+    """Passes over those of its tokens that the mask bans."""
+
+    decodings = ("greedy", "a token mask")
+
+    def say(self, request, tokens):
+        for token in tokens:
+            words = request.allowed_tokens()
+            if words is None or words[token // 32] >> token % 32 & 1:
+                request.add(token)

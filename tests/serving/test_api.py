@@ -107,10 +107,13 @@ def test_what_cannot_change_the_answer_is_accepted_at_any_depth(server):
         },
         earlier | {"annotations": [], "refusal": None, "tool_calls": [], "provider_specific_fields": {}},
     ]
+    padded[1] |= {"id": "msg_1", "thinking_blocks": [], "images": [], "extra_content": {"a": 1}}
     extras = {"service_tier": "auto", "modalities": ["text"], "parallel_tool_calls": False, "store": True}
     extras |= {
         "prompt_cache_key": "k",
         "safety_identifier": "s",
+        "reasoning_effort": "minimal",
+        "function_call": "none",
         "stream_options": {"include_obfuscation": False},
     }
     extras |= {
@@ -225,10 +228,8 @@ def test_the_metrics_count_what_clients_got(server):
         ),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
         ({"messages": CHAT, "tools": [{"function": {"name": "f"}}]}, "tools"),
-        (
-            {"messages": CHAT, "tools": [{"function": {"name": "f", "strict": True}}]},
-            "tools.0.function.strict",
-        ),
+        ({"response_format": {"type": "json_object"}}, "response_format"),  # this backend takes no mask
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"messages": CHAT, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"messages": CHAT, "modalities": ["audio"]}, "modalities"),
         ({"messages": CHAT, "max_tokens": 3, "max_completion_tokens": 4}, "max_tokens"),

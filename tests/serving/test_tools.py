@@ -86,17 +86,20 @@ FORMS = {
         calls="%s<|tool_response>",
     ),
 }
+FORMS["deepseek-v4"] = form(
+    **vars(FORMS["deepseek-v3.2"]) | {"calls": FORMS["deepseek-v3.2"].calls.replace("function", "tool")}
+)
 SPECIAL = [
     *("<|python_tag|>", "<|eom_id|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|call|>", "<|end|>"),
     *("<|start|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
-    *("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "｜DSML｜"),
+    *("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "｜DSML｜", "<｜tool▁calls▁begin｜>"),
 ]
 
 
 def template_of(form):
     """It shows its family's marks in a comment, and writes out all that it is given."""
     return (
-        f"{{# {form.marks} {form.call} {form.thought} #}}"
+        f"{{# {form.marks} {form.calls % form.call} {form.thought} #}}"
         "{% if tools %}{{ tools | tojson }}{% endif %}{% for message in messages %}"
         "[{{ message.role }}]{{ message.reasoning_content or message.thinking }}{{ message.content }}"
         "{% for call in message.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
@@ -128,12 +131,14 @@ class Model:
     def prompt(self, **fields):
         return self.template.render(request(**fields))
 
+    def prompt_ids(self, asked):
+        return np.array(self.tokenizer.encode(self.template.render(asked)))
+
     def says(self, text, most=9999, **fields):
-        asked = request(**fields)
-        prompt = np.array(self.tokenizer.encode(self.template.render(asked)))
+        prompt = self.prompt_ids(asked := request(**fields))
         rules = sut.StopRules(most, eos=frozenset([EOS]))
         choice = Choice(0, prompt, rules, asked, self.vocabulary, self.readers.reader(asked, prompt))
-        choice.receive([*self.tokenizer.encode(text), EOS])
+        choice.receive([*(self.tokenizer.encode(text) if isinstance(text, str) else text), EOS])
         (reply := Reply(asked, "m", [choice])).advance(choice, [])
         return reply.whole()["choices"][0]["message"], choice.finish_reason
 
@@ -240,6 +245,17 @@ def test_what_a_template_is_given():
     )
 
 
+@pytest.mark.parametrize("name", ["deepseek-r1", "deepseek-v3.1"])
+def test_tools_and_calls_are_written_for_a_template_that_cannot(name):
+    form = FORMS[name]
+    model = Model(f"{{# {form.call} #}}{{% for each in messages %}}[{{{{ each.content }}}}]{{% endfor %}}")
+    earlier = {"role": "assistant", "tool_calls": [{"function": {"name": "run-it", "arguments": AS_JSON}}]}
+    prompt = model.prompt(messages=[{"role": "system", "content": "Be brief."}, earlier])
+    assert prompt.startswith("[Be brief.\n\n## Tools")
+    assert json.dumps(TOOLS[0]["function"]["parameters"]) in prompt
+    assert prompt.endswith(f"[{form.calls % form.call.strip()}]".replace(r"\u00e9", "é"))
+
+
 def save_model(folder, tiny_llama, template):
     """Without weights, which a scripted backend does not need."""
     (tokenizer := byte_tokenizer(template)).save_pretrained(folder)
@@ -316,7 +332,7 @@ def test_a_call_is_named_before_it_ends_and_its_cut_shows(served):
     *chunks, last = server.client.chat.completions.create(**asked, stream=True, max_tokens=most)
     assert chunks[-1].choices[0].delta.tool_calls[0].function.name == "run-it"
     assert last.choices[0].finish_reason == "length"
-    with pytest.raises(openai.BadRequestError, match="needs constrained output"):
+    with pytest.raises(openai.BadRequestError, match=r"tool_choice: .* a token mask"):
         server.client.chat.completions.create(**asked, tool_choice="required")
 
 

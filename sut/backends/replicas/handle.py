@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from qsl import InputError
+from sut.backends.occupancy import Occupancy
 from sut.backends.replicas.messages import Closed, Loaded
 from sut.backends.replicas.placement import ReplicaPlacement
 from sut.request import Request
@@ -29,6 +30,7 @@ class ReplicaHandle:
     loaded: Loaded | None = None
     closed: Closed | None = None
     open: dict[int, Request] = field(default_factory=dict)  # in flight, by id, oldest first
+    occupancy: Occupancy | None = None  # if its SUT tells
     open_tokens: int = 0  # received so far for the requests in flight
     notified: bool = False  # it was told that requests wait, and will ask when it has room
     given: int = 0  # requests, over the whole run

@@ -15,6 +15,8 @@ from sut.backends import find_sut
 from sut.backends.coroutines import complete, serve_until_closed
 from sut.backends.facts import facts_of
 from sut.backends.loaded_code import ImportWatch
+from sut.backends.masks import prepare_masks
+from sut.backends.occupancy import keep_reporting
 from sut.backends.relay import Cancel, Relay
 from sut.backends.replicas.messages import Ask, Assign, Closed, Command, Grant, Loaded
 from sut.request import Inbox, Request
@@ -91,6 +93,9 @@ def run_replica(driver: Parent) -> NoReturn:
     imports = ImportWatch(setup.options.device)
     sut = find_sut(setup.options.device)[1](replace(setup, watcher=driver))
     complete(sut.load)
+    if setup.needs.takes_clients:
+        prepare_masks(sut.decodings, setup.model, setup.rules.eos)
+        threading.Thread(target=keep_reporting, args=[sut, lambda: None, relay.tell], daemon=True).start()
     host.favour_latency()
     driver.send(Loaded(str(sut.engine), str(sut.dtype), bool(sut.sorts_by_length), tuple(sut.decodings)))
     threading.Thread(target=relay.keep_flushing, name="flush", daemon=True).start()

@@ -11,6 +11,7 @@ from typing import Any
 from qsl import InputError
 from sut.backends.base import SUT, Setup
 from sut.backends.loaded_code import LoadedCode
+from sut.backends.occupancy import KnowsOccupancy, Occupancy
 from sut.backends.relay import CachedTokens, NewLogprobs, RequestFailed, Tokens
 from sut.backends.replicas.affinity import Affinity
 from sut.backends.replicas.fleet import LOOK_SECONDS, Fleet
@@ -24,7 +25,7 @@ from sut.request import DECODINGS, Inbox
 from sut.system.messages import Notice, ProgressUpdate
 
 
-class ReplicatedSUT(SUT):
+class ReplicatedSUT(SUT, KnowsOccupancy):
     decodings: tuple[str, ...] = DECODINGS  # the SUT class in each replica refuses those that it lacks
 
     def __init__(
@@ -66,6 +67,8 @@ class ReplicatedSUT(SUT):
             replica.loaded = message
         elif isinstance(message, Closed):
             replica.closed = message
+        elif isinstance(message, Occupancy):
+            replica.occupancy = message
         elif isinstance(message, Notice) and message not in self._notices:
             self._notices.add(message)
             message.tell(self.setup.watcher)
@@ -121,6 +124,11 @@ class ReplicatedSUT(SUT):
                 replica.heard_at = now
             elif now - replica.heard_at > timeout:
                 raise replica.failure("hung", f"it was silent for {timeout:g} s (--timeout).")
+
+    def occupancy(self) -> Occupancy:
+        each = [replica.occupancy or Occupancy(len(replica.open)) for replica in self._replicas]
+        shares = [share for _, share in each if share is not None]
+        return Occupancy(sum(running for running, _ in each), sum(shares) / len(shares) if shares else None)
 
     def peak_memory(self) -> int:
         return sum(replica.closed.peak_memory for replica in self._replicas if replica.closed)
