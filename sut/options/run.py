@@ -169,9 +169,14 @@ class RunOptions:
     draft: Annotated[
         str | None,
         _hardware(
-            "Speculate from the sample's own text, or a DFlash draft.", metavar="ngram|PATH", special=True
+            "Speculate from the sample's own text, a smaller model, or a network trained to draft.",
+            metavar="ngram|MODEL",
+            special=True,
         ),
     ] = None
+    draft_dtype: Annotated[
+        str, _hardware("The draft model's precision.", choices=DTYPES, short_forms=SHORT_DTYPES)
+    ] = "auto"
     block_size: Annotated[
         int | None,
         _hardware("With --draft: the most tokens that a step gives.", within=(1, 64), sweeps=True),
@@ -296,11 +301,11 @@ class RunOptions:
             elif (folder := user_path(self.draft)).exists():
                 self.draft = str(folder.absolute())
             elif "/" not in self.draft:
-                raise InputError(
-                    f"--draft is ngram, or a DFlash draft's folder or hub id, not {self.draft!r}."
-                )
+                raise InputError(f"--draft is ngram, or a draft's folder or hub id, not {self.draft!r}.")
         if self.block_size and not self.draft:
             raise InputError("--block-size is the most tokens in a round of speculation. Add --draft ngram.")
+        if self.draft_dtype != "auto" and self.draft in (None, "", "ngram"):
+            raise InputError("--draft-dtype is a draft model's precision. Add --draft MODEL, or drop it.")
         self._check_combination()
 
     def _check_combination(self) -> None:

@@ -159,17 +159,17 @@ def test_lower_precisions_mostly_agree_with_float32(
 
 @slow
 @pytest.mark.parametrize("decoding", [Decoding(), Decoding(temperature=0.5, repetition_penalty=1.2)])
-@pytest.mark.parametrize("kind", ["ngram", "dflash"])
+@pytest.mark.parametrize("kind", ["ngram", "dflash", "model"])
 def test_speculation_and_sampling_give_the_cpus_tokens_and_rounds(
     load, tmp_path, always_draft, kind, decoding
 ):
     target, draft = drafts.save_pair(tmp_path, LEAN | {"num_hidden_layers": 3}, target_layers=(0, 1))
-    rules, draft = StopRules(10, decoding=decoding), str(draft) if kind == "dflash" else kind
+    rules, draft = StopRules(10, decoding=decoding), str({"dflash": draft, "model": target}.get(kind, kind))
     prompts = [PROMPTS[1][:60], PROMPTS[2][:5]]
     sut = load(target, rules, draft=draft, batch_size=2)
     assert tiny.answers(sut, prompts) == tiny.answers(tiny.load_sut(target, rules), prompts)
     # Prefill in the same steps, since those get no drafts.
-    on_cpu = built(target, rules, draft=draft)
+    on_cpu = built(target, rules, draft=draft, draft_dtype="float32" if kind == "model" else "auto")
     on_cpu.scheduler.step_tokens = device.STEP_TOKENS
     served(on_cpu, prompts)
     assert sut.describe()["acceptance_histogram"] == on_cpu.describe()["acceptance_histogram"]

@@ -66,8 +66,8 @@ def test_check_refuses_what_loading_would(options, given, message):
 def test_check_refuses_a_draft_a_decoding_an_instruction_set_and_a_folder(
     options, tiny_llama, tiny_dataset, tmp_path, monkeypatch
 ):
-    with pytest.raises(sut.InputError, match="not a DFlashDraftModel"):
-        sut.check(options(draft=tiny_llama))
+    with pytest.raises(sut.InputError, match="on the CPU --draft-dtype is one of"):
+        sut.check(options(draft=tiny_llama, draft_dtype="fp8"))
     (beams := tmp_path / "beams.yaml").write_text(
         "name: beams\ntoken_latencies: false\ngeneration: {max_new_tokens: 8, beams: 2}\n"
     )

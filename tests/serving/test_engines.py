@@ -59,6 +59,28 @@ def test_a_run_sees_the_servers_precision_and_draft(serving, chat_model, tiny_da
 
 
 @pytest.mark.slow
+def test_a_served_draft_model_changes_no_answer_and_is_declared(serving, chat_model):
+    bodies = [
+        {"prompt": [20, 30, 40] * 30, "max_tokens": 150, "ignore_eos": True, "return_token_ids": True}
+        | fields
+        for fields in [
+            {"temperature": 0},
+            {"temperature": 0.7, "seed": 3},
+            {"frequency_penalty": 0.5, "seed": 1},
+        ]
+    ]
+    answers = []
+    for draft in ({}, {"draft": str(chat_model), "prefix_cache": True}):
+        with serving("cpu", threads=1, **draft) as server:
+            replies = [call(server.url, "/v1/completions", body)[1] for body in bodies]
+            answers.append([reply["choices"][0]["token_ids"] for reply in replies])
+            declared = call(server.url, "/server_info")[1]["draft"]
+    assert answers[0] == answers[1]
+    assert declared == str(chat_model)
+    assert server.wait().backend["acceptance_length"] > 1
+
+
+@pytest.mark.slow
 def test_the_native_engine_answers_as_if_alone(serving):
     bodies = [
         {"prompt": prompt, "max_tokens": 40, "return_token_ids": True} | fields

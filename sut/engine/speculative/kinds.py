@@ -25,13 +25,15 @@ def resolve_draft(
         try:
             draft = replace(_network(own, files, model), name=name, files=own, dtype=dtype, kv_dtype=kv_dtype)
             if isinstance(draft, DraftModelConfig):
-                draft = _in_own_precision(draft, "auto", device)
+                draft = _in_own_precision(draft, options.draft_dtype, device)
+            elif options.draft_dtype not in ("auto", dtype):
+                raise Unsupported(f"it shares the model's precision, {dtype}. Drop --draft-dtype")
             if options.block_size != 1:
                 own.check_weights()
                 if not own.has_safetensors:
                     raise Unsupported("its weights are not safetensors")
-        except Unsupported as fault:
-            raise InputError(f"The draft {name} cannot be used: {fault}.") from None
+        except (Unsupported, InputError) as fault:
+            raise InputError(f"The draft {name} cannot be used: {str(fault).rstrip('.')}.") from None
     if options.block_size == 1:  # which leaves a network nothing to do
         return DraftConfig(name=name, block_size=1)
     if draft.model:
@@ -40,7 +42,8 @@ def resolve_draft(
 
 
 def _network(own: ModelFiles, files: ModelFiles, target: ModelConfig) -> DraftConfig:
-    kinds = own.settings.get("architectures") or []
+    named = own.settings.get("architectures") or []
+    kinds = named if isinstance(named, list) else [named]
     if kinds == ["DFlashDraftModel"]:
         return DFlashConfig.of(own.settings, target)
     if not all(
@@ -72,5 +75,5 @@ def _in_own_precision(draft: DraftModelConfig, asked: str, device: Device) -> Dr
     if asked == "auto":
         dtype = "int8" if device.multiplies("int8") and draft.dtype != "int7" else draft.dtype
     elif asked not in (choices := [*floats, *filter(device.multiplies, device.quantised_dtypes)]):
-        raise InputError(f"On {device.name} --draft-dtype is one of {', '.join(choices)}, not {asked}.")
+        raise Unsupported(f"on {device.name} --draft-dtype is one of {', '.join(choices)}, not {asked}")
     return replace(draft, dtype=dtype, kv_dtype=default_kv_dtype(draft.model, dtype))

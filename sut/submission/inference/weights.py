@@ -211,7 +211,7 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
     if config.latent and dtype in INTEGERS and dtype != "int8":
         yield "The weights that expand attention's latent are int8."
     if result.declarations.speculation not in (None, "ngram"):
-        yield f"The draft model is held in {dtype} too."
+        yield f"The draft model is held in {backend.get('draft_dtype', dtype)}."
     if cache := backend.get("kv_dtype"):
         yield f"The KV cache is held in {cache}{_KV_SCALES.get(cache, '')}."
     yield "Loading uses no calibration data."

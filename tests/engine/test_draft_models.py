@@ -1,0 +1,121 @@
+"""A smaller model as the draft. A broken one still gives the right tokens, so its guesses are checked."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import transformers
+
+from qsl import InputError
+from sut import RunOptions, StopRules
+from sut.engine import memory
+from sut.engine.devices.cpu import Cpu
+from sut.engine.resolving import Traffic, resolve_config
+from sut.model_files import ModelFiles
+from sut.request import Decoding
+from tests import drafts, tiny
+from tests.engine.engines import built, served
+
+always_draft = drafts.always_draft
+PROMPTS = tiny.prompts(4, longest=100)
+PROMPTS += [PROMPTS[1][:70] + each[:9] for each in PROMPTS]
+SAMPLED = Decoding(temperature=0.3, top_k=9, repetition_penalty=0.8)
+
+
+def resolved(model, draft, **options):
+    traffic = Traffic(StopRules(9), np.array([50]))
+    return resolve_config(RunOptions(draft=draft, **options), ModelFiles(str(model)), Cpu(), traffic)
+
+
+@pytest.mark.parametrize("decoding", [Decoding(), SAMPLED])
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_a_model_guesses_its_own_tokens_whatever_happens_to_the_cache(
+    tiny_llama, always_draft, decoding, prefix_cache
+):
+    rules, options = StopRules(90, decoding=decoding), {"dtype": "int8", "prefix_cache": prefix_cache}
+    answers = served(built(tiny_llama, rules, dtype="int8"), PROMPTS)
+    page = resolved(tiny_llama, tiny_llama, dtype="int8").draft.page_bytes(Cpu())
+    engine = built(tiny_llama, rules, 100, draft=tiny_llama, kv_memory=2 * 7.5 * page / 2**30, **options)
+    guess, right, wrong_drafts = engine.drafter.guess, [], []
+
+    def checked(sequences):
+        for sequence, own in zip(sequences, guesses := guess(sequences), strict=True):
+            ahead, before = answers[sequence.request.index][sequence.answered :], list(sequence.draft.guess)
+            for each in own:
+                truth = right if before == ahead[: len(before)] else wrong_drafts
+                truth.append(each.token == ahead[len(before)])
+                before.append(each.assumed)
+        return guesses
+
+    engine.drafter.guess = checked
+    assert served(engine, PROMPTS) == answers
+    assert all(right) and len(right) > 300 and wrong_drafts
+    assert engine.scheduler.preemptions
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "vocab"),
+    [("qwen2", "int4", 256), ("deepseek-lite", "auto", 211), ("gpt-oss-odd", "bfloat16", 211)],
+)
+def test_any_native_model_drafts_in_its_own_precision(
+    tiny_llama, tmp_path, always_draft, family, dtype, vocab
+):
+    config, rules = tiny.CONFIGS[family](), StopRules(30, decoding=SAMPLED)
+    config.vocab_size = vocab
+    engine = built(tiny_llama, rules, draft=tiny.save_model(tmp_path, config), draft_dtype=dtype)
+    engine.scheduler.step_tokens = engine.drafter._rows = 40  # a prompt then takes several passes
+    assert served(engine, PROMPTS) == served(built(tiny_llama, rules), PROMPTS)
+    facts, held = engine.describe(), dtype.replace("auto", "int8")
+    assert (facts["speculation"], facts["draft_dtype"], facts["draft_lookup"]) == (str(tmp_path), held, True)
+    assert held in engine.drafter._model.kernels.packed_bytes
+
+
+def test_the_draft_reads_a_shared_prefix_once(tiny_llama, always_draft):
+    engine, rows = built(tiny_llama, StopRules(9), draft=tiny_llama, prefix_cache=True), []
+    step = engine.drafter.forward_pass
+    engine.drafter.forward_pass = lambda chunks: rows.append(chunks[0].start) or step(chunks)
+    for start in (0, 96):
+        rows.clear()
+        served(engine, [PROMPTS[1]])
+        assert min(rows) == start
+
+
+def test_the_drafts_weights_and_pages_are_in_the_memory_plan(tiny_llama):
+    plain, drafted = (resolved(tiny_llama, draft, dtype="int8") for draft in (None, tiny_llama))
+    weights = Cpu().weight_bytes(plain.model, "int8")
+    assert memory.require_weights(drafted, drafted.model, 3 * weights) == weights
+    with pytest.raises(InputError, match="the weights and draft need"):
+        memory.require_weights(drafted, drafted.model, 2 * weights - 1)
+    assert memory.kv_pages(drafted, 2**30)[0].page_bytes == 2 * memory.kv_pages(plain, 2**30)[0].page_bytes
+
+
+def test_another_vocabulary_is_refused_by_name(tiny_llama, tmp_path):
+    words = (draft := shutil.copytree(tiny_llama, tmp_path / "draft")) / "tokenizer.json"
+    words.write_text(words.read_text().replace('"w77"', '"other"'))
+    with pytest.raises(InputError, match=f"{draft} .* not that of {tiny_llama}: .* the token 'other'"):
+        resolved(tiny_llama, draft)
+    transformers.LlamaConfig(**tiny.SHAPE | {"vocab_size": 300}).save_pretrained(tmp_path / "bare")
+    with pytest.raises(InputError, match="it has 300 tokens, not 211"):
+        resolved(tiny_llama, tmp_path / "bare")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "vit"}, "this is vit"),
+        ({"architectures": ["MedusaModel"]}, "MedusaModel"),
+        ({"architectures": 3}, "it is a 3"),
+        ({"hidden_size": "wide"}, "The draft .*hidden_size"),
+    ],
+)
+def test_what_is_no_native_model_is_refused(tiny_llama, tmp_path, change, message):
+    settings = json.loads((tiny_llama / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(settings | change))
+    with pytest.raises(InputError, match=message):
+        resolved(tiny_llama, tmp_path)
+
+
+def test_a_precision_needs_a_draft_model():
+    with pytest.raises(InputError, match="Add --draft MODEL"):
+        RunOptions(draft="ngram", draft_dtype="int8")
