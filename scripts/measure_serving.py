@@ -5,6 +5,8 @@ memory      100,000 requests, a tenth of which hang up
 offline     the real model through HTTP at concurrency 64, against Offline on the same prompts
 guidellm    the real model under guidellm, against llama.cpp's server
 turns       the real model's TTFT over a recorded conversation, with and without the prefix cache
+schema      the real model's tokens/s under a JSON Schema, against plain text
+pressure    the real model's memory, with a KV cache that is too small and clients that hang up
 """
 
 from __future__ import annotations
@@ -37,6 +39,7 @@ from sut.workloads.workload import load_workload
 PROMPT = list(range(1000, 1870))  # as long as the mean of llama3.1-8b's
 WORD = 1028  # a token that is text by itself, so that each gives an event
 SUT_SERVE = [sys.executable, "-m", "sut", "serve"]
+REAL_MODEL = [*SUT_SERVE, "--device", "cpu", "--dtype", "int8"]
 
 
 class NoModel(sut.SUT):
@@ -141,10 +144,32 @@ def memory(arguments: argparse.Namespace) -> None:
     with server(without_model(0.001)) as (url, process):
         for done in range(len(bodies), arguments.requests + 1, len(bodies)):
             asyncio.run(load(url, bodies, 64, leaving=10))
-            sizes = [each.memory_info().rss / 2**20 for each in (process, *process.children())]
-            print(f"{done:,} requests: HTTP {sizes[0]:.1f} MiB, SUT {sum(sizes[1:]):.1f} MiB", flush=True)
-        with urllib.request.urlopen(f"{url}/metrics") as page:
-            print(*re.findall(r"^sut_requests_total.*", page.read().decode(), re.MULTILINE), sep="\n")
+            print(f"{done:,} requests: {_resident(process)}", flush=True)
+        print(*metrics(url, "requests_total"), sep="\n")
+
+
+def pressure(_: argparse.Namespace) -> None:
+    with server([*REAL_MODEL, "--prefix-cache", "--kv-memory", "0.02", "--max-model-len", "512"]) as (
+        url,
+        process,
+    ):
+        for turn in range(8):
+            prompts = [PROMPT[turn * 40 + row % 24 :][: 32 + row] for row in range(48)]
+            asyncio.run(
+                load(url, [{"prompt": each, "max_tokens": 64, "ignore_eos": True} for each in prompts], 24, 3)
+            )
+            time.sleep(0.5)  # for the gauge to follow
+            print(_resident(process), *metrics(url, "kv_cache|cached_prompt"), flush=True)
+
+
+def metrics(url: str, names: str) -> list[str]:
+    with urllib.request.urlopen(f"{url}/metrics") as page:
+        return re.findall(rf"^sut_(?:{names})(?!.*_created).*", page.read().decode(), re.MULTILINE)
+
+
+def _resident(process: psutil.Process) -> str:
+    sizes = [each.memory_info().rss / 2**20 for each in (process, *process.children())]
+    return f"HTTP {sizes[0]:.1f} MiB, SUT {sum(sizes[1:]):.1f} MiB"
 
 
 def offline(arguments: argparse.Namespace) -> None:
@@ -156,16 +181,20 @@ def offline(arguments: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as folder:
             options.out = Path(folder)
             print("Offline:", sut.run(options).tokens_per_second, flush=True)
-        with server([*SUT_SERVE, "--device", "cpu", "--dtype", "int8"]) as (url, _process):
+        with server(REAL_MODEL) as (url, _process):
             print("HTTP:", asyncio.run(load(url, bodies, 64)), flush=True)
+
+
+def llama(arguments: argparse.Namespace, flags: str) -> list[str]:
+    model = ["-m", str(arguments.gguf.absolute()), "--temp", "0"]
+    return [arguments.llama_server, *model, *flags.split(), *arguments.llama_flags.split()]
 
 
 def guidellm(arguments: argparse.Namespace) -> None:
     streams = arguments.concurrency
-    llama = [arguments.llama_server, "-m", str(arguments.gguf.absolute()), "--temp", "0", "--no-cache-prompt"]
     commands = {
-        "llm-sut": [*SUT_SERVE, "--device", "cpu", "--dtype", "int8"],
-        "llama.cpp": [*llama, "-np", str(streams), "-c", str(512 * streams), *arguments.llama_flags.split()],
+        "llm-sut": REAL_MODEL,
+        "llama.cpp": llama(arguments, f"--no-cache-prompt -np {streams} -c {512 * streams}"),
     }
     traffic = (
         f"--profile kind=concurrent,streams={streams} "
@@ -175,9 +204,9 @@ def guidellm(arguments: argparse.Namespace) -> None:
     keys = ("output_tokens_per_second", "prompt_token_count", "output_token_count", "time_to_first_token_ms")
     for name in arguments.only or commands:
         with server(commands[name]) as (url, _):
-            metrics = guidellm_metrics(arguments.guidellm, url, traffic, {})
-        means = {key: round(metrics[key]["successful"]["mean"], 1) for key in keys}
-        print(name, metrics["request_totals"], means)
+            found = guidellm_metrics(arguments.guidellm, url, traffic, {})
+        means = {key: round(found[key]["successful"]["mean"], 1) for key in keys}
+        print(name, found["request_totals"], means)
 
 
 def conversation(count: int = 20, tokens: int = 8000) -> list[dict[str, Any]]:
@@ -193,9 +222,9 @@ def conversation(count: int = 20, tokens: int = 8000) -> list[dict[str, Any]]:
     return [{"messages": messages[: 2 * turn + 1], "max_tokens": 1} for turn in range(count)]
 
 
-def first_tokens(bodies: Sequence[dict[str, Any]], flags: Sequence[str]) -> list[float]:
+def first_tokens(bodies: Sequence[dict[str, Any]], command: Sequence[str]) -> list[float]:
     seconds = []
-    with server([*SUT_SERVE, "--device", "cpu", "--dtype", "int8", *flags]) as (url, _):
+    with server(command) as (url, _):
         for body in bodies:
             start = time.perf_counter()
             with urllib.request.urlopen(f"{url}/v1/chat/completions", json.dumps(body).encode()) as reply:
@@ -205,28 +234,52 @@ def first_tokens(bodies: Sequence[dict[str, Any]], flags: Sequence[str]) -> list
     return seconds
 
 
-def turns(_: argparse.Namespace) -> None:
-    plain, cached = (statistics.mean(first_tokens(conversation(), each)) for each in ([], ["--prefix-cache"]))
-    print(f"Mean TTFT: {plain:.3f} s, and {cached:.3f} s with the cache, or {plain / cached:.1f} times less")
+def turns(arguments: argparse.Namespace) -> None:
+    commands = {"no cache": REAL_MODEL, "--prefix-cache": [*REAL_MODEL, "--prefix-cache"]}
+    if arguments.gguf:
+        commands["llama.cpp"] = llama(arguments, "--cache-prompt -np 1 -c 8192")
+    bodies = conversation()
+    means = {name: statistics.mean(first_tokens(bodies, command)) for name, command in commands.items()}
+    print("Mean TTFT:", ", ".join(f"{name} {mean:.3f} s" for name, mean in means.items()))
+
+
+def schema(_: argparse.Namespace) -> None:
+    fields = {"name": {"type": "string"}, "length_km": {"type": "integer"}, "course": {"type": "string"}}
+    river = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    shape = {
+        "type": "json_schema",
+        "json_schema": {"schema": {"type": "array", "items": river, "minItems": 99}},
+    }
+    body = {"prompt": "The world's longest rivers, as JSON:\n", "max_tokens": 200}
+    bodies = body | {"ignore_eos": True}, body | {"response_format": shape}
+    with server(REAL_MODEL) as (url, _process):
+        for streams in (1, 16):
+            rounds = [
+                [asyncio.run(load(url, [each] * streams, streams))[0] for each in bodies] for _ in range(3)
+            ]
+            plain, shaped = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{streams} streams: {plain:.0f} tokens/s, and {shaped / plain:.1%} of it with a schema")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(required=True)
     parsers = {
-        each: commands.add_parser(each.__name__) for each in (overhead, memory, offline, guidellm, turns)
+        each: commands.add_parser(each.__name__)
+        for each in (overhead, memory, pressure, offline, guidellm, turns, schema)
     }
     for measure, own in parsers.items():
         own.set_defaults(measure=measure)
     for measure, requests in ((memory, 100_000), (offline, 256), (guidellm, 64)):
         parsers[measure].add_argument("--requests", type=int, default=requests)
     parsers[offline].add_argument("--rounds", type=int, default=1)
+    for measure, count in ((guidellm, None), (turns, "?")):
+        parsers[measure].add_argument("gguf", type=Path, nargs=count, help="the demo's model, in Q8_0")
+        parsers[measure].add_argument("--llama-server", default="llama-server")
+        parsers[measure].add_argument("--llama-flags", default="")
     peer = parsers[guidellm]
-    peer.add_argument("gguf", type=Path, help="the demo's model, in Q8_0")
     peer.add_argument("--concurrency", type=int, default=16)
     peer.add_argument("--guidellm", default="guidellm")
-    peer.add_argument("--llama-server", default="llama-server")
-    peer.add_argument("--llama-flags", default="")
     peer.add_argument("--only", action="append", choices=["llm-sut", "llama.cpp"])
     arguments = parser.parse_args()
     arguments.measure(arguments)

@@ -33,6 +33,9 @@ def test_clients_that_leave_make_room_and_a_full_queue_says_so(serving, backend,
         running = [begin_stream(server.url, [backends.STALLS])[0] for _ in range(copies)]
         waiting = [send(server.url, "/v1/completions", STALLED) for _ in range(3)]
         wait_for_open(server, copies + 3)
+        wait_until(lambda: metrics(server.url)["sut_running_answers",] == copies)
+        gauges = metrics(server.url)
+        assert (gauges["sut_waiting_answers",], gauges.get(("sut_kv_cache_usage_ratio",))) == (3, None)
         with pytest.raises(openai.RateLimitError, match=f"holds {copies + 3} requests"):
             server.client.completions.create(model="m", prompt="w20")
         for connection in waiting:

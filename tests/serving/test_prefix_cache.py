@@ -1,11 +1,11 @@
 """The prefix cache as clients see it."""
 
-from urllib.request import urlopen
-
 import pytest
 
 import sut
 from tests import tiny
+from tests.serving.calls import begin_stream, metrics, send
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 PROMPT = tiny.prompts(2, 100)[1]
@@ -32,8 +32,8 @@ def test_clients_are_told_what_came_from_the_cache(serving, chat_model, tiny_dat
         )
         assert [each.usage.prompt_tokens_details.cached_tokens for each in (whole, last)] == [0, 96]
         assert "".join(each.choices[0].delta.content for each in events) == whole.choices[0].message.content
-        with urlopen(f"{server.url}/metrics") as page:
-            assert b"sut_cached_prompt_tokens_total 448.0" in page.read()
+        counts = metrics(server.url)
+        assert (counts["sut_cached_prompt_tokens_total",], counts["sut_cache_hits_total",]) == (448, 4)
     result = server.wait()
     assert (result.declarations.kv_reuse, result.backend["cached_prompt_tokens"]) == (True, 448)
 
@@ -54,6 +54,27 @@ def test_a_conversation_returns_to_its_replica(serving):
         assert [cached(server, (PROMPT * 4)[: 70 * turn]) for turn in range(1, 6)] == [0, 64, 128, 192, 256]
         assert cached(server, [20] * 70) == 0
     assert sorted(each["samples"] for each in server.wait().backend["replicas"]) == [3, 7]
+
+
+@pytest.mark.parametrize("replicas", [None, 2])
+def test_every_page_returns_under_eviction_preemption_and_clients_that_leave(serving, replicas):
+    def kv_use():
+        return metrics(server.url)["sut_kv_cache_usage_ratio",]
+
+    with serving("cpu", threads=1, replicas=replicas, prefix_cache=True, kv_memory=0.001) as server:
+        assert [cached(server), cached(server)] == [0, 96]
+        long = {"max_tokens": 400, "ignore_eos": True}
+        staying = [
+            send(server.url, "/v1/completions", long | {"prompt": [20 + row] * 40, "n": 8})
+            for row in range(8)
+        ]
+        wait_until(lambda: kv_use() > 0)
+        for row in range(4):
+            begin_stream(server.url, [40 + row] * 70, **long)[0].close()
+        assert {connection.getresponse().status for connection in staying} == {200}
+        wait_until(lambda: kv_use() == 0)
+        assert cached(server) == 0
+    assert server.wait().backend["preemptions"]
 
 
 def test_without_the_flag_nothing_is_kept_and_shared_answers_are_the_same(serving):
