@@ -19,7 +19,7 @@ from sut.engine.resolving import Traffic, check_memory, resolve_config
 from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.result import TRACE_FILE
-from sut.request import DECODINGS, Inbox, Listener, Request
+from sut.request import DECODINGS, EXTRAS, Inbox, Listener, Request
 
 if TYPE_CHECKING:
     from sut.engine.native import NativeEngine
@@ -44,7 +44,7 @@ class _Tracing(Listener):
 
 class EngineSUT(SUT, KnowsOccupancy):
     needs_weights = True
-    decodings: tuple[str, ...] = DECODINGS[:4]
+    decodings: tuple[str, ...] = DECODINGS
     flags = ("profile", "draft")
 
     @classmethod
@@ -71,6 +71,8 @@ class EngineSUT(SUT, KnowsOccupancy):
         config = self._resolve(self.setup, self.batch_size)
         self.engine, self.dtype, self.batch_size = config.engine, config.dtype, config.batch_size
         self.threads = config.device.threads
+        lacking = config.device.lacking_decodings if self.engine == "native" else [EXTRAS["scores_prompt"]]
+        self.decodings = tuple(each for each in DECODINGS if each not in lacking)
         if self.engine == "native":
             self.sorts_by_length = False  # there is no padding to save
         self._engine = build_engine(config, self.setup.model, self.setup.watcher)

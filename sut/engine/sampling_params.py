@@ -1,29 +1,39 @@
 """From a request's decoding to the draws that the kernels follow."""
 
-import random
+from hashlib import blake2s
 
 from sut.engine.kernels import SamplingParams
 from sut.request import Request
 
 MOST_TOP_K = 2**31 - 1  # more than any vocabulary, and what the kernels' integers hold
+NOTHING_ALLOWED = "its mask allows no token that has a finite logit"
 
 
 def sampling_params(request: Request, position: int, count: int = 1) -> list[SamplingParams]:
     """For `count` tokens from that position on. There are none where the best logit is simply taken.
 
     A draw depends only on the seed, the dataset's row and the position, so neither batching nor speculation
-    moves it.
+    moves it. A mask is that of the token after the request's output.
     """
-    decoding = request.rules.decoding
-    if not decoding.temperature and decoding.repetition_penalty == 1:
+    decoding, mask = request.rules.decoding, request.allowed_tokens() if count else None
+    rest = decoding.min_p, decoding.presence_penalty, decoding.frequency_penalty
+    if not (decoding.temperature or any(rest) or decoding.logit_bias) and (
+        decoding.repetition_penalty == 1 and mask is None
+    ):
         return []
-    top_k, seed = min(decoding.top_k or 0, MOST_TOP_K), decoding.seed_for(request.index) << 32
+    top_k, seed = min(decoding.top_k or 0, MOST_TOP_K), decoding.seed_for(request.index)
     temperature = decoding.temperature and _within_float32(decoding.temperature)
     settings = temperature, top_k, decoding.top_p, _within_float32(decoding.repetition_penalty)
     return [
-        SamplingParams(*settings, random.Random(seed | at).random())
+        SamplingParams(*settings, _uniform(seed, at), *rest, len(request.prompt), decoding.logit_bias, mask)
         for at in range(position, position + count)
     ]
+
+
+def _uniform(seed: int, position: int) -> float:
+    """A hash, since seeding a generator for each token would take longer than drawing it."""
+    digest = blake2s(b"%d %d" % (seed, position), digest_size=6).digest()
+    return int.from_bytes(digest, "little") / 2**48
 
 
 def _within_float32(setting: float) -> float:

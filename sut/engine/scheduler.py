@@ -1,14 +1,18 @@
 """Continuous batching: which tokens of which sequences go into the next step. Integers only."""
 
+import math
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from sut.engine.cache import CacheManager, Tables
 from sut.engine.kernels import Chunk, StepOutput
 from sut.engine.page_keys import PageKeys
+from sut.engine.prompt_scores import PromptScores
+from sut.engine.sampling_params import NOTHING_ALLOWED
 from sut.engine.speculative.drafter import Draft
-from sut.request import Inbox, Request
+from sut.request import Inbox, Logprobs, Request
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +42,12 @@ class Sequence:
         """How many of its first tokens are no stand-ins."""
         return len(self.request.prompt) + len(self.request.output)
 
+    @property
+    def lacks_scores(self) -> bool:
+        """Whether some of its prompt's log-probabilities are still to come."""
+        request = self.request
+        return request.rules.scores_prompt and len(request.logprobs) < len(request.prompt) - 1
+
 
 Step = list[tuple[Sequence, Chunk]]
 
@@ -65,6 +75,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
+        self._scores = PromptScores(cache.pools[0])
         # How many decode steps gave a sequence how many tokens. Warm-up has a lower max_new_tokens, which is
         # the outer key, so that it counts apart.
         self.rounds: defaultdict[int, Counter[int]] = defaultdict(Counter)
@@ -97,10 +108,11 @@ class Scheduler:
         spare = self.step_tokens - len(step)
         for place, (sequence, chunk) in enumerate(step):
             block = min(block_size, sequence.unanswered + 1, spare + 1)
-            # A ban holds for all the rows of a chunk. The first token must not wait for a draft, and the
-            # last needs none.
+            # A ban holds for all the rows of a chunk, and a mask only for the first. The first token must not
+            # wait for a draft, and the last needs none.
             midway = sequence.answered > 0 and sequence.unanswered > 1
             wanted = midway and chunk.samples and not chunk.bans_eos and block > 1
+            wanted = wanted and sequence.request.rules.constraint is None
             end = sequence.cached + block
             if wanted and self.cache.grow(sequence.tables, end, end):
                 sequence.draft.block, sequence.draft.room = block, min(block, sequence.unanswered) - 1
@@ -130,18 +142,19 @@ class Scheduler:
 
     def record(self, step: Step, output: StepOutput) -> None:
         """Gives each request its new tokens: one, and one more for each drafted token that was right."""
-        tokens = iter(output.tokens)
+        tokens, logprobs = iter(output.tokens), iter(output.logprobs)
         for sequence, chunk in step:
             own, request = list(islice(tokens, chunk.samples)), sequence.request
+            scores = None if chunk.logprobs is None else self._take_scores(sequence, chunk, logprobs)
             if not own or request.done:  # its end may have been seen only after this step was launched
                 continue
             before, end = len(request.output), len(chunk.tokens) - chunk.samples + 1
-            token = sequence.tokens[chunk.start + end] = self._add(own[0], request)
+            token = sequence.tokens[chunk.start + end] = self._add(own[0], request, scores)
             for drafted, following in zip(chunk.tokens[end:], own[1:], strict=True):
                 if request.done or token != drafted:
                     break
                 sequence.cached += 1
-                sequence.tokens.append(token := self._add(following, request))
+                sequence.tokens.append(token := self._add(following, request, scores))
             if sequence.keys is not None:
                 self._publish(sequence)
             if before:
@@ -152,10 +165,25 @@ class Scheduler:
                 self.cache.roll_back(sequence.tables, len(sequence.tokens))
         next(tokens, None)  # waits for the device, even if no chunk samples
 
+    def _take_scores(self, sequence: Sequence, chunk: Chunk, step: Iterator[Logprobs]) -> Iterator[Logprobs]:
+        """Gives the request those of its prompt, and returns those of the chunk's sampled rows."""
+        request, before = sequence.request, len(sequence.request.logprobs)
+        scores = list(islice(step, len(chunk.scored)))
+        if not all(math.isfinite(each.logprob) for each in scores):
+            raise _broken_logits(request)
+        request.logprobs += scores
+        if scores and sequence.keys is not None:
+            self._scores.keep(request, sequence.keys, before)
+        return iter(list(islice(step, chunk.samples)))
+
     @staticmethod
-    def _add(token: int, request: Request) -> int:
+    def _add(token: int, request: Request, scores: Iterator[Logprobs] | None) -> int:
         if token < 0:
-            raise FloatingPointError(f"the logits of sample {request.index} are not numbers, or overflowed")
+            if request.rules.constraint is None:
+                raise _broken_logits(request)
+            request.fail(NOTHING_ALLOWED)
+        elif scores:
+            request.logprobs.append(next(scores))
         request.add(token)
         return token
 
@@ -206,6 +234,8 @@ class Scheduler:
             return None
         if (found := self._find(sequence, step)) is None:
             return None
+        if sequence.lacks_scores:
+            self._scores.restore(sequence.request, found)
         sequence.tables = self.cache.admit(len(sequence.tokens), found)
         sequence.cached = len(found) * self.cache.page_tokens
         if self.cache.prefix_cache and sequence.request.cached_tokens is None:  # not after a preemption
@@ -226,7 +256,8 @@ class Scheduler:
         sequence.keys.cover(sequence.tokens, sequence.known)
         size = self.cache.page_tokens
         keys = sequence.keys[: (len(sequence.tokens) - 1) // size]  # the last token is needed for its logits
-        found = self.cache.find(keys)
+        usable = self._scores.known_pages(sequence.request, keys) if sequence.lacks_scores else len(keys)
+        found = self.cache.find(keys[:usable])
         if following := keys[found : found + 1]:
             for other, chunk in step:
                 if other.keys and other.keys[found : found + 1] == following and chunk.start // size <= found:
@@ -239,10 +270,20 @@ class Scheduler:
     @staticmethod
     def _chunk(sequence: Sequence, tokens: int) -> tuple[Sequence, Chunk]:
         start, rules = sequence.cached, sequence.request.rules
-        return sequence, Chunk(
+        chunk = Chunk(
             sequence.tokens[start : start + tokens],
             start,
             sequence.tables,
             int(tokens == sequence.pending),
             sequence.answered < rules.min_new_tokens and bool(rules.eos),
         )
+        if rules.logprobs is None:
+            return sequence, chunk
+        # Row n scores token n + 1, unless that has its score from before a preemption.
+        first = max(start, len(sequence.request.logprobs)) + 1
+        scored = sequence.tokens[first : start + tokens + 1] if sequence.lacks_scores else []
+        return sequence, chunk._replace(logprobs=rules.logprobs, scored=scored)
+
+
+def _broken_logits(request: Request) -> FloatingPointError:
+    return FloatingPointError(f"the logits of sample {request.index} are not numbers, or overflowed")

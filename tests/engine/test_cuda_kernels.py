@@ -301,7 +301,11 @@ def test_draws_give_the_references_tokens(gpu, vocab):
     settings = [[0, 1e-30, 0.5, 1, 30], [0, 0, 1, 3, 2000], [1, 1, 0.95, 0.3, 1e-9], [1, 0.7, 1.8]]
 
     def chunk(page, start):
-        draws = [SamplingParams(*map(generator.choice, settings), generator.random()) for _ in range(2)]
+        rest = [[0, 0, 0.3], [0, 3], [0, -2], [0, 1, 2]]
+        draws = [
+            SamplingParams(*map(generator.choice, settings), generator.random(), *map(generator.choice, rest))
+            for _ in range(2)
+        ]
         tokens = generator.choices(range(7), k=2)
         return Chunk(tokens, start, [[page]], 2, page % 2 == 0, sampling=draws * (page > 0))
 

@@ -5,10 +5,11 @@ import random
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
-from sut.engine.kernels import Chunk, Clamp, Experts, Norm, Routing, SamplingParams
+from sut.engine.kernels import CacheGroup, CacheSpec, Chunk, Clamp, Experts, Norm, Routing, SamplingParams
 from sut.engine.kernels.cpu import CpuKernels, supported_isas
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.kernels.reference import ReferenceKernels
@@ -182,7 +183,12 @@ def test_draws_give_the_references_tokens(isa, vocab, spread):
 
     def chunk(page):
         settings = [[0, 1e-30, 0.5, 1, 1, 30], [0, 0, 1, 3, 4000], [1, 1, 0.95, 0.3, 1e-9], [1, 1, 0.7, 1.8]]
-        draws = [SamplingParams(*map(generator.choice, settings), generator.random()) for _ in range(4)]
+        mask = np.array([generator.choice([0, -1, 0x5A5A5A5A]) for _ in range(vocab // 40)] + [15], np.int32)
+        rest = [[0, 0, 0.3, 1], [0, 1.5], [0, -0.75], [0, 3, 9], [(), ((1, 2), (vocab - 1, 4))], [None, mask]]
+        draws = [
+            SamplingParams(*map(generator.choice, settings), generator.random(), *map(generator.choice, rest))
+            for _ in range(4)
+        ]
         return Chunk(
             generator.choices(range(4), k=6), 0, [[page]], 4, page % 2 == 0, sampling=draws * (page > 0)
         )
@@ -193,6 +199,28 @@ def test_draws_give_the_references_tokens(isa, vocab, spread):
         for each in (CpuKernels("float32", 2, isa), ReferenceKernels("float32"))
     )
     assert found == expected
+
+
+@pytest.mark.parametrize(("vocab", "top", "cap"), [(5, 20, 0), (9000, 3, 0), (1001, 20, 4)])
+@emulated(vocab=[5, 1001])
+def test_rows_are_scored_by_their_log_softmax(isa, vocab, top, cap):
+    logits, kernels = 3 * torch.randn(4, vocab), CpuKernels("float32", 2, isa)
+    norm, head = Norm(torch.full([4], 0.5), 0), matrix(logits.T.contiguous())
+    table, head = (kernels.pack_vocabulary(each, is_head=False) for each in (matrix(torch.eye(4)), head))
+
+    def forward(ops):
+        rows = ops.sampled_rows(ops.embed(table, torch.zeros(4)))
+        ops.sample_linear(rows, head, norm, [], torch.ones(4), cap)
+
+    cache = CacheSpec([CacheGroup(1, 1, 16, 4, torch.zeros(128, 16))])
+    chunk = Chunk([0, 1, 2, 3] * 30, 0, [[0, 1, 2, 3]], 1, False, logprobs=top, scored=[4] * 117)
+    output = kernels.build(forward, cache, 128)([chunk])
+    rows = (cap * ((logits + 1) / cap).tanh() if cap else logits).log_softmax(1)[chunk.tokens[2:]]
+    for row, token, (logprob, best) in zip(
+        rows, [*chunk.scored, *output.tokens], output.logprobs, strict=True
+    ):
+        assert [value for _, value in best] == pytest.approx(row.topk(min(top, vocab))[0].tolist(), abs=1e-5)
+        assert [logprob, best[0][1]] == pytest.approx(row[[token, best[0][0]]].tolist(), abs=1e-5)
 
 
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])

@@ -25,6 +25,7 @@ class Device(ABC):
     kv_share: float  # of the memory that the weights and the steps leave
     reading_threads = 1  # torch's, which only read the native engine's weights, and spin when idle
     recycles_windows = False  # whether windowed layers can have pages of their own
+    lacking_decodings: tuple[str, ...] = ()  # in the native engine
     advice_for_large_models = ""
 
     def __init__(self, threads: int | None = None) -> None:

@@ -23,6 +23,7 @@ from sut.engine.kernels.formats import VALUE_BYTES
 from sut.engine.models.config import ModelConfig
 from sut.engine.traces import torch_trace
 from sut.progress import Watcher
+from sut.request import ADJUSTMENTS, EXTRAS
 
 # Enough rows to keep a large GPU's matmuls compute-bound, and few enough for an 8B model's TPOT limit.
 STEP_TOKENS = 4096
@@ -34,6 +35,7 @@ class Cuda(Device):
     name = "a GPU"
     quantised_dtypes = ("fp8",)
     kv_dtypes = ("float32", "bfloat16", "float16", "fp8")
+    lacking_decodings = (ADJUSTMENTS["logit_bias"], *EXTRAS.values())
     has_float16 = True
     kv_share = 0.95
     page_tokens = PAGE_TOKENS

@@ -19,11 +19,11 @@ from sut.engine.hf.loader import load_model
 from sut.engine.hf.placement import load_on_gpus
 from sut.engine.kernels import LOGIT_ROWS, Prediction
 from sut.engine.kernels.sampler import BEST, draw_tokens
-from sut.engine.sampling_params import sampling_params
+from sut.engine.sampling_params import NOTHING_ALLOWED, sampling_params
 from sut.engine.traces import torch_trace
 from sut.engine.weights.compression import is_compressed, quant_method
 from sut.model_files import ModelFiles
-from sut.request import Inbox, Request, StopRules, serve_in_batches
+from sut.request import Inbox, Logprobs, Request, StopRules, serve_in_batches
 
 
 class _Report(transformers.StoppingCriteria):
@@ -78,10 +78,18 @@ class _Choose(transformers.LogitsProcessor):
             draws.append(BEST if request.done else next(iter(sampling_params(request, length)), BEST))
             seen.append(tokens[-length:])
             banned.append(frozenset() if request.may_stop else request.rules.eos)
-        if not any(banned) and set(draws) == {BEST}:
+        scored = any(request.rules.logprobs is not None for request in self._batch)
+        if not (scored or any(banned)) and all(draw is BEST for draw in draws):
             return scores
-        chosen = draw_tokens(scores, draws, seen, banned).clamp(min=0)
-        return torch.full_like(scores, -torch.inf).scatter(1, chosen[:, None], 0.0)
+        chosen = draw_tokens(scores, draws, seen, banned)
+        for request, logits, token in zip(self._batch, scores, chosen.tolist(), strict=True):
+            if token < 0:
+                request.fail(NOTHING_ALLOWED)
+            elif (top := request.rules.logprobs) is not None and not request.done:
+                logprobs = logits.log_softmax(0)
+                values, tokens = (part.tolist() for part in logprobs.topk(min(top, len(logprobs))))
+                request.logprobs.append(Logprobs(logprobs[token].item(), [*zip(tokens, values, strict=True)]))
+        return torch.full_like(scores, -torch.inf).scatter(1, chosen.clamp(min=0)[:, None], 0.0)
 
 
 class TransformersEngine:

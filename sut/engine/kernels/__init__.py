@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from sut.engine.kernels.formats import plain_dtype as plain_dtype
 from sut.progress import Watcher
+from sut.request import Logprobs
 
 if TYPE_CHECKING:
     import numpy as np
@@ -36,6 +37,12 @@ class SamplingParams(NamedTuple):
     top_p: float
     penalty: float  # for the tokens that the sequence has so far
     uniform: float
+    min_p: float = 0
+    presence: float = 0  # this and the next are penalties for the tokens from `prompt_length` on
+    frequency: float = 0
+    prompt_length: int = 0
+    bias: Sequence[tuple[int, float]] = ()
+    mask: np.ndarray | None = None  # as a TokenMask gives it
 
 
 class Chunk(NamedTuple):
@@ -48,6 +55,8 @@ class Chunk(NamedTuple):
     bans_eos: bool
     sampling: Sequence[SamplingParams] = ()  # for each sampled row, or none
     states: States | None = None  # for `given_states`: a row for each token
+    logprobs: int | None = None  # unless None, sampled and scored rows give Logprobs with this long a `top`
+    scored: Sequence[int] = ()  # the token that follows each of the last rows before those that sample
 
 
 @dataclass(slots=True)
@@ -56,6 +65,7 @@ class StepOutput:
     # After `keep_logits`: reads those rows' logits, once the step has ended and before the next begins.
     logits: Callable[[], np.ndarray] | None = None
     states: Callable[[], States] | None = None  # likewise after `keep_states`. Padding may follow the rows
+    logprobs: Iterable[Logprobs] = ()  # in the order of their rows
 
 
 class Prediction(NamedTuple):
@@ -175,14 +185,21 @@ class Operations(Protocol):
         """The rows whose logits are wanted."""
 
     def sample_linear(
-        self, rows: Rows, weight: Weight, norm: Norm, eos: Sequence[int], offset: torch.Tensor | None = None
+        self,
+        rows: Rows,
+        weight: Weight,
+        norm: Norm,
+        eos: Sequence[int],
+        offset: torch.Tensor | None = None,
+        cap: float = 0,
     ) -> None:
         """Gives the step its result: each row's drawn channel or else its best, the lowest on a tie.
 
         It is -1 where the logits are not finite. `offset` is what each channel was packed without.
+        With a `cap`, a logit is first replaced by cap * tanh(logit / cap).
         """
 
-    def keep_logits(self, rows: Rows, weight: Weight, norm: Norm) -> None:
+    def keep_logits(self, rows: Rows, weight: Weight, norm: Norm, offset: torch.Tensor, cap: float) -> None:
         """Gives the step's result the logits from which `sample_linear` would draw."""
 
     def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> None:

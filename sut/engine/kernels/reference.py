@@ -276,8 +276,18 @@ class ReferencePass(ForwardPass):
             [back <= chunk.samples for chunk in self._chunks for back in range(len(chunk.tokens), 0, -1)]
         ]
 
-    def keep_logits(self, rows: Tensor, weight: ReferenceWeight, norm: Norm) -> None:
-        self._logits = self.linear(rows, weight, norm).numpy
+    def _head(
+        self, rows: Tensor, weight: ReferenceWeight, norm: Norm, offset: Tensor | None, cap: float
+    ) -> Tensor:
+        logits = self.linear(rows, weight, norm)
+        if offset is not None:
+            logits += (normed(rows, norm) @ offset)[:, None]
+        return cap * (logits / cap).tanh() if cap else logits
+
+    def keep_logits(
+        self, rows: Tensor, weight: ReferenceWeight, norm: Norm, offset: Tensor, cap: float
+    ) -> None:
+        self._logits = self._head(rows, weight, norm, offset, cap).numpy
 
     def sample_linear(
         self,
@@ -286,10 +296,9 @@ class ReferencePass(ForwardPass):
         norm: Norm,
         eos: Sequence[int],
         offset: Tensor | None = None,
+        cap: float = 0,
     ) -> None:
-        logits = self.linear(rows, weight, norm)
-        if offset is not None:
-            logits += (normed(rows, norm) @ offset)[:, None]
+        logits = self._head(rows, weight, norm, offset, cap)
         for chunk in self._chunks:
             self._cached_tokens[self._slots(chunk)[chunk.start :]] = torch.tensor(chunk.tokens)
         for chunk, own in zip(

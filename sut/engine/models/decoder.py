@@ -84,7 +84,7 @@ class Model:
         """The result is a token for each sampled row, and its `logits` if they are wanted."""
         states = self.final_states(ops, reader)
         if logits:
-            ops.keep_logits(states, self.lm_head, self.norm)
+            ops.keep_logits(states, self.lm_head, self.norm, self._head_offset, 0)
         ops.sample_linear(states, self.lm_head, self.norm, eos, self._head_offset)
 
     def final_states(self, ops: Operations, reader: StateReader | None = None) -> Rows:

@@ -40,6 +40,7 @@ from sut.engine.kernels.formats import (
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.sparsity import is_pruned
 from sut.progress import Watcher
+from sut.request import Logprobs
 from sut.system import host
 
 if TYPE_CHECKING:
@@ -222,7 +223,8 @@ class CpuPass(ForwardPass):
         self._states: Callable[[], np.ndarray] | None = None
 
     def __call__(self, chunks: Sequence[Chunk]) -> StepOutput:
-        return StepOutput(self._program.run(chunks), self._logits, states=self._states)
+        tokens = self._program.run(chunks)
+        return StepOutput(tokens, self._logits, self._states, map(Logprobs._make, self._program.logprobs()))
 
     def embed(self, table: Weight, offset: torch.Tensor, scale: float = 1) -> Rows:
         return self._program.embed(table, offset.tolist(), scale)
@@ -255,13 +257,20 @@ class CpuPass(ForwardPass):
         return self._program.sampled_rows(rows)
 
     def sample_linear(
-        self, rows: Rows, weight: Weight, norm: Norm, eos: Sequence[int], offset: torch.Tensor | None = None
+        self,
+        rows: Rows,
+        weight: Weight,
+        norm: Norm,
+        eos: Sequence[int],
+        offset: torch.Tensor | None = None,
+        cap: float = 0,
     ) -> None:
         offsets = [] if offset is None else offset.tolist()
-        self._program.sample_linear(rows, weight, self._native.Norm(norm), list(eos), offsets)
+        self._program.sample_linear(rows, weight, self._native.Norm(norm), list(eos), offsets, cap)
 
-    def keep_logits(self, rows: Rows, weight: Weight, norm: Norm) -> None:
-        self._logits = partial(self._program.read, self.linear(rows, weight.for_sampling or weight, norm))
+    def keep_logits(self, rows: Rows, weight: Weight, norm: Norm, offset: torch.Tensor, cap: float) -> None:
+        logits = self._program.logits(rows, weight, self._native.Norm(norm), offset.tolist(), cap)
+        self._logits = partial(self._program.read, logits)
 
     def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> None:
         self._program.add_experts(residual, self._native.Experts(experts), self._native.Norm(norm))

@@ -111,7 +111,7 @@ int Program::cut_tiles(const Attention& layer, int tile_queries) {
   const int group = layer.group();
   int all_segments = 0;
   for (const Chunk& chunk : chunks_) {
-    const int unread = layer.sampled_only ? chunk.tokens - chunk.samples : 0;
+    const int unread = layer.sampled_only ? chunk.tokens - chunk.read : 0;
     for (int kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
       for (int first = unread * group; first < chunk.tokens * group; first += tile_queries) {
         const int queries = std::min(tile_queries, chunk.tokens * group - first);

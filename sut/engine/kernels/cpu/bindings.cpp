@@ -78,9 +78,12 @@ void read_chunk(py::handle from, ChunkRequest& chunk) {
   READ(from, chunk, tables);
   READ(from, chunk, samples);
   READ(from, chunk, bans_eos);
+  READ(from, chunk, logprobs);
+  READ(from, chunk, scored);
   static const py::handle states = PyUnicode_InternFromString("states");
   chunk.states = to_floats(from.attr(states));
-  static const py::handle sampling = PyUnicode_InternFromString("sampling");
+  static const py::handle sampling = PyUnicode_InternFromString("sampling"),
+                          mask = PyUnicode_InternFromString("mask");
   for (const py::handle row : from.attr(sampling)) {
     SamplingParams& params = chunk.sampling.emplace_back();
     READ(row, params, temperature);
@@ -88,6 +91,15 @@ void read_chunk(py::handle from, ChunkRequest& chunk) {
     READ(row, params, top_p);
     READ(row, params, penalty);
     READ(row, params, uniform);
+    READ(row, params, min_p);
+    READ(row, params, presence);
+    READ(row, params, frequency);
+    READ(row, params, prompt_length);
+    READ(row, params, bias);
+    if (const py::object words = row.attr(mask); !words.is_none()) {
+      const auto array = words.cast<py::array_t<int32_t, py::array::c_style | py::array::forcecast>>();
+      params.mask.emplace(array.data(), array.data() + array.size());
+    }
   }
 }
 
@@ -227,7 +239,11 @@ PYBIND11_MODULE(_native, module) {
       .def("latent_attention", &Program::latent_attention, py::arg("queries").none(false),
            py::arg("rotary_queries").none(false), py::arg("kv").none(false), py::arg("spec"))
       .def("sample_linear", &Program::sample_linear, py::arg("input").none(false),
-           py::arg("weight").none(false), py::arg("norm"), py::arg("banned"), py::arg("offset"))
+           py::arg("weight").none(false), py::arg("norm"), py::arg("banned"), py::arg("offset"),
+           py::arg("cap"))
+      .def("logits", &Program::logits, py::arg("input").none(false), py::arg("weight").none(false),
+           py::arg("norm"), py::arg("offset"), py::arg("cap"))
+      .def("logprobs", &Program::logprobs)
       .def("attention", &Program::attention, py::arg("qkv").none(false), py::arg("spec"))
       .def("write_kv", &Program::write_kv, py::arg("kv").none(false), py::arg("other"), py::arg("spec"),
            py::keep_alive<1, 3>())

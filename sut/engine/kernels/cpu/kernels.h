@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <string_view>
 #include <type_traits>
 #include <utility>
@@ -143,6 +144,10 @@ struct SamplingParams {
   int top_k;  // 0 for all
   float top_p, penalty;
   double uniform;
+  float min_p, presence, frequency;
+  int prompt_length;
+  std::vector<std::pair<int, float>> bias;
+  std::optional<std::vector<uint32_t>> mask;
 };
 
 // One sequence's share of a step.
@@ -150,6 +155,7 @@ struct Chunk {
   int first_row, tokens, start;    // `start` tokens are cached already
   const std::vector<int>* tables;  // a block table for each group of layers
   int samples;                     // how many of its last tokens sample
+  int read;                        // those, and the ones before them that only score
 };
 
 // What a page keeps beside each int8 key and value.
@@ -272,6 +278,8 @@ struct Isa {
   void (*store_kv)(const Attention&, const PagePiece&, int kv_head);
   void (*attend)(const Attention&, const QueryTile*, int count, const QueryTile& next);
   int (*draw_token)(float* logits, int count, const SamplingParams&);
+  double (*log_sum)(float* logits, int count, Candidate* best, int ranked);
+  void (*soft_cap)(float* logits, int count, float shift, float cap);
   void (*add_scaled)(float* to, const float* values, float factor, int count);
   float (*read)(const char* memory, size_t bytes, bool in_streams);
   WeightFormats winograd_formats;  // some of them again, with the same results: see isa/x86/winograd.inl
@@ -306,5 +314,5 @@ const char* amx_obstacle();  // why a processor that has AMX cannot use it, or n
 #define ISA_TABLE(name, supported, ...)                                                                 \
   {                                                                                                     \
     name, supported, kLanes, kShortSums<Unsigned>, {kFormats, std::size(kFormats)}, pack, tile_queries, \
-        store_kv, attend, draw_token, add_scaled, read, __VA_ARGS__                                     \
+        store_kv, attend, draw_token, log_sum, soft_cap, add_scaled, read, __VA_ARGS__                  \
   }

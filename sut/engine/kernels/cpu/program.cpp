@@ -214,8 +214,7 @@ Program::Handle Program::sampled_rows(const Handle& input) {
 }
 
 void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
-  tokens_.clear(), sampled_.clear(), bans_.clear(), chunks_.clear(), states_.clear();
-  drawing_rows_ = 0;
+  tokens_.clear(), chunks_.clear(), states_.clear();
   require(!requests.empty(), "a step needs a chunk");
   for (const ChunkRequest& chunk : requests) {
     const int count = static_cast<int>(chunk.tokens.size());
@@ -229,12 +228,14 @@ void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
       require(end <= table->size() * kPageTokens, "a block table is too short for its tokens");
       for (int page : *table++) require(page >= 0 && page < group.pages, "a page lies outside the KV cache");
     }
-    require(chunk.samples >= 0 && chunk.samples <= count, "a chunk samples rows that it lacks");
+    const int read = chunk.samples + static_cast<int>(chunk.scored.size());
+    require(chunk.samples >= 0 && chunk.samples <= count && read <= count,
+            "a chunk samples rows that it lacks");
     require(chunk.sampling.empty() || static_cast<int>(chunk.sampling.size()) == chunk.samples,
             "each sampled row needs its sampling parameters");
     for (int token : chunk.tokens)
       require(token >= 0 && token < vocabulary_, "a token lies outside the vocabulary");
-    chunks_.push_back({row_count(false), count, chunk.start, chunk.tables.data(), chunk.samples});
+    chunks_.push_back({row_count(false), count, chunk.start, chunk.tables.data(), chunk.samples, read});
     require(chunk.states.size() == count * state_width_,
             "a chunk's states are not those that the pass takes");
     for (int row = 0; state_width_ && row < count; ++row)
@@ -244,19 +245,41 @@ void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
       cached_tokens_
           .get()[static_cast<size_t>(chunk.tables[0][at / kPageTokens]) * kPageTokens + at % kPageTokens] =
           chunk.tokens[at - chunk.start];
+  }
+}
+
+void Program::plan_samples(const std::vector<ChunkRequest>& requests) {
+  sampled_.clear(), bans_.clear();
+  std::vector<SampledRow> scored;
+  const auto is_token = [&](int token) { return token >= 0 && token < head_channels_; };
+  int places = 0;
+  for (int index = 0; index < static_cast<int>(requests.size()); ++index) {
+    const ChunkRequest& chunk = requests[index];
+    require(chunk.logprobs ? *chunk.logprobs >= 0 && *chunk.logprobs < 1 << 30 : chunk.scored.empty(),
+            "scored rows need a number of likeliest tokens");
+    int row = chunks_[index].first_row + chunks_[index].tokens - chunks_[index].read;
+    for (int token : chunk.scored) {
+      require(is_token(token), "a scored token lies outside the vocabulary");
+      scored.push_back({row++, index, nullptr, chunk.logprobs, places++, token});
+    }
     for (int sample = 0; sample < chunk.samples; ++sample) {
-      sampled_.push_back({row_count(false) - chunk.samples + sample, static_cast<int>(chunks_.size()) - 1});
+      const SamplingParams* draw = chunk.sampling.empty() ? nullptr : &chunk.sampling[sample];
+      sampled_.push_back({row++, index, draw, chunk.logprobs, chunk.logprobs ? places++ : -1, -1});
       bans_.push_back(chunk.bans_eos);
-      if (chunk.sampling.empty()) continue;
-      sampled_.back().draw = chunk.sampling[sample];
-      ++drawing_rows_;
+    }
+    for (const SamplingParams& draw : chunk.sampling) {
+      require(draw.prompt_length >= 0, "a prompt's length is negative");
+      for (const auto& bias : draw.bias) require(is_token(bias.first), "a bias lies outside the vocabulary");
     }
   }
+  chosen_.resize(sampled_.size()), logprobs_.resize(places);
+  sampled_.insert(sampled_.end(), scored.begin(), scored.end());
 }
 
 std::vector<int> Program::run(const std::vector<ChunkRequest>& requests) {
   std::lock_guard<std::mutex> lock(machine_->busy);
   plan_rows(requests);
+  plan_samples(requests);
   plan_pieces();
   tiled_for_ = {};
   auto clock = std::chrono::steady_clock::now();

@@ -93,8 +93,15 @@ struct ChunkRequest {
   int samples;
   bool bans_eos;
   std::vector<SamplingParams> sampling;
+  std::optional<int> logprobs;
+  std::vector<int> scored;
   std::vector<float> states;  // [token][column]
 };
+
+// The fields of Python's Logprobs.
+using Logprobs = std::pair<float, std::vector<std::pair<int, float>>>;
+
+struct Head;
 
 class Program {
  public:
@@ -118,7 +125,8 @@ class Program {
   void add_experts(const Handle& residual, Experts experts, Norm norm);
   Handle head_linear(const Handle& input, std::vector<WeightHandle> weights);
   void sample_linear(const Handle& input, WeightHandle weight, Norm norm, std::vector<int> banned,
-                     std::vector<float> offset);
+                     std::vector<float> offset, float cap);
+  Handle logits(const Handle& input, WeightHandle weight, Norm norm, std::vector<float> offset, float cap);
   Handle attention(const Handle& qkv, AttentionSpec spec);
   Handle latent_attention(const Handle& queries, const Handle& rotary_queries, const Handle& kv,
                           AttentionSpec spec);
@@ -131,6 +139,8 @@ class Program {
 
   // The chosen token of each row that samples; -1 where the best logit is not finite.
   std::vector<int> run(const std::vector<ChunkRequest>& requests);
+
+  const std::vector<Logprobs>& logprobs() const { return logprobs_; }  // of the last step
 
   int rows_held(const Handle& activations) const {
     require_own(activations);
@@ -147,10 +157,12 @@ class Program {
     double seconds;
   };
 
-  // A row whose token is wanted. Without a draw it takes its best logit.
+  // A row whose logits are wanted. Those that choose a token come before those that only score one.
   struct SampledRow {
     int row, chunk;
-    std::optional<SamplingParams> draw;
+    const SamplingParams* draw;  // without one it takes its best logit
+    std::optional<int> top;      // if it scores
+    int place, next_token;       // in `logprobs_`; for a row that does not choose it
   };
 
   // A step's rows, sorted by the experts that take them. Each pair of a row and an expert has a slot, and an
@@ -182,7 +194,11 @@ class Program {
   int multiply_rows(const Linear& linear, int count);
   void sort_by_expert(int rows, int experts, int top_k, int alignment);
   int multiply_experts(const std::vector<WeightHandle>& weights, Epilogue epilogue, Rows output, Clamp clamp);
-  void penalise(const SampledRow& sampled, float* logits, float shift) const;
+  std::shared_ptr<const Head> new_head(const Handle& input, WeightHandle weight, Norm norm,
+                                       std::vector<float> offset, float cap);
+  void adjust(const Head& head, int row, float* logits) const;
+  int choose_token(const Head& head, int row, float* logits);
+  void plan_samples(const std::vector<ChunkRequest>& requests);
   Handle record_attention(AttentionSpec spec, Rows queries, Rows rotary_queries, Rows kv);
   void record(const std::string& name, std::function<int()> operation);
   void record_linear(const std::string& name, const Handle& input, WeightHandle weight, Norm norm,
@@ -210,11 +226,11 @@ class Program {
   std::map<std::string, Cost> costs_;
   std::vector<Handle> buffers_;
   std::vector<Memory> caches_;
-  std::shared_ptr<int> cached_tokens_;  // [page][slot], for the repetition penalty
+  std::shared_ptr<int> cached_tokens_;  // [page][slot], for the penalties
   std::map<int, std::shared_ptr<const Attention>> layers_;
   std::vector<int> banned_;
   size_t state_width_ = 0;
-  int vocabulary_ = std::numeric_limits<int>::max();
+  int vocabulary_ = std::numeric_limits<int>::max(), head_channels_ = 0;  // a draft's may be fewer
 
   // Shared by all linear layers, and as wide as the widest.
   OperandBuffer operand_, expert_operand_;
@@ -225,7 +241,7 @@ class Program {
   std::vector<int> tokens_, chosen_;
   std::vector<SampledRow> sampled_;
   std::vector<const float*> states_;  // [row]
-  int drawing_rows_ = 0;
+  std::vector<Logprobs> logprobs_;
   Dispatch dispatch_;
   std::vector<ExpertRows> expert_rows_;
   std::vector<char> bans_;

@@ -14,7 +14,7 @@ from sut.engine.kernels import Chunk, SamplingParams
 PAGE_TOKENS = 64
 # A tile's first row, the tokens from there to its chunk's end, its first position, its block table's start.
 TILE_FIELDS = 4
-DRAW_FIELDS = len(SamplingParams._fields)
+DRAW_FIELDS = SamplingParams._fields.index("bias")  # those that are numbers
 # A matmul over fewer rows is no faster, and multiples of this keep every buffer aligned.
 LEAST_ROWS = 16
 
@@ -115,7 +115,9 @@ class AttentionMetadata:
         _fill(self.sampled_tables, table[remaining <= samples[owner]])
         none, draws = SamplingParams(0, 0, 0, 0, 0), []
         if any(chunk.sampling for chunk in chunks):
-            draws = [draw for chunk in chunks for draw in chunk.sampling or [none] * chunk.samples]
+            draws = [
+                draw[:DRAW_FIELDS] for chunk in chunks for draw in chunk.sampling or [none] * chunk.samples
+            ]
         _fill(self.draws, np.array(draws, float))
         _fill(self.sample_count, samples.sum())
 

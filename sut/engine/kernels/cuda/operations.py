@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sut.engine.kernels import LOGIT_ROWS, AttentionSpec, Norm, Operations
+from sut.engine.kernels import LOGIT_ROWS, AttentionSpec, Norm, NotOnThisDevice, Operations
 from sut.engine.kernels.cuda.attention import Attention
 from sut.engine.kernels.cuda.metadata import PAGE_TOKENS, AttentionMetadata, Bucket, padded
 from sut.engine.kernels.cuda.rows import Operand, argmax, prepare
@@ -123,9 +123,17 @@ class CudaOperations(Operations):
         return CudaRows(rows.operand.take(chosen), rows.addend.take(chosen) if rows.addend else None)
 
     def sample_linear(
-        self, rows: CudaRows, weight: CudaWeight, norm: Norm, eos: Sequence[int], offset: Tensor | None = None
+        self,
+        rows: CudaRows,
+        weight: CudaWeight,
+        norm: Norm,
+        eos: Sequence[int],
+        offset: Tensor | None = None,
+        cap: float = 0,
     ) -> None:
         """A GPU packs lm_head whole, so its offset is zero."""
+        if cap:
+            raise NotOnThisDevice("the GPU's kernels lack a soft cap on logits")
         key = (len(weight.values), *eos)
         if key not in self._constants:
             is_eos = torch.zeros(len(weight.values), dtype=torch.int8)
@@ -138,7 +146,7 @@ class CudaOperations(Operations):
         if self._cached_tokens is not None:
             draw_tokens(logits, self._constants[key], self._metadata, self._cached_tokens, self.sampled)
 
-    def keep_logits(self, rows: CudaRows, weight: CudaWeight, norm: Norm) -> None:
+    def keep_logits(self, rows: CudaRows, weight: CudaWeight, norm: Norm, offset: Tensor, cap: float) -> None:
         logits = self.linear(rows, weight, norm).operand.values[:LOGIT_ROWS]
         if self._logits is None:  # in the pass before the first capture
             self._logits = logits.new_zeros(LOGIT_ROWS, logits.shape[1])

@@ -63,6 +63,14 @@ def _look_up(weights: tl.tensor, least: tl.tensor, target: tl.tensor, VOCAB: tl.
 
 
 @triton.jit
+def _seen(
+    cached_tokens: tl.tensor, block_table: tl.tensor, at: tl.tensor, length: tl.tensor, PAGE: tl.constexpr
+) -> tl.tensor:
+    slot = tl.load(block_table + at // PAGE, at < length, other=0) * PAGE + at % PAGE
+    return tl.load(cached_tokens + 1 + slot, at < length, other=0)
+
+
+@triton.jit
 def _draw(
     all_logits: tl.tensor,
     all_scores: tl.tensor,
@@ -83,22 +91,33 @@ def _draw(
     draw = draws + row * FIELDS
     temperature, top_k, top_p = tl.load(draw), tl.load(draw + 1), tl.load(draw + 2)
     penalty, uniform = tl.load(draw + 3), tl.load(draw + 4)
+    min_p, presence, frequency = tl.load(draw + 5), tl.load(draw + 6), tl.load(draw + 7)
+    prompt_length = tl.load(draw + 8).to(tl.int32)
     if penalty > 0:  # other rows keep the token that argmax gave them
         logits, scores = all_logits + row.to(tl.int64) * VOCAB, all_scores + row.to(tl.int64) * VOCAB
         for first in range(0, VOCAB, COLUMNS):
             token = first + tl.arange(0, COLUMNS)
             tl.store(scores + token, tl.load(logits + token, token < VOCAB).to(tl.float32), token < VOCAB)
         tl.debug_barrier()
-        if penalty != 1:
-            # From the logits and into the scores, so a token that came twice is penalised once.
-            length = tl.load(positions + tl.load(sampled_rows + row)) + 1
-            block_table = block_tables + tl.load(sampled_tables + row)
-            for first in range(0, length, COLUMNS):
+        length = tl.load(positions + tl.load(sampled_rows + row)) + 1
+        block_table = block_tables + tl.load(sampled_tables + row)
+        # From the logits and into the scores, so a token that came twice is penalised once. The prompt goes
+        # first, so a token that the output has too keeps its presence penalty.
+        for part in tl.static_range(2):
+            start, end = prompt_length * part, length if part else tl.minimum(prompt_length, length)
+            if (penalty != 1) | (presence * part != 0):
+                for first in range(start, end, COLUMNS):
+                    at = first + tl.arange(0, COLUMNS)
+                    seen = _seen(cached_tokens, block_table, at, end, PAGE)
+                    logit = tl.load(logits + seen).to(tl.float32)
+                    logit = tl.where(logit < 0, logit * penalty, logit / penalty)
+                    tl.store(scores + seen, logit - presence * part, at < end)
+            tl.debug_barrier()
+        if frequency != 0:  # the terms are equal, so their order changes no sum
+            for first in range(prompt_length, length, COLUMNS):
                 at = first + tl.arange(0, COLUMNS)
-                slot = tl.load(block_table + at // PAGE, at < length, other=0) * PAGE + at % PAGE
-                seen = tl.load(cached_tokens + 1 + slot, at < length, other=0)
-                logit = tl.load(logits + seen).to(tl.float32)
-                tl.store(scores + seen, tl.where(logit < 0, logit * penalty, logit / penalty), at < length)
+                seen = _seen(cached_tokens, block_table, at, length, PAGE)
+                tl.atomic_add(scores + seen, tl.full([COLUMNS], -1.0, tl.float32) * frequency, at < length)
         tl.debug_barrier()
 
         bans = tl.load(bans_eos + row) != 0
@@ -129,6 +148,7 @@ def _draw(
             least = _threshold(
                 scores, least, tl.maximum(top_p * _mass(scores, least, VOCAB), 0.5), True, VOCAB
             )
+        least = tl.maximum(least, min_p)
         target = tl.where(temperature > 0, uniform * _mass(scores, least, VOCAB), 0.0)
         tl.store(
             sampled + row, tl.where(tl.abs(best) < float("inf"), _look_up(scores, least, target, VOCAB), -1)

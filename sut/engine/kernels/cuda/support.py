@@ -19,7 +19,7 @@ SUPPORTED = {
     "CacheSpec": "groups causal",
     "CacheGroup": "heads kv_heads head_dim pages rotary layers",
     "Chunk": "tokens start tables samples bans_eos sampling states",
-    "SamplingParams": "temperature top_k top_p penalty uniform",
+    "SamplingParams": "temperature top_k top_p penalty uniform min_p presence frequency prompt_length",
 }
 
 

@@ -1,4 +1,5 @@
-// Drawing a token from one row of logits, without sorting them. kernels/sampler.py defines the result.
+// Drawing a token from one row of logits and scoring it, without sorting them. kernels/sampler.py defines a
+// draw.
 
 constexpr int kSumBlock = 512;        // weights that are summed in float32; the blocks' sums are doubles
 constexpr int kMostUndecided = 2048;  // once so few weights lie near a threshold, only those are read again
@@ -90,28 +91,86 @@ INLINE int look_up_draw(const TokenWeights& weights, float least, double uniform
   return token;
 }
 
-// Overwrites the logits, which have room for whole panels. -1 if one is a NaN, or the best is not finite.
-int draw_token(float* logits, int tokens, const SamplingParams& draw) {
+// Gives the best logit and each block's, or else a NaN. The logits have room for whole panels.
+INLINE float find_peaks(float* logits, int tokens, std::vector<float>& peaks) {
   const int count = round_up(tokens, kPanel);
   std::fill(logits + tokens, logits + count, kMinusInfinity);
-  Floats largest = splat(kMinusInfinity), broken = {};
-  for (int i = 0; i < count; i += kLanes) {
-    prefetch_to_l2(logits + i + kStreamAhead / sizeof(float));
-    const Floats x = load<Floats>(logits + i);
-    largest = maximum(largest, x);
-    broken = x != x ? x : broken;
+  peaks.resize(divide_up(count, kSumBlock));
+  Floats broken = {};
+  for (int first = 0; first < count; first += kSumBlock) {
+    Floats largest[2] = {splat(kMinusInfinity), splat(kMinusInfinity)};
+    for (int i = first, end = std::min(first + kSumBlock, count); i < end; i += kPanel) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        prefetch_to_l2(logits + i + half * kLanes + kStreamAhead / sizeof(float));
+        const Floats x = load<Floats>(logits + i + half * kLanes);
+        largest[half] = maximum(largest[half], x);
+        broken = x != x ? x : broken;
+      }
+    }
+    peaks[first / kSumBlock] = max_lanes(maximum(largest[0], largest[1]));
   }
-  const float best = max_lanes(largest);
-  if (!std::isfinite(best + sum_lanes(broken))) return -1;
-  if (!draw.temperature) return std::find(logits, logits + tokens, best) - logits;
+  return *std::max_element(peaks.begin(), peaks.end()) + sum_lanes(broken);
+}
 
-  const float factor = kLog2E / draw.temperature;
-  std::vector<float> peaks(divide_up(count, kSumBlock));
+// A bound that the k best values all reach, since the k-th peak is no more than the k-th value.
+INLINE float kth_peak(std::vector<float> peaks, int k) {
+  if (k < 1 || static_cast<size_t>(k) > peaks.size()) return kMinusInfinity;
+  std::nth_element(peaks.begin(), peaks.end() - k, peaks.end());
+  return peaks.end()[-k];
+}
+
+// Turns each logit, plus `shift`, into cap * tanh(logit / cap). One that is not finite becomes a NaN.
+void soft_cap(float* logits, int tokens, float shift, float cap) {
+  for (int i = 0; i < tokens; i += kLanes) {
+    const Floats x = load<Floats>(logits + i) + shift;
+    store(logits + i, cap - 2 * cap / (power_of_two<true>(x * (2 * kLog2E / cap)) + 1) + x * 0);
+  }
+}
+
+// The logarithm of softmax's denominator. `best` gets the `ranked` highest logits, best first.
+double log_sum(float* logits, int tokens, Candidate* best, int ranked) {
+  std::vector<float> peaks;
+  const float highest = find_peaks(logits, tokens, peaks), least = kth_peak(peaks, ranked);
+  if (!std::isfinite(highest)) return NAN;
+  double mass = 0;
+  for (int first = 0; first < tokens; first += kSumBlock) {
+    const int end = std::min(first + kSumBlock, tokens);
+    Floats sum = {};
+    for (int i = first; i < end; i += kLanes)
+      sum += power_of_two<true>((load<Floats>(logits + i) - highest) * kLog2E);
+    mass += sum_lanes(sum);
+    for (int i = first; ranked && peaks[first / kSumBlock] >= least && i < end; i += kLanes) {
+      if (!any_at_least(load<Floats>(logits + i), std::max(least, best[ranked - 1].logit))) continue;
+      for (int token = i; token < i + kLanes; ++token) {
+        Candidate candidate = {logits[token], token};
+        if (candidate.logit < least) continue;
+        for (int at = 0; at < ranked; ++at)
+          if (candidate.beats(best[at])) std::swap(candidate, best[at]);
+      }
+    }
+  }
+  return highest + std::log(mass);
+}
+
+// Overwrites the logits. -1 if one is a NaN, or the best is not finite.
+int draw_token(float* logits, int tokens, const SamplingParams& draw) {
+  std::vector<float> peaks;
+  const float best = find_peaks(logits, tokens, peaks);
+  if (!std::isfinite(best)) return -1;
+  if (!draw.temperature) {
+    const auto block = std::find(peaks.begin(), peaks.end(), best) - peaks.begin();
+    return std::find(logits + block * kSumBlock, logits + tokens, best) - logits;
+  }
+
+  const int count = round_up(tokens, kPanel);
+  const float factor = kLog2E / draw.temperature, lowest = kth_peak(peaks, draw.top_k);
   const TokenWeights weights = {logits, count, peaks.data()};
   double mass = 0;
   for (int first = 0; first < count; first += kSumBlock) {
     Floats sum = {}, peak = {};
-    for (int i = first, end = weights.block_end(first); i < end; i += kLanes) {
+    // A block that top-k rules out keeps its logits. Its peak of 0 hides them.
+    const int end = peaks[first / kSumBlock] < lowest ? first : weights.block_end(first);
+    for (int i = first; i < end; i += kLanes) {
       const Floats x = power_of_two<true>((load<Floats>(logits + i) - best) * factor);
       store(logits + i, x);
       sum += x, peak = maximum(peak, x);
@@ -121,12 +180,7 @@ int draw_token(float* logits, int tokens, const SamplingParams& draw) {
   }
   float least = std::numeric_limits<float>::min();
   if (draw.top_k && draw.top_k < tokens) {
-    if (static_cast<size_t>(draw.top_k) <= peaks.size()) {  // the k-th peak is no more than the k-th weight
-      std::vector<float> ranked = peaks;
-      std::nth_element(ranked.begin(), ranked.end() - draw.top_k, ranked.end());
-      least = std::max(least, ranked.end()[-draw.top_k]);
-    }
-    least = threshold(weights, least, &Tally::count, draw.top_k);
+    least = threshold(weights, std::max(least, kth_peak(peaks, draw.top_k)), &Tally::count, draw.top_k);
     mass = tally(weights, least).mass;
   }
   if (draw.top_p < 1) {
@@ -134,5 +188,5 @@ int draw_token(float* logits, int tokens, const SamplingParams& draw) {
     least = threshold(weights, std::max(least, std::min(surely_dropped, 0.5f)), &Tally::mass,
                       std::max(draw.top_p * mass, 0.5));
   }
-  return look_up_draw(weights, least, draw.uniform);
+  return look_up_draw(weights, std::max(least, draw.min_p), draw.uniform);
 }
