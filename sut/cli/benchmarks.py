@@ -57,12 +57,18 @@ def _overview(benchmark: Benchmark) -> Rows:
         data, count = settings.dataset, benchmark.accuracy_samples if mode else benchmark.samples
         url = settings.downloads["dataset"].url if "dataset" in settings.downloads else None
         source = str(data.path or url or data.source or ("made on first use" if data.builtin else ""))
-        rows.append((f"Data{mode}", f"{count:,} rows: {source}" if count else source))
+        count, unit = (
+            (benchmark.conversations, "conversations") if benchmark.conversations else (count, "rows")
+        )
+        rows.append((f"Data{mode}", f"{count:,} {unit}: {source}" if count else source))
     rounds = [
         name if names == [benchmark.name] else f"{name} ({', '.join(names)})"
         for name, names in benchmark.rounds.items()
     ]
-    return [*rows, ("Rounds", ", ".join(rounds) or "none: it cannot be submitted")]
+    outside = (
+        "none: it is for MLPerf Endpoints" if benchmark.conversations else "none: it cannot be submitted"
+    )
+    return [*rows, ("Rounds", ", ".join(rounds) or outside)]
 
 
 def _details(benchmark: Benchmark) -> Rows:

@@ -58,8 +58,9 @@ def submit_summary(outcome: sut.Submission) -> str:
             rows.append((f"Concurrency {result['concurrency']}", "; ".join(filter(None, [figures, scores]))))
             continue
         tests = "".join(f"; {test} passed" for test in result["compliance"])
+        turn = f"{result['mean_turn_ms']:,.0f} ms a turn, " if "mean_turn_ms" in result else ""
         rows.append(
-            (result["scenario"], f"{result['tokens_per_second'] or 0:,.1f} tokens/s; {scores}{tests}")
+            (result["scenario"], f"{turn}{result['tokens_per_second'] or 0:,.1f} tokens/s; {scores}{tests}")
         )
     if outcome.dry_run:
         rows += [("" if number else "Plan", step) for number, step in enumerate(outcome.plan)]

@@ -34,7 +34,7 @@ def fetch(benchmark: str | Path, *, mirror: str | None = None, watcher: Watcher 
         raise InputError("--mirror takes an http or https URL, with no user, password or query.")
     source = _Source(mirror, watcher)
     files = {name: source.get(download) for name, download in definition.downloads.items()}
-    if definition.scoring.sentence_metrics:
+    if definition.scoring.sentence_metrics and not definition.conversations:
         files["sentence_data"] = source.get(source.sentence_data())
     if "dataset" not in files and definition.dataset.source:
         watcher.notice(f"The dataset is not published as a file. It is {definition.dataset.source}.")

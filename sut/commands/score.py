@@ -66,6 +66,7 @@ def score(
         livecodebench = livecodebench or own_run.options.get("livecodebench")
         limit = own_run.options.get("max_new_tokens")
     definition = load_benchmark(benchmark or "demo").for_mode(accuracy=True)
+    definition.refuse_if_agentic()
     if dataset and not (model or benchmark):
         raise InputError(
             "Give --model or --benchmark: the log's tokens mean nothing without their tokenizer."

@@ -155,14 +155,14 @@ class ModelFiles:
             raise self._error(f"The tokenizer of {self.name} cannot be loaded", error) from error
 
     @property
-    def _text_settings(self) -> dict[str, Any]:
+    def text_settings(self) -> dict[str, Any]:
         """A model that also reads images keeps those of its language model apart."""
         nested = self.settings.get("text_config")
         return nested if isinstance(nested, dict) else self.settings
 
     def _text_setting(self, key: str, *aliases: str, kind: type | UnionType = int) -> Any:
         """Only transformers knows each model type's default for a key that the file omits."""
-        stated = self._text_settings
+        stated = self.text_settings
         for name in (key, *aliases):
             if name in stated and isinstance(stated[name], kind):
                 return stated[name]
@@ -178,12 +178,12 @@ class ModelFiles:
     def context(self) -> int | None:
         """The most tokens of a prompt with its answer."""
         stated = self._text_setting("max_position_embeddings", "n_positions", "max_seq_len")
-        return stated and stretched_context(stated, self._text_settings)
+        return stated and stretched_context(stated, self.text_settings)
 
     @cached_property
     def stored_dtype(self) -> str:
         """As config.json names it or else, as in transformers, that of the weights themselves."""
-        if named := named_dtype(self.settings) or named_dtype(self._text_settings):
+        if named := named_dtype(self.settings) or named_dtype(self.text_settings):
             return named
         with contextlib.suppress(InputError):  # a config may have no weights, and loading names damaged ones
             return self._dtype_of_weights()

@@ -7,12 +7,19 @@ from typing import Any
 
 CONFIG_FILE, ROWS_FILE, EVENTS_FILE = "config.yaml", "sample_idx_map.json", "events.jsonl"
 SUMMARY_FILE, ACCURACY_FILE = "performance/result_summary.json", "accuracy/accuracy_results.json"
+TURNS_FILE = "scores.json"
 
 
 @dataclass(frozen=True)
 class Distribution:
     total: float = 0
     percentiles: dict[float, float] = field(default_factory=dict)
+    avg: float | None = None
+
+
+@dataclass(frozen=True)
+class FullRun:
+    output_sequence_lengths: Distribution = Distribution()
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class ClientSummary:
     output_sequence_lengths: Distribution = Distribution()
     finish_reason_counts: dict[str, int] | None = None
     steady_state: Any = None  # its verdict, from a client that looks for one
+    latency: Distribution = Distribution()
+    output_sequence_lengths_full_run: FullRun | None = None  # with the turns after the timing has ended
 
     @property
     def seconds(self) -> float:
@@ -41,6 +50,17 @@ class DatasetScore:
     total_samples: int
     complete: bool = True
     dataset_type: str = "accuracy"
+    breakdown: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class TurnCounts:
+    missing: int
+
+
+@dataclass(frozen=True)
+class InlineScores:
+    turns: TurnCounts
 
 
 @dataclass(frozen=True)
@@ -60,15 +80,18 @@ class CurvePoint:
     requests: int
     scores: dict[str, float]  # empty where there is no accuracy run
     steady: bool = False  # the figures cover a steady window, and not the whole run
+    interactivity: float | None = None  # output tokens per second of a request's whole time
 
     @classmethod
     def of(cls, concurrency: int, summary: ClientSummary, scores: dict[str, float]) -> CurvePoint:
+        tokens, waited = summary.output_sequence_lengths.total, summary.latency.total
         return cls(
             concurrency=concurrency,
-            tokens_per_second=summary.output_sequence_lengths.total / summary.seconds,
+            tokens_per_second=tokens / summary.seconds,
             tokens_per_second_per_user=1e9 / summary.tpot.percentiles[90],
             ttft_p90_ms=summary.ttft.percentiles[90] / 1e6,
             seconds=summary.seconds,
             requests=summary.n_samples_completed,
             scores=scores,
+            interactivity=1e9 * tokens / waited if waited else None,
         )

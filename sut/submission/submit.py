@@ -9,6 +9,7 @@ from qsl.files import user_path
 from sut.progress import Watcher
 from sut.records.folder import sole_use
 from sut.submission.definition import BaseDefinition, Suite
+from sut.submission.edge import EdgeDefinition, EdgeJob
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.job import CurveJob
 from sut.submission.inference.definition import Definition
@@ -16,14 +17,16 @@ from sut.submission.inference.job import InferenceJob
 from sut.submission.job import RUNS_FOLDER
 from sut.submission.outcome import Stopped, Submission
 from sut.submission.questions import Ask
+from sut.workloads.benchmark import load_benchmark
 from sut.yaml_files import Section, read_yaml
 
 _DEFINITIONS: dict[str, type[BaseDefinition]] = {"inference": Definition, "endpoints": CurveDefinition}
-_JOBS = {"inference": InferenceJob, "endpoints": CurveJob}
+_JOBS = {Definition: InferenceJob, EdgeDefinition: EdgeJob, CurveDefinition: CurveJob}
 
 
 class _AnySuite(Section, extra="allow"):
     suite: Suite = "inference"
+    benchmark: str
 
 
 def submit(
@@ -46,7 +49,7 @@ def submit(
     checker = user_path(checker) if checker else None
     try:
         with sole_use(root / RUNS_FOLDER):
-            _JOBS[definition.suite](definition, path, checker, outcome, ask, watcher or Watcher()).carry_out()
+            _JOBS[type(definition)](definition, path, checker, outcome, ask, watcher or Watcher()).carry_out()
     except Stopped as stop:
         outcome.status, outcome.reasons = stop.status, stop.reasons
     except OSError as error:
@@ -55,9 +58,13 @@ def submit(
 
 
 def _read(path: Path) -> BaseDefinition:
-    """The suite decides which keys the rest of the file may have."""
+    """The suite and the benchmark decide which keys the rest of the file may have."""
     heading = read_yaml(path, _AnySuite, "submission")
-    own = _DEFINITIONS[heading.suite]
+    own, benchmark = _DEFINITIONS[heading.suite], load_benchmark(heading.benchmark)
+    if benchmark.conversations:
+        if heading.suite != (needed := "inference" if benchmark.rounds else "endpoints"):
+            raise InputError(f"{path} is no valid submission. {benchmark.name} needs `suite: {needed}`.")
+        own = EdgeDefinition if benchmark.rounds else own
     for suite, other in _DEFINITIONS.items():
         if foreign := sorted(other.model_fields.keys() & heading.model_fields_set - own.model_fields.keys()):
             raise InputError(

@@ -108,6 +108,8 @@ class Benchmark(Section):
     model_shape: dict[str, Annotated[int | str, Field(union_mode="left_to_right")]] = {}
     dataset: Data = Field(default_factory=Data)
     downloads: dict[str, Download] = {}  # what `sut fetch` gets. Runs use `dataset` and `accuracy_dataset`
+    conversations: PositiveInt | None = None  # of an agentic benchmark, whose samples are their turns
+    kv_reuse: bool = False  # its rules allow a prefix cache
     samples: PositiveInt | None = None  # in the official dataset
     accuracy_samples: PositiveInt | None = None  # `samples` unless given
     generation: Generation = Generation()
@@ -137,7 +139,8 @@ class Benchmark(Section):
                     self.rounds.setdefault(name, names)
             self.scoring = replace(self.scoring, as_official=True)
         metrics = self.scoring.metrics
-        if unknown := set(self.bounds).union(*self.variants.values()) - set(metrics):
+        unknown = set(self.bounds).union(*self.variants.values()) - set(metrics)
+        if unknown and not self.conversations:  # which MLCommons' client scores
             raise ValueError(f"{', '.join(sorted(unknown))} is not among the metrics {', '.join(metrics)}")
         scored = self.for_mode(accuracy=True)
         if self.token_latencies and max(self.generation.beams, scored.generation.beams) > 1:
@@ -175,9 +178,16 @@ class Benchmark(Section):
             )
         return download.path
 
+    def refuse_if_agentic(self) -> None:
+        if self.conversations:
+            raise InputError(
+                f"{self.name} is agentic, so only MLCommons' client can run and score it. Use `sut submit`, "
+                "with --rehearsal to try it. To time the model on other prompts, give it as --model instead."
+            )
+
     def shape_violation(self, model: ModelFiles) -> str | None:
         for key, official in self.model_shape.items():
-            if (found := model.settings.get(key)) != official:
+            if (found := model.settings.get(key, model.text_settings.get(key))) != official:
                 return f"The model is not {self.name}'s: its {key} is {found}, and not {official}."
         return None
 

@@ -10,7 +10,7 @@ from sut.workloads.benchmark import Benchmark, bundled_benchmarks
 
 def missing_benchmark(dataset: Path | None, rows: int | None, model: ModelFiles | None) -> str | None:
     """Says which flag is missing, if one seems to be. `rows` and `model` are None if they failed to load."""
-    official = [benchmark for benchmark in bundled_benchmarks() if benchmark.official]
+    official = [each for each in bundled_benchmarks() if each.official and not each.conversations]
     by_data = [each.name for each in official if dataset and _is_its_dataset(each, dataset, rows)]
     by_model = [
         each.name for each in official if model and each.model_shape and not each.shape_violation(model)

@@ -65,6 +65,7 @@ def find_model(
 def find_dataset(benchmark: Benchmark, path: Path | None, model: ModelFiles) -> Path:
     if path := path or benchmark.dataset.path:
         return path
+    benchmark.refuse_if_agentic()
     if benchmark.dataset.builtin:
         return demo_dataset(model)
     if "dataset" in benchmark.downloads:
@@ -82,6 +83,8 @@ def load_workload(
     benchmark: Benchmark, options: RunOptions, model: ModelFiles | None = None, prompts: Dataset | None = None
 ) -> Workload:
     """`prompts` take the place of the benchmark's dataset."""
+    if options.uses_loadgen:
+        benchmark.refuse_if_agentic()
     benchmark = benchmark.for_mode(options.accuracy)
     model = model or find_model(benchmark, options.model, options.trust_remote_code, options.revision)
     generation = benchmark.generation

@@ -32,6 +32,10 @@ class Parrot(SUT):
         request.add(token if request.may_stop or token not in request.rules.eos else 20)
 
 
+class SamplingParrot(Parrot):
+    decodings = ("greedy", "sampling")
+
+
 class Faulty(Parrot):
     def step(self, request):
         order, at_fault = request.prompt[0], len(request.output) == 3

@@ -230,7 +230,8 @@ def test_the_command_lists_them_with_their_sources(capsys):
             main(["benchmarks", *arguments])
         return " ".join(capsys.readouterr().out.split())
 
-    assert set(json.loads(printed("--json"))) == {"demo", *official.NAMES}
+    agentic = ("qwen3.6-27b", "qwen3_6-35b-a3b", "kimi-k3", "deepseek-v4_1-flash")
+    assert set(json.loads(printed("--json"))) == {"demo", *official.NAMES, *agentic}
     listing = printed()
     for benchmark in bundled_benchmarks():
         assert f"{benchmark.name} Task" in listing
@@ -264,7 +265,7 @@ def test_the_official_checker_has_the_same_names_and_numbers(version):
     names = [name for name in config["models"] if name.startswith(families)]
     if version != "v5.0":
         ours = [name for benchmark in bundled_benchmarks() for name in benchmark.rounds.get(version, [])]
-        assert sorted(ours) == sorted(names)
+        assert sorted(ours) == sorted([*names, *{"qwen3.6-27b"}.intersection(config["models"])])
     for name in names:
         benchmark = load_benchmark(name)
         assert (benchmark.checker_name, benchmark.samples) == (name, config["performance-sample-count"][name])

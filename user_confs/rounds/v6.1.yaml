@@ -9,3 +9,4 @@ benchmarks:
   - llama2-70b-99.9
   - llama3.1-8b
   - llama3.1-8b-edge
+  - qwen3.6-27b

@@ -66,9 +66,9 @@ class HttpClient:
             await _check_status(response)
             return _parse(await response.read())
 
-    async def read(self, path: str) -> str:
+    async def read(self, path: str, body: Json | None = None) -> str:
         """A page that is no JSON."""
-        async with self._send(path, None) as response:
+        async with self._send(path, body) as response:
             await _check_status(response)
             return _text(await response.read())
 

@@ -172,7 +172,7 @@ class Preflight:
 
     async def _forbid_reuse(self, server: RemoteServer) -> None:
         options = self._setup.options
-        if self._is_client and not options.forbids_kv_reuse:
+        if options.prefix_cache or (self._is_client and not options.forbids_kv_reuse):
             return
         if options.sends_new_prompts:  # which a cache cannot help with
             server.gets_new_prompts, server.reuses_kv = True, False

@@ -16,10 +16,11 @@ from qsl.table import REFERENCE_COLUMNS
 from sut.backends.endpoint.access import KEY_VARIABLE
 from sut.model_files import ModelFiles
 from sut.records.folder import Folder
-from sut.submission.endpoints.definition import CurveDefinition, Free
-from sut.workloads.benchmark import BUNDLED, Benchmark
+from sut.submission.endpoints.conversations import Conversations
+from sut.submission.endpoints.definition import ClientDefinition
+from sut.submission.endpoints.listing import Listing
+from sut.workloads.benchmark import Benchmark
 from sut.workloads.demo import demo_rows
-from sut.yaml_files import Section, read_yaml
 
 Json = dict[str, Any]
 STAND_IN = "rehearsal"  # the model's and the dataset's name, where either is not the official one
@@ -29,30 +30,10 @@ BARE_TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.content 
 _EXACT_MATCH = {"eval_method": "string_match", "ground_truth": "answer", "extractor": "identity_extractor"}
 
 
-class Listing(Section):
-    """A bundled benchmark's endpoints.yaml."""
-
-    model_name: str  # as the checker spells it, and so is `dataset`
-    dataset: str
-    dataset_link: str
-    context: int  # the most tokens of a prompt with its answer
-    needs_dataset: bool = False  # the submitter gives the performance rows. The client fetches all others
-    sends_template: bool = False
-    client: Free
-
-    @classmethod
-    def of(cls, benchmark: Benchmark) -> Listing:
-        path = BUNDLED / benchmark.name / "endpoints.yaml"
-        if not (path.exists() and benchmark.user_conf and benchmark.user_conf.is_relative_to(BUNDLED)):
-            names = ", ".join(sorted(each.parent.name for each in BUNDLED.glob("*/endpoints.yaml")))
-            raise InputError(f"`suite: endpoints` takes the benchmarks {names}, and not {benchmark.name}.")
-        return read_yaml(path, cls, "listing")
-
-
 class ClientConfig:
     def __init__(
         self,
-        definition: CurveDefinition,
+        definition: ClientDefinition,
         benchmark: Benchmark,
         model: ModelFiles,
         rehearsal: bool,
@@ -68,34 +49,62 @@ class ClientConfig:
         self._settings, self.template_file = settings or {}, folder / "chat_template.jinja"
         self._definition, self._model_folder, self._shares_cores = definition, model.folder, shares_cores
         self.listing = listing = Listing.of(benchmark)
-        self.file = given = definition.dataset  # the one dataset that we can see
-        if listing.needs_dataset:
+        given, self.conversations = definition.dataset, None
+        if listing.needs_dataset and not (given or rehearsal):
+            given = benchmark.fetched("dataset")
+        self.file = given  # the one dataset that we can see
+        self._opening, self._longest_prompt = folder / "opening.jsonl", 0
+        if benchmark.conversations:
+            self.conversations = recorded = Conversations.read(given) if given else Conversations.made_up()
+            self.rows = recorded.turns
+            sizes = benchmark.conversations, benchmark.samples or self.rows
+            self.is_official = (len(recorded.recorded), self.rows) == sizes
+            self._longest_prompt = len(model.tokenizer(recorded.longest_prompt, verbose=False)["input_ids"])
+            Folder(folder).write(self._opening.name, recorded.opening.lines())
+            if not given:
+                self.file = folder / "conversations.jsonl"
+                Folder(folder).write(self.file.name, recorded.lines())
+        elif listing.needs_dataset:
             self.is_official = bool(given and len(read_table(given, trust_pickle=False)) == benchmark.samples)
         else:
             self.is_official = not (given or rehearsal)
         self.prescribed: Json = {"model_params": _generation(benchmark)}
-        if self.is_official:
-            self.rows, self.accuracy_rows = benchmark.samples or 0, benchmark.accuracy_samples or 0
+        if self.is_official or self.conversations:
             self.prescribed = merged(self.prescribed, listing.client)
             performance, *scored = self.prescribed["datasets"]
+        if self.is_official:
+            self.accuracy_rows = benchmark.accuracy_samples or 0
             if (longer := _generation(benchmark.for_mode(accuracy=True))) != _generation(benchmark):
                 scored = [each | {"generation_config_override": longer} for each in scored]
-            performance = performance | ({"path": _literal(given)} if given else {})
-            self.prescribed["datasets"] = [performance, *scored]
         else:
-            self.file = folder / "rehearsal.jsonl"
-            self.rows = self.accuracy_rows = _write_stand_in(given, self.file, listing.sends_template)
-            path = _literal(self.file)
-            self.prescribed["datasets"] = [
-                {"name": "rows", "type": "performance", "path": path},
-                {"name": "scored-rows", "type": "accuracy", "path": path, "accuracy_config": _EXACT_MATCH},
+            stand_in, source = folder / "rehearsal.jsonl", None if self.conversations else given
+            self.accuracy_rows, path = (
+                _write_stand_in(source, stand_in, listing.sends_template),
+                _literal(stand_in),
+            )
+            scored = [
+                {"name": "scored-rows", "type": "accuracy", "path": path, "accuracy_config": _EXACT_MATCH}
             ]
+            if not self.conversations:
+                self.file, performance = stand_in, {"name": "rows", "type": "performance"}
+        if not self.conversations:
+            self.rows = (benchmark.samples or 0) if self.is_official else self.accuracy_rows
+        if self.is_official and (extras := definition.scorer_settings):
+            scored = [merged(each, {"accuracy_config": {"extras": extras}}) for each in scored]
+        self.prescribed["datasets"] = [
+            merged(performance, {"path": self.file and _literal(self.file)}),
+            *scored,
+        ]
         if listing.sends_template:
             Folder(folder).write(self.template_file.name, BARE_TEMPLATE)
 
     @property
     def datasets(self) -> list[Json]:
         return self._any_point["datasets"]
+
+    @property
+    def load_pattern(self) -> str:
+        return "agentic_inference" if self.conversations else "concurrency"
 
     @property
     def samples(self) -> bool:
@@ -112,13 +121,13 @@ class ClientConfig:
     def context(self) -> int:
         """The tokens that a request needs. A stand-in's prompts may be short enough for any room."""
         room = SHORT_PROMPT if self._most_context is None else self._most_context - self.longest_answer
-        least = self.longest_answer + max(min(room, SHORT_PROMPT), 1)
+        least = self.longest_answer + max(min(room, SHORT_PROMPT), self._longest_prompt, 1)
         return max(least, self.listing.context) if self.is_official else least
 
     @property
     def roomy_context(self) -> int:
         """Enough for a stand-in's prompts that are as long as the official ones."""
-        wanted = max(self.context, self.listing.context)
+        wanted = max(self.context, self.listing.context or self._most_context or 0)
         return min(wanted, self._most_context or wanted)
 
     @property
@@ -135,7 +144,7 @@ class ClientConfig:
         }
         # vLLM and SGLang refuse a larger seed. The client sends it only in a chat, and Llama's are greedy.
         is_sendable = seeds.model_seed < 2**63 or "endpoint_config" in self.prescribed
-        return {
+        fixed = {
             "type": "online",
             "model_params": {
                 "name": _literal(name),
@@ -144,11 +153,20 @@ class ClientConfig:
             },
             "settings": {
                 "runtime": runtime,
-                "load_pattern": {"type": "concurrency", "target_concurrency": concurrency},
+                "load_pattern": {"type": self.load_pattern, "target_concurrency": concurrency},
             },
             "endpoint_config": {"endpoints": list(urls)},
             "report_dir": _literal(report),
         }
+        if not self.conversations:
+            return fixed
+        # The client counts conversations, and the rules list every sampling parameter that may be sent.
+        passes, (performance, *scored) = samples // self.rows, self.prescribed["datasets"]
+        count = {"num_trajectories_to_issue": passes * len(self.conversations.recorded) or 1}
+        path = {"path": _literal(self._opening)} if samples and not passes else {}
+        uncounted = {"model_params": {"seed": None}, "settings": {"runtime": {"n_samples_to_issue": None}}}
+        datasets = [merged(performance, {"agentic_inference": count, **path}), *scored]
+        return merged(fixed, uncounted) | {"datasets": datasets}
 
     def whole(self, fixed: Json, scored: bool) -> Json:
         workers = {"num_workers": 1} if self._shares_cores else {}
@@ -201,6 +219,7 @@ def _generation(benchmark: Benchmark) -> Json:
         "max_new_tokens": generation.max_new_tokens,
         "temperature": decoding.temperature,
         "top_p": decoding.top_p,
+        **({"top_k": decoding.top_k} if decoding.top_k else {}),
     }
 
 

@@ -49,6 +49,7 @@ class Serving(Section):
     max_model_len: int | None = None
     max_new_tokens: int | None = None
     tpot: float | None = None
+    prefix_cache: bool | None = None  # on where the benchmark allows it
 
 
 class Power(Section):
@@ -59,18 +60,29 @@ class Power(Section):
     source_type: Literal["vendor_spec", "publication", "public_statement"] = "vendor_spec"
 
 
-class CurveDefinition(BaseDefinition):
-    division: Annotated[str, any_case("Standardized", "Serviced", "RDI")]
+class ClientDefinition(BaseDefinition):
+    """The keys of any submission that MLCommons' client measures. It also needs `seeds` and `min_passes`."""
+
     client: Path
+    client_settings: Free = {}
+    client_timeout: PositiveFloat = 3600
+    scorer_settings: Free = {}
+    serving: Serving = Serving()
+
+    def serve_options(self) -> ServeOptions:
+        flags = self.model_dump(include=set(MODEL_KEYS)) | self.hardware.model_dump()
+        flags |= self.serving.model_dump(exclude_none=True)
+        return ServeOptions(benchmark=self.benchmark, port=0, **flags)
+
+
+class CurveDefinition(ClientDefinition):
+    division: Annotated[str, any_case("Standardized", "Serviced", "RDI")]
     seeds: Seeds
     target_cohort: str = Field(pattern=r"^20\d\d-(0[1-9]|1[0-2])-C[01]$")
     min_concurrency: PositiveInt = 1
     max_concurrency: PositiveInt | None = Field(default=None, le=10**6)
     concurrencies: list[Annotated[int, Field(ge=1, le=10**6)]] = []
     min_passes: int = Field(default=1, ge=1, le=10**6)
-    client_settings: Free = {}
-    client_timeout: PositiveFloat = 3600
-    serving: Serving = Serving()
     point: Annotated[dict[str, Any], BeforeValidator(partial(_typed, verbatim=True))] = {}
     power: Power | None = None
     system_power: Path | None = None
@@ -85,7 +97,3 @@ class CurveDefinition(BaseDefinition):
         if self.power and self.system_power:
             raise ValueError("give either power or system_power")
         return self
-
-    def serve_options(self) -> ServeOptions:
-        flags = self.model_dump(include=set(MODEL_KEYS)) | self.hardware.model_dump()
-        return ServeOptions(benchmark=self.benchmark, port=0, **flags, **self.serving.model_dump())

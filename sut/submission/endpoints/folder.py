@@ -19,8 +19,9 @@ from sut.backends.base import SUT, WARM_UP_SAMPLES
 from sut.records.endpoints import ACCURACY_FILE, CONFIG_FILE, SUMMARY_FILE
 from sut.records.storage import json_text, write_whole
 from sut.submission.documents import MARKER, plain, rehearsal_marker
-from sut.submission.endpoints.config import STAND_IN, Json, Listing, merged
+from sut.submission.endpoints.config import STAND_IN, Json, merged
 from sut.submission.endpoints.definition import CurveDefinition
+from sut.submission.endpoints.listing import Listing
 from sut.submission.endpoints.plan import Plan
 from sut.submission.endpoints.points import PointRun
 from sut.submission.source import Source
@@ -40,6 +41,7 @@ class CurveFolder:
     power: Json | None
     link_to_model: str
     plan: Plan
+    load_pattern: str
 
     @property
     def model_name(self) -> str:
@@ -99,7 +101,7 @@ class CurveFolder:
             upload.remove(self.path / MARKER)
 
     def _add_point(self, folder: Path, run: PointRun, highest: int) -> None:
-        for name in (CONFIG_FILE, SUMMARY_FILE, *[ACCURACY_FILE] * run.report.scored):
+        for name in (CONFIG_FILE, SUMMARY_FILE, *[ACCURACY_FILE] * (run.report.scored or run.report.agentic)):
             for copy in (folder / name, folder / Path(name).name):  # the uploader's, and the checker's
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(run.report.folder / name, copy)
@@ -131,7 +133,7 @@ class CurveFolder:
         return {
             "concurrency": run.concurrency,
             "region": self.plan.region_of(run.concurrency),
-            "offline": "elected" if run.concurrency == highest else "none",
+            "offline": "elected" if run.concurrency == highest and not run.report.agentic else "none",
             "dataset": self.listing.dataset if self.listing else STAND_IN,
             "model_name": self.model_name,
             "shared_src": SOURCE,
@@ -140,7 +142,7 @@ class CurveFolder:
             "target_cohort": self.definition.target_cohort,
             **({"steady_state": steady.disclosure()} if (steady := run.steady) else {}),
             "runtime_settings": {
-                "load_pattern": "concurrency",
+                "load_pattern": self.load_pattern,
                 "stream_all_chunks": ran["settings"]["client"].get("stream_all_chunks"),
                 "runtime": seeds.model_dump(exclude={"id"}),
             },
@@ -157,13 +159,15 @@ class CurveFolder:
             "Precision": self._precision(run),
             "Settings": self.definition.hardware.model_dump(mode="json", exclude_defaults=True) or None,
             "Quantisation": techniques.quantisation,
+            "Prefix cache": "on, and empty at the start of each point" * result.declarations.kv_reuse,
             "Retraining": techniques.retraining,
             "The client's commit": run.report.summary.git_sha,
         }
         return (
             "# Method\n\nMLCommons' client measured each point, with the `config.yaml` in its folder. "
-            "An accuracy run followed its performance run at once, on the same server. "
-            f"The highest concurrency is elected as the Offline point.\n\n{_listed(facts)}"
+            "An accuracy run followed its performance run at once, on the same server."
+            + " The highest concurrency is elected as the Offline point." * (not run.report.agentic)
+            + f"\n\n{_listed(facts)}"
         )
 
     def _software(self) -> str:

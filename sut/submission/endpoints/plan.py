@@ -9,15 +9,15 @@ from itertools import pairwise
 
 from qsl import InputError
 
-FEWEST_POINTS, MOST_POINTS = 7, 32
+FEWEST_POINTS, MOST_POINTS, SCORED_POINTS = 7, 32, 4
 ULTRA_LOW = 32  # the highest concurrency of the first region
-SHORT_SECONDS, LONG_SECONDS = 600, 1200
+SHORT_SECONDS, LONG_SECONDS, LONG_AGENTIC_SECONDS = 600, 1200, 2400
 MARGIN = 1.1  # a run that ends too early is lost, so it aims this much longer
 
 
 @dataclass(frozen=True)
 class Plan:
-    concurrencies: list[int]  # ascending. The last is elected as the Offline point too
+    concurrencies: list[int]  # ascending. Unless it is agentic, the last is elected as the Offline point too
     scored: list[int]  # those that an accuracy run follows: one in each region
 
     @classmethod
@@ -67,14 +67,17 @@ def _regions(lowest: int, highest: int) -> dict[str, range]:
     return dict(zip(("Low", "Medium", "High"), regions, strict=True))
 
 
-def official_seconds(concurrency: int) -> int:
-    return SHORT_SECONDS if concurrency <= ULTRA_LOW else LONG_SECONDS
+def official_seconds(concurrency: int, agentic: bool = False) -> int:
+    return SHORT_SECONDS if concurrency <= ULTRA_LOW else LONG_AGENTIC_SECONDS if agentic else LONG_SECONDS
 
 
-def passes_for(concurrency: int, seconds: float, rows: int, rates: Mapping[int, float]) -> int:
+def passes_for(
+    concurrency: int, seconds: float, rows: int, rates: Mapping[int, float], conversations: int = 0
+) -> int:
     """Whole passes that last `seconds`, by the requests/s seen at this concurrency or at lower ones.
 
     Throughput grows ever more slowly with concurrency, so carrying its last growth on errs towards long runs.
+    Of `conversations`, the timing ends when the first user finds none left, and the others' are not counted.
     """
     known, rate = sorted(each for each in rates if each <= concurrency), 0.0
     if known:
@@ -82,4 +85,5 @@ def passes_for(concurrency: int, seconds: float, rows: int, rates: Mapping[int, 
         if len(known) > 1:
             growth = math.log(rates[last] / rates[known[-2]]) / math.log(last / known[-2])
         rate = rates[last] * (concurrency / last) ** min(max(growth, 0), 1)
-    return math.ceil(max(MARGIN * rate * seconds, concurrency) / rows)
+    untimed = (concurrency - 1) / conversations if conversations else 0
+    return math.ceil(max(MARGIN * rate * seconds, concurrency) / rows + untimed)

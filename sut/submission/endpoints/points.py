@@ -13,11 +13,12 @@ from qsl.files import sha256_of
 from sut.harness import fingerprint
 from sut.harness.named_files import named_in
 from sut.progress import Watcher
+from sut.records.declarations import Declarations
 from sut.records.endpoints import CurvePoint
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
 from sut.submission.endpoints.config import ClientConfig
-from sut.submission.endpoints.definition import CurveDefinition
+from sut.submission.endpoints.definition import ClientDefinition
 from sut.submission.endpoints.plan import official_seconds, passes_for
 from sut.submission.endpoints.report import ClientReport
 from sut.submission.endpoints.steady_state import SteadyState
@@ -44,7 +45,12 @@ class PointRun:
 
     @property
     def steady(self) -> SteadyState | None:
-        return SteadyState.of(self.report.summary, official_seconds(self.concurrency))
+        return SteadyState.of(self.report.summary, official_seconds(self.concurrency, self.report.agentic))
+
+    def declarations(self, benchmark: Benchmark) -> Declarations:
+        """Without what the benchmark allows. The client counts tokens by the text, so it needs no ids."""
+        used = self.result.declarations
+        return replace(used, kv_reuse=used.kv_reuse and not benchmark.kv_reuse, text_only=False)
 
     @property
     def point(self) -> CurvePoint:
@@ -54,7 +60,7 @@ class PointRun:
 
 @dataclass
 class Points:
-    _definition: CurveDefinition
+    _definition: ClientDefinition
     _benchmark: Benchmark
     _config: ClientConfig
     _client: Client
@@ -63,13 +69,21 @@ class Points:
     _before_a_run: Callable[[], None]
     _rates: dict[int, float] = field(default_factory=dict)  # requests/s, by concurrency
 
+    def samples(self, concurrency: int, seconds: float = 0) -> int:
+        """The requests of a run that lasts `seconds`, as far as earlier runs tell."""
+        rows, recorded = self._config.rows, self._config.conversations
+        passes = passes_for(
+            concurrency, seconds, rows, self._rates, len(recorded.recorded) if recorded else 0
+        )
+        return max(passes, self._definition.min_passes) * rows
+
     def measure(self, concurrency: int, seconds: float, scored: bool) -> PointRun:
         """A run that lasts `seconds`, from earlier or made now."""
         title, expect = f"Concurrency {concurrency}", partial(self._expected, concurrency, scored)
         name = f"{self._benchmark.name}-endpoints-r{concurrency}"
 
         def read(result: RunResult) -> PointRun:
-            return PointRun(concurrency, result, ClientReport(Path(result.out, REPORT_FOLDER), scored))
+            return PointRun(concurrency, result, self._report(Path(result.out), scored))
 
         def serves(result: RunResult) -> bool:
             """It is judged from the client's files again."""
@@ -86,8 +100,7 @@ class Points:
             return read(result)
         self._before_a_run()
         for _ in range(MOST_TRIES):
-            passes = passes_for(concurrency, seconds, self._config.rows, self._rates)
-            samples = max(passes, self._definition.min_passes) * self._config.rows
+            samples = self.samples(concurrency, seconds)
             self._watcher.inform(f"== {title}: {samples:,} requests" + ", then accuracy" * scored)
             folder = self._store.new_folder(name)
             run = self._run(ClientRun(self._config, concurrency, samples, scored, folder, title))
@@ -101,17 +114,21 @@ class Points:
 
     def one_request(self) -> PointRun:
         """It shows whether the client and the server understand each other."""
-        run = ClientRun(self._config, 1, 1, False, self._store.new_folder("trial"), "One request")
+        title = "The first turns" if self._config.conversations else "One request"
+        run = ClientRun(self._config, 1, 1, False, self._store.new_folder("trial"), title)
         self._watcher.inform(f"== {run.title}")
         result, report, violations = self._start(run, ClientReport.failures)
         _stop_at(run, violations)
         return PointRun(1, result, report)
 
+    def _report(self, folder: Path, scored: bool) -> ClientReport:
+        return ClientReport(folder / REPORT_FOLDER, scored, agentic=bool(self._config.conversations))
+
     def _suffices(self, run: PointRun, seconds: float) -> bool:
         summary = run.report.summary
         self._rates[run.concurrency] = summary.n_samples_completed / summary.seconds
         fewest = self._definition.min_passes * self._config.rows
-        return summary.seconds >= seconds and summary.n_samples_completed >= fewest
+        return summary.seconds >= seconds and run.report.requests >= fewest
 
     def _expected(self, concurrency: int, scored: bool) -> Fingerprint:
         options, config = self._definition.serve_options(), self._config
@@ -140,7 +157,7 @@ class Points:
         except RunFailure as error:
             raise Stopped("failed", [f"{title}: {error}", RESUMES]) from None
         try:
-            report = ClientReport(folder / REPORT_FOLDER, run.scored)
+            report = self._report(folder, run.scored)
             violations = list(judge(report))
         except (InputError, OSError) as error:
             raise Stopped(
@@ -148,8 +165,10 @@ class Points:
             ) from None
         # The client takes some broken answers for whole ones, so the server's own counts are asked too.
         ends = result.backend.get("requests", {})
+        # A scorer's own agent may outgrow the context or hang up, which only costs it that task.
+        harmless = ("completed", *("refused", "cancelled") * (report.agentic and run.scored))
         for end, count in ends.items():
-            if count and end != "completed":
+            if count and end not in harmless:
                 violations.append(f"The server counts {count:,} requests as {end}.")
         return result, report, violations
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import re
+from contextlib import suppress
 from typing import Any
 
 from qsl import InputError
@@ -12,6 +14,7 @@ from sut.backends.endpoint.preflight import PROBE_TEXT
 from sut.submission.endpoints.config import BARE_TEMPLATE, ClientConfig, Json
 
 SAMPLER_FLAGS = {"llama.cpp": ["--top-k", "0", "--min-p", "0"]}  # the client sends neither
+_EMPTYING = {"vllm": "/reset_prefix_cache", "sglang": "/flush_cache"}
 
 
 def template_flags(engine: str, config: ClientConfig) -> list[str]:
@@ -21,6 +24,24 @@ def template_flags(engine: str, config: ClientConfig) -> list[str]:
         "sglang": ["--chat-template", str(config.template_file)],
         "llama.cpp": ["--jinja", "--chat-template-file", str(config.template_file)],
     }.get(engine, [])
+
+
+def empty_cache(server: Json, setup: Setup) -> None:
+    """The client's salts are the same in every run, so an earlier run would have left all its prompts."""
+    http, path = HttpClient(server["url"]), _EMPTYING.get(server["protocol"])
+
+    async def ask(path: str) -> str:
+        async with http:
+            return await asyncio.wait_for(http.read(path, {}), setup.options.timeout)
+
+    with http.naming_failures("an empty prefix cache"), suppress(BadStatus):
+        if path and not re.search(r'"success":\s*false', asyncio.run(ask(path))):
+            return
+    raise InputError(
+        f"The prefix cache of {server['url']} cannot be emptied, and may hold an earlier run's prompts. "
+        "Have the server started for each run, with `engine:` or `launch:`. A running SGLang will do if it "
+        "is idle, and so will vLLM under VLLM_SERVER_DEV_MODE=1."
+    )
 
 
 def probe_server(server: Json, name: str, config: ClientConfig, setup: Setup) -> None:

@@ -25,12 +25,29 @@ if not shutil.which(uv := extras.get("uv_executable", "uv")):
 if not (project / "mlperf_eval/submodules/prm800k").is_dir():
     sys.exit(f"{project} is not set up")
 """
+_BFCL = "import bfcl_eval.eval_checker.ast_eval.ast_checker"
+_SWE_BENCH = """
+import json, sys
+from inference_endpoint.config.utils import resolve_env_var_string as resolved
+from inference_endpoint.evaluation.swe_bench_scorer import SWEBenchScorer
+extras = json.loads(sys.argv[1]).items()
+SWEBenchScorer.preflight({key: resolved(each) if isinstance(each, str) else each for key, each in extras})
+"""
 # By the client's name of each scorer: a trial in its environment, and the remedy.
 _TRIALS = {
-    "rouge": (_ROUGE, "Install nltk, evaluate and rouge_score beside the client, and NLTK's punkt_tab."),
+    "rouge": (
+        _ROUGE,
+        "Install nltk, evaluate and rouge_score beside the client, and run `sut fetch llama3.1-8b`.",
+    ),
     "legacy_mlperf_deepseek_r1": (
         _DEEPSEEK,
         "Install uv, and run `uv sync` and setup_eval.sh in its folder.",
+    ),
+    "bfcl_v4": (_BFCL, "Install the client with its extra: `pip install -e 'endpoints[bfcl]'`."),
+    "swe_bench_scorer": (
+        _SWE_BENCH,
+        "Start the client's swebench_service. If it is elsewhere, give `swebench_service_url` under "
+        "`scorer_settings:`. Its token goes in SWEBENCH_SERVICE_AUTH_TOKEN.",
     ),
 }
 _RUN_CODE = ("code_bench_scorer", "legacy_mlperf_deepseek_r1")

@@ -15,7 +15,8 @@ from sut.progress import Watcher
 from sut.records.result import RunResult
 from sut.redaction import redact_file
 from sut.serving.server import serve
-from sut.submission.endpoints.probes import SAMPLER_FLAGS, probe_server, template_flags
+from sut.submission.endpoints.listing import Engine
+from sut.submission.endpoints.probes import SAMPLER_FLAGS, empty_cache, probe_server, template_flags
 from sut.submission.endpoints.tools import Client, ClientRun
 from sut.system.failure import RunFailure
 from sut.system.programs import wait_for_end
@@ -84,6 +85,7 @@ def _given_server(options: ServeOptions, client: Client, run: ClientRun, watcher
     """It is started if the options say so, and checked, as for any run. The client talks to it directly."""
     config, engine = run.config, options.engine
     flags = template_flags(engine, config) if config.listing.sends_template else []
+    flags += shlex.split(config.listing.engines.get(engine, Engine()).flags)
     if flags := [*flags, *SAMPLER_FLAGS.get(engine, [])]:  # the submitter's come last, and so count
         options = replace(options, engine_args=f"{shlex.join(flags)} {options.engine_args or ''}")
     if not options.starts_server:  # it need not have the model's whole context
@@ -106,6 +108,8 @@ def _run_client(client: Client, run: ClientRun, session: Session) -> None:
     session.reporter.enter(Phase.WAITING, run.title)
     for server in servers:
         probe_server(server, name, run.config, session.sut.setup)
+        if session.options.prefix_cache and not session.options.starts_server:
+            empty_cache(server, session.sut.setup)
     session.claim_folder()
     if failure := client.run(run, urls, name, session.reporter):
         raise RunFailure(failure)

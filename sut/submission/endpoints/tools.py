@@ -13,6 +13,7 @@ from pathlib import Path
 
 import yaml
 
+from accuracy.sentences import nltk_environment
 from qsl import InputError
 from sut.backends.loaded_code import digest_of
 from sut.harness.fingerprint import text_digest
@@ -31,6 +32,8 @@ _SETTINGS = {
     "drain": ("drain: DrainConfig", {"performance_timeout_s": 10**7}),
     "steady_state": ("    steady_state: ", {"enabled": True}),
 }
+# The client goes on for hours after it has lost a turn, although the run is void.
+_LOST_TURN = re.compile(r"[Tt]urn (?:timed out for|error on) conv.*")
 _FIND = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
 # The steps of `runs create` and `submissions create` that need no network.
 _CHECK = """
@@ -62,7 +65,8 @@ print(json.dumps([sets, next((str(each.earliest_target_cohort() or "") for each 
 
 
 def _script(python: Path, script: str, *arguments: str, folder: Path) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([python, "-c", script, *arguments], capture_output=True, text=True, cwd=folder)
+    command, environment = [str(python), "-c", script, *arguments], os.environ | nltk_environment()
+    return subprocess.run(command, capture_output=True, text=True, cwd=folder, env=environment)
 
 
 def _cause(done: subprocess.CompletedProcess[str]) -> str:
@@ -137,12 +141,14 @@ class Client:
         write_whole(config := run.folder / "client.yaml", yaml.safe_dump(run.config.whole(fixed, run.scored)))
         command = [str(self._python), "-m", "inference_endpoint.main", "benchmark", "from-config"]
         command += ["--config", str(config), "--mode", "both" if run.scored else "perf"]
-        program = KeptProgram(command, os.environ, log := run.log, self.working_folder)
+        program = KeptProgram(command, os.environ | nltk_environment(), log := run.log, self.working_folder)
         size, heard_at = 0, time.monotonic()
         try:
             while (code := program.exit_code(LOOK_SECONDS)) is None:
                 if not server_is_up():
                     return "The server has ended."
+                if lost := _LOST_TURN.search(_tail(log, size)):
+                    return f"The client lost a turn, which voids the run: {lost[0].strip()}. See {log}."
                 if size != (size := log.stat().st_size):
                     heard_at = time.monotonic()
                 if time.monotonic() - heard_at > self._timeout:
@@ -156,9 +162,10 @@ class Client:
         return None if code == 0 else f"The client ended with exit code {code}. {log} ends: {last_words}"
 
 
-def _tail(log: Path) -> str:
+def _tail(log: Path, read: int | None = None) -> str:
+    """From a little before its end, or before the bytes that were not yet `read`."""
     with log.open("rb") as file:
-        file.seek(max(log.stat().st_size - 4096, 0))
+        file.seek(max((log.stat().st_size if read is None else read) - 4096, 0))
         return file.read().decode(errors="replace")
 
 

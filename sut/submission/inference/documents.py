@@ -50,6 +50,20 @@ def _speculation(definition: Definition, run: RunResult) -> str | None:
     return stated or declared.speculation
 
 
+def engine_facts(definition: Definition, run: RunResult, accuracy: RunResult) -> dict[str, str | None]:
+    return {
+        "Engine": f"{run.engine}, {run.dtype}, on {run.device}",
+        **(_server_facts(run, accuracy) if run.device == "endpoint" else {}),
+        "Speculative decoding": _speculation(definition, run),
+    }
+
+
+def summary(title: str, facts: dict[str, Any], rehearsal: bool) -> str:
+    rows = "".join(f"| {name} | {plain(value)} |\n" for name, value in facts.items() if value is not None)
+    warning = f"{REHEARSAL}\n\n" if rehearsal else ""
+    return f"# {title}\n\n{warning}| | |\n|---|---|\n{rows}\n"
+
+
 def result_readme(definition: Definition, measured: Measured, source: str, rehearsal: bool) -> str:
     """`source` is the code's folder, from the submitter's."""
     run = measured.performance
@@ -58,21 +72,16 @@ def result_readme(definition: Definition, measured: Measured, source: str, rehea
         **{f"{name} (ms)": f"{value:,.1f}" for name, value in run.latency_ms.items()},
         **{f"{name[:4]} limit (ms)": run.settings.get(name) for name in ("ttft_ms", "tpot_ms")},
         **measured.scores,
-        "Engine": f"{run.engine}, {run.dtype}, on {run.device}",
-        **(_server_facts(run, measured.accuracy) if run.device == "endpoint" else {}),
-        "Speculative decoding": _speculation(definition, run),
+        **engine_facts(definition, run, measured.accuracy),
         "Dataset's SHA-256": run.dataset["sha256"],
     }
-    rows = "".join(f"| {name} | {plain(value)} |\n" for name, value in facts.items() if value is not None)
-    warning = f"{REHEARSAL}\n\n" if rehearsal else ""
     commands = [f"pip install ../../../../{source}"]
     if ":" in run.device and not run.device.startswith("cuda:"):
         commands.append(f'export PYTHONPATH="$PWD/../../../../{source}/{OWN_FOLDER}"')
     script = "\n".join([*commands, _command(run), _command(measured.accuracy)])
     fence = max(["``", *re.findall("`+", script)], key=len) + "`"  # a path may hold backticks
     return (
-        f"# {run.benchmark}, {run.scenario}\n\n{warning}"
-        f"| | |\n|---|---|\n{rows}\n"
+        f"{summary(f'{run.benchmark}, {run.scenario}', facts, rehearsal)}"
         f"To repeat it, install the code in this submitter's `{source}`, and run in this folder:\n\n"
         f"{fence}sh\n{script}\n{fence}\n"
     )

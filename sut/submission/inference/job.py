@@ -59,7 +59,7 @@ class InferenceJob(Job):
             stop_at(rules.system_violations(self.system, each.performance))
         self._write(results)
         if script:
-            self._check(script)
+            self._check(script, any(inputs.workload.size_violation for inputs in self.inputs.values()))
 
     def _prepare(self) -> None:
         definition, benchmark, watcher = self.definition, self.benchmark, self.watcher
@@ -126,7 +126,8 @@ class InferenceJob(Job):
         steps.append(f"The whole takes at least {duration(seconds)}. {untimed}, come on top.")
         self.announce(steps, logged_tokens * LOGGED_BYTES)
 
-    def _write(self, results: list[Measured]) -> None:
+    def _open_tree(self, runs: list[RunResult]) -> tuple[str, str]:
+        """Writes what comes before the results. Returns the model's folder and the source's."""
         self.watcher.progress("Writing the tree")
         definition, tree, checker_name = self.definition, self.tree, self.benchmark.checker_name
         model_name = checker_name
@@ -136,9 +137,12 @@ class InferenceJob(Job):
             model_name = definition.model_name or own
             tree.add_mapping(model_name, checker_name)
         tree.add_system(self.system_id, self.system)
-        runs = [run for each in results for run in (each.performance, each.accuracy)]
         code = Source.of([sut_class for _, sut_class in self.suts.values()], runs)
-        source, sections = tree.add_source(checker_name, code), {}
+        return model_name, tree.add_source(checker_name, code)
+
+    def _write(self, results: list[Measured]) -> None:
+        runs = [run for each in results for run in (each.performance, each.accuracy)]
+        (model_name, source), tree, sections = self._open_tree(runs), self.tree, {}
         for measured in results:
             run = measured.performance
             measurements = self.weights[run.scenario].measurements(run)
@@ -146,11 +150,14 @@ class InferenceJob(Job):
             self.outcome.results.append(measured.summary() | {"folder": str(folder)})
             if self.network:
                 sections[folder] = bandwidth.section(self.network, self.benchmark, Path(run.out))
-        tree.drop_unused_source()
-        tree.add_calibration()
         if sections:
             tree.add_bandwidth(sections)
-        self.outcome.notes += self.upload.notes_on(tree.folder)
+        self._close_tree()
+
+    def _close_tree(self) -> None:
+        self.tree.drop_unused_source()
+        self.tree.add_calibration()
+        self.outcome.notes += self.upload.notes_on(self.tree.folder)
 
     def _show_commands(self) -> None:
         """A YAML file may come from anyone, so what it will run is shown before any question or run.
@@ -164,13 +171,11 @@ class InferenceJob(Job):
                 setup = self.inputs[scenario, False].setup(options, self.watcher, None)
                 probe_hardware(sut_class, setup, resources)
 
-    def _check(self, script: Path) -> None:
+    def _check(self, script: Path, unofficial_data: bool) -> None:
         self.watcher.progress("Running the official checker")
-        unofficial = any(inputs.workload.size_violation for inputs in self.inputs.values())
         with Folder(self.folder, self.watcher).writing("checker.log", "checker.csv"):
-            errors = official.checker_errors(
-                script, self.root, self.definition, self.folder / "checker.log", skip_dataset_size=unofficial
-            )
+            log = self.folder / "checker.log"
+            errors = official.checker_errors(script, self.root, self.definition, log, unofficial_data)
         self.outcome.checked = not errors
         stop_at(errors)
 

@@ -149,11 +149,18 @@ def run_violations(definition: Definition, benchmark: Benchmark, result: RunResu
             yield f"{title} is INVALID. {' '.join(reasons)} {target}{again}"
     for violation, remedy in forbidden(result.declarations, "open"):
         yield f"{title} cannot be submitted. {violation} {remedy}, and delete {folder} to have it run again."
+    yield from closed_violations(definition, benchmark, result.scenario, result.declarations)
+
+
+def closed_violations(
+    definition: Definition, benchmark: Benchmark, scenario: str, used: Declarations
+) -> Iterator[str]:
+    """`used` is what a run declares."""
     if definition.division == "closed":
-        used, stated = result.declarations, definition.for_scenario(result.scenario).techniques.speculation
+        stated = definition.for_scenario(scenario).techniques.speculation
         if (used.draft_is_unnamed and stated) or (used.speculation_is_unseen and stated is not None):
             used = replace(used, speculation=stated, speculation_is_unseen=False)  # only the submitter knows
-        yield from _forbidden_techniques(used, benchmark, result.scenario)
+        yield from _forbidden_techniques(used, benchmark, scenario)
 
 
 def system_violations(system: Mapping[str, str], result: RunResult) -> Iterator[str]:

@@ -88,14 +88,25 @@ class Tree:
                 if test.test != "TEST06":  # TEST06's log of a hundred answers is submitted whole
                     _add_answers(Path(test.folder, "accuracy", LOG_NAME), b"", folder / test.test)
             shutil.copyfile(measured.user_conf, folder / "user.conf")
-            write_whole(folder / MEASUREMENTS_FILE, json_text(measurements) + "\n")
             readme = documents.result_readme(definition, measured, source, self._rehearsal)
-            write_whole(folder / "README.md", readme)
+            _describe(folder, measurements, readme)
 
         definition = self._definition.for_scenario(measured.performance.scenario)
         folder = self.folder / "results" / system_id / model_name / measured.performance.scenario
         self._upload.place(folder, fill)
         return folder
+
+    def add_files(self, place: Path, files: dict[str, Path], measurements: Measurements, readme: str) -> Path:
+        """A result that the Endpoints client measured. `files` are its own, by their names in the tree."""
+
+        def fill(folder: Path) -> None:
+            for name, file in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, folder / name)
+            _describe(folder, measurements, readme)
+
+        self._upload.place(result := self.folder / "results" / place, fill)
+        return result
 
     def add_calibration(self) -> None:
         """calibration.md covers every result in the tree, also those that other YAML files put there."""
@@ -109,6 +120,11 @@ class Tree:
         earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
         titled = {_title(folder): text for folder, text in sections.items()}
         self._upload.place_text(path, bandwidth.document(earlier, titled))
+
+
+def _describe(result: Path, measurements: Measurements, readme: str) -> None:
+    write_whole(result / MEASUREMENTS_FILE, json_text(measurements) + "\n")
+    write_whole(result / "README.md", readme)
 
 
 def _title(result: Path) -> str:

@@ -43,7 +43,7 @@ def test_passes_follow_the_rates_seen():
         ({"suite": "endpoint"}, "not one of inference, endpoints"),
         ({"scenarios": ["Offline"]}, "scenarios is a key of `suite: inference` only"),
         ({"suite": None}, "client is a key of `suite: endpoints` only"),
-        ({"benchmark": "llama2-70b"}, "takes the benchmarks deepseek-r1, gpt-oss-120b, llama3.1-8b"),
+        ({"benchmark": "llama2-70b"}, "takes the benchmarks deepseek-r1, .*llama3.1-8b"),
         ({"max_concurrency": 32}, "the highest above it"),
         ({"min_concurrency": 32, "max_concurrency": 37}, "7 points do not fit"),
         ({"concurrencies": [1, 2]}, "either max_concurrency"),
@@ -236,7 +236,7 @@ def test_only_a_long_steady_window_gives_the_figures(found, passes, seconds, rat
     verdict |= {"tps": {"system": 50}, "ttft": {"p90": 2e6}, "tpot": {"p90_ns": 1e7}}
     timed = Distribution(700, {90: 5})
     summary = ClientSummary(10, 10, 0, 700e9, True, None, timed, timed, timed, steady_state=verdict)
-    run = PointRun(32, None, SimpleNamespace(summary=summary, scores={}))
+    run = PointRun(32, None, SimpleNamespace(summary=summary, scores={}, agentic=False))
     assert (run.point.tokens_per_second, run.point.steady) == (rate, rate == 50)
     if run.steady:
         assert (run.point.tokens_per_second_per_user, run.point.ttft_p90_ms) == (100, 2)
