@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 import json
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from qsl.errors import InputError
 from qsl.files import format_suffix, read_text
 from qsl.readers import SUFFIXES, read_table
-from qsl.table import CHAT_COLUMNS, PROMPT_COLUMNS, Table, row_error, spelling
+from qsl.table import CHAT_COLUMNS, PROMPT_COLUMNS, TOKEN_COLUMNS, Table, row_error, spelling
+from qsl.wording import counted
 
 _ROLES = {
     **dict.fromkeys(["user", "human"], "user"),
@@ -23,6 +24,7 @@ _ROLES = {
     "system": "system",
     "developer": "developer",
 }
+_MOST_FAULTS = 0.1  # of the conversations. Without more, the rest would be other traffic
 # These often hold a part of the prompt, though never all of it.
 _PART_COLUMNS = (
     "instruction",
@@ -86,9 +88,36 @@ def read_chats(path: Path, *, trust_pickle: bool = False) -> tuple[list[Chat], t
     chats, notes = chats_in(table, column), table.notes
     refuse_unread_columns(table, column, chats)
     refuse_blank(chats, table.source, table.lines)
-    if any(role == "assistant" for chat in chats for role, _ in chat.messages[1:]):
-        notes += (f"{path}: the model's own answers take the place of the recorded ones.",)
-    return chats, notes
+    return chats, notes + _notes_on_answers(path, chats)
+
+
+def read_conversations(path: Path, *, trust_pickle: bool = False) -> tuple[list[Chat], tuple[str, ...]]:
+    """A dataset's chats, if any has several turns. Logs of real ones have a few that nobody could replay."""
+    table = read_table(path, trust_pickle=trust_pickle)
+    if table.find(*TOKEN_COLUMNS) or not (column := table.find(*PROMPT_COLUMNS)):
+        return [], ()
+    chats, faults = {}, []
+    for row, cell in enumerate(table.cells(column)):
+        try:
+            chat = _chat(table, column, row, cell)
+            if not all(turn.strip() for turn in chat.turns):
+                raise table.cell_error(row, column, "has an empty turn")
+            chats[row] = chat
+        except InputError as error:
+            faults.append(error)
+    if all(len(chat.turns) == 1 for chat in chats.values()):
+        return [], ()
+    if len(faults) > _MOST_FAULTS * len(table):
+        raise InputError(f"{faults[0]} ({len(faults):,} of {len(table):,} rows cannot be replayed)")
+    kept = {name: [cells[row] for row in chats] for name, cells in table.columns.items()}
+    refuse_unread_columns(replace(table, columns=kept, lines=()), column, list(chats.values()))
+    notes = [f"{counted(len(faults), 'conversation')} left out. The first: {fault}." for fault in faults[:1]]
+    return list(chats.values()), (*table.notes, *notes, *_notes_on_answers(path, chats.values()))
+
+
+def _notes_on_answers(path: Path, chats: Iterable[Chat]) -> tuple[str, ...]:
+    recorded = any(role == "assistant" for chat in chats for role, _ in chat.messages[1:])
+    return (f"{path}: the model's own answers take the place of the recorded ones.",) * recorded
 
 
 def chats_in(table: Table, column: str) -> list[Chat]:

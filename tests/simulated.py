@@ -63,6 +63,23 @@ class RunsOutOfMemory(Stepper):
         super().advance(running)
 
 
+class Remembers(Stepper):
+    """A prefix cache that ignores salts and forgets nothing."""
+
+    def load(self):
+        super().load()
+        self.step, self.seen = 0.001, {}
+
+    def admitted(self, inbox, running):
+        for request in (requests := super().admitted(inbox, running)):
+            if self.setup.options.prefix_cache:
+                node, request.cached_tokens = self.seen, 0
+                for token in request.prompt.tolist():
+                    request.cached_tokens += token in node
+                    node = node.setdefault(token, {})
+        return requests
+
+
 class LosesOne(Stepper):
     def admitted(self, inbox, running):
         return [request for request in super().admitted(inbox, running) if request.index != 1]

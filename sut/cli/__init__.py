@@ -11,6 +11,7 @@ from qsl import InputError
 from sut.cli.bench import bench
 from sut.cli.benchmarks import benchmarks
 from sut.cli.check import check
+from sut.cli.comma_lists import with_switch_values
 from sut.cli.compare import compare
 from sut.cli.compliance import compliance
 from sut.cli.explain import explain
@@ -78,7 +79,7 @@ def main(arguments: list[str] | None = None) -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
-        app(arguments, prog_name="sut")
+        app(with_switch_values(sys.argv[1:] if arguments is None else arguments), prog_name="sut")
     except (InputError, OSError) as error:
         print_error(f"Error: {error}")
         sys.exit(2)

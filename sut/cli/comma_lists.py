@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from qsl import InputError
 from sut.cli import flags
 from sut.options import Flag
+from sut.options.flag import choose
 
 LISTS = "Comma lists: every combination is timed"
 
@@ -18,9 +20,20 @@ def _is_number(flag: Flag) -> bool:
 def as_comma_list(flag: Flag) -> Flag:
     if not flag.sweeps:
         return flag
-    default = None if flag.default is None else str(flag.default)
+    default = None if flag.default in (None, False) else str(flag.default)
     metavar = f"{'N' if _is_number(flag) or flag.or_auto else flag.name.upper()},..."
+    metavar = "[off,on]" if flag.type is bool else metavar
     return replace(flag, type=str | None, default=default, metavar=metavar, panel=LISTS)
+
+
+def with_switch_values(arguments: Sequence[str]) -> list[str]:
+    """`sut sweep --prefix-cache` may stand alone, as in every command, but typer has no optional values."""
+    if next((word for word in arguments if not word.startswith("-")), None) != "sweep":
+        return list(arguments)
+    return [
+        f"{word}=on" if word.replace("_", "-") == "--prefix-cache" and following.startswith("-") else word
+        for word, following in pairwise([*arguments, "-"])
+    ]
 
 
 def take_lists(given: flags.Given, offered: Sequence[Flag]) -> dict[str, list[Any]]:
@@ -35,10 +48,17 @@ def take_lists(given: flags.Given, offered: Sequence[Flag]) -> dict[str, list[An
 
 
 def listed_values(flag: Flag, listed: str) -> list[Any]:
+    if flag.name == "draft":  # a path may have spaces
+        return [
+            None if item.lower() in ("none", "off") else item for item in map(str.strip, listed.split(","))
+        ]
     items = listed.replace(",", " ").split() or [listed]
     if flag.or_auto:
         return list(map(flag.checked, items))
+    if flag.type is bool:
+        return [choose(flag.spelling.removeprefix("--"), item, ("off", "on")) == "on" for item in items]
     try:
-        return [int(item) for item in items] if _is_number(flag) else items
+        return list(map(float if flag.type is float else int if _is_number(flag) else str, items))
     except ValueError:
-        raise InputError(f"{flag.spelling} takes whole numbers, not {listed!r}.") from None
+        kind = "numbers" if flag.type is float else "whole numbers"
+        raise InputError(f"{flag.spelling} takes {kind}, not {listed!r}.") from None

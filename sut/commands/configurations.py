@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -27,12 +28,19 @@ def combinations(options: Options, lists: Lists, lone_label: str) -> dict[str, O
     """Each combination's options, by its label. If nothing varies, the field `lone_label` names it."""
     found, varied = {}, [name for name in lists if len(lists[name]) > 1] or [lone_label]
     for values in itertools.product(*lists.values()):
-        each = replace(options, **dict(zip(lists, values, strict=True)))
-        parts = (f"{name.replace('_', ' ')} {getattr(each, name) or 'auto'}" for name in varied)
-        found[", ".join(parts)] = each
+        changes = dict(zip(lists, values, strict=True))
+        if not changes.get("draft", True) and any(lists["draft"]):  # the block sizes are for the others
+            changes["block_size"] = None
+        each = replace(options, **changes)
+        found[", ".join(_setting(name, getattr(each, name)) for name in varied)] = each
     if not found:
         raise InputError("A list of values to try is empty.")
     return found
+
+
+def _setting(name: str, value: Any) -> str:
+    unset = {"draft": "none", "prefix_cache": "off"}.get(name, "auto")
+    return f"{name.replace('_', ' ')} {'on' if value is True else value or unset}"
 
 
 @contextmanager
@@ -46,7 +54,7 @@ def common_folder(options: RunOptions, configurations: Mapping[str, RunOptions])
                 claim = replace(claim, overwrite=True, kept_parts=_finished_parts(folder, configurations))
             claim.check()
             for label, each in configurations.items():
-                claim.part(_name(label), each).check()
+                claim.part(part_name(label), each).check()
             yield claim
             if all(_has_finished(claim.path / name) for name in folder.record.parts):
                 folder.save(replace(folder.record, unfinished=None))
@@ -60,7 +68,7 @@ def common_folder(options: RunOptions, configurations: Mapping[str, RunOptions])
 
 def _finished_parts(folder: Folder, configurations: Mapping[str, RunOptions]) -> tuple[str, ...]:
     """Those of an unfinished command. Only the same command, on the same system, may resume it."""
-    planned = {_name(label): options for label, options in configurations.items()}
+    planned = {part_name(label): options for label, options in configurations.items()}
     parts = [name for name in folder.record.parts if (folder.path / name / RESULT_FILE).exists()]
     for name in parts:
         if changes := _changes(Folder(folder.path / name), planned.get(name)):
@@ -92,8 +100,8 @@ def _has_finished(part: Path) -> bool:
     return (part / RESULT_FILE).exists() and RunResult.load(part).status != "failed"
 
 
-def _name(label: str) -> str:
-    return label.replace(",", "").replace(" ", "-")
+def part_name(label: str) -> str:
+    return re.sub(r"[\s/]+", "-", label.replace(",", ""))
 
 
 def run_each(
@@ -106,7 +114,7 @@ def run_each(
     """Each label and result, with the records of the file that `lines` names. Refused ones are left out."""
     refusals = 0
     for label, options in configurations.items():
-        part, is_kept = claim.part(_name(label), options), _name(label) in claim.kept_parts
+        part, is_kept = claim.part(part_name(label), options), part_name(label) in claim.kept_parts
         watcher.inform(f"== {label}{': finished earlier' * is_kept}")
         with ExitStack() as held:
             try:

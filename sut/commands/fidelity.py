@@ -86,7 +86,7 @@ def fidelity(
         each.dtype: each for each in (replace(options, dtype=name) for name in dtypes or [options.dtype])
     }
     for each in tested.values():
-        _check(each, inputs)
+        check_precision(each, inputs)
     reference = _reference(options, inputs, watcher)
     outcome = Fidelity(workload.model.name, str(workload.dataset.path), options.samples or 0, reference.dtype)
 
@@ -122,7 +122,7 @@ def fidelity(
     return outcome
 
 
-def _check(options: FidelityOptions, inputs: Inputs) -> None:
+def check_precision(options: FidelityOptions, inputs: Inputs) -> None:
     device, sut_class = choose_sut(options)
     if not issubclass(sut_class, EngineSUT) or options.replicas or options.ray_address:
         raise InputError(
@@ -138,11 +138,11 @@ def _reference(options: FidelityOptions, inputs: Inputs, watcher: Watcher) -> Fi
         replace(options, dtype=name, kv_dtype="auto") for name in (options.against or "fp32", "bf16")
     )
     try:
-        _check(wanted, inputs)
+        check_precision(wanted, inputs)
     except InputError as error:
         cause = f"The reference cannot run in {wanted.dtype}. {str(error).partition('. ')[0].rstrip('.')}."
         try:
-            _check(smaller, inputs)
+            check_precision(smaller, inputs)
         except InputError:
             raise InputError(f"{cause} Name another precision with --against.") from None
         if options.against:

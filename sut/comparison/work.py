@@ -187,10 +187,8 @@ def paired_parts(old: Run, new: Run) -> tuple[Pairs, list[str], dict[str, Run | 
 def _parts(configurations: dict[str, Run]) -> dict[str, Run]:
     parts = {}
     for label, run in configurations.items():
-        for point in sorted(run.points, key=attrgetter("concurrency")):
-            parts[f"{label}, concurrency {point.concurrency:,}".removeprefix(", ")] = replace(
-                run, points=[point]
-            )
+        for point in sorted(run.points, key=attrgetter("order")):
+            parts[f"{label}, {point.load}".removeprefix(", ")] = replace(run, points=[point])
         if not (run.failed or run.points):
             parts[label] = run
     return parts

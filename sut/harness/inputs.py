@@ -18,10 +18,12 @@ from sut.loadgen.settings.schedule import Schedule
 from sut.options import BenchOptions, GenerateOptions, RunOptions
 from sut.options.run import DEMO
 from sut.options.serve import ServeOptions
+from sut.options.sweep import SweepOptions
 from sut.progress import Watcher
 from sut.records.claim import RESERVED
 from sut.workloads.bench_prompts import load_windows
 from sut.workloads.benchmark import Benchmark, load_benchmark
+from sut.workloads.conversations import load_traffic
 from sut.workloads.prompts import load_prompts
 from sut.workloads.recognition import missing_benchmark
 from sut.workloads.served import load_served
@@ -37,6 +39,8 @@ def _workload(benchmark: Benchmark, options: RunOptions) -> Workload:
         return load_windows(benchmark, options)
     if isinstance(options, ServeOptions):
         return load_served(benchmark, options)
+    if isinstance(options, SweepOptions):
+        return load_traffic(benchmark, options)
     return load_workload(benchmark, options)
 
 

@@ -1,5 +1,6 @@
 """What a user asks of `sut sweep`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,8 +12,12 @@ from sut.options.needs import Needs
 from sut.options.run import RunOptions
 
 MOST_CONCURRENCY = 2**16
+LEAST_RATE, MOST_RATE = 0.001, 100_000
 LEAST_SECONDS = 10  # for which a point is held, unless a flag says otherwise
 PROOF_TIMES = 60  # as long as that may the best point be held
+LEAST_SECONDS_BEFORE_A_SEARCH = 3  # that curve only shows at which rate to begin
+# A trial may take this share of a proof's time, or so many requests for each of up to so many machines.
+TRIAL_SHARE, TRIAL_REQUESTS, MANY_MACHINES = 0.4, 1000, 40
 _DAY = 24 * 3600
 _sizing = partial(Flag, panel="Sizing")
 _limit = partial(_sizing, metavar="MS", within=(1e-3, 1000 * _DAY))
@@ -23,16 +28,32 @@ _duration = partial(_sizing, metavar="SECONDS", within=(0.01, _DAY))
 class SweepOptions(RunOptions):
     scenario: str = "Server"  # so that every backend streams, and schedules for latency
     concurrency: Sequence[int] = ()  # empty: the sweep chooses
+    rate: Sequence[float] = ()  # of random arrivals, in requests per second
     ttft: Annotated[float | None, _limit("Limit on the p99 time to first token.")] = None
     tpot: Annotated[float | None, _limit("Limit on the p99 time per output token.")] = None
     target_qps: Annotated[
         float | None, _sizing("The requests per second to count machines for.", within=(1e-6, 1e9))
     ] = None
+    min_agreement: Annotated[
+        float | None,
+        _sizing("Rule out precisions below this share of 1, as in 0.97.", metavar="SHARE", within=(0, 1)),
+    ] = None
+    shared_prefix: Annotated[
+        int,
+        Flag(
+            "With --input-tokens: so many tokens before them, the same in all.",
+            metavar="N",
+            within=(0, 10**6),
+        ),
+    ] = 0
     price_per_hour: Annotated[
         float | None, _sizing("Of the machine, in any currency.", metavar="PRICE", within=(1e-6, 1e12))
     ] = None
     min_duration: Annotated[
-        float | None, _duration(f"Measure each point at least this long. Default: {LEAST_SECONDS}.")
+        float | None,
+        _duration(
+            f"Measure each point at least this long. Default: {LEAST_SECONDS}, or 3 to count machines."
+        ),
     ] = None
     max_duration: Annotated[
         float | None,
@@ -47,18 +68,30 @@ class SweepOptions(RunOptions):
 
     @property
     def sends_new_prompts(self) -> bool:
-        return bool(self.input_tokens)
+        return bool(self.input_tokens) and not self.shared_prefix
+
+    @property
+    def counts_machines(self) -> bool:
+        """Under random arrivals. Without limits, a machine is simply as good as its throughput."""
+        return bool(self.target_qps and self.limits_ms)
 
     @property
     def durations(self) -> tuple[float, float]:
         """The least and the most seconds of a point."""
-        least = self.min_duration or min(LEAST_SECONDS, self.max_duration or LEAST_SECONDS)
-        return least, self.max_duration or 2 * least
+        usual = LEAST_SECONDS_BEFORE_A_SEARCH if self.counts_machines else LEAST_SECONDS
+        least = self.min_duration or min(usual, self.max_duration or usual)
+        most = self.max_duration or 2 * least
+        return least, min(most, 2 * least) if self.counts_machines else most
 
     @property
     def proof_seconds(self) -> float:
         """The most for the point that the sweep would recommend."""
-        return self.max_duration or PROOF_TIMES * self.durations[0]
+        return self.max_duration or PROOF_TIMES * (self.min_duration or LEAST_SECONDS)
+
+    def trial_seconds(self, rate: float) -> float:
+        """The most for a proof under random arrivals. Few machines need the rate only roughly."""
+        machines, most = min(math.ceil((self.target_qps or rate) / rate), MANY_MACHINES), self.proof_seconds
+        return self.max_duration or min(max(TRIAL_SHARE * most, TRIAL_REQUESTS * machines / rate), most)
 
     def _check_combination(self) -> None:
         if self.accuracy or self.audit_conf or self.samples or self.scenario != "Server":
@@ -69,5 +102,12 @@ class SweepOptions(RunOptions):
             if not (isinstance(users, int) and 1 <= users <= MOST_CONCURRENCY):
                 raise InputError(f"--concurrency must be from 1 to {MOST_CONCURRENCY:,}, not {users!r}.")
         self.concurrency = sorted(set(listed))
+        rates = [self.rate] if isinstance(self.rate, int | float) else self.rate
+        for rate in rates:
+            if not (isinstance(rate, int | float) and LEAST_RATE <= rate <= MOST_RATE):
+                raise InputError(f"--rate must be from {LEAST_RATE} to {MOST_RATE:,}, not {rate!r}.")
+        self.rate = sorted(set(map(float, rates)))
+        if self.shared_prefix and not self.input_tokens:
+            raise InputError("--shared-prefix goes before made-up prompts. Add --input-tokens.")
         if self.durations[0] > self.durations[1]:
             raise InputError("--max-duration cannot be less than --min-duration.")

@@ -159,10 +159,10 @@ def _trade_off(title: str, x_title: str, series: list[Series], limit: float | No
     return [Chart(title, x, Axis.from_zero("tokens/s", 1.1 * max(dot.y for dot in dots)), series, rules)]
 
 
-def _dot(point: Point | CurvePoint, x: float, x_title: str, start: str) -> Dot:
-    users, speed = f"{point.concurrency:,}", point.tokens_per_second
-    text = f"{start} {users}: {figure(speed)} tokens/s; {x_title}: {figure(x)}"
-    return Dot(x, speed, "measured", text, label=users)
+def _dot(point: Point | CurvePoint, x: float, x_title: str, load: str) -> Dot:
+    speed = point.tokens_per_second
+    text = f"{load}: {figure(speed)} tokens/s; {x_title}: {figure(x)}"
+    return Dot(x, speed, "measured", text, label=f"{point.concurrency:,}")
 
 
 def sweep_charts(sweep: Sweep) -> list[Chart]:
@@ -178,17 +178,18 @@ def sweep_charts(sweep: Sweep) -> list[Chart]:
 def _sweep_series(sweep: Sweep, field: str, x_title: str) -> list[Series]:
     series = []
     for colour, curve in enumerate(sweep.curves):
+        points = [point for point in sweep.points_of(curve.configuration) if getattr(point, field)]
         dots = [
             replace(
-                _dot(point, x, x_title, f"{curve.configuration}, concurrency"),
+                _dot(point, getattr(point, field), x_title, f"{curve.configuration}, {point.load}"),
+                label=f"{figure(point.rate)}/s" if point.rate else f"{point.concurrency:,}",
                 kind="missed" if point.missed else "measured",
                 large=point == sweep.answer.point,
                 span=tuple(end or 0 for end in point.intervals["tokens_per_second"]),
             )
-            for point in sweep.points
-            if point.configuration == curve.configuration and (x := getattr(point, field))
+            for point in points
         ]
-        line = [(dot.x, dot.y) for dot in dots]
+        line = [(dot.x, dot.y) for dot, point in zip(dots, points, strict=True) if not point.rate]
         # A saturated backend's later dots fall on the answer's, which is therefore drawn last.
         series.append(Series(colour, line, filled=False, dots=sorted(dots, key=attrgetter("large"))))
     return series
@@ -198,7 +199,10 @@ def curve_charts(points: Sequence[CurvePoint]) -> list[Chart]:
     charts = []
     for field, (title, x_title) in _TRADE_OFFS.items():
         dots = [
-            replace(_dot(point, getattr(point, field), x_title, "Concurrency"), large=bool(point.scores))
+            replace(
+                _dot(point, getattr(point, field), x_title, f"Concurrency {point.concurrency:,}"),
+                large=bool(point.scores),
+            )
             for point in points
         ]
         # Steps, as MLCommons draws them: nothing is claimed between two points.

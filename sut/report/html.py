@@ -18,7 +18,7 @@ from sut.records.generation import Bench
 from sut.records.result import REPORT_FILE, RunResult
 from sut.records.sweep import Sweep
 from sut.records.tune import outcome_of
-from sut.report import charts, rows, run_tables
+from sut.report import charts, rows, run_tables, sweep_rows
 from sut.wording import figure, in_full
 
 if TYPE_CHECKING:
@@ -79,7 +79,8 @@ def write_bench_page(bench: Bench, out: Path) -> None:
 
 
 def write_sweep_page(sweep: Sweep, out: Path) -> None:
-    write_page(out, _template("sweep.html").render(sweep=sweep, charts=charts.sweep_charts(sweep)))
+    page = _template("sweep.html").render(sweep=sweep, own=sweep_rows, charts=charts.sweep_charts(sweep))
+    write_page(out, page)
 
 
 def curve_page(title: str, points: Sequence[CurvePoint], rehearsal: bool, notes: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from qsl.wording import counted
 from sut.options.lengths import Lengths
-from sut.wording import bound_text, figure, in_full, interval_text
+from sut.wording import bound_text, figure, interval_text
 
 if TYPE_CHECKING:
     from accuracy import Bound, Score
@@ -16,16 +16,11 @@ if TYPE_CHECKING:
     from sut.records.endpoints import CurvePoint
     from sut.records.generation import Bench, Spread, Timing
     from sut.records.result import RunResult
-    from sut.records.sweep import Point, Sweep
 
 Grid = list[list[str]]  # the header, and then the rows
 BENCH_LEGEND = (
     "Times are the mean / median / standard deviation / 99th percentile over the iterations. "
     "Of fewer than 100, the last is the slowest."
-)
-SWEEP_LEGEND = (
-    "Tokens/s counts output tokens, with a 95% interval. Per user is 1,000 over the p90 TPOT. "
-    "Latencies are in ms. One in brackets is of too few requests to stand for that percentile."
 )
 
 
@@ -103,7 +98,7 @@ def device_text(result: RunResult) -> str:
     return result.device + (f" ({result.backend['isa']})" if "isa" in result.backend else "")
 
 
-def _grid(rows: Sequence[Mapping[str, str]]) -> Grid:
+def grid_of(rows: Sequence[Mapping[str, str]]) -> Grid:
     header = list(dict.fromkeys(name for row in rows for name in row))
     return [header, *([row.get(name, "-") for name in header] for row in rows)]
 
@@ -142,89 +137,12 @@ def bench_title(bench: Bench) -> str:
 
 
 def bench_grid(bench: Bench) -> Grid:
-    return _grid(list(map(_timing_cells, bench.timings)))
+    return grid_of(list(map(_timing_cells, bench.timings)))
 
 
 def bench_notes(bench: Bench) -> list[str]:
     failures = [f"{timing.label}: {reason}" for timing in bench.timings for reason in timing.result.reasons]
     return [BENCH_LEGEND, *failures]
-
-
-def sweep_verdict(sweep: Sweep) -> str:
-    if sweep.answer.point or sweep.answer.candidate:
-        return "ANSWER" if sweep.answer.point else "UNPROVEN"
-    return "OVER THE LIMITS" if sweep.points else "FAILED"
-
-
-def sweep_title(sweep: Sweep) -> str:
-    result = sweep.curves[0].result
-    traffic = f"synthetic traffic ({result.traffic})" if result.traffic else result.title
-    return f"{model_text(result)}, {traffic}, on {result.device}"
-
-
-def _margin(point: Point) -> str:
-    high = point.intervals["tokens_per_second"][1] or point.tokens_per_second
-    return f"+-{high / point.tokens_per_second - 1:.1%}"
-
-
-def _is_bounded(point: Point, percentile: str) -> bool:
-    return point.intervals.get(f"{percentile}_ms", (None, None))[1] is not None
-
-
-def _cell(point: Point, value: float | None, percentile: str) -> str:
-    return "-" if value is None else figure(value) if _is_bounded(point, percentile) else f"({figure(value)})"
-
-
-def answer_headlines(sweep: Sweep) -> list[Headline]:
-    if not (best := sweep.answer.point):
-        return []
-    rate = f"{_margin(best)}, in {figure(best.requests_per_second)} requests/s"
-    figures = [Headline("Tokens/s", figure(best.tokens_per_second), rate)]
-    if best.tokens_per_second_per_user and _is_bounded(best, "tpot_p90"):
-        figures.append(Headline("Per user", figure(best.tokens_per_second_per_user), "tokens/s"))
-    for name in ("ttft", "tpot"):
-        ranks = [rank for rank in (99, 90) if _is_bounded(best, f"{name}_p{rank}")] or [50]
-        if all(values := [getattr(best, f"{name}_p{rank}_ms") for rank in ranks]):
-            second = f", {figure(values[1])} at p90" if values[1:] else ""
-            figures.append(Headline(name.upper(), figure(values[0]), f"ms at p{ranks[0]}{second}"))
-    if best.cost_per_million_tokens and sweep.price_per_hour:
-        basis = f"for a million output tokens, at {in_full(sweep.price_per_hour)} an hour"
-        figures.append(Headline("Cost", figure(best.cost_per_million_tokens), basis))
-    if best.machines and sweep.target_qps:
-        basis = f"at full load, for {in_full(sweep.target_qps)} requests/s"
-        figures.append(Headline("Machines", f"{best.machines:,}", basis))
-    return figures
-
-
-def answer_commands(sweep: Sweep) -> dict[str, str]:
-    answer = sweep.answer
-    commands = {"To confirm it": answer.tune_command, "Accuracy lost": "\n".join(answer.accuracy_commands)}
-    return {purpose: lines for purpose, lines in commands.items() if lines}
-
-
-def _point_cells(point: Point, sweep: Sweep) -> dict[str, str]:
-    cells = {"": point.configuration} if len(sweep.curves) > 1 else {}
-    cells |= {
-        "Users": f"{point.concurrency:,}",
-        "Tokens/s": f"{figure(point.tokens_per_second)} {_margin(point)}",
-        "Per user": _cell(point, point.tokens_per_second_per_user, "tpot_p90"),
-        "TTFT p90": _cell(point, point.ttft_p90_ms, "ttft_p90"),
-        "TTFT p99": _cell(point, point.ttft_p99_ms, "ttft_p99"),
-        "TPOT p90": _cell(point, point.tpot_p90_ms, "tpot_p90"),
-        "TPOT p99": _cell(point, point.tpot_p99_ms, "tpot_p99"),
-        "Requests": f"{point.requests:,}",
-    }
-    if point.cost_per_million_tokens:
-        cells["Cost"] = figure(point.cost_per_million_tokens)
-    if point.machines:
-        cells["Machines"] = f"{point.machines:,}"
-    remarks = ["best"] * (point == sweep.answer.point) + [f"over {name.upper()}" for name in point.missed]
-    remarks += ["unproven"] * bool(point.unproven and not point.missed)
-    return cells | {"Remarks": ", ".join(remarks + ["not steady"] * (not point.steady))}
-
-
-def sweep_grid(sweep: Sweep) -> Grid:
-    return _grid([_point_cells(point, sweep) for point in sweep.points])
 
 
 def curve_grid(points: Sequence[CurvePoint]) -> Grid:

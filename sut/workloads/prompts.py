@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ class Chats(Workload):
         (tokens,) = tokenise([chat], self.model.tokenizer, chat_template=True, thinking=self.thinking)
         return np.array(tokens, dtype=np.int32)
 
-    @property
+    @cached_property
     def prompt_lengths(self) -> NDArray[np.int64]:
         """The most that each chat's last prompt may hold."""
         lengths, answer = self.dataset.lengths, self.rules.max_new_tokens
@@ -52,8 +53,9 @@ def load_prompts(benchmark: Benchmark, options: GenerateOptions) -> Workload:
     if options.has_text:
         model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
         chats, notes = _read_chats(options)
-        first_turns = replace(_first_turns(chats, model, options), notes=notes)
-        workload = load_workload(benchmark, options, model, first_turns)
+        source = options.prompts_file or Path("the prompts")
+        openings = first_turns(chats, model, source, options.raw, options.thinking, options.max_input_tokens)
+        workload = load_workload(benchmark, options, model, replace(openings, notes=notes))
         workload = Chats(**vars(workload), chats=chats[: len(workload.dataset)], thinking=options.thinking)
     else:
         if options.max_input_tokens:
@@ -80,17 +82,23 @@ def _read_chats(options: GenerateOptions) -> tuple[list[Chat], tuple[str, ...]]:
     return chats, notes
 
 
-def _first_turns(chats: list[Chat], model: ModelFiles, options: GenerateOptions) -> Dataset:
-    templated = model.has_chat_template and not options.raw
-    if not templated and (options.thinking is not None or any(len(chat.messages) > 1 for chat in chats)):
-        cause = "--raw leaves out" if options.raw else f"{model.name} lacks"
+def first_turns(
+    chats: list[Chat],
+    model: ModelFiles,
+    source: Path,
+    raw: bool = False,
+    thinking: bool | None = None,
+    most_tokens: int | None = None,
+) -> Dataset:
+    templated = model.has_chat_template and not raw
+    if not templated and (thinking is not None or any(len(chat.messages) > 1 for chat in chats)):
+        cause = "--raw leaves out" if raw else f"{model.name} lacks"
         raise InputError(
             f"Several turns, system messages and --thinking need a chat template, which {cause}."
         )
     openings = [chat.replayed([]) for chat in chats]
-    prompts = tokenise(openings, model.tokenizer, chat_template=templated, thinking=options.thinking)
-    cut = [prompt[: options.max_input_tokens] for prompt in prompts]
-    return Dataset.holding(options.prompts_file or Path("the prompts"), cut)
+    prompts = tokenise(openings, model.tokenizer, chat_template=templated, thinking=thinking)
+    return Dataset.holding(source, [prompt[:most_tokens] for prompt in prompts])
 
 
 def _decoding(benchmarks: Decoding, options: GenerateOptions) -> Decoding:

@@ -85,13 +85,13 @@ def random_prompts(options: RunOptions, rows: int, model: ModelFiles) -> Dataset
     if model.context and asked.mean > model.context:
         raise InputError(f"--input-tokens {asked} exceeds the model's context of {model.context}.")
     lengths = prompt_lengths(options, rows)
-    ids = np.arange(model.vocab_size, dtype=np.int32) if options.random_weights else _words(model)
+    ids = np.arange(model.vocab_size, dtype=np.int32) if options.random_weights else words(model)
     tokens = ids[np.random.default_rng(0).integers(len(ids), size=lengths.sum(), dtype=np.int32)]
     prompts = Dataset.holding(Path("random prompts"), np.split(tokens, lengths.cumsum()[:-1]))
     return replace(prompts, notes=_notes("--input-tokens", asked, lengths))
 
 
-def _words(model: ModelFiles) -> NDArray[np.int32]:
+def words(model: ModelFiles) -> NDArray[np.int32]:
     """Ids of whole words. A server that takes only text finds as many tokens in them as were drawn."""
     from tokenizers import Tokenizer  # transformers would take seconds to import
 
@@ -100,8 +100,8 @@ def _words(model: ModelFiles) -> NDArray[np.int32]:
     except Exception:  # it has no narrower type, and a run on ids needs no tokenizer
         vocabulary = {}
     size = model.vocab_size
-    words = sorted(token for text, token in vocabulary.items() if token < size and _WORD.fullmatch(text))
-    return np.array(words if len(words) >= FEWEST_WORDS else range(size), dtype=np.int32)
+    found = sorted(token for text, token in vocabulary.items() if token < size and _WORD.fullmatch(text))
+    return np.array(found if len(found) >= FEWEST_WORDS else range(size), dtype=np.int32)
 
 
 def with_answer_lengths(

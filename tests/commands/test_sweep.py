@@ -15,7 +15,8 @@ import pytest
 import sut
 from sut.cli import main
 from sut.cli.sweep import sweep_summary
-from sut.commands.sweep.curve import best_point, chosen_concurrencies, concurrencies_to_prove
+from sut.commands.sweep.choice import best_point
+from sut.commands.sweep.curve import chosen_concurrencies, points_to_prove
 from sut.commands.sweep.estimates import Answered, Mark, Proof, Window, final_window
 from sut.commands.sweep.recommendation import answer_of
 from sut.records.sweep import Curve, Point, Sizing, Sweep
@@ -41,11 +42,12 @@ def sweep(tiny_llama, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def sized(tiny_llama, tmp_path_factory):
+def sized(tiny_llama, tiny_dataset, tmp_path_factory):
     """Eight places. Beyond them a request queues, at 64 users for seven answers' time, 0.28 s or more."""
     out = tmp_path_factory.mktemp("sized") / "a <b> c"
-    flags = "--device tests.simulated:Stepper --input-tokens 20+-5 --output-tokens 10 --dtype bf16,int8,int4"
-    flags += " --concurrency 64,1,8 --min-duration 0.3 --ttft 250 --price-per-hour 3.6 --target-qps 900"
+    flags = f"--device tests.simulated:Stepper --dataset {tiny_dataset} --output-tokens 10"
+    flags += " --dtype bf16,int8,int4"
+    flags += " --concurrency 64,1,8 --min-duration 0.3 --ttft 250 --price-per-hour 3.6"
     code, printed = command("sweep", "--model", tiny_llama, *flags.split(), "--out", out, "--json")
     assert (code, json.loads(printed)) == (0, json.loads((out / "sweep.json").read_text()))
     return sut.Sweep.load(out)
@@ -62,7 +64,6 @@ def test_the_answer_is_the_fastest_within_the_limits_with_its_cost(sized):
         (64, ["ttft"]),
     ] * 2
     assert best.cost_per_million_tokens == pytest.approx(1000 / best.tokens_per_second)
-    assert (best.machines - 1) * best.requests_per_second < 900 <= best.machines * best.requests_per_second
     assert best.tokens_per_second_per_user == 1000 / best.tpot_p90_ms
     assert (best.steady, best.unproven, best.requests >= 459) == (True, [], True)
     assert "Not measured: dtype int4." in sized.answer.notes
@@ -97,9 +98,13 @@ def test_the_commands_that_it_names_are_accepted(sized, monkeypatch):
         command(*shlex.split(line)[1:])
     tune, old, new = given
     assert (tune.scenario, tune.dtype, tune.ttft, tune.target_qps) == ("Server", "int8", 250, None)
-    assert (tune.input_tokens, tune.output_tokens, tune.device) == ("20+-5", 10, "tests.simulated:Stepper")
+    assert (tune.dataset.name, tune.output_tokens, tune.device) == (
+        "rows.json",
+        10,
+        "tests.simulated:Stepper",
+    )
     assert tune.tpot > 2 * sized.answer.point.tpot_p99_ms
-    assert (old.dtype, new.dtype, new.accuracy, new.input_tokens) == ("bfloat16", "int8", True, None)
+    assert (old.dtype, new.dtype, new.accuracy, new.output_tokens) == ("bfloat16", "int8", True, None)
     assert shlex.split(comparison) == ["sut", "compare", str(old.out), str(new.out)]
 
 
@@ -178,6 +183,13 @@ def test_unstreamed_answers_are_pointed_out(sweep, tiny_dataset):
         ("--concurrency 1,many", "--concurrency takes whole numbers"),
         ("--min-duration 5 --max-duration 2", "cannot be less"),
         ("--price-per-hour nan", "--price-per-hour must be"),
+        ("--rate 0", "--rate must be from"),
+        ("--rate 1,nan", "--rate must be from"),
+        ("--rate fast", "--rate takes numbers"),
+        ("--min-agreement 97", "at most 1"),
+        ("--min-agreement 0.9 --random-weights", "needs `sut fidelity`"),
+        ("--shared-prefix 9", "Add --input-tokens"),
+        ("--prefix-cache maybe", "one of off, on"),
         ("--json --csv", "not both"),
         ("--launch true{port} --dtype bf16,int8", "sets its own precision"),
         ("--benchmark gptj", "no token latencies"),
@@ -287,8 +299,8 @@ def test_a_point_that_never_became_steady_is_not_recommended(steady, text, best)
 )
 def test_a_sweep_measures_on_until_a_point_is_proven(later, seconds, tried):
     points, found = [replace(point(users, 10 * users), unproven=["ttft"]) for users in (1, 2, 4, 8)], []
-    for users in concurrencies_to_prove(points, seconds):
-        found.append(users)
+    for best in points_to_prove(points, seconds):
+        found.append(users := best.concurrency)
         points[:] = [replace(each, **later[users]) if each.concurrency == users else each for each in points]
     assert found == tried
 

@@ -2,48 +2,183 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from qsl import InputError
-from sut.commands.configurations import Lists, combinations, common_folder, run_each
-from sut.commands.sweep.curve import measure_curve
+from qsl.wording import counted
+from sut.commands.configurations import Lists, combinations, common_folder, part_name, run_each
+from sut.commands.sweep.choice import best_point, fewest_machines
+from sut.commands.sweep.curve import measure_curve, search_rate
+from sut.commands.sweep.machines import Search, likely_machines
+from sut.commands.sweep.next_steps import with_commands
+from sut.commands.sweep.precisions import measure_losses, wants_losses
 from sut.commands.sweep.recommendation import answer_of, priced
+from sut.harness.job import Work
 from sut.options.launch import SERVER_ENGINES
 from sut.options.sweep import SweepOptions
 from sut.progress import Watcher
-from sut.records.result import POINTS_FILE
+from sut.records.claim import Claim
+from sut.records.folder import Folder
+from sut.records.result import POINTS_FILE, RESULT_FILE, RunResult
+from sut.records.storage import read_json_lines
 from sut.records.sweep import SWEEP_PAGE, Curve, Point, Sizing, Sweep
 from sut.report.html import write_sweep_page
+from sut.wording import duration, rounded
 from sut.workloads.benchmark import load_benchmark
+
+ARRIVALS = ", random arrivals"  # ends the label of a configuration's second run, which counts its machines
+# For the estimate of the time. A point also has an opening burst, and answers to wait for at its end.
+SEARCH_SHARE = 0.4  # of the time for a proof
+USUAL_POINTS, USUAL_SIZING_POINTS, POINT_TIMES, LOAD_SECONDS, LOSS_SECONDS = 8, 4, 2.5, 5, 20
 
 
 def sweep(
-    options: SweepOptions | None = None, lists: Lists | None = None, watcher: Watcher | None = None
+    options: SweepOptions | None = None,
+    lists: Lists | None = None,
+    watcher: Watcher | None = None,
+    on_stop: Callable[[Sweep], object] | None = None,
 ) -> Sweep:
-    """A curve for every combination of the values in `lists`, such as {"dtype": ["bf16", "int8"]}."""
+    """A curve for every combination of the values in `lists`, such as {"dtype": ["bf16", "int8"]}.
+
+    If it is interrupted, it stores what it has and hands that to `on_stop` before it raises.
+    """
     options, lists, watcher = options or SweepOptions(), lists or {}, watcher or Watcher()
     if not load_benchmark(options.benchmark).token_latencies:
         raise InputError("This benchmark has no token latencies, which are what a sweep measures.")
     only_recorded = options.device == "endpoint" and options.engine not in SERVER_ENGINES
     if only_recorded and len(lists.get("dtype", ())) > 1:
         raise InputError("This server sets its own precision, so --dtype cannot be a list here.")
-    # The rate is that of all the machines together, and nothing that one of them should aim for.
-    configurations = combinations(replace(options, target_qps=None), lists, "dtype")
-    with common_folder(options, configurations) as claim:
-        outcome = Sweep(
+    configurations = combinations(options, lists, "dtype")
+    searches = {label + ARRIVALS: each for label, each in configurations.items() if options.counts_machines}
+    with common_folder(options, configurations | searches) as claim:
+        watcher.inform(_plan(options, configurations))
+        stages = _Stages(options, configurations, claim, watcher)
+        try:
+            stages.measure()
+        except (KeyboardInterrupt, SystemExit):
+            if stages.stop() and on_stop:
+                on_stop(stages.outcome)
+            raise
+        return stages.outcome
+
+
+def _plan(options: SweepOptions, configurations: Mapping[str, SweepOptions]) -> str:
+    usual = USUAL_SIZING_POINTS if options.counts_machines else USUAL_POINTS
+    points, count = len(options.concurrency) + len(options.rate) or usual, len(configurations)
+    steps = {counted(count, "curve"): count * (LOAD_SECONDS + points * POINT_TIMES * options.durations[0])}
+    is_ours = options.device.partition(":")[0] in ("auto", "cpu", "cuda")
+    if wants_losses(configurations) and is_ours and not options.random_weights:
+        dtypes = {(each.engine, each.dtype) for each in configurations.values()}
+        steps = {"the precisions' losses": LOSS_SECONDS * (len(dtypes) + 1)} | steps
+    if options.counts_machines:
+        steps["random arrivals"] = options.proof_seconds * SEARCH_SHARE
+    elif options.limits_ms:
+        steps["the proofs"] = count * options.proof_seconds / 5
+    parts = ", ".join(f"{duration(rounded(seconds, 2))} for {step}" for step, seconds in steps.items())
+    return (
+        f"This should take about {duration(rounded(sum(steps.values()), 2))} ({parts}), or longer with slow "
+        "answers or many machines. Ctrl-C prints what it has so far."
+    )
+
+
+class _Stages:
+    """The losses, a curve for each configuration, and random arrivals for those that may be the answer."""
+
+    def __init__(
+        self,
+        options: SweepOptions,
+        configurations: Mapping[str, SweepOptions],
+        claim: Claim,
+        watcher: Watcher,
+    ) -> None:
+        self._options, self._configurations, self._claim, self._watcher = (
+            options,
+            configurations,
+            claim,
+            watcher,
+        )
+        self._notes: list[str] = []
+        self._finished: set[str] = set()
+        self.outcome = Sweep(
             answer=Sizing(text=""),
             limits_ms=options.limits_ms,
             target_qps=options.target_qps,
             price_per_hour=options.price_per_hour,
+            min_agreement=options.min_agreement,
             out=str(claim.path),
         )
-        for label, result, points in run_each(
-            measure_curve, configurations, claim, watcher, (POINTS_FILE, Point)
-        ):
+
+    def measure(self) -> None:
+        outcome = self.outcome
+        if wants_losses(self._configurations):
+            try:
+                outcome.losses += measure_losses(self._configurations, self._watcher)
+            except InputError as error:
+                if self._options.min_agreement:
+                    raise InputError(f"--min-agreement needs `sut fidelity`. {error}") from error
+                self._notes.append(f"What the precisions lose was not measured. {error}")
+        allowed = {label: each for label, each in self._configurations.items() if outcome.allows(label)}
+        self._run(measure_curve, allowed)
+        for label, search in self._searches():
+            self._run(partial(search_rate, search), {label + ARRIVALS: allowed[label]})
+        outcome.answer = answer_of(outcome, self._configurations, self._notes)
+        outcome.answer = with_commands(outcome, self._configurations)
+        self._save()
+
+    def _searches(self) -> Iterator[tuple[str, Search]]:
+        """The likeliest first. Each of the others is tried only at rates that would beat the best so far."""
+        outcome, options = self.outcome, self._options
+        if not (options.counts_machines and (target := options.target_qps)):
+            return
+        curves = {curve.configuration: outcome.points_of(curve.configuration) for curve in outcome.curves}
+        bests = [best for points in curves.values() if (best := best_point(points))]
+        agreement = outcome.agreement
+        bests.sort(key=lambda best: -best.tokens_per_second)
+        bests.sort(key=lambda best: (likely_machines(best, target), -agreement(best.configuration)))
+        for label in (best.configuration for best in bests):
+            most = None
+            if (leader := fewest_machines(outcome)) and leader.machines:
+                most = leader.machines - (agreement(label) <= agreement(leader.configuration))
+            if search := Search.after(curves[label], target, options.proof_seconds, most):
+                yield label, search
+
+    def _run(self, work: Work, parts: Mapping[str, SweepOptions]) -> None:
+        for part, result, points in run_each(work, parts, self._claim, self._watcher, (POINTS_FILE, Point)):
+            self._add(part, result, points)
+            self.outcome.answer = answer_of(self.outcome, self._configurations, self._notes)
+            self._save()
+
+    def _add(self, part: str, result: RunResult, points: list[Point]) -> None:
+        outcome, label = self.outcome, part.removesuffix(ARRIVALS)
+        self._finished.add(part)
+        if part == label:
             outcome.curves.append(Curve(label, result))
-            for point in sorted(points, key=lambda point: point.concurrency):
-                outcome.points.append(priced(replace(point, configuration=label), options))
-            outcome.answer = answer_of(outcome, configurations)
-            outcome.save()
-            write_sweep_page(outcome, claim.path / SWEEP_PAGE)
-        return outcome
+        labels = [curve.configuration for curve in outcome.curves]
+        if part != label:
+            place = labels.index(label)
+            outcome.curves[place] = replace(outcome.curves[place], arrivals=result)
+        outcome.points += [priced(replace(point, configuration=label), self._options) for point in points]
+        outcome.points.sort(key=lambda point: (labels.index(point.configuration), point.order))
+
+    def stop(self) -> bool:
+        """Adds the points that the interrupted run had finished. False if there is nothing to show."""
+        outcome, claim = self.outcome, self._claim
+        record = Folder(claim.path).record
+        for part in (label + end for end in ("", ARRIVALS) for label in self._configurations):
+            folder = claim.path / part_name(part)
+            is_ours = record.command == claim.id and folder.name in record.parts
+            if is_ours and part not in self._finished and (folder / RESULT_FILE).exists():
+                self._add(part, RunResult.load(folder), list(read_json_lines(folder / POINTS_FILE, Point)))
+        if not (outcome.points or outcome.losses):
+            return False
+        outcome.stopped = True
+        outcome.answer = answer_of(outcome, self._configurations, self._notes)
+        self._save()
+        return True
+
+    def _save(self) -> None:
+        self._claim.begin(self._watcher)  # if no run has done so
+        self.outcome.save()
+        write_sweep_page(self.outcome, self._claim.path / SWEEP_PAGE)

@@ -1,15 +1,20 @@
-"""The job of `sut sweep` in the supervised process: one configuration, at each concurrency in turn."""
+"""The jobs of `sut sweep` in the supervised process: one configuration, under each load in turn."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
 from qsl.wording import counted
+from sut.commands.sweep.arrivals import ArrivalMeter
+from sut.commands.sweep.choice import SMALL_GAIN, best_point, gain
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
-from sut.commands.sweep.point import PointMeter, endless_prompts
+from sut.commands.sweep.machines import Search, machines_for
+from sut.commands.sweep.point import PointMeter
+from sut.commands.sweep.trial import Trial
+from sut.harness.loads.traffic import Traffic
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
 from sut.options.sweep import SweepOptions
@@ -19,56 +24,115 @@ from sut.records.sweep import Point
 from sut.wording import duration, figure
 
 HIGHEST_CHOSEN = 4096
-SMALL_GAIN = 0.15  # of doubling the users; not worth a point that takes long
-AS_FAST = 0.98  # of the highest throughput. Among such points the fewest users wait least
 MOST_UNDECIDED = 2  # points that may use up the time for a proof
 HALVINGS = 3  # of the gap between the last concurrency within the limits and the next
+PLENTY = 1.4  # times the service's rate. Beyond it, a point tells nothing of how many machines it needs
 WHOLE_ANSWERS = "The backend gives each answer in one piece, so its TTFT is the whole answer's time."
 
 
-def measure_curve(session: Session) -> None:
-    options, result, reporter = cast(SweepOptions, session.options), session.result, session.reporter
-    session.claim_folder()
-    prompts, points, start = endless_prompts(session), list[Point](), time.perf_counter()
+class _Curve:
+    def __init__(self, session: Session) -> None:
+        self.session, self.options = session, cast(SweepOptions, session.options)
+        session.claim_folder()
+        if shared := self.options.shared_prefix:
+            session.result.traffic = f"{shared:,} shared and {session.result.traffic}"
+        self._evenly, self._at_random = (
+            Traffic(session.dispatcher, self.options, each) for each in (False, True)
+        )
+        self.points: list[Point] = []
+        self._start = time.perf_counter()
 
-    def hold(count: int, proving: bool) -> None:
-        reporter.enter(Phase.RUNNING, f"{'Proving' if proving else 'Holding'} concurrency {count:,}")
-        session.dispatcher.empty_cache()  # or each point would gain from those before it
-        point = (meter := PointMeter(session, prompts, count, options, proving)).hold()
-        points[:] = [*(each for each in points if each.concurrency != count), point]
-        write_whole(Path(result.out, POINTS_FILE), "".join(map(json_line, points)))  # a failure loses none
-        reporter.inform(
-            f"Concurrency {count:,}: {figure(point.tokens_per_second)} tokens/s, with a median TTFT of "
-            f"{figure(point.ttft_p50_ms)} ms, in {counted(point.requests, 'request')}."
+    def hold_users(self, count: int, proving: bool = False) -> Point:
+        self.session.reporter.enter(
+            Phase.RUNNING, f"{'Proving' if proving else 'Holding'} concurrency {count:,}"
+        )
+        return self._hold(PointMeter(self.session, self._evenly, count, self.options, proving))
+
+    def hold_rate(self, rate: float, proving: bool = False) -> Point:
+        options, (least, most) = self.options, self.options.durations
+        trial = Trial(
+            rate, options.limits_ms, least, options.trial_seconds(rate) if proving else most, proving
+        )
+        self.session.reporter.enter(Phase.RUNNING, f"{figure(rate)} requests/s at random", trial.looks[0])
+        return self._hold(ArrivalMeter(self.session.dispatcher, self._at_random, trial, max(most, 1)))
+
+    def _hold(self, meter: PointMeter | ArrivalMeter) -> Point:
+        point, result = meter.hold(), self.session.result
+        self.points[:] = [*(each for each in self.points if each.load != point.load), point]
+        write_whole(Path(result.out, POINTS_FILE), "".join(map(json_line, self.points)))  # a stop loses none
+        self.session.reporter.inform(
+            f"{point.load.capitalize()}: {figure(point.tokens_per_second)} tokens/s, with a median TTFT of "
+            f"{figure(point.ttft_p50_ms)} ms, in {counted(point.requests, 'request')}"
+            + "".join(f", {doubt}" for doubt in point.doubts)
+            + "."
         )
         for answer in meter.answers:
             result.add_sample(answer.input_tokens, answer.output_tokens)
+        return point
 
-    for count in options.concurrency or chosen_concurrencies(points, options):
-        hold(count, proving=False)
-    for count in concurrencies_to_prove(points, options.proof_seconds):
-        reporter.inform(
-            f"Measuring on at concurrency {count:,}, for up to {duration(options.proof_seconds)}."
+    def conclude(self) -> None:
+        session, result, reporter = self.session, self.session.result, self.session.reporter
+        if not all(point.tokens_per_second_per_user for point in self.points):
+            reporter.notice(WHOLE_ANSWERS)
+        if self._evenly.outgrown or self._at_random.outgrown:
+            reporter.notice("Some conversations ended early, when they had outgrown the model's context.")
+        session.conclude_trial(time.perf_counter() - self._start)
+        result.tokens_per_second = result.samples_per_second = None  # a mean over all the loads says nothing
+        room = result.backend.get("batch_size")
+        if (
+            self.options.device == "endpoint"
+            and room
+            and any(each.concurrency > room for each in self.points)
+        ):
+            reporter.notice(
+                f"The servers got at most {room:,} requests at once, by their slots or by --batch-size. "
+                "The others waited here, which counts in their TTFT."
+            )
+
+
+def measure_curve(session: Session) -> None:
+    curve = _Curve(session)
+    options, points = curve.options, curve.points
+    is_given = options.concurrency or options.rate
+    for count in options.concurrency if is_given else chosen_concurrencies(points, options):
+        curve.hold_users(count)
+    for rate in options.rate:
+        curve.hold_rate(rate)
+    for best in () if options.counts_machines else points_to_prove(points, options.proof_seconds):
+        session.reporter.inform(f"Measuring on at {best.load}, for up to {duration(options.proof_seconds)}.")
+        if best.rate:
+            curve.hold_rate(best.rate, proving=True)
+        else:
+            curve.hold_users(best.concurrency, proving=True)
+    curve.conclude()
+
+
+def search_rate(search: Search, session: Session) -> None:
+    curve = _Curve(session)
+
+    def hold(rate: float) -> Point:
+        machines, most = machines_for(search.target_qps, rate), curve.options.trial_seconds(rate)
+        least = max(FEWEST_FOR_A_PROOF / rate, curve.options.durations[0])
+        session.reporter.inform(
+            f"Trying {counted(machines, 'machine')}, at {figure(rate)} requests/s for each. "
+            f"A proof takes from {duration(least)} to {duration(most)}."
         )
-        hold(count, proving=True)
-    if not all(point.tokens_per_second_per_user for point in points):
-        reporter.notice(WHOLE_ANSWERS)
-    session.conclude_trial(time.perf_counter() - start)
-    result.tokens_per_second = result.samples_per_second = None  # a mean over all the loads says nothing
-    room = result.backend.get("batch_size")
-    if options.device == "endpoint" and room and max(point.concurrency for point in points) > room:
-        reporter.notice(
-            f"The servers got at most {room:,} requests at once, by their slots or by --batch-size. "
-            "The others waited here, which counts in their TTFT."
-        )
+        return curve.hold_rate(rate, proving=True)
+
+    search.run(hold)
+    curve.conclude()
 
 
 def chosen_concurrencies(points: list[Point], options: SweepOptions) -> Iterator[int]:
-    """Doubles, and then closes in on the limits. The caller adds each one's point to `points`."""
+    """Doubles, and then closes in on the limits. The caller adds each one's point to `points`.
+
+    To count machines, the curve only shows where random arrivals should begin, and so has fewer points.
+    """
     yield 1
     while _worth_doubling(points, options):
-        yield 2 * points[-1].concurrency
-    for _ in range(HALVINGS):
+        users = points[-1].concurrency
+        yield users * (4 if options.counts_machines and users < 16 and not points[-1].missed else 2)
+    for _ in range(1 if options.counts_machines else HALVINGS):
         ordered = sorted(points, key=lambda point: point.concurrency)
         last = max((place for place, point in enumerate(ordered) if not point.missed), default=None)
         if last is None or last == len(ordered) - 1:
@@ -79,28 +143,21 @@ def chosen_concurrencies(points: list[Point], options: SweepOptions) -> Iterator
         yield (within.concurrency + beyond.concurrency) // 2
 
 
-def concurrencies_to_prove(points: list[Point], seconds: float) -> Iterator[int]:
-    """The best point's, until one is proven. The caller replaces each one's point in `points`."""
-    tried: set[int] = set()
-    while best := best_point([each for each in points if each.proven or each.concurrency not in tried]):
-        undecided = sum(each.concurrency in tried and not each.missed for each in points)
+def points_to_prove(points: list[Point], seconds: float) -> Iterator[Point]:
+    """The best, until one is proven. The caller replaces each in `points`."""
+    tried: set[str] = set()
+    while best := best_point([each for each in points if each.proven or each.load not in tried]):
+        undecided = sum(each.load in tried and not each.missed for each in points)
         needed = FEWEST_FOR_A_PROOF / best.requests_per_second if best.unproven else 0
-        unobserved = "tpot" in best.unproven and best.tpot_p99_ms is None
-        if best.proven or unobserved or max(needed, best.seconds) >= seconds or undecided == MOST_UNDECIDED:
+        if (
+            best.proven
+            or best.lacks_tpot
+            or max(needed, best.seconds) >= seconds
+            or undecided == MOST_UNDECIDED
+        ):
             return
-        tried.add(best.concurrency)
-        yield best.concurrency
-
-
-def best_point(points: Sequence[Point]) -> Point | None:
-    within = [point for point in points if not point.missed]
-    highest = max((point.tokens_per_second for point in within), default=0)
-    fastest = [point for point in within if point.tokens_per_second >= AS_FAST * highest]
-    return min(fastest, key=lambda point: (point.concurrency, -point.tokens_per_second), default=None)
-
-
-def gain(lower: Point, higher: Point) -> float:
-    return higher.tokens_per_second / lower.tokens_per_second - 1
+        tried.add(best.load)
+        yield best
 
 
 def _worth_doubling(points: list[Point], options: SweepOptions) -> bool:
@@ -109,5 +166,8 @@ def _worth_doubling(points: list[Point], options: SweepOptions) -> bool:
     before, last = points[-2:]
     if last.concurrency >= HIGHEST_CHOSEN or (before.missed and last.missed):  # one miss may be a hiccup
         return False
-    next_round = 2 * last.concurrency / last.requests_per_second
-    return gain(before, last) >= (SMALL_GAIN if next_round > options.durations[1] / 2 else TOLERANCE)
+    is_long = 2 * last.concurrency / last.requests_per_second > options.durations[1] / 2
+    is_enough = last.missed or last.requests_per_second >= PLENTY * (options.target_qps or 0)
+    if is_long and options.counts_machines and is_enough:
+        return False
+    return gain(before, last) >= (SMALL_GAIN if is_long else TOLERANCE)

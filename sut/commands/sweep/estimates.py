@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accuracy import stats
+from sut.harness.dispatcher import Query
 from sut.loadgen.settings.early_stopping import fewest_queries, passes
 from sut.records.sweep import Point
 
@@ -28,6 +29,14 @@ class Answered(NamedTuple):
     tpot_ms: float
     input_tokens: int
     output_tokens: int
+    cached_tokens: float = math.nan  # unless the backend tells
+
+    @classmethod
+    def of(cls, query: Query) -> Answered:
+        seconds, cached = query.latencies(), query.cached_tokens
+        ms = 1000 * seconds["ttft"], 0 if query.in_one_piece else 1000 * seconds["tpot"]
+        lengths = len(query.prompt), len(query.output)
+        return cls(query.issued_at, query.finished_at, *ms, *lengths, math.nan if cached is None else cached)
 
 
 class Mark(NamedTuple):
@@ -108,10 +117,10 @@ class Proof:
 
 
 def point_of(
-    users: int, window: Window, measured: Sequence[Answered], limits_ms: Mapping[str, float]
+    users: int, window: Window, measured: Sequence[Answered] | np.ndarray, limits_ms: Mapping[str, float]
 ) -> Point:
     """A limit is proven by the test that LoadGen makes of a Server run."""
-    _, _, ttft, tpot, prompts, answers = np.array(measured).T
+    _, _, ttft, tpot, prompts, answers, cached = np.asarray(measured).T
     rate, margin, blocks = window.tokens_per_second, window.margin, min(len(window.marks) - 1, MOST_BLOCKS)
     streamed = stats.percentile(tpot, 50) >= LEAST_STREAMED_MS
     observed = {"ttft": ttft, "tpot": tpot} if streamed else {"ttft": ttft}
@@ -150,6 +159,7 @@ def point_of(
         mean_input_tokens=float(prompts.mean()),
         mean_output_tokens=float(answers.mean()),
         intervals=intervals,
+        cached_share=None if np.isnan(cached).all() else float(np.nansum(cached) / prompts.sum()),
     )
 
 

@@ -2,44 +2,29 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from queue import SimpleQueue
 
-import numpy as np
-
 from sut.commands.sweep.estimates import Answered, Mark, Proof, Window, final_window, point_of
 from sut.harness.dispatcher import Query
-from sut.harness.loads.closed_loop import ClosedLoop, Prompts
+from sut.harness.loads.closed_loop import ClosedLoop
+from sut.harness.loads.traffic import Traffic
 from sut.harness.session import Session
 from sut.harness.supervisor.counters import Counter
 from sut.options.sweep import SweepOptions
 from sut.records.sweep import Point
-from sut.workloads.synthetic import PROMPT_STEP, evenly_spread
 
 BLOCKS_IN_LEAST = 8  # a block lasts at least the minimum duration over this
 MOST_OPENING_ROUNDS = 3  # a first request that is lost or starved must not hold the measurement up
-
-
-def endless_prompts(session: Session) -> Prompts:
-    """Rows in an order in which a short stretch has about the mix of lengths of them all."""
-    dataset = session.workload.dataset
-    if session.options.sends_new_prompts:
-        # Unseeded, so that no server has the words in this order from another curve or an earlier sweep.
-        shuffled = np.random.default_rng().permutation
-        return ((row, shuffled(dataset.prompt(row))) for row in itertools.cycle(range(len(dataset))))
-    ranks = evenly_spread(len(dataset), PROMPT_STEP).argsort().argsort()
-    rows = dataset.lengths.argsort(kind="stable")[ranks].tolist()
-    return ((row, dataset.prompt(row)) for row in itertools.cycle(rows))
 
 
 class PointMeter:
     """The users all begin at once, on an idle backend. That burst is not measured."""
 
     def __init__(
-        self, session: Session, prompts: Prompts, count: int, options: SweepOptions, proving: bool
+        self, session: Session, traffic: Traffic, count: int, options: SweepOptions, proving: bool
     ) -> None:
-        self._loop = ClosedLoop(session.dispatcher, prompts, self._answered)
+        self._loop = ClosedLoop(session.dispatcher, traffic, self._answered)
         self._counters, self._count = session.reporter.counters, count
         self._least, self._most = options.durations
         self._limits_ms, self._proof = options.limits_ms, Proof(options.limits_ms) if proving else None
@@ -68,13 +53,8 @@ class PointMeter:
         return window if window and self._proof.is_settled() else None
 
     def _answered(self, query: Query) -> None:
-        now, latencies = time.perf_counter(), query.latencies()
-        ttft_ms, tpot_ms = 1000 * latencies["ttft"], 0 if query.in_one_piece else 1000 * latencies["tpot"]
-        self.answers.append(
-            Answered(
-                query.issued_at, query.finished_at, ttft_ms, tpot_ms, len(query.prompt), len(query.output)
-            )
-        )
+        now = time.perf_counter()
+        self.answers.append(Answered.of(query))
         if not self._loop.sending:
             return
         if self._proof and self._last_mark and query.issued_at > self._burst_end:

@@ -1,57 +1,73 @@
-"""What a sweep's points say: the best configuration, its cost, and the commands that take it further."""
+"""What a sweep's points say: the best configuration, its machines and cost, and what each setting buys."""
 
 from __future__ import annotations
 
+import itertools
 import math
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from qsl.wording import counted
-from sut.commands.sweep.curve import AS_FAST, best_point, gain
+from sut.commands.sweep.choice import AS_FAST, best_point, fewest_machines, gain
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
-from sut.options import RunOptions, flags_of
+from sut.commands.sweep.machines import machines_for
 from sut.options.sweep import SweepOptions
-from sut.records.sweep import Point, Sizing, Sweep
-from sut.wording import figure, in_full, rounded
+from sut.records.sweep import Gain, Point, Sizing, Sweep
+from sut.wording import figure, in_full
 
-LOOSE = 3  # times the measured p99, for a limit that `sut tune` needs and the user did not give
-BY_PRECISION = ("float32", "auto", "bfloat16", "float16", "int8", "fp8", "int7", "int4")
-_THE_SWEEPS_OWN = ("scenario", "ttft", "tpot", "target_qps", "min_duration", "out", "overwrite", "profile")
+FEW_MORE = 1.15  # times the machines that may do; not worth a longer sweep
 
 
 def priced(point: Point, options: SweepOptions) -> Point:
-    price, rate = options.price_per_hour, options.target_qps
-    return replace(
-        point,
-        cost_per_million_tokens=price * 1e6 / (3600 * point.tokens_per_second) if price else None,
-        machines=math.ceil(rate / point.requests_per_second) if rate else None,
+    """Within limits, only random arrivals show the machines. Their idle time is paid for too."""
+    price, target, machines, tokens = (
+        options.price_per_hour,
+        options.target_qps,
+        None,
+        point.tokens_per_second,
     )
+    if target and point.proven and point.rate:
+        machines = machines_for(target, point.rate)
+        tokens = target * point.mean_output_tokens / machines
+    elif target and point.proven and not options.limits_ms:
+        machines = math.ceil(target / point.requests_per_second)
+    cost = price * 1e6 / (3600 * tokens) if price else None
+    return replace(point, cost_per_million_tokens=cost, machines=machines)
 
 
-def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizing:
+def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions], notes: Sequence[str] = ()) -> Sizing:
+    answer, limits = _choice(sweep, configurations), sweep.limits_ms
+    notes = [*notes, *_notes_on_curves(sweep, configurations)]
+    if best := answer.point or answer.candidate:
+        curve = [point for point in sweep.points_of(best.configuration) if not point.rate]
+        if curve and best == curve[-1] and (len(curve) == 1 or gain(curve[-2], best) >= TOLERANCE):
+            notes.insert(0, "No higher concurrency was tried, and one may be faster.")
+        if limits and not (best.rate or sweep.target_qps):
+            notes.insert(0, "Random arrivals come in bursts, and so allow less. --target-qps measures that.")
+    return replace(answer, gains=list(_gains(sweep)), notes=notes)
+
+
+def _choice(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizing:
     limits, measured = sweep.limits_ms, {point.configuration for point in sweep.points}
-    notes = list(_notes_on_curves(sweep, configurations))
     if not sweep.points:
-        return Sizing(text="No configuration ran to its end.", notes=notes)
+        if sweep.min_agreement and not any(map(sweep.allows, configurations)):
+            return Sizing(text=f"No precision has an agreement of {in_full(sweep.min_agreement)}.")
+        return Sizing(text="No configuration ran to its end.")
 
     def named(point: Point) -> str:
-        whose = f"{point.configuration} at " if len(configurations) > 1 else ""
-        return f"{whose}concurrency {point.concurrency:,}"
+        return f"{point.configuration} at " * (len(configurations) > 1) + point.load
 
     asked = " and ".join(f"a p99 {name.upper()} of {in_full(ms)} ms" for name, ms in limits.items())
     if not (fastest := best_point(sweep.points)):
         near = min(sweep.points, key=lambda point: max(point.p99_ms(name) / limits[name] for name in limits))
         has = " and ".join(f"a {name.upper()} of {figure(near.p99_ms(name))} ms" for name in near.missed)
-        return Sizing(
-            text=f"Nothing stays within {asked}. Nearest is {named(near)}, with {has}.", notes=notes
-        )
+        return Sizing(text=f"Nothing stays within {asked}. Nearest is {named(near)}, with {has}.")
+    if limits and sweep.target_qps:
+        service = f"{in_full(sweep.target_qps)} requests/s within {asked}"
+        return _machines(sweep, service, fastest, configurations)
     proven = best_point([point for point in sweep.points if point.proven])
     doubted = not proven or proven.tokens_per_second < AS_FAST * fastest.tokens_per_second
-    best, within, sentences = proven or fastest, f" within {asked}" if limits else "", []
-    options = configurations[best.configuration]
+    within, sentences = f" within {asked}" if limits else "", []
     if proven:
         among = "proven" if doubted else "measured" if len(measured) < len(configurations) else ""
         sentences.append(
@@ -60,20 +76,39 @@ def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizin
     if doubted:
         claim = "It may be beaten by" if proven else f"Nothing is proven. The fastest{within} may be"
         sentences.append(f"{claim} {named(fastest)}, but {_doubt(fastest)}.")
-    return Sizing(
-        text=" ".join(sentences),
-        point=proven,
-        candidate=fastest if doubted else None,
-        tune_command=_tune_command(options, best) if limits else None,
-        accuracy_commands=_accuracy_commands(
-            options, [configurations[label].dtype for label in measured], Path(sweep.out)
-        ),
-        notes=[*_notes_on_best(best, sweep), *notes],
-    )
+    return Sizing(text=" ".join(sentences), point=proven, candidate=fastest if doubted else None)
+
+
+def _machines(
+    sweep: Sweep, service: str, fastest: Point, configurations: Mapping[str, SweepOptions]
+) -> Sizing:
+    def named(point: Point) -> str:
+        count = counted(machines_for(sweep.target_qps or 0, point.rate or math.inf), "machine")
+        return count + f" with {point.configuration}" * (len(configurations) > 1)
+
+    undecided = [point for point in sweep.points if point.rate and not (point.missed or point.proven)]
+    hope = max(undecided, key=lambda point: point.order, default=None)
+    if proven := fewest_machines(sweep):
+        text = f"{service} take {named(proven)}."
+        if hope and FEW_MORE * machines_for(sweep.target_qps or 0, hope.rate or 0) < (proven.machines or 0):
+            return Sizing(
+                text=f"{text} {named(hope)} may do, but {_doubt(hope)}.", point=proven, candidate=hope
+            )
+        return Sizing(text=text, point=proven)
+    text = f"No number of machines is proven for {service}."
+    if sweep.stopped:
+        return Sizing(text=text, candidate=hope or fastest)
+    if hope or fastest.lacks_tpot:
+        claim = f"{named(hope)} may do" if hope else f"The fastest may be {fastest.load}"
+        return Sizing(text=f"{text} {claim}, but {_doubt(hope or fastest)}.", candidate=hope or fastest)
+    rate = min([fastest.requests_per_second, *(point.rate for point in sweep.points if point.rate)]) / 2
+    seconds = math.ceil(FEWEST_FOR_A_PROOF / rate)
+    remedy = f"To try rates down to {figure(rate)} a machine, give --max-duration {seconds}"
+    return Sizing(text=f"{text} A proof takes {FEWEST_FOR_A_PROOF} requests. {remedy}.", candidate=fastest)
 
 
 def _doubt(point: Point) -> str:
-    if "tpot" in point.unproven and point.tpot_p99_ms is None:
+    if point.lacks_tpot:
         return (
             "its answers came in one piece, so it has no TPOT. Drop --tpot, and limit the whole with --ttft"
         )
@@ -88,50 +123,38 @@ def _doubt(point: Point) -> str:
     return f"{cause}. To measure on, give --max-duration {math.ceil(seconds)}"
 
 
-def _notes_on_best(best: Point, sweep: Sweep) -> Iterator[str]:
-    curve = [point for point in sweep.points if point.configuration == best.configuration]
-    if best == curve[-1] and (len(curve) == 1 or gain(curve[-2], best) >= TOLERANCE):
-        yield "No higher concurrency was tried, and one may be faster."
-    if sweep.limits_ms:
-        yield "Random arrivals come in bursts, so expect a lower rate from `sut tune`, and more machines."
+def _gains(sweep: Sweep) -> Iterator[Gain]:
+    """Against the first value of each list, under the lightest and the heaviest load that both have had."""
+    settings = {curve.configuration: curve.configuration.split(", ") for curve in sweep.curves}
+    seen = set()
+    for base, other in itertools.combinations(settings, 2):
+        changed = set(settings[other]) - set(settings[base])
+        # Only a draft has a block size, so those two differ as one.
+        kinds = {each for each in changed if not each.startswith("block size")} or changed
+        if len(kinds) > 1 or (other, *kinds) in seen:
+            continue
+        seen.add((other, *kinds))
+        before = {point.load: point for point in sweep.points_of(base)}
+        pairs = [(before[each.load], each) for each in sweep.points_of(other) if each.load in before]
+        pairs = [pair for pair in pairs if not pair[0].rate] or pairs
+        for old, new in pairs[:1] + pairs[1:][-1:]:
+            lows, highs = zip(*(each.intervals["tokens_per_second"] for each in (old, new)), strict=True)
+            is_clear = max(low or 0 for low in lows) > min(high or math.inf for high in highs)
+            ratio = 1 + gain(old, new) if is_clear else None
+            medians = (old.ttft_p50_ms, new.ttft_p50_ms), (old.tpot_p50_ms, new.tpot_p50_ms)
+            yield Gain(other, base, old.load, ratio, *medians)
 
 
 def _notes_on_curves(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Iterator[str]:
-    results = {curve.configuration: curve.result for curve in sweep.curves}
-    if absent := [label for label in configurations if label not in results]:
+    results = {curve.configuration: curve.results for curve in sweep.curves}
+    absent = [label for label in configurations if label not in results]
+    if ruled_out := [label for label in absent if sweep.loss(label) and not sweep.allows(label)]:
+        yield f"Ruled out by --min-agreement: {'; '.join(ruled_out)}."
+    if absent := [label for label in absent if label not in ruled_out]:
         yield f"Not measured: {'; '.join(absent)}."
     whose: dict[str, list[str]] = {}
-    for label, result in results.items():
-        for note in (*result.reasons, *result.notes):
+    for label, own in results.items():
+        for note in dict.fromkeys(note for result in own for note in (*result.reasons, *result.notes)):
             whose.setdefault(note, []).append(label)
     for note, labels in whose.items():
-        yield note if len(labels) == len(configurations) else f"{'; '.join(labels)}: {note}"
-
-
-def _command(name: str, options: SweepOptions, **changes: Any) -> str:
-    words = ["sut", name]
-    for flag in flags_of(RunOptions):
-        value = changes.get(flag.name, None if flag.name in _THE_SWEEPS_OWN else getattr(options, flag.name))
-        if value != flag.default:
-            words += flag.words(value)
-    return shlex.join(words)
-
-
-def _tune_command(options: SweepOptions, best: Point) -> str:
-    loose = {name: max(rounded(LOOSE * best.p99_ms(name), 2), 1) for name in ("ttft", "tpot")}
-    return _command("tune", options, scenario="Server", **loose | options.limits_ms)
-
-
-def _accuracy_commands(options: SweepOptions, dtypes: Sequence[str], out: Path) -> list[str]:
-    """They score the chosen precision against the finest that was swept, on the benchmark's dataset."""
-    finest = min(dtypes, key=BY_PRECISION.index)
-    if finest == options.dtype or options.random_weights:
-        return []
-    folders = {dtype: out / f"accuracy-{dtype}" for dtype in (finest, options.dtype)}
-    runs = [
-        _command(
-            "run", options, accuracy=True, dtype=dtype, out=folder, input_tokens=None, output_tokens=None
-        )
-        for dtype, folder in folders.items()
-    ]
-    return [*runs, shlex.join(["sut", "compare", *map(str, folders.values())])]
+        yield note if len(labels) == len(results) else f"{'; '.join(labels)}: {note}"

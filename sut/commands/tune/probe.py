@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 
 import numpy as np
 
 from accuracy.stats import percentile
-from sut.harness.dispatcher import Query
 from sut.harness.loads.batches import answer_batch
-from sut.harness.loads.open_loop import send_on_schedule
+from sut.harness.loads.open_loop import Tally, send_on_schedule
 from sut.harness.loads.warm_up import shuffled_rows
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
@@ -24,38 +22,6 @@ SHARE = 0.1  # a probe lasts at least this share of the real run's duration
 LIMITS = 30  # a probe lasts at least this many latency limits, so that a rate 3% over capacity fails it
 
 
-class _Tally:
-    """Counts the queries that are sure to miss each limit, finished or not."""
-
-    def __init__(self, limits: dict[str, float]) -> None:
-        self.limits = limits
-        self.open: list[Query] = []
-        self.latencies: dict[str, list[float]] = {name: [] for name in limits}
-        self.sent = self.tokens = 0
-        self._late = dict.fromkeys(limits, 0)
-
-    def add(self, query: Query) -> None:
-        self.open.append(query)
-        self.sent += 1
-
-    def late(self) -> dict[str, int]:
-        now, late, queries = time.perf_counter(), dict(self._late), self.open
-        self.open = []
-        for query in queries:
-            finished = bool(query.finished_at)
-            latencies = query.latencies(now)
-            if finished:
-                self.tokens += len(query.output)
-            else:
-                self.open.append(query)
-            for name, limit in self.limits.items():
-                late[name] += latencies[name] > limit
-                if finished:
-                    self._late[name] += latencies[name] > limit
-                    self.latencies[name].append(latencies[name])
-        return late
-
-
 def probe(session: Session, rate: float) -> Probe:
     """Passes if no larger share of its queries is late than the real run at this rate would allow."""
     settings = session.settings
@@ -65,11 +31,15 @@ def probe(session: Session, rate: float) -> Probe:
     count = min(full, max(FEWEST_VALID["Server"], round(rate * duration)))
     allowed = max(most_late(full, settings.percentile), 0) * count // full
     times = (arrivals(settings.test.schedule_rng_seed, rate, count) / 1e9).tolist()
-    rows = list(itertools.islice(shuffled_rows(session.workload), count))
+    rows, dispatcher = shuffled_rows(session.workload), session.dispatcher
     session.reporter.enter(Phase.RUNNING, f"Probing {in_full(rate)} queries/s", count)
-    tally, start = _Tally(settings.limits), time.perf_counter()
-    schedule = zip(rows, times, strict=True)
-    send_on_schedule(session.dispatcher, schedule, tally.add, lambda: max(tally.late().values()) > allowed)
+    tally, start = Tally(settings.limits), time.perf_counter()
+
+    def send(at: float) -> None:
+        dispatcher.submit([query := dispatcher.query(next(rows), at)])
+        tally.add(query)
+
+    send_on_schedule(dispatcher, times, send, lambda: max(tally.late().values()) > allowed)
     seconds, late, sent = time.perf_counter() - start, tally.late(), tally.sent
     worst = max(late, key=late.__getitem__)
     passed = sent == count and late[worst] <= allowed

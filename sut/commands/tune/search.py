@@ -11,7 +11,12 @@ STEP = 2.17
 
 
 def highest_passing(
-    passes: Callable[[float], bool], start: float, least: float, most: float, back_offs: Iterable[float] = ()
+    passes: Callable[[float], bool],
+    start: float,
+    least: float,
+    most: float,
+    back_offs: Iterable[float] = (),
+    close_enough: float = CLOSE_ENOUGH,
 ) -> float | None:
     """None if even `least` fails. Until a rate passes, it is divided by each of `back_offs`, then by STEP."""
     steps_down = iter(back_offs)
@@ -23,7 +28,7 @@ def highest_passing(
             failed = rate
         if failed <= least:
             return None
-        if passed >= most or failed <= CLOSE_ENOUGH * passed:
+        if passed >= most or failed <= close_enough * passed:
             return rounded(passed, 4)
         if not passed:
             rate = max(failed / next(steps_down, STEP), least)

@@ -1,0 +1,74 @@
+"""How many machines a service needs: the search of `sut tune`, over the rates that one of them would get."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sut.commands.sweep.choice import SMALL_GAIN, best_point, gain
+from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF
+from sut.commands.tune.search import highest_passing
+from sut.records.sweep import Point
+
+CLOSE_ENOUGH = 1.03
+SPARE = 1.03  # a machine is tried at this much over its share, since no trial sees a smaller overload
+FIRST_SHARE = 0.8  # of the best rate of users who wait for their answers
+EASY_SHARE = 0.4  # of that. If one machine is plenty, this proves it sooner than the service's own rate
+BACK_OFFS = (1.15, 1.2, 1.3, 1.5)  # small at first, since a lower rate takes longer to prove
+
+
+def machines_for(target_qps: float, rate: float) -> int:
+    return math.ceil(round(SPARE * target_qps / rate, 6))
+
+
+def likely_machines(best: Point, target_qps: float) -> int:
+    return machines_for(target_qps, _likely_rate(best))
+
+
+def _likely_rate(best: Point) -> float:
+    return best.rate or FIRST_SHARE * best.requests_per_second
+
+
+@dataclass(frozen=True)
+class Search:
+    """In requests per second of one machine."""
+
+    target_qps: float
+    start: float
+    least: float
+    most: float
+
+    @classmethod
+    def after(
+        cls, curve: Sequence[Point], target_qps: float, seconds: float, most_machines: int | None = None
+    ) -> Search | None:
+        """None if this curve shows that no rate can be proven in `seconds`, or on so few machines."""
+        best = best_point(curve)
+        if not best or best.lacks_tpot or most_machines == 0:
+            return None
+        whole, users = SPARE * target_qps, [point for point in curve if not point.rate]
+        least = max(FEWEST_FOR_A_PROOF / seconds, whole / (most_machines or math.inf))
+        most = max(whole, least, EASY_SHARE * best.requests_per_second)
+        if len(users) > 1 and (users[-1].missed or gain(*users[-2:]) < SMALL_GAIN):
+            most = min(most, (1 + SMALL_GAIN) * max(point.requests_per_second for point in users))
+        start = min(max(_likely_rate(best), least), most)
+        return cls(target_qps, start, least, most) if least <= most else None
+
+    def run(self, hold: Callable[[float], Point]) -> None:
+        """Only a whole number of machines can be bought, so other rates are not worth a trial."""
+        tried: dict[float, bool] = {}
+
+        def passes(near: float) -> bool:
+            near = next(
+                (end for end in (self.least, self.most) if math.isclose(near, end, rel_tol=1e-3)), near
+            )
+            machines = machines_for(self.target_qps, near)
+            if any(machines_for(self.target_qps, rate) <= machines for rate in tried if tried[rate]):
+                return True
+            rate = near if machines == 1 else max(SPARE * self.target_qps / machines, self.least)
+            if all(tried[each] or each > rate for each in tried):
+                tried[rate] = hold(rate).proven
+            return tried.get(rate, False)
+
+        highest_passing(passes, self.start, self.least, self.most, BACK_OFFS, CLOSE_ENOUGH)

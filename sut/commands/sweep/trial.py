@@ -1,0 +1,104 @@
+"""Random arrivals at one rate: when each request is sent, what the answers show, and when that is enough."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from sut.commands.sweep.estimates import (
+    FEWEST_FOR_A_PROOF,
+    HELD,
+    MOST_BLOCKS,
+    Answered,
+    Mark,
+    Window,
+    point_of,
+)
+from sut.records.sweep import Point
+
+FEWEST = 2 * MOST_BLOCKS  # requests
+GROWTH = 1.5  # of the requests from one look to the next. Each look gives chance another try
+MOST_SWING = 0.01  # of the requests sent: by more, those in flight do not vary in a queue that has settled
+FEW_STRETCH, WANDER_STRETCH = 1.5, 2  # set on the queues of tests/commands/test_machines.py
+BURST = 100  # so many requests may be late together at a rate that holds
+
+
+class Trial:
+    """It is judged at each of `looks`, once so many of its first requests have their answers."""
+
+    def __init__(
+        self, rate: float, limits_ms: Mapping[str, float], least: float, most: float, proving: bool
+    ) -> None:
+        self.rate, self.limits_ms, self._proving = rate, limits_ms, proving
+        self.looks = [max(math.ceil(rate * least), FEWEST_FOR_A_PROOF if proving and limits_ms else FEWEST)]
+        while self.looks[-1] < (budget := int(rate * most)):
+            self.looks.append(min(math.ceil(GROWTH * self.looks[-1]), budget))
+
+    def times(self, random: np.random.Generator) -> Iterator[np.ndarray]:
+        """Poisson arrivals. A few hundred may fall 10% short of the rate, and are then pressed together.
+
+        They go on after the last look, whose requests must not finish on an idle backend.
+        """
+        reached = 0.0
+        for start, end in itertools.pairwise([0, *self.looks, math.ceil(1.1 * self.looks[-1])]):
+            times = random.exponential(1 / self.rate, end - start).cumsum()
+            times = reached + times * min((end / self.rate - reached) / times[-1], 1)
+            reached = times[-1]
+            yield times
+
+    def allows(self, late: int, sent: int) -> bool:
+        """Whether, with so many late, it may yet pass."""
+        return late <= min(max((1 - HELD) * self.looks[-1], FEWEST / 2), BURST + 2 * (1 - HELD) * sent)
+
+    def point(self, answers: Sequence[Answered] | np.ndarray) -> Point:
+        """Of the first requests, in the order of their sending."""
+        table = np.asarray(answers)
+        issued, finished = table[:, 0], np.sort(table[:, 1])
+        in_flight = np.arange(1, len(table) + 1) - np.searchsorted(finished, issued)
+        levels = [block.mean() for block in np.array_split(in_flight, min(MOST_BLOCKS, len(table)))]
+        point = point_of(math.ceil(in_flight.mean()), _under_load(table), table, self.limits_ms)
+        # Late requests come in bursts, which LoadGen's test takes for so many chances of their own.
+        observed = {"ttft": table[:, 2], "tpot": table[:, 3]}
+        doubtful = [
+            name for name, ms in self.limits_ms.items() if _highest_p99(point, name, observed[name]) > ms
+        ]
+        return replace(
+            point,
+            rate=self.rate,
+            unproven=[
+                name for name in self.limits_ms if name in {*point.unproven, *doubtful} - {*point.missed}
+            ],
+            steady=len(table) >= self.looks[0] and bool(np.ptp(levels) <= 2 + MOST_SWING * len(table)),
+        )
+
+    def is_settled(self, point: Point) -> bool:
+        if point.requests >= self.looks[-1] or point.proven or (point.steady and not self._proving):
+            return True
+        return any(
+            (point.intervals[f"{name}_p99_ms"][0] or 0) > self.limits_ms[name] for name in point.missed
+        )
+
+
+def _highest_p99(point: Point, name: str, values: np.ndarray) -> float:
+    """A queue's worst bursts are rare, and a trial that has met none cannot tell so from its own scatter.
+
+    So the tail is stretched while the requests are few, or their latency differs from block to block.
+    """
+    if (high := point.intervals.get(f"{name}_p99_ms", (None, None))[1]) is None:
+        return math.inf
+    wander = np.var([block.mean() for block in np.array_split(values, MOST_BLOCKS)]) / (values.var() or 1)
+    stretch = FEW_STRETCH * FEWEST_FOR_A_PROOF / len(values) + WANDER_STRETCH * wander
+    return float(high + stretch * (high - np.median(values)))
+
+
+def _under_load(table: np.ndarray) -> Window:
+    """From the first answer to the last request, or to the last answer if too few came before that."""
+    _, finished, *_, tokens, _ = table[table[:, 1].argsort()].T
+    count = int(np.searchsorted(finished, table[-1, 0]))
+    count, totals = count if count >= FEWEST / 2 else len(table), tokens.cumsum()
+    ends = np.unique(np.linspace(0, count - 1, MOST_BLOCKS + 1).round().astype(int)).tolist()
+    return Window([Mark(float(finished[end]), int(totals[end]), end) for end in ends])

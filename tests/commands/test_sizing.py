@@ -1,0 +1,201 @@
+"""`sut sweep` under random arrivals, on conversations, with precisions' losses, and when it is stopped."""
+
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import sut
+from qsl.chats import read_conversations
+from sut.cli.sweep import sweep_summary
+from sut.harness.inputs import Inputs
+from sut.harness.loads.traffic import Traffic
+from sut.report.progress import ProgressDisplay
+from tests import tiny
+from tests.commands.test_sweep import command, sweep  # noqa: F401
+
+TEMPLATE = "w9 {% for m in messages %}{{ 'w7' if m.role == 'user' else 'w8' }} {{ m.content }} {% endfor %}w8"
+LAYOUTS = {
+    "MT-Bench": lambda turns: {"question_id": 1, "turns": turns},
+    "OpenAI": lambda turns: {
+        "messages": [
+            {"role": role, "content": text}
+            for turn in turns
+            for role, text in (("user", turn), ("assistant", "w50"))
+        ]
+    },
+    "ShareGPT": lambda turns: {
+        "conversations": [
+            {"from": who, "value": text} for turn in turns for who, text in (("human", turn), ("gpt", "w50"))
+        ]
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def chat_model(tiny_llama, tmp_path_factory):
+    folder = shutil.copytree(tiny_llama, tmp_path_factory.mktemp("chat") / "model")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def prompts_sent(count, **given):
+    """By one user, to a backend that answers with token 100."""
+    options, sent = sut.SweepOptions(max_new_tokens=2, **given), []
+
+    class Query(SimpleNamespace):
+        __hash__ = object.__hash__
+
+    def submit(queries, on_done):
+        sent.append(queries[0].prompt.tolist())
+        on_done(*queries)
+
+    dispatcher = SimpleNamespace(
+        workload=Inputs.load(options, sut.Watcher()).workload,
+        query=lambda row, at, prompt: Query(prompt=prompt, output=[100]),
+        submit=submit,
+    )
+    traffic = Traffic(dispatcher, options, at_random=False)
+    for _ in range(count):
+        traffic.send(0, lambda query: None)
+    return sent
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_conversation_goes_turn_after_turn_with_the_models_answers(layout, chat_model, tmp_path):
+    chats = write(tmp_path / "chats.jsonl", [LAYOUTS[layout](["w20", "w21"])])
+    first, second = [9, 7, 20, 8], [9, 7, 20, 8, 100, 7, 21, 8]
+    assert prompts_sent(3, model=chat_model, dataset=chats) == [first, second, first]
+
+
+def test_no_lap_shares_more_with_another_than_all_prompts_do(chat_model, tmp_path):
+    chats = write(tmp_path / "chats.jsonl", [{"turns": [f"w{row} w30", "w21"]} for row in (20, 22)])
+    sent = prompts_sent(40, model=chat_model, dataset=chats, prefix_cache=True)
+    assert {tuple(prompt[:2]) for prompt in sent} == {(9, 7)}
+    assert len({prompt[2] for prompt in sent}) == 10
+    assert all(later[: len(first)] == first for first, later in zip(sent[::2], sent[1::2], strict=True))
+
+
+def test_conversations_end_or_are_left_out_where_the_context_ends(chat_model, tmp_path):
+    long = tiny.text([40] * 600)
+    chats = write(tmp_path / "chats.jsonl", [{"turns": [long, "w21"]}, {"turns": ["w20", long]}])
+    assert prompts_sent(2, model=chat_model, dataset=chats) == [[9, 7, 20, 8]] * 2
+
+
+def test_a_few_broken_conversations_are_counted_and_many_are_refused(tmp_path):
+    good, broken = LAYOUTS["ShareGPT"](["a", "b"]), [{"conversations": []}, LAYOUTS["ShareGPT"](["a", " "])]
+    chats, notes = read_conversations(write(tmp_path / "few.jsonl", [*broken, *[good] * 18]))
+    assert (len(chats), notes[0].startswith("2 conversations left out.")) == (18, True)
+    with pytest.raises(sut.InputError, match="2 of 3 rows cannot be replayed"):
+        read_conversations(write(tmp_path / "many.jsonl", [good, *broken]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("traffic", "share"), [("prefix", 0.75), ("repeats", 0.02)])
+def test_a_cache_gains_what_is_shared_and_nothing_from_repeats(traffic, share, tiny_llama, tmp_path):
+    rows = write(tmp_path / "rows.jsonl", [{"tok_input": [row] * size} for row, size in ((20, 90), (21, 99))])
+    flags = f"--dataset {rows}" if traffic == "repeats" else "--input-tokens 50 --shared-prefix 150"
+    flags += " --device tests.simulated:Remembers --output-tokens 10 --concurrency 1 --min-duration 0.2"
+    flags += " --prefix-cache off,on --max-duration 0.4"
+    assert command("sweep", "--model", tiny_llama, *flags.split(), "--out", tmp_path / "out")[0] == 0
+    found = sut.Sweep.load(tmp_path / "out")
+    assert [point.cached_share for point in found.points] == [None, pytest.approx(share, abs=0.02)]
+    assert [(each.against, each.configuration) for each in found.answer.gains] == [
+        ("prefix cache off", "prefix cache on")
+    ]
+    assert "What each setting buys" in (tmp_path / "out/sweep.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "lists"),
+    [
+        ("--prefix-cache --json", {"prefix_cache": [True]}),
+        ("--draft none,ngram --prefix-cache", {"prefix_cache": [True], "draft": [None, "ngram"]}),
+        ("--prefix-cache off,on", {"prefix_cache": [False, True]}),
+    ],
+)
+def test_the_cache_and_the_draft_are_lists(flags, lists, monkeypatch):
+    def refuse(options, given, *_, **__):
+        assert given == {"engine": ["auto"], "dtype": ["auto"]} | lists
+        raise sut.InputError("far enough")
+
+    monkeypatch.setattr(sut, "sweep", refuse)
+    assert command("sweep", *flags.split())[0] == 2
+
+
+@pytest.mark.slow
+def test_machines_are_counted_under_random_arrivals(sweep):  # noqa: F811
+    """One machine serves 133 requests a second in bfloat16 and 200 in int8."""
+    found = sweep("Stepper", {"dtype": ["bf16", "int8"]}, ttft=1000, target_qps=300, price_per_hour=2)
+    best = found.answer.point
+    assert (
+        found.answer.text == "300 requests/s within a p99 TTFT of 1,000 ms take 2 machines with dtype int8."
+    )
+    assert (best.rate, best.requests >= 459, found.exit_code) == (pytest.approx(154.5), True, 0)
+    assert best.cost_per_million_tokens == pytest.approx(4e6 / (3600 * 300 * 10))
+    assert [point.machines for point in found.points if not point.rate] == [None] * 8
+    assert [bool(curve.arrivals) for curve in found.curves] == [False, True]
+    assert json.loads(found.to_json()) == json.loads(Path(found.out, "sweep.json").read_text())
+    assert command("compare", found.out, found.out)[0] == 0
+
+
+@pytest.mark.slow
+def test_no_machines_are_named_without_the_time_for_a_proof(sweep):  # noqa: F811
+    found = sweep("Stepper", ttft=1000, target_qps=300, max_duration=0.6)
+    assert (found.exit_code, {point.machines for point in found.points}) == (1, {None})
+    assert sweep_summary(found).startswith("UNPROVEN: No number of machines is proven")
+    assert "--max-duration" in found.answer.text
+
+
+@pytest.mark.slow
+def test_rates_give_points_and_an_overload_is_given_up(sweep):  # noqa: F811
+    light, heavy = sweep("Stepper", rate=[1000, 50], ttft=300, min_duration=2, max_duration=4).points
+    assert (light.rate, light.missed, light.tpot_p50_ms) == (50, [], pytest.approx(4, rel=0.2))
+    assert (heavy.missed, heavy.requests < 2000) == (["ttft"], True)
+    assert heavy.tokens_per_second == pytest.approx(2000, rel=0.1)
+
+
+def test_a_stopped_sweep_prints_and_stores_its_points(tiny_llama, tmp_path, monkeypatch):
+    def inform(self, message):
+        if message.startswith("Concurrency 2"):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(ProgressDisplay, "inform", inform)
+    flags = "--device tests.simulated:Stepper --input-tokens 8 --output-tokens 4 --concurrency 1,2,64"
+    code, printed = command(
+        "sweep", "--model", tiny_llama, *flags.split(), "--min-duration", 0.1, "--out", tmp_path
+    )
+    stored = sut.Sweep.load(tmp_path)
+    assert (code, printed) == (130, sweep_summary(stored) + "\n")
+    assert (printed.split()[0], [point.concurrency for point in stored.points]) == ("STOPPED:", [1, 2])
+
+
+@pytest.mark.slow
+def test_a_precision_that_loses_too_much_is_ruled_out(sweep, tiny_llama, tmp_path):  # noqa: F811
+    rows = write(tmp_path / "rows.jsonl", [{"tok_input": prompt} for prompt in tiny.prompts(8, 40)])
+    same = {"dataset": rows, "max_new_tokens": 16}
+    given = same | {"input_tokens": None, "output_tokens": None, "concurrency": [2], "max_duration": 0.3}
+    found = sweep("", {"dtype": ["fp32", "int4"]}, min_agreement=0.999, **given)
+    (alone,) = sut.fidelity(sut.FidelityOptions(model=tiny_llama, **same), ["int4"]).precisions
+    assert [loss.agreement for loss in found.losses] == [1, alone.agreement]
+    assert [curve.configuration for curve in found.curves] == ["dtype float32"]
+    assert "Ruled out by --min-agreement: dtype int4." in found.answer.notes
+
+
+@pytest.mark.slow
+def test_it_names_no_command_that_the_dataset_cannot_run(chat_model, tmp_path):
+    chats = write(tmp_path / "chats.jsonl", [{"turns": ["w20", "w21"]}])
+    flags = (
+        "--device tests.simulated:Stepper --dtype bf16,int8 --concurrency 2 --max-duration 0.3 --ttft 5000"
+    )
+    given = ["--model", chat_model, "--dataset", chats, "--max-new-tokens", 4, "--out", tmp_path / "out"]
+    answer = json.loads(command("sweep", *given, *flags.split(), "--json")[1])["answer"]
+    assert (answer["candidate"]["configuration"], answer["tune_command"]) == ("dtype int8", None)
+    assert answer["accuracy_commands"] == []
