@@ -119,7 +119,7 @@ def _loss_cells(loss: Loss, sweep: Sweep) -> dict[str, str]:
     cells = {
         "": loss.configuration,
         "Agreement": f"{loss.agreement:.1%}{_interval(loss)}",
-        "KL divergence": f"{loss.kl:.2g}",
+        "KL divergence": figure(loss.kl, 2),
         "Perplexity ratio": f"{loss.perplexity_ratio:.3f}",
     }
     return cells if sweep.allows(loss.configuration) else cells | {"Remarks": "ruled out"}
