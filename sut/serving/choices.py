@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from sut.request import Logprobs, StopRules
+from sut.serving import logprobs
 from sut.serving.answers import AnswerReader
 from sut.serving.errors import ApiError
 from sut.serving.fields import GenerationRequest, PromptRequest
@@ -32,7 +35,10 @@ class Choice:
         self.finish_reason: str | None = None
         self.error: ApiError | None = None
         self._unread: list[int] = []
-        self._vocab_size, self._asked = vocabulary.size, asked
+        self._vocabulary, self._asked = vocabulary, asked
+        self._offsets: list[int] = []  # where each token of the output begins in its text
+        self._characters = 0
+        self._told = 0  # how many tokens, the prompt's included, `new_logprobs` has covered
         skipped = vocabulary.special if asked.skip_special_tokens else frozenset[int]()
         continues = isinstance(asked, PromptRequest) and not vocabulary.special.issuperset(prompt)
         self._text = TextStream(vocabulary, skipped - reader.form.marks if reader else skipped, continues)
@@ -53,12 +59,18 @@ class Choice:
         for token in unread:
             if self.finish_reason:
                 return
-            if not 0 <= token < self._vocab_size:
-                raise _broken(f"gave a token outside the vocabulary of {self._vocab_size}")
+            if not 0 <= token < self._vocabulary.size:
+                raise _broken(f"gave a token outside the vocabulary of {self._vocabulary.size}")
+            if self._asked.max_tokens == 0:
+                self.finish_reason = "length"
+                yield "", []
+                return
             output.append(token)
+            self._offsets.append(self._characters)
             hands_over = token in self._handover and len(output) > rules.min_new_tokens
             if not (hands_over or rules.ends(output)):
-                yield self._until_stop(self._text.add(token)), [token]
+                self._characters += len(piece := self._text.add(token))
+                yield self._until_stop(piece), [token]
                 continue
             if token in rules.eos and len(output) <= rules.min_new_tokens:
                 raise _broken(f"gave an EOS before the minimum of {rules.min_new_tokens} tokens")
@@ -80,6 +92,31 @@ class Choice:
             # A client runs the calls if it is given this reason, so none of them may be broken.
             self.finish_reason = (self.finish_reason or "stop") if reader.has_broken_call else "tool_calls"
         return delta
+
+    @cached_property
+    def echo(self) -> tuple[str, list[int]]:
+        """What comes before the answer's text, and where each of the prompt's tokens begins in that."""
+        asked = self._asked
+        if not (isinstance(asked, PromptRequest) and asked.echo):
+            return "", []
+        given = asked.prompt[self.index // asked.n] if isinstance(asked.prompt, list) else asked.prompt
+        return logprobs.echo(self._vocabulary, self.prompt.tolist(), given)
+
+    def new_logprobs(self) -> dict[str, Any] | None:
+        """Of the tokens that were read since the last call. The first call has an echoed prompt's too."""
+        if self.rules.logprobs is None:
+            return None
+        (text, offsets), told = self.echo, self._told
+        echoed = len(offsets)
+        self._told, first, unscored = echoed + len(self.output), max(told - echoed, 0), bool(echoed)
+        tokens = self.prompt[told:echoed].tolist() + self.output[first:]
+        scores = self.logprobs[max(told - unscored, 0) : self._told - unscored]
+        if len(self.logprobs) < self._told - unscored or any(math.isnan(each.logprob) for each in scores):
+            raise _broken("gave a token without its log-probability")
+        if not isinstance(self._asked, PromptRequest):
+            return logprobs.of_chat(self._vocabulary, tokens, scores)
+        offsets = offsets[told:] + [len(text) + offset for offset in self._offsets[first:]]
+        return logprobs.of_completion(self._vocabulary, tokens, scores, offsets)
 
     def _until_stop(self, piece: str) -> str:
         if not (self._stops and piece):

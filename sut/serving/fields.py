@@ -19,6 +19,7 @@ from pydantic_core import from_json, to_json
 from sut.serving.errors import ApiError
 
 MOST_MESSAGES, MOST_STOPS, LONGEST_STOP, MOST_BIASES = 2048, 16, 256, 1024
+MOST_LOGPROBS = 20  # for one token, as at OpenAI
 LONGEST_TEMPLATE, LONGEST_SALT = 2**16, 2**10  # characters
 
 # What a SUT cannot do, each with the values that ask for nothing. Many clients send those unasked.
@@ -240,18 +241,46 @@ class GenerationRequest(Body):
         """The field that asks for a grammar."""
         return "response_format" if self.response_format else None
 
+    @property
+    def likeliest(self) -> int | None:
+        """How many of the likeliest tokens it wants beside each token's log-probability, if it wants that."""
+        raise NotImplementedError
+
+    @property
+    def echoes(self) -> bool:
+        return False
+
 
 class PromptRequest(GenerationRequest):
     prompt: Any  # a text, token ids, or a list of either
+    max_tokens: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MOST_LOGPROBS)
+    echo: bool = False
     # Some clients send these on every path.
     tools: list[Any] = Field([], max_length=0)
     tool_choice: Literal["auto", "none"] = "none"
     parallel_tool_calls: bool = True
 
+    @property
+    def likeliest(self) -> int | None:
+        return self.logprobs
+
+    @property
+    def echoes(self) -> bool:
+        return self.echo
+
 
 class ChatRequest(GenerationRequest, Conversation):
     messages: list[Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_LOGPROBS)
+
+    @property
+    def likeliest(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError("it needs logprobs: true.", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
 
     @property
     def constrained_by(self) -> str | None:

@@ -60,7 +60,7 @@ class Reply:
             delta = choice.delta(text)
             if not asked.stream:
                 self._deltas[choice.index].append(delta)
-            elif delta or choice.finish_reason or asked.return_token_ids:
+            elif delta or choice.finish_reason or asked.return_token_ids or choice.rules.logprobs is not None:
                 event = self._holding([self._part(choice, delta or {"content": ""}, tokens)])
                 if asked.stream_options.continuous_usage_stats:
                     event["usage"] = self._usage()
@@ -83,7 +83,8 @@ class Reply:
         return reply
 
     def _part(self, choice: Choice, said: Json, tokens: list[int]) -> Json:
-        part: Json = {"index": choice.index, "logprobs": None, "finish_reason": choice.finish_reason}
+        part: Json = {"index": choice.index, "finish_reason": choice.finish_reason}
+        part["logprobs"] = choice.new_logprobs()
         if is_first := choice.index not in self._begun:
             self._begun.add(choice.index)
         if self._is_chat:
@@ -91,7 +92,7 @@ class Reply:
             message = {"role": "assistant"} | said if is_first else said
             part["delta" if self._asked.stream else "message"] = message
         else:
-            part["text"] = said["content"]
+            part["text"] = choice.echo[0] * is_first + said["content"]
         if self._asked.return_token_ids:
             part["token_ids"] = tokens
             if is_first:

@@ -36,6 +36,7 @@ from sut.system import host
 
 QUICK_BYTES = 2**14  # a larger body is tokenised on a thread, so that it holds up no stream
 UPLOAD_SECONDS, SLOWEST_UPLOAD = 20, 2**16  # a body has this long, and its time at these bytes a second
+MOST_ECHOED = 2**21  # tokens and log-probabilities in one reply, whose JSON holds up every stream
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
@@ -148,6 +149,9 @@ class Api:
     async def _choices(self, asked: fields.GenerationRequest, prompts: list[np.ndarray]) -> list[Choice]:
         if (count := asked.n * len(prompts)) > (limit := self._options.max_requests):
             raise ApiError(f"this asks for {count} answers, and the server holds {limit} at most.", "n")
+        if asked.echoes and asked.n * sum(map(len, prompts)) * (1 + (asked.likeliest or 0)) > MOST_ECHOED:
+            remedy = "Send fewer prompts at once, or lower n or logprobs."
+            raise ApiError(f"a reply may echo {MOST_ECHOED} tokens and log-probabilities. {remedy}", "echo")
         decoding = decoding_for(asked, self._limits)
         if any(token >= self._vocabulary.size for token, _ in decoding.logit_bias):
             raise ApiError(f"it has a token outside the vocabulary of {self._vocabulary.size}.", "logit_bias")

@@ -42,7 +42,9 @@ def rules_for(
             name = "ignore_eos" if asked.ignore_eos else "min_tokens"
             raise ApiError(f"it cannot go with {field}, which ends an answer once that is whole.", name)
         least, sequences = 0, ()
-    return StopRules(most, least, eos, sequences + own, decoding)
+    # A SUT gives at least one token. If none is wanted, that one is dropped.
+    rules = StopRules(max(most, 1), least, eos, sequences + own, decoding, logprobs=asked.likeliest)
+    return replace(rules, scores_prompt=True) if asked.echoes and rules.logprobs is not None else rules
 
 
 def held_back(asked: GenerationRequest, limits: ServerLimits, vocab_size: int) -> HeldBack | None:
@@ -65,6 +67,8 @@ def _most_tokens(asked: GenerationRequest, prompt_tokens: int, limits: ServerLim
         if wanted not in (None, asked.max_completion_tokens):
             raise ApiError("it differs from max_completion_tokens. Give one of the two.", name)
         name, wanted = "max_completion_tokens", asked.max_completion_tokens
+    if wanted == 0 and not asked.echoes:
+        raise ApiError("0 would give an empty reply. Give more, or echo: true.", name)
     split = " The server's --max-new-tokens divides the context between prompt and answer."
     if prompt_tokens > limits.longest_prompt:
         raise ApiError(

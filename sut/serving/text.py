@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from sut.model_files import ModelFiles
@@ -24,6 +24,7 @@ class Vocabulary:
         self.decode: Callable[[list[int]], str] = lambda _: ""
         self.tidy: Callable[[str], str] | None = None
         self.special = self.bytes = self.textless = frozenset[int]()
+        self.spell = cache(self._spell)
         self.word: list[int] = []  # stands for the text before a completion
         if (tokenizer := self.tokenizer) is None:
             return
@@ -41,6 +42,22 @@ class Vocabulary:
         self.word = spaced[:1]
         if tokenizer.decode(spaced) != self.decode(spaced):
             self.tidy = tokenizer.clean_up_tokenization
+
+    def _spell(self, token: int) -> tuple[str, bytes | None]:
+        """One token's name and bytes. A part of a character is named by escapes, so that no two are alike."""
+        if self.tokenizer is None or token in self.textless:
+            return f"token_id:{token}", None
+        spelling = self.decode([*self.word, token])[len(self.decode(self.word)) :].encode()
+        if UNFINISHED.encode() in spelling:
+            from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+            name = self.tokenizer.convert_ids_to_tokens(token)
+            values = {character: byte for byte, character in bytes_to_unicode().items()}
+            if token in self.bytes:
+                spelling = bytes.fromhex(name[3:5])
+            elif values.keys() >= set(name):
+                spelling = bytes(values[character] for character in name)
+        return spelling.decode(errors="backslashreplace"), spelling
 
 
 class TextStream:

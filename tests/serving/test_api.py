@@ -193,7 +193,7 @@ def test_the_metrics_count_what_clients_got(server):
     ("fields", "param"),
     [
         ({"logprobs": 0}, "logprobs"),
-        ({"echo": True}, "echo"),
+        ({"suffix": "w20"}, "suffix"),
         ({"presence_penalty": 0.5}, "presence_penalty"),
         ({"guided_json": {}}, "guided_json"),
         ({"stream_options": {"obfuscate": True}}, "stream_options.obfuscate"),
