@@ -53,6 +53,8 @@ class Inputs:
     @classmethod
     def load(cls, options: RunOptions, watcher: Watcher) -> Inputs:
         benchmark = load_benchmark(options.benchmark)
+        if options.uses_loadgen:
+            benchmark.refuse_if_agentic()
         settings = Settings(benchmark, options, watcher) if options.uses_loadgen else None
         benchmark = benchmark.for_mode(accuracy := bool(settings and settings.accuracy))
         # Without --benchmark, the user's own model or dataset runs with the demo's settings.

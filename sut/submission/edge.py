@@ -14,7 +14,7 @@ from sut.submission.endpoints import rules as client_rules
 from sut.submission.endpoints.client_job import ClientJob
 from sut.submission.endpoints.definition import ClientDefinition, Seeds
 from sut.submission.endpoints.points import PointRun
-from sut.submission.inference import documents, official, rules
+from sut.submission.inference import documents, rules
 from sut.submission.inference.definition import Definition
 from sut.submission.inference.job import InferenceJob
 from sut.submission.inference.tree import Tree
@@ -44,10 +44,7 @@ class EdgeJob(ClientJob, InferenceJob):
     definition: EdgeDefinition
 
     def carry_out(self) -> None:
-        script = self.checker and official.find_checker(self.checker)
-        self._prepare()
-        if script:
-            refuse(official.round_violations(script, self.definition, self.benchmark))
+        script = self._begin()
         self._inquire()
         self._open_store()
         if self.outcome.dry_run:
@@ -107,12 +104,14 @@ class EdgeJob(ClientJob, InferenceJob):
         mean_ms = summary.latency.total / summary.n_samples_completed / 1e6
         figures: dict[str, Any] = {"tokens_per_second": point.tokens_per_second, "mean_turn_ms": mean_ms}
         model_name, source = self._open_tree([result])
+        cached = result.backend.get("cached_prompt_tokens") if result.input_tokens else None
         facts = {
             "Mean time of a turn (ms)": f"{mean_ms:,.1f}",
             "Tokens/s": f"{point.tokens_per_second:,.1f}",
             **point.scores,
             **documents.engine_facts(self.definition, result, result),
             "Prefix cache": "on, and empty at the start" if result.declarations.kv_reuse else "off",
+            "Prompt tokens from it": None if cached is None else f"{cached / result.input_tokens:.1%}",
             "The client's commit": summary.git_sha,
         }
         hardware = self.definition.hardware.model_dump(mode="json", exclude_defaults=True)

@@ -83,8 +83,6 @@ def load_workload(
     benchmark: Benchmark, options: RunOptions, model: ModelFiles | None = None, prompts: Dataset | None = None
 ) -> Workload:
     """`prompts` take the place of the benchmark's dataset."""
-    if options.uses_loadgen:
-        benchmark.refuse_if_agentic()
     benchmark = benchmark.for_mode(options.accuracy)
     model = model or find_model(benchmark, options.model, options.trust_remote_code, options.revision)
     generation = benchmark.generation

@@ -6,6 +6,7 @@ import os
 import socket
 from collections.abc import Iterator
 
+from qsl import InputError
 from sut.submission.endpoints.config import Json
 from sut.submission.endpoints.tools import Client
 
@@ -68,6 +69,14 @@ def missing_scorers(client: Client, datasets: list[Json]) -> Iterator[str]:
                 f"The client scores LiveCodeBench through its lcb-service container, and nothing listens at "
                 f"port {port}. Start it as the client's examples show."
             )
+
+
+def require_one_url(datasets: list[Json], urls: list[str]) -> None:
+    methods = {(each.get("accuracy_config") or {}).get("eval_method") for each in datasets}
+    if len(urls) > 1 and "swe_bench_scorer" in methods:
+        raise InputError(
+            "SWE-bench's agent talks to one URL. Put a router before the servers, and give that."
+        )
 
 
 def _is_open(port: int) -> bool:

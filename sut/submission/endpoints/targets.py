@@ -17,6 +17,7 @@ from sut.redaction import redact_file
 from sut.serving.server import serve
 from sut.submission.endpoints.listing import Engine
 from sut.submission.endpoints.probes import SAMPLER_FLAGS, empty_cache, probe_server, template_flags
+from sut.submission.endpoints.scorers import require_one_url
 from sut.submission.endpoints.tools import Client, ClientRun
 from sut.system.failure import RunFailure
 from sut.system.programs import wait_for_end
@@ -105,6 +106,7 @@ def _run_client(client: Client, run: ClientRun, session: Session) -> None:
     if len(names := {server["model"] for server in servers}) > 1:
         raise RunFailure("The servers name their models differently, and the client sends one name.")
     urls, name = [server["url"] for server in servers], names.pop() or session.workload.model.name
+    require_one_url(run.config.datasets, urls)
     session.reporter.enter(Phase.WAITING, run.title)
     for server in servers:
         probe_server(server, name, run.config, session.sut.setup)

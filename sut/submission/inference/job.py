@@ -43,10 +43,7 @@ class InferenceJob(Job):
     definition: Definition
 
     def carry_out(self) -> None:
-        script = self.checker and official.find_checker(self.checker)
-        self._prepare()
-        if script:
-            refuse(official.round_violations(script, self.definition, self.benchmark))
+        script = self._begin()
         self._show_commands()
         self._inquire()
         self._plan()
@@ -60,6 +57,14 @@ class InferenceJob(Job):
         self._write(results)
         if script:
             self._check(script, any(inputs.workload.size_violation for inputs in self.inputs.values()))
+
+    def _begin(self) -> Path | None:
+        """Checks the file. Returns the checker's script, if there is one."""
+        script = self.checker and official.find_checker(self.checker)
+        self._prepare()
+        if script:
+            refuse(official.round_violations(script, self.definition, self.benchmark))
+        return script
 
     def _prepare(self) -> None:
         definition, benchmark, watcher = self.definition, self.benchmark, self.watcher

@@ -4,6 +4,7 @@ import json
 import runpy
 import shlex
 import shutil
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -23,6 +24,7 @@ from sut.submission.endpoints.listing import Listing
 from sut.submission.endpoints.plan import passes_for
 from sut.submission.endpoints.probes import empty_cache
 from sut.submission.endpoints.report import ClientReport
+from sut.submission.endpoints.scorers import require_one_url
 from sut.submission.inference.official import CHECKER
 from sut.workloads.benchmark import load_benchmark
 from tests import official
@@ -77,6 +79,8 @@ def test_the_official_config_counts_whole_passes_of_salted_conversations(agentic
     sampling = {"temperature": 1, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5, "max_new_tokens": 8192}
     assert whole["model_params"].items() >= sampling.items() and "seed" not in whole["model_params"]
     assert "n_samples_to_issue" not in whole["settings"]["runtime"]
+    with pytest.raises(sut.InputError, match="talks to one URL"):
+        require_one_url(config.datasets, ["http://first", "http://second"])
     (trial,) = config.whole(config.fixed(1, 1, [], "m", tmp_path), scored=False)["datasets"]
     assert Conversations.read(Path(trial["path"])).turns == 2
 
@@ -251,6 +255,25 @@ def test_a_lost_turn_ends_the_run_at_once_and_the_same_command_resumes(agentic, 
     assert (result["mean_turn_ms"], result["scores"]) == (1000, {"scored-rows": 50, "inline": 25})
     assert len(list(tmp_path.glob("out/runs/*-r1-*"))) == 2
     assert "| Prefix cache | on" in Path(result["folder"], "README.md").read_text()
+
+
+@pytest.mark.slow
+def test_a_server_may_reuse_kv_only_if_it_starts_afresh(agentic, tmp_path):
+    options = {"model": str(tmp_path / "model"), "device": "tests.serving.backends:Parrot"}
+    running = sut.serve(sut.ServeOptions(**options, prefix_cache=True, port=0, out=tmp_path / "own"))
+    with running as server, pytest.raises(sut.InputError, match="cannot be emptied"):
+        sut.submit(agentic(EDGE, hardware={"endpoint": server.url}), tmp_path / "out", rehearsal=True)
+    words = [
+        f"PYTHONPATH={Path(__file__).parents[3]}",
+        sys.executable,
+        "-m",
+        "sut",
+        "serve",
+        "--prefix-cache",
+    ]
+    words += [*(f"--{key}={value}" for key, value in options.items()), "--port", "{port}", "--overwrite"]
+    path = agentic(EDGE, hardware={"launch": shlex.join([*words, "--out", str(tmp_path / "launched")])})
+    assert sut.submit(path, tmp_path / "out", rehearsal=True, dry_run=True).status == "done"
 
 
 @pytest.mark.slow
