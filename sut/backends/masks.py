@@ -17,20 +17,13 @@ from sut.request import EXTRAS
 _tokenizers: dict[str, LLTokenizer] = {}  # by the model's name
 
 
-def grammar_tokenizer(model: ModelFiles, eos: Collection[int]) -> LLTokenizer | None:
-    """None if llguidance cannot tell the bytes of each token, or no token can end an answer."""
-    from llguidance.hf import from_tokenizer  # it imports transformers
-
-    with suppress(ValueError, InputError):
-        if eos and model.has_tokenizer:
-            return from_tokenizer(model.tokenizer, model.vocab_size, sorted(eos))
-    return None
-
-
 def prepare_masks(decodings: Collection[str], model: ModelFiles, eos: Collection[int]) -> None:
     """Before the first request, since it takes a second, for which every stream would stand still."""
-    if EXTRAS["constraint"] in decodings and (tokenizer := grammar_tokenizer(model, eos)):
-        _tokenizers[model.name] = tokenizer
+    if EXTRAS["constraint"] in decodings and eos and model.has_tokenizer:
+        from llguidance.hf import from_tokenizer  # it imports transformers
+
+        with suppress(ValueError, InputError):  # the server refuses grammars for such a tokenizer
+            _tokenizers[model.name] = from_tokenizer(model.tokenizer, model.vocab_size, sorted(eos))
 
 
 @lru_cache(16)

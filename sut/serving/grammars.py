@@ -1,237 +1,72 @@
-"""A request's `response_format` and `tool_choice` as a grammar, in llguidance's dialect of Lark."""
+"""A request's grammar. It is tried in a sandbox first, since llguidance takes minutes over some schemas."""
 
 from __future__ import annotations
 
-import json
+import pickle
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import lru_cache, partial
 from typing import Any
 
-from llguidance import regex_to_lark
+from llguidance import LLTokenizer
 
-from sut.backends.masks import Grammar, compiled, grammar_tokenizer
+from sut.backends.masks import Grammar, compiled
 from sut.model_files import ModelFiles
 from sut.serving.answers import AnswerReader
 from sut.serving.errors import ApiError
-from sut.serving.families import CALLS, Json, Spelling
-from sut.serving.fields import ChatRequest, Function, GenerationRequest
-from sut.serving.schemas import TYPES, alternatives
+from sut.serving.fields import ChatRequest, GenerationRequest
+from sut.serving.lark import LarkWriter, Wanted
+from sut.serving.sandbox import Sandbox, Unfinished
 
-LONGEST_GRAMMAR = 2**17  # characters. The SUT compiles one between two steps
-MOST_ARGUMENTS = 64  # the bits with which llguidance tracks those that were written
-_SPACE = r"\x20|\n[\x20\t]{0,40}"  # with no bound, a model that is at a loss writes spaces for ever
-_ANY = "(?s:.*)"
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$schema", "$id", "$comment"}
-_OF_ARGUMENTS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
-_OF_TEXTS = {"type", "minLength", "maxLength", "pattern", "nullable"}
+CPU_SECONDS = 0.25  # the SUT takes as long again, between two steps
+WAIT_SECONDS = 10
 
 
 class Grammars:
-    def __init__(self, model: ModelFiles) -> None:
-        self._model, self._marks = model.name, {}
-        self._tokenizer = tokenizer = grammar_tokenizer(model, model.eos)
-        if tokenizer:
-            added = model.tokenizer.get_added_vocab().items()
-            self._marks = {name: token for name, token in added if tokenizer.is_special_token(token)}
+    def __init__(self, model: ModelFiles, eos: Collection[int]) -> None:
+        tokenizer, self._model = model.tokenizer if model.has_tokenizer else None, model.name
+        inner: Any = getattr(tokenizer, "backend_tokenizer", None)
+        self._is_possible = bool(eos and inner)
+        load = partial(_load, inner, model.vocab_size, sorted(eos))
+        self.sandbox = Sandbox(load, CPU_SECONDS)
+        self._lark = lru_cache(64)(partial(self.sandbox.run, WAIT_SECONDS))
 
-    def grammar(self, asked: GenerationRequest, reader: AnswerReader | None, eos: Collection[int]) -> Grammar:
-        """It may take a tenth of a second, mostly without the GIL."""
-        field = asked.constrained_by
-        if not (self._tokenizer and eos):
-            raise ApiError("it needs a model with an EOS, and a tokenizer that llguidance reads.", field)
+    def grammar(self, asked: GenerationRequest, reader: AnswerReader | None) -> Grammar:
+        if not self._is_possible:
+            raise ApiError("it needs a model with an EOS and a tokenizer.json.", asked.constrained_by)
         try:
-            lark = _Writer(self._marks, reader, eos).lark(asked)
-            compiled(lark, self._tokenizer)
-        except (ValueError, RecursionError) as error:
-            cause = re.sub(r"\Aat \S+ (failed to compile JSON schema: )?", "", str(error))
-            raise ApiError(f"the schema cannot be enforced: {cause}. Simplify it.", field) from None
-        return Grammar(self._model, lark)
+            return Grammar(self._model, self._lark(pickle.dumps(_wanted(asked, reader))))
+        except Unfinished as error:
+            cause = re.sub(r"\bat \d\S+ (failed to compile JSON schema: )?", "", str(error), count=1)
+            raise ApiError(f"the schema cannot be enforced, as {cause}.", asked.constrained_by) from None
 
 
-class _Writer:
-    """Its methods give expressions, and add the rules that those need."""
-
-    def __init__(self, marks: dict[str, int], reader: AnswerReader | None, eos: Collection[int]) -> None:
-        self._reader, self._eos = reader, eos
-        self._writes = reader.form.family.writes if reader else Spelling()
-        spelt = repr(reader.form.family) if reader else ""
-        self._marks = {name: token for name, token in marks.items() if name in spelt}
-        self._mark = re.compile(f"({'|'.join(map(re.escape, self._marks)) or '(?!)'})")
-        self._rules: list[str] = []
-        self._length = 0
-
-    def lark(self, asked: GenerationRequest) -> str:
-        ways, chat = [], asked if isinstance(asked, ChatRequest) else None
-        if (wanted := asked.response_format) and not (chat and chat.must_call):
-            answer = self._json(wanted.json_schema.definition, wanted.json_schema.strict)
-            ways.append(self._fill(self._writes.answer, text=answer))
-        if chat and (chat.offered_tools or not ways):
-            functions = chat.callable_functions
-            ways += self._calls(chat, functions, is_free=not (ways or chat.must_call))
-        return "\n".join([f"start: {self._thought()} ({' | '.join(ways)})", *self._rules])
-
-    def _rule(self, body: str, name: str = "r", options: str = "") -> str:
-        """A name in capitals makes it a terminal."""
-        self._length += len(body)
-        if self._length > LONGEST_GRAMMAR:
-            raise ValueError(f"its grammar has more than {LONGEST_GRAMMAR:,} characters")
-        name += str(len(self._rules))
-        self._rules.append(f"{name}{options}: {body}")
-        return name
-
-    def _literal(self, text: str) -> str:
-        pieces = filter(None, self._mark.split(text))
-        return " ".join(
-            f"<[{self._marks[each]}]>" if each in self._marks else _quoted(each) for each in pieces
-        )
-
-    def _fill(self, form: str, **parts: str) -> str:
-        pieces = re.split(f"\\$({'|'.join(parts)})", form)
-        return " ".join(
-            parts[each] if place % 2 else self._literal(each) for place, each in enumerate(pieces)
-        )
-
-    def _json(self, schema: Json, is_strict: bool) -> str:
-        options = {
-            "whitespace_pattern": _SPACE,
-            "json_allow_general_unicode_escapes": True,
-            "lenient": not is_strict,
-        }
-        return self._rule(f"%json {_quoted(schema | {'x-guidance': options})}")
-
-    def _text(self, without: str, shape: str = f"/{_ANY}/") -> str:
-        """No text can hold a special token, but ordinary tokens could spell one, and mislead the parser."""
-        return self._rule(f"{shape} & ~/{regex_to_lark(without)}/", "T")
-
-    def _until(self, end: str, shape: str = f"/{_ANY}/", without: str = "") -> str:
-        """A text and its end. The lexer never backs up, so the two are one terminal, as far as a mark."""
-        plain, *marked = self._mark.split(end, maxsplit=1)
-        text = self._text(without or _holding(marked[0] if marked else end.strip()), shape)
-        ended = self._rule(f"{text} {_quoted(plain)}", "T") if plain else text
-        return f"{ended} {self._literal(''.join(marked))}"
-
-    def _thought(self) -> str:
-        if not (self._reader and self._reader.form.reasons):
-            return ""
-        opening, end = self._writes.thought.split("$text")
-        rest = f"{self._until(end)} /\\n{{1,2}}/?"
-        return rest if self._reader.is_thinking else f"({self._literal(opening)} {rest})?"
-
-    def _calls(self, chat: ChatRequest, functions: list[Function], is_free: bool) -> list[str]:
-        """If the model `is_free` to call nothing, it may write any text instead, or before its calls."""
-        assert self._reader
-        writes, family = self._writes, self._reader.form.family
-        call = self._rule(" | ".join(map(self._call, functions)))
-        may_repeat = chat.parallel_tool_calls and not (family.one_call or chat.tool_choice.is_single)
-        calls = f"{call} ({self._literal(writes.between)} {call})*" if may_repeat else call
-        ends = [self._marks[each] for each in family.handover if each in self._marks]
-        handover = "".join(f" <[{token}]>?" for token in ends if token not in self._eos)
-        ways = [self._fill(form, calls=calls) + handover for form in writes.calls]
-        if is_free:
-            without = writes.no_text or _holding(family.fields[CALLS]["open"])
-            ways.append(self._fill(writes.answer, text=self._text(without)))
-            if not family.one_call:
-                opening, rest = writes.calls[0].split("$calls")
-                if not self._mark.search(opening or writes.call):
-                    raise ValueError(
-                        "the tokenizer has no token that opens a call, so tool_choice must ask for one"
-                    )
-                ways.append(
-                    f"{self._until(opening, without=without)} {calls} {self._literal(rest)}{handover}"
-                )
-        return ways
-
-    def _call(self, function: Function) -> str:
-        schema, is_strict = {"type": "object"} | function.parameters, function.strict
-        arguments = self._json(schema, is_strict) if not self._writes.value else self._tags(schema, is_strict)
-        return self._fill(self._writes.call.replace("$name", _plain(function.name)), arguments=arguments)
-
-    def _tags(self, schema: Json, is_strict: bool) -> str:
-        """Arguments that are no JSON object, but are written one by one: in any order, and each once."""
-        _require_known(schema, _OF_ARGUMENTS, is_strict)
-        properties, required = schema.get("properties") or {}, schema.get("required") or []
-        if not (isinstance(properties, dict) and isinstance(required, list) and all(map(_is_text, required))):
-            raise ValueError("its properties must be an object, and required a list of names")
-        if len(names := list(dict.fromkeys([*required, *properties]))) > MOST_ARGUMENTS:
-            raise ValueError(f"a tool of this model may have {MOST_ARGUMENTS} arguments")
-        if not names:
-            return ""
-        tags = [self._tag(name, properties.get(name, {}), schema, is_strict) for name in names]
-        rest, comma = f"rest{len(self._rules)}", self._literal(self._writes.comma)
-        ways = [f"{comma} {tag} {rest}::set_bit({at}) %if bit_clear({at})" for at, tag in enumerate(tags)]
-        end = f'"" %if is_ones([0:{len(set(required))}])' if required else '""'
-        self._rule("\n  | ".join([end, *ways]), "rest", "::_ ")
-        first = self._rule(" | ".join(f"{tag} {rest}::{1 << at:#x}" for at, tag in enumerate(tags)))
-        return first if required else f"{first}?"
-
-    def _tag(self, name: str, schema: Any, root: Json, is_strict: bool) -> str:
-        writes, cases = self._writes, list(alternatives(schema, root))
-        key = _quoted(name) if writes.comma and not re.fullmatch(r"\w+", name) else _plain(name)
-        opening, end = writes.text.replace("$key", key).split("$value")
-        ways, kinds = [], {kind for kind in TYPES if any(case.get("type", kind) == kind for case in cases)}
-        # Where both are written alike, a text is never in quotes, and a value of no type is read as text.
-        is_bare = writes.text == writes.value
-        for case in cases:
-            if case.get("type", "string") != "string":
-                continue
-            if "const" in case:
-                ways.append(self._literal(opening + case["const"] + end))
-            elif is_bare or case.keys() <= _OF_TEXTS | _NOTES:
-                _require_known(case, _OF_TEXTS, is_strict)
-                ways.append(f"{self._literal(opening)} {self._until(end, _shape(case))}")
-            else:
-                continue
-            kinds.discard("string")
-        if kinds and not (is_bare and all(case.get("type", "string") == "string" for case in cases)):
-            value = self._json(_standing_alone(schema, root) | {"type": sorted(kinds)}, is_strict)
-            ways.append(self._fill(writes.value.replace("$key", key), value=value))
-        if not ways:
-            raise ValueError(f"the argument {name!a} can have no value")
-        return self._rule(" | ".join(ways))
+def _wanted(asked: GenerationRequest, reader: AnswerReader | None) -> Wanted:
+    wanted = Wanted(asked.response_format.json_schema if asked.response_format else None)
+    if reader:
+        form = reader.form
+        wanted = wanted._replace(family=form.family, may_think=form.reasons, is_thinking=reader.is_thinking)
+    if isinstance(asked, ChatRequest) and (asked.offered_tools or asked.must_call or asked.tool_choice.names):
+        may_repeat = asked.parallel_tool_calls and not asked.tool_choice.is_single
+        functions = tuple(asked.callable_functions)
+        wanted = wanted._replace(functions=functions, must_call=asked.must_call, may_repeat=may_repeat)
+    return wanted
 
 
-def _quoted(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+def _load(inner: Any, vocab_size: int, eos: list[int]) -> Callable[[bytes], str]:
+    try:
+        tokenizer = LLTokenizer(inner.to_str(), vocab_size, eos)
+    except ValueError:
+        return _refuse
+    added = inner.get_added_tokens_decoder().items()
+    marks = {mark.content: token for token, mark in added if tokenizer.is_special_token(token)}
+
+    def tried(wanted: bytes) -> str:
+        compiled.__wrapped__(lark := LarkWriter(pickle.loads(wanted), marks, eos).lark(), tokenizer)
+        return lark
+
+    return tried
 
 
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)
-
-
-def _holding(text: str) -> str:
-    return _ANY + re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text) + _ANY
-
-
-def _plain(name: str) -> str:
-    if not re.fullmatch(r'[^\s<>"{}\\]+', name):
-        raise ValueError(f"the model's form of a call cannot hold the name {name[:80]!a}")
-    return name
-
-
-def _require_known(schema: Json, known: set[str], is_strict: bool) -> None:
-    if is_strict and (unknown := schema.keys() - known - _NOTES):
-        raise ValueError(f"{min(unknown)[:80]!a} has no equivalent in this model's form of a call")
-
-
-def _shape(text: Json) -> str:
-    least, most = text.get("minLength", 0), text.get("maxLength", "")
-    if not re.fullmatch(r"\d+,\d*", lengths := f"{least},{most}"):
-        raise ValueError("minLength and maxLength must be whole numbers")
-    shape = rf"/[^\x01\x02]{{{lengths}}}/"  # transformers' parser keeps those two for itself
-    if pattern := str(text.get("pattern", "")):
-        before, after = (
-            "" if tied else _ANY for tied in (pattern[0] == "^", re.search(r"(?<!\\)\$\Z", pattern))
-        )
-        inner = pattern[not before : len(pattern) - (not after)]
-        shape += f" & /{before}(?:{regex_to_lark(inner, 'dw')}){after}/"
-    return shape
-
-
-def _standing_alone(schema: Any, root: Json) -> Json:
-    """One argument's schema, with all that its references may point to."""
-    if '"$ref":"#' not in _quoted(schema):
-        return {"allOf": [schema]}
-    whole = _quoted(
-        {"allOf": [schema], "$defs": {"root": {key: root[key] for key in root if key in _OF_ARGUMENTS}}}
-    )
-    return json.loads(whole.replace('"$ref":"#', '"$ref":"#/$defs/root'))
+def _refuse(_: bytes) -> str:
+    raise ValueError("llguidance cannot read this model's tokenizer")

@@ -91,6 +91,7 @@ class Api:
     def close(self) -> None:
         for threads in (self._tokenising, self._rendering, self._compiling):
             threads.shutdown(cancel_futures=True)
+        self._grammars.sandbox.close()
         if self._sandbox:
             self._sandbox.close()
 
@@ -172,8 +173,8 @@ class Api:
     async def _constraint(self, asked: fields.GenerationRequest, prompt: np.ndarray) -> Constraint | None:
         if asked.constrained_by:
             require_masks(self._limits, asked.constrained_by, "Leave it out")
-            work = asked, self._readers.reader(asked, prompt), self._limits.defaults.eos
-            return await asyncio.wrap_future(self._compiling.submit(self._grammars.grammar, *work))
+            reader = self._readers.reader(asked, prompt)
+            return await asyncio.wrap_future(self._compiling.submit(self._grammars.grammar, asked, reader))
         return held_back(asked, self._limits, self._vocabulary.size)
 
     def _cache_salt(self, asked: fields.GenerationRequest) -> str | None:

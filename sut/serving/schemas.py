@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import reduce
+from itertools import islice
 from typing import Any
 
 from sut.serving.families import Json
 
+MOST_CASES = 1024  # that are looked at. Unions within unions multiply
 # In the order in which the parser tries them on a text.
 TYPES = ("object", "array", "null", "integer", "number", "boolean", "string")
 _TYPE_OF = dict(zip((dict, list, type(None), int, float, bool, str), TYPES, strict=True))
@@ -51,7 +53,7 @@ def with_plain_types(function: Json) -> Json:
     """For transformers' parser, which types an argument by its schema, but follows no $ref or enum."""
     root, properties = function["parameters"], {}
     for name, schema in dict(root.get("properties") or {}).items():
-        cases = list(alternatives(schema, root))
+        cases = list(islice(alternatives(schema, root), MOST_CASES))
         stated = [case.get("type") for case in cases]
         kinds = [kind for kind in TYPES if kind in stated or (None in stated and kind in TYPES[:2])]
         properties[name] = {"type": kinds, "nullable": any(case.get("nullable") for case in cases)}

@@ -18,6 +18,7 @@ from tests.serving.backends import EOS
 from tests.serving.calls import call
 from tests.serving.schemas import allowed_ids, ramble, random_root
 from tests.serving.test_tools import (
+    BYTES,
     FORMS,
     PROPERTIES,
     Model,
@@ -34,21 +35,27 @@ NAMED = {"type": "function", "function": {"name": "run-it"}}
 JSON = {"type": "json_object"}
 
 
+FILES = SimpleNamespace(name="m", vocab_size=len(BYTES), has_tokenizer=True, tokenizer=BYTES)
+GRAMMARS = Grammars(FILES, {EOS})  # every family has this tokenizer
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _masks():
+    masks.prepare_masks(["a token mask"], FILES, {EOS})
+    yield
+    GRAMMARS.sandbox.close()
+
+
 class Constrained(Model):
     def __init__(self, template):
         super().__init__(template)
         tokenizer = self.tokenizer
-        files = SimpleNamespace(
-            name="m", vocab_size=len(tokenizer), has_tokenizer=True, tokenizer=tokenizer, eos={EOS}
-        )
-        masks.prepare_masks(["a token mask"], files, {EOS})
-        self.grammars = Grammars(files)
         endings = [*'"]}', "\n</parameter>\n", "</｜DSML｜", *tokenizer.get_added_vocab()]
         self.endings = [tokenizer.encode(each) for each in endings]
 
     def grammar(self, **fields):
         asked = request(**fields)
-        return self.grammars.grammar(asked, self.readers.reader(asked, self.prompt_ids(asked)), {EOS})
+        return GRAMMARS.grammar(asked, self.readers.reader(asked, self.prompt_ids(asked)))
 
     def allows(self, text, **fields):
         mask, tokens = self.grammar(**fields).start(), [*self.tokenizer.encode(text), EOS]
@@ -130,7 +137,7 @@ def test_what_cannot_be_enforced_is_refused_unless_it_is_not_strict():
         ({"response_format": shaped(unique)}, "response_format: .*uniqueItems"),
         ({"response_format": shaped(unique | {"x-guidance": {"lenient": True}})}, "uniqueItems"),
         ({"response_format": shaped({"type": "integer", "enum": ["a"]})}, "Unsatisfiable"),
-        ({"response_format": shaped({"enum": list(range(10**5))})}, "more than 131,072 characters"),
+        ({"response_format": shaped({"patternProperties": {f"^a{n}b": {} for n in range(3000)}})}, "0.25 s"),
         ({"tools": tools(parameters=dated, strict=True)}, "tools: .*'format'"),
         ({"tools": tools(parameters={"required": [{}]}, strict=True)}, "a list of names"),
         ({"tools": tools(name="a>b", strict=True)}, "cannot hold the name"),
