@@ -64,26 +64,60 @@ EXPERT_CONFIGS = {
         attention_bias=True,
     ),
 }
-CONFIGS = EXPERT_CONFIGS | {
-    "granite": lambda: transformers.GraniteConfig(**SHAPE, **GRANITE, attention_bias=True, mlp_bias=True),
-    "llama3": lambda: transformers.LlamaConfig(
-        **SHAPE, rope_theta=5e5, rope_scaling={"rope_type": "llama3"} | LLAMA3_ROPE | SCALED
+SLIDING, FULL = "sliding_attention", "full_attention"
+GEMMA = SHAPE | {"head_dim": 20, "sliding_window": 21, "tie_word_embeddings": False}
+GEMMA3 = GEMMA | {"query_pre_attn_scalar": 27, "layer_types": [SLIDING, FULL, SLIDING]}
+GEMMA4 = GEMMA | {"global_head_dim": 44, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+GEMMA4_KEYS = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.1], "long_factor": [1.5, 4.0, 9.0]}
+SMALL_FAMILIES = {
+    "gemma3": lambda: transformers.Gemma3TextConfig(
+        **GEMMA3, rope_scaling={"rope_type": "linear", "factor": 8.0}
     ),
-    "llama-linear-biased": lambda: transformers.LlamaConfig(
-        **SHAPE, rope_scaling={"rope_type": "linear", "factor": 2.0}, attention_bias=True, mlp_bias=True
+    "gemma4-shared": lambda: transformers.Gemma4TextConfig(
+        **GEMMA4 | {"num_hidden_layers": 6, "hidden_size_per_layer_input": 14},
+        layer_types=[SLIDING, FULL, SLIDING, SLIDING, FULL, FULL],
+        num_kv_shared_layers=3,
+        use_double_wide_mlp=True,
+        vocab_size_per_layer_input=VOCAB,
     ),
-    "llama-dynamic": lambda: transformers.LlamaConfig(
-        **SHAPE, rope_scaling={"rope_type": "dynamic", "factor": 2.0}
+    "gemma4-experts": lambda: transformers.Gemma4TextConfig(
+        **GEMMA4_KEYS, enable_moe_block=True, num_experts=7, top_k_experts=3, moe_intermediate_size=44
     ),
-    "mistral": lambda: transformers.MistralConfig(**SHAPE, sliding_window=45),
-    "qwen2": lambda: transformers.Qwen2Config(
-        **SHAPE, tie_word_embeddings=True, use_sliding_window=True, sliding_window=20, max_window_layers=2
+    "phi3": lambda: transformers.Phi3Config(**SHAPE, sliding_window=45, pad_token_id=0),
+    "phi4-long": lambda: transformers.Phi3Config(
+        **SHAPE,
+        rope_scaling=dict(LONG_ROPE),
+        partial_rotary_factor=0.5,
+        original_max_position_embeddings=77,
+        pad_token_id=0,
     ),
-    "qwen3": lambda: transformers.Qwen3Config(
-        **SHAPE, head_dim=40, rope_scaling={"rope_type": "yarn", "factor": 4.0} | SCALED
-    ),
-    "gpt2": lambda: transformers.GPT2Config(**SIZES, n_embd=48, n_layer=2, n_head=4, n_positions=512),
+    "smollm3": lambda: transformers.SmolLM3Config(**SHAPE, no_rope_layer_interval=2, pad_token_id=0),
 }
+CONFIGS = (
+    EXPERT_CONFIGS
+    | SMALL_FAMILIES
+    | {
+        "granite": lambda: transformers.GraniteConfig(**SHAPE, **GRANITE, attention_bias=True, mlp_bias=True),
+        "llama3": lambda: transformers.LlamaConfig(
+            **SHAPE, rope_theta=5e5, rope_scaling={"rope_type": "llama3"} | LLAMA3_ROPE | SCALED
+        ),
+        "llama-linear-biased": lambda: transformers.LlamaConfig(
+            **SHAPE, rope_scaling={"rope_type": "linear", "factor": 2.0}, attention_bias=True, mlp_bias=True
+        ),
+        "llama-dynamic": lambda: transformers.LlamaConfig(
+            **SHAPE, rope_scaling={"rope_type": "dynamic", "factor": 2.0}
+        ),
+        "mistral": lambda: transformers.MistralConfig(**SHAPE, sliding_window=45),
+        "qwen2": lambda: transformers.Qwen2Config(
+            **SHAPE, tie_word_embeddings=True, use_sliding_window=True, sliding_window=20, max_window_layers=2
+        ),
+        "qwen3": lambda: transformers.Qwen3Config(
+            **SHAPE, head_dim=40, rope_scaling={"rope_type": "yarn", "factor": 4.0} | SCALED
+        ),
+        "gpt2": lambda: transformers.GPT2Config(**SIZES, n_embd=48, n_layer=2, n_head=4, n_positions=512),
+    }
+)
 
 ROOMY = SHAPE | {"max_position_embeddings": 40_000}  # for the longest answers that any benchmark allows
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -107,7 +141,9 @@ def save_model(folder, family, dtype=torch.float32, **saving):
     config = (CONFIGS | OFFICIAL_CONFIGS)[family]() if isinstance(family, str) else family
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("bias")]
+        biases = [
+            (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("bias", "scalar"))
+        ]
         for name, parameter in [*model.named_parameters(), *biases]:
             if parameter.ndim == 1 or name.endswith(
                 "_bias"

@@ -25,16 +25,15 @@ def require_weights(config: NativeConfig, model: ModelConfig, free: int) -> int:
 
 
 def _least_groups(config: NativeConfig) -> list[LayerGroup]:
-    """With pages for the longest sample. A windowed kind has a group if such a sample would give any back."""
-    device, kinds, tokens = config.device, config.model.layer_kinds, config.device.page_tokens
-    size, windowed = device.page_bytes(config.model, config.kv_dtype), []
-    for kind in dict.fromkeys(kinds):
-        if kind.window and kind.window < config.longest - 2 * tokens and device.recycles_windows:
-            layers = tuple(layer for layer, own in enumerate(kinds) if own == kind)
-            windowed.append(
-                LayerGroup(-(-kind.window // tokens) + 1, kind.window, layers, len(layers) * size)
-            )
-    every = config.model.layers * size + (config.draft.page_bytes(device) if config.draft else 0)
+    """With pages for the longest sample. A window has a group if such a sample would give any back."""
+    device, model, tokens = config.device, config.model, config.device.page_tokens
+    sizes = {layer: device.page_bytes(model.of_layer(layer), config.kv_dtype) for layer in model.kv_layers}
+    windowed = []
+    for window in dict.fromkeys(model.windows):
+        if window and window < config.longest - 2 * tokens and device.recycles_windows:
+            own = {layer: size for layer, size in sizes.items() if model.layer_kinds[layer].window == window}
+            windowed.append(LayerGroup(-(-window // tokens) + 1, window, tuple(own), sum(own.values())))
+    every = sum(sizes.values()) + (config.draft.page_bytes(device) if config.draft else 0)
     rest = every - sum(group.page_bytes for group in windowed)
     return [LayerGroup(-(-config.longest // tokens), page_bytes=rest), *windowed]
 

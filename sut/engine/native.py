@@ -43,7 +43,13 @@ class NativeEngine:
         groups = memory.kv_pages(config, device.free_bytes())
         cache = CacheManager(groups, model.kernels.page_tokens, config.prefix_cache)
         logger.debug("The KV cache has these groups of layers: %s.", groups)
-        self.scheduler = Scheduler(cache, config.batch_size, config.step_tokens, config.prefill_first)
+        self.scheduler = Scheduler(
+            cache,
+            config.batch_size,
+            config.step_tokens,
+            config.prefill_first,
+            model.config.rope.longest_short,
+        )
         if self.drafter:  # first, since the model's pass may write into its cache
             self.drafter.build(groups, config.longest, config.step_tokens)
         self.runner = ModelRunner(
@@ -70,6 +76,12 @@ class NativeEngine:
 
     def predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
         config, cache, tokens = self.config, self.scheduler.cache, [*prompt, *answer[:-1]]
+        short = config.model.rope.longest_short or len(tokens)
+        if len(prompt) <= short < len(tokens):  # its RoPE changes on the way
+            count = short + 1 - len(prompt)
+            yield from self.predict(prompt, answer[:count], rules)
+            rules = replace(rules, min_new_tokens=max(rules.min_new_tokens - count, 0))
+            prompt = tokens[: short + 1]
         config.device.select()
         first, start, tables = len(prompt) - 1, 0, cache.admit(len(tokens))
         free = first + rules.min_new_tokens * bool(rules.eos)  # a ban on EOS holds for a whole chunk
@@ -81,7 +93,7 @@ class NativeEngine:
             chunk = Chunk(
                 tokens[start : start + count], start, tables, count * (start >= first), start < free
             )
-            output = self.runner.forward_pass([chunk])
+            output = self.runner.forward_pass([chunk._replace(long_rope=len(tokens) > short)])
             assert output.logits, "the config does not keep logits"
             yield Prediction(list(output.tokens), output.logits())
             start += count

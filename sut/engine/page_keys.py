@@ -8,10 +8,12 @@ from hashlib import sha256
 class PageKeys(list[bytes]):
     """One sequence's. The hash is cryptographic, since a collision would give one client another's KV."""
 
-    def __init__(self, salt: str | None, page_tokens: int, lookahead: int = 0) -> None:
+    def __init__(
+        self, salt: str | None, page_tokens: int, lookahead: int = 0, long_rope: bool = False
+    ) -> None:
         """With a `lookahead`, a page's key also covers that many tokens after its end."""
         self._lookahead = lookahead
-        self._root, self._page_tokens = sha256(ascii(salt).encode()).digest(), page_tokens
+        self._root, self._page_tokens = sha256(ascii((salt, long_rope)).encode()).digest(), page_tokens
 
     def cover(self, tokens: Sequence[int], length: int) -> None:
         """Adds a key for each whole page of the first `length` tokens that has none yet."""

@@ -1,6 +1,7 @@
 """Continuous batching: which tokens of which sequences go into the next step. Integers only."""
 
 import math
+import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ class Sequence:
     tables: Tables = field(default_factory=list)  # none while it waits
     draft: Draft = field(default_factory=Draft)
     keys: PageKeys | None = None  # if it may share pages
+    long_rope: bool = False
 
     @property
     def pending(self) -> int:
@@ -66,9 +68,18 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, max_sequences: int, step_tokens: int, prefill_first: bool = False
+        self,
+        cache: CacheManager,
+        max_sequences: int,
+        step_tokens: int,
+        prefill_first: bool = False,
+        longest_short: int | None = None,
     ) -> None:
-        """`prefill_first` keeps prefill and decode in separate steps, so that each can be timed."""
+        """`prefill_first` keeps prefill and decode in separate steps, so that each can be timed.
+
+        A sequence that outgrows `longest_short` takes another RoPE for all its tokens, so it begins again.
+        """
+        self._longest_short = longest_short or sys.maxsize
         self.cache, self.prefill_first = cache, prefill_first
         self.max_sequences = min(max_sequences, step_tokens)
         self.step_tokens = step_tokens
@@ -108,6 +119,8 @@ class Scheduler:
         spare = self.step_tokens - len(step)
         for place, (sequence, chunk) in enumerate(step):
             block = min(block_size, sequence.unanswered + 1, spare + 1)
+            if not sequence.long_rope:
+                block = min(block, self._longest_short - sequence.cached)
             # A ban holds for all the rows of a chunk, and a mask only for the first. The first token must not
             # wait for a draft, and the last needs none.
             midway = sequence.answered > 0 and sequence.unanswered > 1
@@ -204,26 +217,33 @@ class Scheduler:
             self.waiting.remove(sequence)
 
     def _make_room(self) -> None:
-        cache = self.cache
+        cache, short = self.cache, self._longest_short
+        for sequence in [each for each in self.running if len(each.tokens) > short and not each.long_rope]:
+            self._send_back(sequence)
+            self._choose_rope(sequence)
         for sequence in self.running if cache.slides else ():
             cache.slide(sequence.tables, sequence.cached)
         for sequence in self.running:  # preempting shortens the list from its far end
             while not cache.grow(sequence.tables, len(sequence.tokens), sequence.cached + 1):
                 if len(self.running) == 1:
                     raise self._too_long(sequence)
-                newest = self.running.pop()
-                cache.free(newest.tables)
-                newest.cached, newest.draft = 0, Draft()
-                self.waiting.appendleft(newest)
+                self._send_back(newest := self.running[-1])
                 self.preemptions += 1
                 if newest is sequence:
                     return
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self._retire(sequence)
+        sequence.cached, sequence.draft = 0, Draft()
+        self.waiting.appendleft(sequence)
 
     def _admit(self, inbox: Inbox, step: Step) -> Sequence | None:
         if len(self.running) >= self.max_sequences:
             return None
         while not self.waiting and (taken := inbox.take(1)):
-            self.waiting.extend(self._sequence(each) for each in taken if not each.done)
+            self.waiting.extend(
+                self._choose_rope(Sequence(each, each.prompt.tolist())) for each in taken if not each.done
+            )
         if not self.waiting:
             return None
         sequence = self.waiting[0]
@@ -243,10 +263,14 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return sequence
 
-    def _sequence(self, request: Request) -> Sequence:
-        sequence, salt = Sequence(request, request.prompt.tolist()), request.rules.cache_salt
+    def _choose_rope(self, sequence: Sequence) -> Sequence:
+        """Its pages' keys depend on that too."""
+        sequence.long_rope, salt = (
+            len(sequence.tokens) > self._longest_short,
+            sequence.request.rules.cache_salt,
+        )
         if self.cache.prefix_cache or salt is not None:
-            sequence.keys = PageKeys(salt, self.cache.page_tokens)
+            sequence.keys = PageKeys(salt, self.cache.page_tokens, long_rope=sequence.long_rope)
         return sequence
 
     def _find(self, sequence: Sequence, step: Step) -> list[bytes] | None:
@@ -276,6 +300,7 @@ class Scheduler:
             sequence.tables,
             int(tokens == sequence.pending),
             sequence.answered < rules.min_new_tokens and bool(rules.eos),
+            long_rope=sequence.long_rope,
         )
         if rules.logprobs is None:
             return sequence, chunk

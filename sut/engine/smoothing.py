@@ -10,7 +10,6 @@ import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +23,11 @@ from sut.engine.kernels import AttentionSpec, Chunk, Experts, Norm, Operations, 
 from sut.engine.kernels.formats import is_sparse
 from sut.engine.kernels.matrix import SMOOTHING_TOKENS as TOKENS
 from sut.engine.kernels.matrix import Matrix
+from sut.engine.models.attention import SelfAttention
 from sut.engine.models.config import ModelConfig
 from sut.engine.models.decoder import Layer, cache_spec
+from sut.engine.models.layer_embedding import layer_table
+from sut.engine.models.mlp import BESIDE_NORM
 from sut.engine.weights.checkpoint import Checkpoint
 from sut.engine.weights.loader import Loader
 
@@ -64,12 +66,22 @@ def _with_checksum(content: bytes) -> bytes:
 def measure_scales(config: ModelConfig, checkpoint: Checkpoint, threads: int, progress: Progress) -> Scales:
     """Runs seeded random tokens through the model in int8, with one layer in memory at a time."""
     tokens = np.random.RandomState(0).randint(config.vocab, size=TOKENS)  # a stream that numpy never changes
-    table = checkpoint.reader(f"{config.names.embedding}.weight", (config.vocab, config.hidden))
-    vectors = [table(token, token + 1).numpy()[0] for token in tokens.tolist()]
-    states, scales = np.stack(vectors) * np.float32(config.embedding_scale), Scales()
-    for layer in range(config.layers):
+
+    def embedded(table: Matrix, scale: float) -> np.ndarray:
+        vectors = [table.read(token, token + 1).numpy()[0] for token in tokens.tolist()]
+        return np.stack(vectors) * np.float32(scale)
+
+    loader, scales = Loader(checkpoint, cpu.CpuKernels("float32", 1)), Scales()
+    states = embedded(
+        loader.matrix(config.names.embedding, config.vocab, config.hidden), config.embedding_scale
+    )
+    inputs = [states, embedded(*layer_table(config, loader))] if config.layer_embedding else []
+    sources = {kind.source: states for kind in config.layer_kinds}  # what the layers that share their KV read
+    for layer, kind in enumerate(config.layer_kinds):
+        if layer in sources:
+            sources[layer] = states
         probe = _LayerProbe(config, checkpoint, threads, layer)
-        states = probe.run(states)
+        states = probe.run(states, sources[kind.source], inputs)
         scales |= probe.scales()
         progress(layer + 1, config.layers)
     return scales
@@ -96,15 +108,15 @@ class _Recorder:
         self.rows |= {"qkv": qkv, "values": self._ops.attention(qkv, spec)}
         return self.rows["values"]
 
-    def gated_linear(self, rows: Rows, weight: Weight, norm: Norm) -> Rows:
-        self.rows["gated"] = self._ops.gated_linear(rows, weight, norm)
+    def gated_linear(self, rows: Rows, weight: Weight, norm: Norm, gelu: bool) -> Rows:
+        self.rows["gated"] = self._ops.gated_linear(rows, weight, norm, gelu)
         return self.rows["gated"]
 
-    def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> None:
+    def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> Rows:
         some = self._ops.sampled_rows(residual)
         for expert, weight in enumerate(experts.gate_ups):
-            self.rows[f"expert {expert}"] = self._ops.gated_linear(some, weight, norm)
-        self._ops.add_experts(residual, experts, norm)
+            self.rows[f"expert {expert}"] = self._ops.gated_linear(some, weight, norm, experts.gelu)
+        return self._ops.add_experts(residual, experts, norm)
 
 
 class _LayerProbe:
@@ -115,34 +127,44 @@ class _LayerProbe:
         self._layer = Layer.load(config, self._loader, layer)
         self._squares: dict[str, np.ndarray] = {}  # of each column of activations
 
-    def run(self, states: np.ndarray) -> np.ndarray:
-        config, prefix = self._config, self._config.names.layer.format(self._number)
-        for site, norm, forward in (
-            ("attention", config.names.attention_norm, partial(self._layer.attention.forward, last=False)),
-            ("mlp", config.names.mlp_norm, self._layer.mlp.forward),
-        ):
-            gain = config.norm(self._loader, prefix + norm).gain
-            self._squares[site] = _input_shares(states * gain.numpy())
-            states = self._run_part(forward, states)
-        return states
+    def run(self, states: np.ndarray, source_states: np.ndarray, inputs: list[np.ndarray]) -> np.ndarray:
+        """The last two are for a layer that shares another's KV, and one that has an embedding."""
+        names, layer = self._config.names, self._layer
+        self._note("attention", names.attention_norm, states)
+        states = self._run_part(self._attend, states, source_states)
+        self._note("mlp", names.mlp_norm, states)
+        if f"{self._number} experts" in self._loader.readers:
+            self._note("experts", BESIDE_NORM, states)
+        states = self._run_part(layer.mlp.forward, states)
+        return self._run_part(layer.embedding.forward, states, *inputs) if layer.embedding else states
 
-    def _run_part(self, forward: Callable[[Any, Rows], Rows], states: np.ndarray) -> np.ndarray:
-        """The states come in as the table of an embedding."""
-        vectors, width, kernels = torch.from_numpy(states), self._config.hidden, self._kernels
-        table = cpu.CpuKernels("float32", 1).pack(
-            Matrix(TOKENS, width, lambda first, end: vectors[first:end])
-        )
-        pages = TOKENS // kernels.page_tokens
+    def _note(self, site: str, norm: str, states: np.ndarray) -> None:
+        gain = self._config.norm(self._loader, self._config.names.layer.format(self._number) + norm).gain
+        self._squares[site] = _input_shares(states * gain.numpy())
+
+    def _attend(self, ops: Operations, hidden: Rows, source_hidden: Rows) -> Rows:
+        if (source := self._config.layer_kinds[self._number].source) is not None:
+            loader = Loader(self._loader.checkpoint, self._kernels)
+            writer = SelfAttention(self._config.of_layer(source), loader, source)
+            writer.forward(ops, source_hidden, last=False)
+        return self._layer.attention.forward(ops, hidden, last=False)
+
+    def _run_part(self, forward: Callable[..., Rows], *inputs: np.ndarray) -> np.ndarray:
+        def given(values: np.ndarray) -> Rows:  # as the table of an embedding
+            matrix = Matrix(*values.shape, lambda first, end: torch.from_numpy(values[first:end]))
+            return ops.embed(cpu.CpuKernels("float32", 1).pack(matrix), torch.zeros(matrix.width))
+
+        kernels, pages = self._kernels, TOKENS // self._kernels.page_tokens
         ops = kernels.build(lambda _: None, cache_spec(self._config, [LayerGroup(pages)], TOKENS), TOKENS)
         recorder = _Recorder(ops)
-        hidden = forward(recorder, ops.embed(table, torch.zeros(width)))
+        hidden = forward(recorder, *map(given, inputs))
         tables, some, rest = [range(pages)], list(range(EXPERT_TOKENS)), list(range(EXPERT_TOKENS, TOKENS))
         ops([Chunk(some, 0, tables, len(some), False), Chunk(rest, len(some), tables, 0, False)])
         self._squares |= {site: _input_shares(ops.read(rows)) for site, rows in recorder.rows.items()}
         return ops.read(hidden)
 
     def scales(self) -> Scales:
-        config, readers, scales = self._config, self._loader.readers, Scales()
+        config, readers, scales = self._config.of_layer(self._number), self._loader.readers, Scales()
         if any(is_sparse(matrix) for matrices in readers.values() for matrix in matrices):
             return scales
 

@@ -9,7 +9,17 @@ import numpy as np
 import pytest
 import torch
 
-from sut.engine.kernels import CacheGroup, CacheSpec, Chunk, Clamp, Experts, Norm, Routing, SamplingParams
+from sut.engine.kernels import (
+    AttentionSpec,
+    CacheGroup,
+    CacheSpec,
+    Chunk,
+    Clamp,
+    Experts,
+    Norm,
+    Routing,
+    SamplingParams,
+)
 from sut.engine.kernels.cpu import CpuKernels, supported_isas
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.kernels.reference import ReferenceKernels
@@ -18,6 +28,7 @@ from tests.engine.operations import (
     TOLERANCE,
     assert_like_reference,
     cache_spec,
+    each_dtype,
     each_weight_dtype,
     matrix,
     random_matrix,
@@ -242,3 +253,59 @@ def test_a_nan_gives_no_token_even_where_it_is_banned(isa):
     ]
     for kernels in (CpuKernels("float32", 1, isa), ReferenceKernels("float32")):
         assert drawn(kernels, logits, chunks, [9]) == [-1, -1]
+
+
+@each_weight_dtype
+@emulated(dtype=["int8"])
+def test_gelu_experts_and_norms_after_them(isa, dtype):
+    gates, ups, downs = ([random_matrix(*size) for _ in range(5)] for size in ((44, 75), (44, 75), (75, 44)))
+    router, norms, inputs = random_matrix(5, 75), [random_norm(75) for _ in range(4)], torch.randn(30, 90)
+
+    def operation(kernels, ops, wide):
+        rows, weights = ops.columns(wide, 7, 75), kernels.pack_experts(router, gates, ups, downs)
+        experts = Experts(*weights, Routing(2), gelu=True, router_norm=norms[0], apart=True)
+        ops.add_normed(rows, ops.add_experts(rows, experts, norms[1]), norms[2], kept=0.7)
+        ops.add_normed(rows, rows, norms[3], kept=0)
+        gated = ops.gated_linear(rows, weights[1][0], norms[0], gelu=True)
+        ops.gelu_gate(gated, ops.columns(wide, 46, 44))
+        return gated
+
+    assert_like_reference(
+        isa, dtype, inputs, operation, whole(1) + whole(30), tolerance=15 * TOLERANCE[dtype]
+    )
+
+
+def test_gelu_holds_far_from_zero(isa):
+    values = torch.tensor([[-1e20, -1e6, -40, -9, -1e-20, 0, 3, 9, 40, 1e6, 1e20] + [1] * 11])
+
+    def operation(kernels, ops, rows):
+        ops.gelu_gate(gates := ops.columns(rows, 0, 11), ops.columns(rows, 11, 11))
+        return gates
+
+    found, _ = run(CpuKernels("float32", 1, isa), values, operation, whole(1))
+    torch.testing.assert_close(found, torch.nn.functional.gelu(values[:, :11], approximate="tanh"))
+
+
+@each_dtype
+@pytest.mark.parametrize(("head_dim", "sampled"), [(20, False), (20, True), (512, True)])
+@emulated(dtype=["int8"], head_dim=[20], sampled=[True])
+def test_attention_that_shares_normed_values_under_long_rope(isa, dtype, head_dim, sampled):
+    (first,), (own,) = cache_spec().groups, cache_spec(4, 1, head_dim).groups
+    shape = CacheSpec([first, replace(own, layers=(1,), table=0, long_rotary=own.rotary.flip(0))])
+    spec = AttentionSpec(1, 100, *(random_norm(head_dim) for _ in "qk"), value_norm=random_norm(head_dim))
+    tables = [range(8)], [range(8, 16)]
+    steps = [
+        [
+            Chunk(list(range(140)), 0, tables[0], 2, False),
+            Chunk(list(range(9, 50)), 0, tables[1], 0, False, long_rope=True),
+        ],
+        [Chunk([3, 4, 5], 41, tables[1], 3, False, long_rope=True), Chunk([7, 8], 140, tables[0], 1, False)],
+    ]
+
+    def operation(kernels, ops, rows):
+        ops.attention(rows, spec)
+        queries = ops.columns(ops.sampled_rows(rows) if sampled else rows, head_dim, 4 * head_dim)
+        return ops.attention(queries, replace(spec, shares_kv=True))
+
+    inputs = torch.randn(140, 6 * head_dim)
+    assert_like_reference(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])

@@ -59,14 +59,14 @@ class Cpu(Device):
     def weight_bytes(self, model: ModelConfig, dtype: str) -> int:
         table = model.vocab * model.hidden
         matmuls = layer_bytes(model, dtype) + table * VALUE_BYTES[dtype]
-        embedding = 0 if model.tied else table * VALUE_BYTES[plain_dtype(dtype)]
+        embedding = (model.parameters - model.layer_parameters - table) * VALUE_BYTES[plain_dtype(dtype)]
         exact_head = 2 * table if dtype in INTEGERS else 0  # a bfloat16 copy, to settle close logits
         return int(matmuls + embedding + exact_head)
 
     def working_bytes(
         self, model: ModelConfig, dtype: str, rows: int, sampled_rows: int, greedy: bool
     ) -> int:
-        per_row = 3 * model.heads * model.head_dim if model.latent else 0
+        per_row = 3 * model.heads * model.head_dim if model.latent else model.layers * model.layer_embedding
         if experts := model.experts:  # a row is there once for each of its experts
             per_row += experts.routing.top_k * (2 * model.hidden + experts.intermediate)
         return 4 * (rows * per_row + (0 if greedy else sampled_rows * model.vocab))

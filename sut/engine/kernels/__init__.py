@@ -57,6 +57,7 @@ class Chunk(NamedTuple):
     states: States | None = None  # for `given_states`: a row for each token
     logprobs: int | None = None  # unless None, sampled and scored rows give Logprobs with this long a `top`
     scored: Sequence[int] = ()  # the token that follows each of the last rows before those that sample
+    long_rope: bool = False  # whether it takes each group's `long_rotary`
 
 
 @dataclass(slots=True)
@@ -91,6 +92,8 @@ class CacheGroup:
     rotary: torch.Tensor  # [position, cosines then sines]
     latent: int = 0  # the first values of a key, which RoPE leaves and which are its value too
     layers: tuple[int, ...] = ()
+    table: int | None = None  # an earlier group whose block table it uses, in place of one of its own
+    long_rotary: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,8 @@ class AttentionSpec:
     scale: float | None = None  # of the scores, in place of 1 / sqrt(head_dim)
     sinks: torch.Tensor | None = None  # for each head, one more score, which has no value
     sampled_only: bool = False  # whether the rows that do not sample may be left undefined
+    value_norm: Norm | None = None
+    shares_kv: bool = False  # whether it only reads that cache. It then takes queries, perhaps sampled
 
 
 @dataclass(frozen=True)
@@ -140,6 +145,9 @@ class Experts(NamedTuple):
     routing: Routing
     choice_bias: torch.Tensor | None = None  # added to sigmoid scores to choose experts, not to weigh them
     clamp: Clamp | None = None
+    gelu: bool = False
+    router_norm: Norm | None = None  # if it is not that of the experts
+    apart: bool = False  # whether their sum goes to new rows, and the residual is only read
 
 
 class StepSizes(NamedTuple):
@@ -169,8 +177,8 @@ class Operations(Protocol):
 
     def linear(self, rows: Rows, weight: Weight, norm: Norm | None) -> Rows: ...
 
-    def gated_linear(self, rows: Rows, weight: Weight, norm: Norm) -> Rows:
-        """silu(gate) * up"""
+    def gated_linear(self, rows: Rows, weight: Weight, norm: Norm, gelu: bool = False) -> Rows:
+        """silu(gate) * up, or the same with GELU in its tanh form."""
 
     def add_linear(self, residual: Rows, rows: Rows, weight: Weight) -> None:
         """Adds the matmul to `residual`, in place."""
@@ -202,8 +210,20 @@ class Operations(Protocol):
     def keep_logits(self, rows: Rows, weight: Weight, norm: Norm, offset: torch.Tensor, cap: float) -> None:
         """Gives the step's result the logits from which `sample_linear` would draw."""
 
-    def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> None:
-        """Adds the weighted sum of each row's experts to it, in place."""
+    def add_normed(self, residual: Rows, rows: Rows, norm: Norm, kept: float = 1) -> None:
+        """The residual becomes `kept` times itself, plus the normed rows."""
+        raise NotOnThisDevice
+
+    def gelu_gate(self, gates: Rows, ups: Rows) -> None:
+        """The gates become gelu(gates) * ups."""
+        raise NotOnThisDevice
+
+    def columns(self, rows: Rows, first: int, width: int) -> Rows:
+        """A copy of some."""
+        raise NotOnThisDevice
+
+    def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> Rows:
+        """Adds the weighted sum of each row's experts to it, in place, and returns it."""
         raise NotOnThisDevice
 
     def head_linear(self, rows: Rows, weights: Sequence[Weight]) -> Rows:
@@ -250,6 +270,10 @@ class Kernels(Protocol):
         self, router: Matrix, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix]
     ) -> tuple[Weight, list[Weight], list[Weight]]:
         """The first fields of Experts. The router stays in float32, since a small error changes a choice."""
+        raise NotOnThisDevice
+
+    def pack_exact(self, *matrices: Matrix) -> Weight:
+        """As `pack`, but in float32."""
         raise NotOnThisDevice
 
     def pack_heads(self, matrices: Sequence[Matrix]) -> list[Weight]:

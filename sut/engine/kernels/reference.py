@@ -47,8 +47,12 @@ def normed(values: Tensor, norm: Norm | None) -> Tensor:
     return result.where(values.square().sum(-1, keepdim=True).isfinite(), math.nan)
 
 
-def _rope(heads: Tensor, positions: Tensor, group: CacheGroup) -> Tensor:
-    cos, sin = group.rotary[positions, None].chunk(2, dim=-1)
+def _gelu(values: Tensor) -> Tensor:
+    return functional.gelu(values, approximate="tanh")
+
+
+def _rope(heads: Tensor, angles: Tensor, group: CacheGroup) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
     low, high = heads[..., group.latent :].chunk(2, dim=-1)
     return torch.cat([heads[..., : group.latent], low * cos - high * sin, high * cos + low * sin], dim=-1)
 
@@ -131,8 +135,10 @@ class ReferenceKernels(Kernels):
     def pack_experts(
         self, router: Matrix, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix]
     ) -> tuple[ReferenceWeight, list[ReferenceWeight], list[ReferenceWeight]]:
-        exact = self._pack([router], "float32", "float32")
-        return exact, list(map(self.pack_gated, gates, ups)), list(map(self.pack, downs))
+        return self.pack_exact(router), list(map(self.pack_gated, gates, ups)), list(map(self.pack, downs))
+
+    def pack_exact(self, *matrices: Matrix) -> ReferenceWeight:
+        return self._pack(matrices, "float32", "float32")
 
     def pack_heads(self, matrices: Sequence[Matrix]) -> list[ReferenceWeight]:
         dtypes = self._plain_dtype, self.input_dtype(self._plain_dtype)
@@ -172,14 +178,14 @@ class ReferencePass(ForwardPass):
         return StepOutput(self._tokens, self._logits, states=self._states)
 
     def _layer(self, layer: int) -> tuple[int, CacheGroup, Tensor]:
-        """Its group's number, that group, and its keys and values."""
+        """Its block table's number, its group, and its keys and values."""
         groups = self._cache.groups
         number = next((number for number, group in enumerate(groups) if layer in group.layers), 0)
         group = groups[number]
         if layer not in self._layers:
             slots = group.pages * self._page_tokens
             self._layers[layer] = torch.zeros(2, slots, group.kv_heads, group.head_dim)
-        return number, group, self._layers[layer]
+        return number if group.table is None else group.table, group, self._layers[layer]
 
     def embed(self, table: ReferenceWeight, offset: Tensor, scale: float = 1) -> Tensor:
         return (table.values[[token for chunk in self._chunks for token in chunk.tokens]] + offset) * scale
@@ -196,22 +202,34 @@ class ReferencePass(ForwardPass):
     def linear(self, rows: Tensor, weight: ReferenceWeight, norm: Norm | None) -> Tensor:
         return functional.linear(weight.round_inputs(normed(rows, norm)), weight.values, weight.bias)
 
-    def gated_linear(self, rows: Tensor, weight: ReferenceWeight, norm: Norm) -> Tensor:
+    def gated_linear(self, rows: Tensor, weight: ReferenceWeight, norm: Norm, gelu: bool = False) -> Tensor:
         gate, up = self.linear(rows, weight, norm).chunk(2, dim=1)
-        return functional.silu(gate) * up
+        return (_gelu(gate) if gelu else functional.silu(gate)) * up
+
+    def add_normed(self, residual: Tensor, rows: Tensor, norm: Norm, kept: float = 1) -> None:
+        residual.copy_(kept * residual + normed(rows, norm))
+
+    def gelu_gate(self, gates: Tensor, ups: Tensor) -> None:
+        gates.copy_(_gelu(gates) * ups)
+
+    def columns(self, rows: Tensor, first: int, width: int) -> Tensor:
+        return rows[:, first : first + width].clone()
 
     def add_linear(self, residual: Tensor, rows: Tensor, weight: ReferenceWeight) -> None:
         residual += self.linear(rows, weight, None)
 
-    def add_experts(self, residual: Tensor, experts: Experts, norm: Norm) -> None:
-        weights = route(self.linear(residual, experts.router, norm), experts.routing, experts.choice_bias)
+    def add_experts(self, residual: Tensor, experts: Experts, norm: Norm) -> Tensor:
+        logits = self.linear(residual, experts.router, experts.router_norm or norm)
+        weights = route(logits, experts.routing, experts.choice_bias)
         outputs = []
         for gate_up, down in zip(experts.gate_ups, experts.downs, strict=True):
             gate, up = self.linear(residual, gate_up, norm).chunk(2, dim=1)
             limit, alpha = experts.clamp or (math.inf, 1)
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + bool(experts.clamp)
-            outputs.append(self.linear(gate * (alpha * gate).sigmoid() * up, down, None))
-        residual += (torch.stack(outputs, dim=1) * weights[..., None]).sum(dim=1)
+            gate = _gelu(gate) if experts.gelu else gate * (alpha * gate).sigmoid()
+            outputs.append(self.linear(gate * up, down, None))
+        total = (torch.stack(outputs, dim=1) * weights[..., None]).sum(dim=1)
+        return total if experts.apart else residual.add_(total)
 
     def head_linear(self, rows: Tensor, weights: Sequence[ReferenceWeight]) -> Tensor:
         heads = zip(rows.chunk(len(weights), dim=1), weights, strict=True)
@@ -220,7 +238,8 @@ class ReferencePass(ForwardPass):
     def attention(self, qkv: Tensor, spec: AttentionSpec) -> Tensor:
         _, group, _ = self._layer(spec.layer)
         queries, kv = qkv.tensor_split([group.heads * group.head_dim], dim=1)
-        self.write_kv(kv, self, spec)
+        if not spec.shares_kv:
+            self.write_kv(kv, self, spec)
         return self._attend(queries, spec).flatten(1)
 
     def latent_attention(
@@ -237,8 +256,8 @@ class ReferencePass(ForwardPass):
         """[row, head, dimension]"""
         (table, cache, stored), outputs = self._layer(spec.layer), []
         sinks = torch.full((cache.heads,), -math.inf) if spec.sinks is None else spec.sinks
-        for heads, seen, new, slots in self._by_chunk(queries, cache.head_dim, table):
-            heads = rounded(_rope(normed(heads, spec.query_norm), new, cache), self._query_dtype)
+        for heads, seen, new, slots, angles in self._by_chunk(queries, cache, table):
+            heads = rounded(_rope(normed(heads, spec.query_norm), angles, cache), self._query_dtype)
             keys, values = stored[:, slots]
             scores = torch.einsum("rkgd,tkd->rkgt", heads.unflatten(1, (cache.kv_heads, -1)), keys)
             scores *= spec.scale or cache.head_dim**-0.5
@@ -253,16 +272,21 @@ class ReferencePass(ForwardPass):
 
     def write_kv(self, kv: Tensor, owner: ForwardPass, spec: AttentionSpec) -> None:
         table, group, stored = cast(ReferencePass, owner)._layer(spec.layer)
-        for heads, _, new, slots in self._by_chunk(kv, group.head_dim, table):
+        for heads, _, new, slots, angles in self._by_chunk(kv, group, table):
             keys, values = heads.chunk(2, dim=1)
-            keys = _rope(normed(keys, spec.key_norm), new, group)
+            keys, values = _rope(normed(keys, spec.key_norm), angles, group), normed(values, spec.value_norm)
             stored[:, slots[new]] = rounded(torch.stack([keys, values]), self._kv_dtype)
 
-    def _by_chunk(self, rows: Tensor, head_dim: int, table: int) -> Iterator[tuple[Tensor, ...]]:
-        """Each chunk's rows as heads, its sequence's positions, its own, and the slots of the former."""
-        for chunk, own in zip(self._chunks, rows.split([len(c.tokens) for c in self._chunks]), strict=True):
-            seen = torch.arange(chunk.start + len(own))
-            yield own.unflatten(1, (-1, head_dim)), seen, seen[chunk.start :], self._slots(chunk, table)
+    def _by_chunk(self, rows: Tensor, group: CacheGroup, table: int) -> Iterator[tuple[Tensor, ...]]:
+        """Each chunk's rows as heads, its sequence's positions, its own, the former's slots, and its RoPE."""
+        counts = [len(chunk.tokens) for chunk in self._chunks]
+        if len(rows) < sum(counts):
+            counts = [int(chunk.samples) for chunk in self._chunks]
+        for chunk, own in zip(self._chunks, rows.split(counts), strict=True):
+            seen = torch.arange(chunk.start + len(chunk.tokens))
+            new = seen[len(seen) - len(own) :]
+            rotary = group.long_rotary if chunk.long_rope and group.long_rotary is not None else group.rotary
+            yield own.unflatten(1, (-1, group.head_dim)), seen, new, self._slots(chunk, table), rotary[new]
 
     def _slots(self, chunk: Chunk, table: int = 0) -> Tensor:
         seen = torch.arange(chunk.start + len(chunk.tokens))

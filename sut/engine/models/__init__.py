@@ -9,11 +9,14 @@ from qsl import InputError
 from sut.engine.models.config import ModelConfig, Unsupported
 from sut.engine.models.deepseek import DeepseekV3
 from sut.engine.models.family import Family
+from sut.engine.models.gemma import Gemma3, Gemma4, Gemma4Unified
 from sut.engine.models.gpt_oss import GptOss
 from sut.engine.models.granite import Granite, GraniteMoe
 from sut.engine.models.llama import Llama
 from sut.engine.models.mistral import Mistral, Mixtral
+from sut.engine.models.phi import Phi3
 from sut.engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from sut.engine.models.smollm import SmolLM3
 from sut.engine.weights.compression import unread_quantisation
 
 # By config.json's model_type.
@@ -28,6 +31,11 @@ FAMILIES: dict[str, type[Family]] = {
     "granitemoe": GraniteMoe,
     "gpt_oss": GptOss,
     "deepseek_v3": DeepseekV3,
+    **dict.fromkeys(["gemma3", "gemma3_text"], Gemma3),
+    **dict.fromkeys(["gemma4", "gemma4_text"], Gemma4),
+    **dict.fromkeys(["gemma4_unified", "gemma4_unified_text"], Gemma4Unified),
+    "phi3": Phi3,
+    "smollm3": SmolLM3,
 }
 
 

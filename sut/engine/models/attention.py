@@ -10,23 +10,25 @@ import torch
 from sut.engine.kernels import AttentionSpec, Norm, Operations, Rows
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.models.config import LatentConfig, ModelConfig
+from sut.engine.models.output import Output
 from sut.engine.weights.loader import Loader
 
 LATENT_EPSILON = 1e-6  # of the norms inside latent attention, whatever the model's own is
 
 
 def qkv_matrices(config: ModelConfig, loader: Loader, layer: int, width: int = 0) -> list[Matrix]:
-    prefix, heads = config.names.layer.format(layer), (config.heads, config.kv_heads, config.kv_heads)
-    query, key, value = (
-        loader.matrix(prefix + name, count * config.head_dim, width or config.hidden, config.qkv_bias)
-        for name, count in zip(config.names.qkv, heads, strict=True)
-    )
-    return [in_rotary_order(query, config), in_rotary_order(key, config), value]
+    """Only the first, of a layer that shares another's keys and values."""
+    kind, prefix = config.layer_kinds[layer], config.names.layer.format(layer)
+    parts = [0] if kind.source is not None else [0, 1, 1 if kind.keys_are_values else 2]
+    names = [prefix + config.names.qkv[part] for part in parts]
+    channels = [(config.kv_heads if part else config.heads) * config.head_dim for part in parts]
+    matrices = loader.matrices(names, channels, width or config.hidden, config.qkv_bias, config.fused)
+    return [in_rotary_order(matrix, config) for matrix in matrices[:2]] + matrices[2:]
 
 
 def in_rotary_order(matrix: Matrix, config: ModelConfig) -> Matrix:
     """Of queries or keys. Their products stay the same."""
-    if config.rope.partial_rotary_factor == 1:
+    if config.rope.turned(config.head_dim) in (0, config.head_dim):
         return matrix
     heads = np.arange(matrix.channels).reshape(-1, config.head_dim)
     return matrix.take(heads[:, config.rope.order(config.head_dim)].ravel())
@@ -43,19 +45,22 @@ class SelfAttention:
             norm = config.norm(loader, prefix + name, width=config.head_dim)
             return norm._replace(gain=norm.gain[config.rope.order(config.head_dim)])
 
+        source = config.layer_kinds[layer].source
         self.spec = AttentionSpec(
-            layer,
+            layer if source is None else source,
             config.layer_kinds[layer].window,
             head_norm(names.query_norm),
-            head_norm(names.key_norm),
+            head_norm(names.key_norm) if source is None else None,
             config.attention_scale,
             loader.vector(prefix + "self_attn.sinks", config.heads) if config.sinks else None,
+            value_norm=Norm(torch.ones(config.head_dim), config.epsilon) if config.value_norm else None,
+            shares_kv=source is not None,
         )
-        query, key, value = qkv_matrices(config, loader, layer, width)
+        query, *kv = qkv_matrices(config, loader, layer, width)
         out = loader.matrix(prefix + names.out, config.hidden, query.channels, config.out_bias)
-        inputs = loader.smoothing(f"{layer} attention", query, key, value)
-        keys = None if config.head_norms else loader.smoothing(f"{layer} keys", query, key)
-        values = loader.smoothing(f"{layer} values", out)
+        inputs = loader.smoothing(f"{layer} attention", query, *kv)
+        keys = None if config.head_norms else loader.smoothing(f"{layer} keys", query, kv[0])
+        values = None if config.value_norm else loader.smoothing(f"{layer} values", out)
 
         def by_query_head(scales: torch.Tensor) -> torch.Tensor:
             return scales.view(config.kv_heads, -1).tile(config.heads // config.kv_heads).flatten()
@@ -63,15 +68,17 @@ class SelfAttention:
         query = query.smoothed(inputs, None if keys is None else 1 / by_query_head(keys))
         out = out.smoothed(None if values is None else by_query_head(values))
         self.norm = config.norm(loader, prefix + names.attention_norm, inputs)
-        self._qkv = pack(query, key.smoothed(inputs, keys), value.smoothed(inputs, values))
-        self._out = pack(replace(out, factor=config.residual_scale))
+        self._qkv = pack(
+            query, *(each.smoothed(inputs, own) for each, own in zip(kv, (keys, values), strict=False))
+        )
+        self._out = Output(config, loader, layer, out, "post_attention_layernorm")
 
     def forward(self, ops: Operations, hidden: Rows, last: bool, inputs: Rows | None = None) -> Rows:
         source, norm = (hidden, self.norm) if inputs is None else (inputs, None)
         attended = ops.attention(ops.linear(source, self._qkv, norm), replace(self.spec, sampled_only=last))
-        if last:  # every token's keys and values are written, and only lm_head reads what follows
+        if last:  # every token's keys and values are written, and only sampled rows matter from here on
             hidden, attended = ops.sampled_rows(hidden), ops.sampled_rows(attended)
-        ops.add_linear(hidden, attended, self._out)
+        self._out.forward(ops, hidden, attended)
         return hidden
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from sut.engine.kernels import Clamp, Norm, Routing
@@ -35,6 +35,11 @@ class WeightNames:
     gate: str
     up: str
     down: str
+
+    @property
+    def base(self) -> str:
+        """What the names outside the layers begin with."""
+        return self.final_norm.removesuffix("norm")
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class ExpertsConfig:
     bias: bool = False
     clamp: Clamp | None = None
     mxfp4: bool = False
+    beside_mlp: bool = False  # whether the layer has its dense MLP too, and each has norms of its own
 
 
 @dataclass(frozen=True)
@@ -96,9 +102,19 @@ class MtpLayout:
 
 @dataclass(frozen=True)
 class LayerKind:
-    """What may differ between a model's attention layers. Layers of one kind share a group of the cache."""
+    """What may differ between a model's attention layers."""
 
     window: int | None = None  # the keys that a query sees, its own included; None for all
+    source: int | None = None  # an earlier layer whose keys and values it reads, having none of its own
+    keys_are_values: bool = False  # before their norms and RoPE
+    # In place of the model's:
+    kv_heads: int | None = None
+    head_dim: int | None = None
+    intermediate: int | None = None
+    rope: Rope | None = None
+
+
+_OWN = ("kv_heads", "head_dim", "intermediate", "rope")
 
 
 @dataclass(frozen=True)
@@ -128,6 +144,18 @@ class ModelConfig:
     spare_layers: int = 0  # that a checkpoint may hold after the last, for drafting
     mtp: MtpLayout | None = None
     gain_offset: float = 0  # added to the weight of every norm
+    fused: bool = False  # whether one tensor holds q, k and v, and one the gate and up
+    gelu: bool = False  # in place of SiLU
+    post_norms: bool = False  # on what each part of a layer adds
+    value_norm: bool = False  # RMSNorm without a gain, on each value
+    layer_scalars: bool = False  # whether each layer ends by multiplying the hidden state. Needs post_norms
+    layer_embedding: int = 0  # the width of a token's vector for each layer
+    logit_cap: float = 0  # logits become cap * tanh(logit / cap)
+
+    def of_layer(self, layer: int) -> ModelConfig:
+        """With that layer's own sizes and RoPE."""
+        kind = vars(self.layer_kinds[layer])
+        return replace(self, **{key: kind[key] for key in _OWN if kind[key]})
 
     def norm(self, loader: Loader, name: str, smoothing: Tensor | None = None, width: int = 0) -> Norm:
         """One of its norms, as wide as the hidden state unless a width is given."""
@@ -136,6 +164,11 @@ class ModelConfig:
     @property
     def layers(self) -> int:
         return len(self.layer_kinds)
+
+    @property
+    def kv_layers(self) -> list[int]:
+        """Those with keys and values of their own."""
+        return [layer for layer, kind in enumerate(self.layer_kinds) if kind.source is None]
 
     @property
     def windows(self) -> list[int | None]:
@@ -159,17 +192,24 @@ class ModelConfig:
             (self.hidden, self.intermediate),
         ]
 
-    @property
-    def attention_parameters(self) -> int:
-        """Of one layer."""
+    def attention_parameters(self, layer: int) -> int:
         if not (latent := self.latent):
-            return sum(channels * width for channels, width in self.layer_matrices[:2])
+            own, kind = self.of_layer(layer), self.layer_kinds[layer]
+            kv_heads = own.kv_heads * (2 - kind.keys_are_values) * (kind.source is None)
+            return (2 * self.heads + kv_heads) * own.head_dim * self.hidden
         queries = self.heads * (latent.plain_dim + self.rotary_dim)
         to_queries = (
             (self.hidden + queries) * latent.query_rank if latent.query_rank else self.hidden * queries
         )
         from_latent = self.heads * (latent.plain_dim + latent.value_dim) * latent.rank
         return to_queries + from_latent + self.hidden * (self.head_dim + self.heads * latent.value_dim)
+
+    def dense_parameters(self, layer: int) -> int:
+        """Of one layer's matmuls, apart from its routed experts."""
+        experts, width = self.experts, self.of_layer(layer).intermediate
+        if experts and layer in experts.layers and not experts.beside_mlp:
+            width = experts.shared
+        return self.attention_parameters(layer) + 3 * self.hidden * (width + self.layer_embedding)
 
     @property
     def expert_parameters(self) -> int:
@@ -189,11 +229,8 @@ class ModelConfig:
     @property
     def layer_parameters(self) -> int:
         """Weights in the matmuls of all the layers."""
-        routed, shared = (len(self.experts.layers), self.experts.shared) if self.experts else (0, 0)
-        dense = 3 * self.hidden * ((self.layers - routed) * self.intermediate + routed * shared)
-        return (
-            self.layers * self.attention_parameters + dense + self.expert_parameters + self.router_parameters
-        )
+        dense = sum(map(self.dense_parameters, range(self.layers)))
+        return dense + self.expert_parameters + self.router_parameters
 
     @property
     def active_parameters(self) -> int:
@@ -202,4 +239,5 @@ class ModelConfig:
 
     @property
     def parameters(self) -> int:
-        return self.layer_parameters + (1 if self.tied else 2) * self.vocab * self.hidden
+        per_token = (1 if self.tied else 2) * self.hidden + self.layers * self.layer_embedding
+        return self.layer_parameters + self.vocab * per_token

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Protocol
 
 import numpy as np
@@ -15,7 +17,9 @@ from sut.engine.kernels import CacheGroup, CacheSpec, Kernels, Operations, Rows
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.models.attention import LatentAttention, SelfAttention
 from sut.engine.models.config import ModelConfig, SeparateExperts
-from sut.engine.models.mlp import ExpertMlp, GatedMlp
+from sut.engine.models.layer_embedding import LayerEmbedding, layer_table
+from sut.engine.models.mlp import ExpertMlp, GatedMlp, MlpWithExperts
+from sut.engine.models.rope import Rope
 from sut.engine.weights.checkpoint import Checkpoint
 from sut.engine.weights.loader import Loader
 
@@ -29,20 +33,23 @@ class Layer:
     """Each part normalises the hidden state, and adds its own result to it."""
 
     attention: SelfAttention | LatentAttention
-    mlp: GatedMlp | ExpertMlp
+    mlp: GatedMlp | ExpertMlp | MlpWithExperts
+    embedding: LayerEmbedding | None
 
     @classmethod
     def load(cls, config: ModelConfig, loader: Loader, layer: int) -> Layer:
+        config = config.of_layer(layer)
         latent, experts, place = config.latent, config.experts, (loader, layer)
         return cls(
             LatentAttention(config, latent, *place) if latent else SelfAttention(config, *place),
-            ExpertMlp(config, experts, *place)
+            (MlpWithExperts if experts.beside_mlp else ExpertMlp)(config, experts, *place)
             if experts and layer in experts.layers
             else GatedMlp(config, *place),
+            LayerEmbedding(config, *place) if config.layer_embedding else None,
         )
 
     def forward(self, ops: Operations, hidden: Rows, last: bool) -> Rows:
-        """Of the last layer, only the sampled rows come back."""
+        """Only the sampled rows come back from the `last` layer that must take them all."""
         return self.mlp.forward(ops, self.attention.forward(ops, hidden, last))
 
 
@@ -68,6 +75,9 @@ class Model:
         names, size = config.names, (config.vocab, config.hidden)
         embedding = loader.vocabulary(loader.matrix(names.embedding, *size), is_head=config.tied)
         self.embedding, self.embedding_offset = embedding
+        if config.layer_embedding:
+            table, scale = layer_table(config, loader)
+            self._layer_table = *loader.vocabulary(table, is_head=False), scale
         self.layers = []
         for index in range(config.layers):
             self.layers.append(Layer.load(config, loader, index))
@@ -84,14 +94,22 @@ class Model:
         """The result is a token for each sampled row, and its `logits` if they are wanted."""
         states = self.final_states(ops, reader)
         if logits:
-            ops.keep_logits(states, self.lm_head, self.norm, self._head_offset, 0)
-        ops.sample_linear(states, self.lm_head, self.norm, eos, self._head_offset)
+            ops.keep_logits(states, self.lm_head, self.norm, self._head_offset, self.config.logit_cap)
+        ops.sample_linear(states, self.lm_head, self.norm, eos, self._head_offset, self.config.logit_cap)
 
     def final_states(self, ops: Operations, reader: StateReader | None = None) -> Rows:
         """Of the sampled rows, before the last norm."""
-        hidden, context = ops.embed(self.embedding, self.embedding_offset, self.config.embedding_scale), None
+        config, table = self.config, (self.embedding, self.embedding_offset, self.config.embedding_scale)
+        hidden, context = ops.embed(*table), None
+        inputs = [ops.embed(*table), ops.embed(*self._layer_table)] if config.layer_embedding else []
+        # Later layers that share KV leave nothing in the cache, so they need only the sampled rows.
+        shares = config.layer_kinds[-1].source is not None
+        last = config.kv_layers[-1] if shares and not reader else config.layers - 1
         for index, layer in enumerate(self.layers):
-            hidden = layer.forward(ops, hidden, last=layer is self.layers[-1])
+            hidden = layer.forward(ops, hidden, index == last)
+            if layer.embedding:
+                inputs = list(map(ops.sampled_rows, inputs)) if index == last else inputs
+                layer.embedding.forward(ops, hidden, *inputs)
             if reader:
                 context = reader.read_state(ops, index, hidden, context)
         if reader:
@@ -102,9 +120,22 @@ class Model:
 def cache_spec(
     config: ModelConfig, groups: Sequence[LayerGroup], positions: int, causal: bool = True
 ) -> CacheSpec:
-    shape, latent = (config.heads, config.kv_heads, config.head_dim), config.head_dim - config.rotary_dim
-    rotary = config.rope.table(config.rotary_dim, positions)
-    return CacheSpec([CacheGroup(*shape, each.pages, rotary, latent, each.layers) for each in groups], causal)
+    """Layers that share pages may differ in their heads or RoPE. Each further sort is a group at the end."""
+    listed, rotary = {layer for group in groups for layer in group.layers}, cache(Rope.table)
+    owners, further = list[CacheGroup](), list[CacheGroup]()
+    for table, group in enumerate(groups):
+        sorts = defaultdict(list)
+        for layer in group.layers or sorted(set(config.kv_layers) - listed):
+            own = config.of_layer(layer)
+            sorts[own.kv_heads, own.head_dim, own.rope].append(layer)
+        usual = [((config.kv_heads, config.head_dim, config.rope), list[int]())]
+        for index, ((kv_heads, head_dim, rope), layers) in enumerate(sorts.items() or usual):
+            latent = config.head_dim - config.rotary_dim
+            angles = partial(rotary, rope, head_dim - latent, positions)
+            long = angles(True) if positions > (rope.longest_short or positions) else None
+            shape = config.heads, kv_heads, head_dim, group.pages, angles(), latent, tuple(layers)
+            (further if index else owners).append(CacheGroup(*shape, table if index else None, long))
+    return CacheSpec(owners + further, causal)
 
 
 def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:

@@ -17,6 +17,7 @@ LAYER_TYPES = ("full_attention", "sliding_attention")
 class Family(BaseModel):
     """A subclass adds its own keys. A file may omit any key, so each default must be that of transformers."""
 
+    activation: ClassVar[str] = "silu"
     partial_rope: ClassVar[bool] = False  # whether transformers follows partial_rotary_factor in this family
 
     vocab_size: PositiveInt = 32000
@@ -42,23 +43,22 @@ class Family(BaseModel):
         raise NotImplementedError
 
     def _config(
-        self, names: WeightNames, windows: tuple[int | None, ...] | None = None, **own: Any
+        self,
+        names: WeightNames,
+        windows: tuple[int | None, ...] | None = None,
+        rope: Rope | None = None,
+        **own: Any,
     ) -> ModelConfig:
         """`own` are the fields of ModelConfig in which the family departs from their defaults."""
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
         head_dim = self.head_dim or self.hidden_size // heads
-        if self.hidden_act != "silu":
+        if self.hidden_act != self.activation:
             raise Unsupported(f"it lacks the activation {self.hidden_act}")
         if unknown := sorted(set(self.layer_types or ()).difference(LAYER_TYPES)):
             raise Unsupported(f"it lacks layers of the kind {', '.join(unknown)}")
-        rope = self._rope()
-        if head_dim > MAX_HEAD_DIM:
-            raise Unsupported(f"its heads hold at most {MAX_HEAD_DIM} values")
-        if heads % kv_heads or head_dim % 2 or not head_dim or rope.turned(head_dim) % 2:
-            raise InputError(
-                "In the model's config, num_key_value_heads must divide num_attention_heads, "
-                "and a head's size must be even, as must the part that RoPE turns."
-            )
+        rope = rope or self._rope(self.rope_scaling or self.rope_parameters or {})
+        self._check_heads(kv_heads, head_dim, MAX_HEAD_DIM)
+        rope.check(head_dim)
         if experts := own.get("experts"):
             _check_experts(experts)
         return ModelConfig(
@@ -79,6 +79,15 @@ class Family(BaseModel):
             **own,
         )
 
+    def _check_heads(self, kv_heads: int, head_dim: int, most: int) -> None:
+        if head_dim > most:
+            raise Unsupported(f"its heads hold at most {most} values")
+        if self.num_attention_heads % kv_heads or head_dim % 2 or not head_dim:
+            raise InputError(
+                "In the model's config, num_key_value_heads must divide num_attention_heads, "
+                "and a head's size must be even."
+            )
+
     def _windows_by_type(self, usual: list[bool], window: int | None) -> tuple[int | None, ...]:
         """`usual` says which layers slide where the file has no layer_types."""
         if (types := self.layer_types) is not None and len(types) != self.num_hidden_layers:
@@ -86,12 +95,12 @@ class Family(BaseModel):
         sliding = usual if types is None else [kind == "sliding_attention" for kind in types]
         return tuple(window if slides else None for slides in sliding)
 
-    def _rope(self) -> Rope:
-        stated = self.rope_scaling or self.rope_parameters or {}
+    def _rope(self, stated: dict[str, Any]) -> Rope:
         kind = str(stated.get("rope_type", stated.get("type", "default")))
         rotated_share = stated.get("partial_rotary_factor", self.partial_rotary_factor)
         by_layer_type = any(isinstance(value, dict) for value in stated.values())
-        if kind not in ROPE_TYPES or by_layer_type or not (self.partial_rope or rotated_share in (None, 1)):
+        followed = self.partial_rope or kind == "proportional" or rotated_share in (None, 1)
+        if kind not in ROPE_TYPES or by_layer_type or not followed:
             found = stated | ({"partial_rotary_factor": rotated_share} if rotated_share else {})
             raise Unsupported(f"it lacks this model's kind of RoPE ({found})")
         context = self.max_position_embeddings

@@ -7,28 +7,35 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sut.engine.kernels import Experts, Operations, Rows
+from sut.engine.kernels import Experts, Norm, Operations, Rows
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.models.config import ExpertsConfig, ModelConfig, SeparateExperts
+from sut.engine.models.output import Output
 from sut.engine.weights.loader import Loader
+
+BESIDE_NORM = "pre_feedforward_layernorm_2"  # of experts that stand beside an MLP
 
 
 class GatedMlp:
     def __init__(self, config: ModelConfig, loader: Loader, layer: int) -> None:
         names, prefix = config.names, config.names.layer.format(layer)
         hidden, intermediate, bias = config.hidden, config.intermediate, config.mlp_bias
-        gate, up = (
-            loader.matrix(prefix + name, intermediate, hidden, bias) for name in (names.gate, names.up)
-        )
+        both = [prefix + names.gate, prefix + names.up]
+        gate, up = loader.matrices(both, [intermediate] * 2, hidden, bias, config.fused)
         down = loader.matrix(prefix + names.down, hidden, intermediate, bias)
         inputs = loader.smoothing(f"{layer} mlp", gate, up)
         gate, up, down = _smoothed([gate, up, down], inputs, loader.smoothing(f"{layer} gated", down))
-        self.norm = config.norm(loader, prefix + names.mlp_norm, inputs)
-        self.gate_up = loader.kernels.pack_gated(gate, up)
-        self.down = loader.kernels.pack(replace(down, factor=config.residual_scale))
+        self._norm = config.norm(loader, prefix + names.mlp_norm, inputs)
+        self._gate_up, self._gelu = loader.kernels.pack_gated(gate, up), config.gelu
+        self.down = Output(
+            config, loader, layer, down, "post_feedforward_layernorm", not config.layer_embedding
+        )
+
+    def gated(self, ops: Operations, hidden: Rows) -> Rows:
+        return ops.gated_linear(hidden, self._gate_up, self._norm, self._gelu)
 
     def forward(self, ops: Operations, hidden: Rows) -> Rows:
-        ops.add_linear(hidden, ops.gated_linear(hidden, self.gate_up, self.norm), self.down)
+        self.down.forward(ops, hidden, self.gated(ops, hidden))
         return hidden
 
 
@@ -44,7 +51,8 @@ class ExpertMlp:
         self._shared = GatedMlp(shared, loader, layer) if experts.shared else None
         mlps = [_matrices(experts, config.hidden, loader, prefix, expert) for expert in range(experts.count)]
         # A shared expert reads the same norm, and gets the same scales.
-        inputs = loader.smoothing(f"{layer} mlp", *(matrix for mlp in mlps for matrix in mlp[:2]))
+        site = f"{layer} {'experts' if experts.beside_mlp else 'mlp'}"
+        inputs = loader.smoothing(site, *(matrix for mlp in mlps for matrix in mlp[:2]))
         for expert, mlp in enumerate(mlps):
             gated = None if experts.clamp else loader.smoothing(f"{layer} expert {expert}", mlp[2])
             mlps[expert] = _smoothed(mlp, inputs, gated)
@@ -54,16 +62,45 @@ class ExpertMlp:
             if routing.sigmoid
             else None
         )
-        weights = loader.kernels.pack_experts(router.smoothed(inputs), *zip(*mlps, strict=True))
-        self._experts = Experts(*weights, routing, bias, experts.clamp)
-        self._norm = config.norm(loader, prefix + config.names.mlp_norm, inputs)
+        router_norm, norm = None, config.names.mlp_norm
+        if experts.beside_mlp:
+            gain = loader.vector(prefix + "router.scale", config.hidden) * config.hidden**-0.5
+            router_norm, norm = Norm(gain, config.epsilon), BESIDE_NORM
+            factors = loader.vector(prefix + "router.per_expert_scale", experts.count).tolist()
+            for mlp, factor in zip(mlps, factors, strict=True):
+                mlp[2] = replace(mlp[2], factor=factor)
+        router = router if router_norm else router.smoothed(inputs)
+        weights = loader.kernels.pack_experts(router, *zip(*mlps, strict=True))
+        self._experts = Experts(
+            *weights, routing, bias, experts.clamp, config.gelu, router_norm, experts.beside_mlp
+        )
+        self._norm = config.norm(loader, prefix + norm, inputs)
 
     def forward(self, ops: Operations, hidden: Rows) -> Rows:
         # The shared expert reads the hidden state before the others add to it.
-        gated = self._shared and ops.gated_linear(hidden, self._shared.gate_up, self._norm)
-        ops.add_experts(hidden, self._experts, self._norm)
+        gated = self._shared and self._shared.gated(ops, hidden)
+        hidden = ops.add_experts(hidden, self._experts, self._norm)
         if self._shared:
-            ops.add_linear(hidden, gated, self._shared.down)
+            self._shared.down.forward(ops, hidden, gated)
+        return hidden
+
+
+class MlpWithExperts:
+    """Gemma 4's two side by side. Each one's result has a norm, and so has their sum."""
+
+    def __init__(self, config: ModelConfig, experts: ExpertsConfig, loader: Loader, layer: int) -> None:
+        self._dense, self._experts = (
+            GatedMlp(config, loader, layer),
+            ExpertMlp(config, experts, loader, layer),
+        )
+        name = config.names.layer.format(layer) + "post_feedforward_layernorm"
+        self._norms = config.norm(loader, f"{name}_1"), config.norm(loader, f"{name}_2")
+
+    def forward(self, ops: Operations, hidden: Rows) -> Rows:
+        total = ops.linear(self._dense.gated(ops, hidden), self._dense.down.weight, None)
+        ops.add_normed(total, total, self._norms[0], kept=0)
+        ops.add_normed(total, self._experts.forward(ops, hidden), self._norms[1])
+        self._dense.down.add_result(ops, hidden, total)
         return hidden
 
 

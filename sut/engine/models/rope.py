@@ -15,6 +15,8 @@ from pydantic import (
     model_validator,
 )
 
+from qsl import InputError
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -25,6 +27,8 @@ ROPE_TYPES = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
+    "proportional": (),
+    "longrope": ("short_factor", "long_factor"),
 }
 
 
@@ -47,6 +51,8 @@ class Rope(BaseModel):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
 
     @model_validator(mode="after")
     def _is_complete(self) -> Rope:
@@ -56,7 +62,24 @@ class Rope(BaseModel):
         return self
 
     def turned(self, head_dim: int) -> int:
-        return int(head_dim * self.partial_rotary_factor)
+        """Proportional RoPE takes the whole head, and gives its later pairs a frequency of zero."""
+        return head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
+
+    def check(self, head_dim: int) -> None:
+        pairs, odd = divmod(self.turned(head_dim), 2)
+        if odd:
+            raise InputError(
+                "In the model's config, partial_rotary_factor must leave an even part of a head."
+            )
+        if self.longest_short and {len(self.short_factor), len(self.long_factor)} != {pairs}:
+            raise InputError(
+                f"In the model's config, short_factor and long_factor must list {pairs} numbers."
+            )
+
+    @property
+    def longest_short(self) -> int | None:
+        """With LongRoPE, all the tokens of a sequence that is longer than this take the `long` table."""
+        return self.original_max_position_embeddings if self.rope_type == "longrope" else None
 
     def order(self, head_dim: int) -> list[int]:
         """A head's values as the kernels take them. They pair its halves, so each begins with turned ones."""
@@ -64,7 +87,7 @@ class Rope(BaseModel):
         half, middle = turned // 2, (head_dim + turned) // 2
         return [*range(half), *range(turned, middle), *range(half, turned), *range(middle, head_dim)]
 
-    def table(self, width: int, positions: int) -> Tensor:
+    def table(self, width: int, positions: int, long: bool = False) -> Tensor:
         """[position, cosines then sines]. The pairs that it does not turn have an angle of zero."""
         import torch
 
@@ -80,6 +103,12 @@ class Rope(BaseModel):
             kept = 1 - self._yarn_ramp(pairs, head_dim)
             frequencies = 1 / (self._stretch * periods) * (1 - kept) + frequencies * kept
             gain = self._yarn_gain()
+        elif self.rope_type == "proportional":
+            frequencies = frequencies * (pairs < self.partial_rotary_factor * width // 2) / (self.factor or 1)
+        elif original := self.longest_short:
+            frequencies = 1 / (torch.tensor(self.long_factor if long else self.short_factor) * periods)
+            usual = math.sqrt(1 + math.log(max(self._stretch, 1)) / math.log(max(original, 2)))
+            gain = usual if self.attention_factor is None else self.attention_factor
         angles = torch.arange(positions).float()[:, None] * frequencies
         still = torch.zeros(positions, (width - head_dim) // 2)
         return torch.cat([angles.cos() * gain, still + 1, angles.sin() * gain, still], dim=1)

@@ -32,7 +32,8 @@ class DraftConfig:
         return device.weight_bytes(replace(self.model, vocab=0), self.dtype) if self.model else 0
 
     def page_bytes(self, device: Device) -> int:
-        return self.model.layers * device.page_bytes(self.model, self.kv_dtype) if self.model else 0
+        layers = [self.model.of_layer(layer) for layer in self.model.kv_layers] if self.model else []
+        return sum(device.page_bytes(layer, self.kv_dtype) for layer in layers)
 
     def describe(self) -> dict[str, Any]:
         """Facts for the result."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,6 +33,17 @@ class Loader:
         offsets = self.vector(f"{name}.bias", channels) if bias else None
         read, quant = self.checkpoint.reader(*weight), self.checkpoint.quant_params(*weight)
         return Matrix(channels, width, read, offsets, quant)
+
+    def matrices(
+        self, names: Sequence[str], channels: Sequence[int], width: int, bias: bool, fused: bool
+    ) -> list[Matrix]:
+        """If they are `fused`, the first name has them all, one after another."""
+        if not fused:
+            return [
+                self.matrix(name, count, width, bias) for name, count in zip(names, channels, strict=True)
+            ]
+        whole = self.matrix(names[0], sum(channels), width, bias)
+        return list(map(whole.take, np.split(np.arange(whole.channels), np.cumsum(channels)[:-1])))
 
     def expert(
         self, name: str, shape: tuple[int, int, int], expert: int, bias: bool, transposed: bool, mxfp4: bool

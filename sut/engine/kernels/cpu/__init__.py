@@ -130,9 +130,12 @@ class CpuKernels(Kernels):
         other._set_dtype(dtype, kv_dtype, stored_int4)
         return other
 
-    def pack(self, *matrices: Matrix) -> Weight:
+    def pack(self, *matrices: Matrix, form: Packing | None = None) -> Weight:
         ends = np.cumsum([matrix.channels for matrix in matrices])
-        return self._pack(matrices, np.split(np.arange(ends[-1]), ends[:-1]), self._format(matrices))
+        return self._pack(matrices, np.split(np.arange(ends[-1]), ends[:-1]), form or self._format(matrices))
+
+    def pack_exact(self, *matrices: Matrix) -> Weight:
+        return self.pack(*matrices, form=Packing("float32"))
 
     def pack_gated(self, gate: Matrix, up: Matrix, form: Packing | None = None) -> Weight:
         # Half a panel of gate channels, then the same channels of up: one tile then holds both factors.
@@ -156,7 +159,7 @@ class CpuKernels(Kernels):
     ) -> tuple[Weight, list[Weight], list[Weight]]:
         gate_form, down_form = self._format([*gates, *ups]), self._format(downs)
         return (
-            self._pack_one(router, Packing("float32")),
+            self.pack_exact(router),
             [self.pack_gated(gate, up, gate_form) for gate, up in zip(gates, ups, strict=True)],
             [self._pack_one(down, down_form) for down in downs],
         )
@@ -241,8 +244,17 @@ class CpuPass(ForwardPass):
     def linear(self, rows: Rows, weight: Weight, norm: Norm | None) -> Rows:
         return self._program.linear(rows, weight, self._native.Norm(norm))
 
-    def gated_linear(self, rows: Rows, weight: Weight, norm: Norm) -> Rows:
-        return self._program.gated_linear(rows, weight, self._native.Norm(norm))
+    def gated_linear(self, rows: Rows, weight: Weight, norm: Norm, gelu: bool = False) -> Rows:
+        return self._program.gated_linear(rows, weight, self._native.Norm(norm), gelu)
+
+    def add_normed(self, residual: Rows, rows: Rows, norm: Norm, kept: float = 1) -> None:
+        self._program.add_normed(residual, rows, self._native.Norm(norm), kept)
+
+    def gelu_gate(self, gates: Rows, ups: Rows) -> None:
+        self._program.gelu_gate(gates, ups)
+
+    def columns(self, rows: Rows, first: int, width: int) -> Rows:
+        return self._program.columns(rows, first, width)
 
     def add_linear(self, residual: Rows, rows: Rows, weight: Weight) -> None:
         self._program.add_linear(residual, rows, weight)
@@ -272,8 +284,8 @@ class CpuPass(ForwardPass):
         logits = self._program.logits(rows, weight, self._native.Norm(norm), offset.tolist(), cap)
         self._logits = partial(self._program.read, logits)
 
-    def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> None:
-        self._program.add_experts(residual, self._native.Experts(experts), self._native.Norm(norm))
+    def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> Rows:
+        return self._program.add_experts(residual, self._native.Experts(experts), self._native.Norm(norm))
 
     def head_linear(self, rows: Rows, weights: Sequence[Weight]) -> Rows:
         return self._program.head_linear(rows, weights)

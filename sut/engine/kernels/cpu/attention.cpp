@@ -26,16 +26,18 @@ void Program::write_kv(const Handle& kv, const Program& other, const AttentionSp
   const auto writer = std::make_shared<Attention>(*other.layers_.at(spec.layer));
   writer->key_norm = padded(spec.key_norm, theirs.head_dim);
   writer->kv = kv->rows;
+  writer->long_rotary = writer->rotary;
   record_kv_write(writer);
 }
 
 Program::Handle Program::attention(const Handle& qkv, AttentionSpec spec) {
   require_own(qkv);
   const CacheGroup& group = cache_spec_.group_of(spec.layer);
-  const int queries = group.heads * group.head_dim, kv = 2 * group.kv_heads * group.head_dim;
-  require(!qkv->sampled && qkv->rows.width == queries + kv && !group.latent,
+  const int queries = group.heads * group.head_dim,
+            kv = spec.shares_kv ? 0 : 2 * group.kv_heads * group.head_dim;
+  require((spec.shares_kv || !qkv->sampled) && qkv->rows.width == queries + kv && !group.latent,
           "attention takes every token's queries, keys and values");
-  return record_attention(std::move(spec), qkv->rows, {}, {qkv->rows.data + queries, kv, qkv->rows.stride});
+  return record_attention(std::move(spec), qkv, {}, {qkv->rows.data + queries, kv, qkv->rows.stride});
 }
 
 Program::Handle Program::latent_attention(const Handle& queries, const Handle& rotary_queries,
@@ -48,28 +50,32 @@ Program::Handle Program::latent_attention(const Handle& queries, const Handle& r
     require(!rows->sampled && rows->rows.width == width,
             "latent attention takes every token's queries and latent");
   }
-  return record_attention(std::move(spec), queries->rows, rotary_queries->rows, kv->rows);
+  return record_attention(std::move(spec), queries, rotary_queries->rows, kv->rows);
 }
 
-Program::Handle Program::record_attention(AttentionSpec spec, Rows queries, Rows rotary_queries, Rows kv) {
+Program::Handle Program::record_attention(AttentionSpec spec, const Handle& queries, Rows rotary_queries,
+                                          Rows kv) {
   const CacheGroup& cache = cache_spec_.group_of(spec.layer);
   const KvFormat format = cache_spec_.format;
   const int value_dim = cache.latent ? cache.latent : cache.head_dim;
   require(spec.window > 0, "the window must be positive");
-  require(!layers_.count(spec.layer), "this layer has its attention already");
+  require(spec.shares_kv || !layers_.count(spec.layer), "this layer has its attention already");
+  require(!spec.shares_kv || layers_.count(spec.layer), "no earlier layer has the keys and values to share");
   require(spec.sinks.empty() || static_cast<int>(spec.sinks.size()) == cache.heads, "each head needs a sink");
   spec.query_norm = padded(std::move(spec.query_norm), value_dim);
   spec.key_norm = padded(std::move(spec.key_norm), value_dim);
-  const int table = static_cast<int>(&cache - cache_spec_.groups.data());
+  spec.value_norm = padded(std::move(spec.value_norm), value_dim);
+  spec.sampled_only |= queries->sampled;
   const size_t page_bytes = head_page_bytes(format, cache.head_dim, cache.latent);
-  caches_.push_back(machine_->arena.allocate(page_bytes * cache.kv_heads * cache.pages));
-  const Handle output = new_rows(cache.heads * value_dim, false);
+  if (!spec.shares_kv) caches_.push_back(machine_->arena.allocate(page_bytes * cache.kv_heads * cache.pages));
+  char* memory = spec.shares_kv ? layers_[spec.layer]->cache : caches_.back().get();
+  const Handle output = new_rows(cache.heads * value_dim, queries->sampled);
   const auto layer = std::make_shared<Attention>(Attention{
       std::move(spec), format, cache.heads, cache.kv_heads, cache.head_dim,
-      padded_head(format, cache.head_dim), cache.latent, cache_spec_.causal, table, caches_.back().get(),
-      page_bytes, cache.rotary.data(), queries, rotary_queries, kv, output->rows});
-  layers_[layer->layer] = layer;
-  record_kv_write(layer);
+      padded_head(format, cache.head_dim), cache.latent, cache_spec_.causal, cache.table, memory, page_bytes,
+      cache.rotary.data(), (cache.long_rotary.empty() ? cache.rotary : cache.long_rotary).data(),
+      queries->rows, rotary_queries, kv, output->rows, queries->sampled ? &sampled_places_ : nullptr});
+  if (!layer->shares_kv) record_kv_write(layers_[layer->layer] = layer);
   record("attention", [this, layer] {
     plan_attention(*layer);
     return spread(static_cast<int>(task_starts_.size()) - 1, [&](int task, int) {

@@ -31,7 +31,9 @@ AttentionSpec to_attention_spec(const py::object& spec) {
           to_norm(spec.attr("key_norm")),
           spec.attr("scale").cast<std::optional<float>>().value_or(0),
           to_floats(spec.attr("sinks")),
-          spec.attr("sampled_only").cast<bool>()};
+          spec.attr("sampled_only").cast<bool>(),
+          to_norm(spec.attr("value_norm")),
+          spec.attr("shares_kv").cast<bool>()};
 }
 
 Experts to_experts(const py::object& experts) {
@@ -43,10 +45,12 @@ Experts to_experts(const py::object& experts) {
            routing.attr("sigmoid").cast<bool>(), routing.attr("groups").cast<int>(),
            routing.attr("kept_groups").cast<int>(), routing.attr("scale").cast<float>(),
            to_floats(experts.attr("choice_bias"))},
-          {limit, alpha},
+          {limit, alpha, experts.attr("gelu").cast<bool>()},
           experts.attr("router").cast<Program::WeightHandle>(),
           experts.attr("gate_ups").cast<Weights>(),
-          experts.attr("downs").cast<Weights>()};
+          experts.attr("downs").cast<Weights>(),
+          to_norm(experts.attr("router_norm")),
+          experts.attr("apart").cast<bool>()};
 }
 
 // Copies a Python object's field to the member of that name. The name is made once, since steps use this.
@@ -68,6 +72,8 @@ CacheSpec to_cache_spec(KvFormat format, const py::object& cache) {
     READ(from, group, latent);
     READ(from, group, layers);
     group.rotary = to_floats(from.attr("rotary"));
+    group.long_rotary = to_floats(from.attr("long_rotary"));
+    group.table = from.attr("table").cast<std::optional<int>>().value_or(spec.groups.size() - 1);
   }
   return spec;
 }
@@ -78,6 +84,7 @@ void read_chunk(py::handle from, ChunkRequest& chunk) {
   READ(from, chunk, tables);
   READ(from, chunk, samples);
   READ(from, chunk, bans_eos);
+  READ(from, chunk, long_rope);
   READ(from, chunk, logprobs);
   READ(from, chunk, scored);
   static const py::handle states = PyUnicode_InternFromString("states");
@@ -230,7 +237,10 @@ PYBIND11_MODULE(_native, module) {
       .def("linear", &Program::linear, py::arg("input").none(false), py::arg("weight").none(false),
            py::arg("norm"))
       .def("gated_linear", &Program::gated_linear, py::arg("input").none(false),
-           py::arg("weight").none(false), py::arg("norm"))
+           py::arg("weight").none(false), py::arg("norm"), py::arg("gelu"))
+      .def("add_normed", &Program::add_normed)
+      .def("gelu_gate", &Program::gelu_gate)
+      .def("columns", &Program::columns)
       .def("add_linear", &Program::add_linear, py::arg("residual").none(false), py::arg("input").none(false),
            py::arg("weight").none(false))
       .def("add_experts", &Program::add_experts, py::arg("residual").none(false), py::arg("experts"),

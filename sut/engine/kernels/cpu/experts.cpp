@@ -99,7 +99,7 @@ void Program::sort_by_expert(int rows, int experts, int top_k, int alignment) {
 // A task is one panel of one expert, with some of its rows. So there is work for every thread, whether each
 // expert has a few rows or one has them all.
 int Program::multiply_experts(const std::vector<WeightHandle>& weights, Epilogue epilogue, Rows output,
-                              Clamp clamp) {
+                              Gate gate) {
   const int panels = weights[0]->panels;
   expert_rows_.clear();
   for (size_t expert = 0; expert < weights.size(); ++expert) {
@@ -114,12 +114,12 @@ int Program::multiply_experts(const std::vector<WeightHandle>& weights, Epilogue
   }
   return spread(static_cast<int>(expert_rows_.size()) * panels, [&](int task, int) {
     const ExpertRows& own = expert_rows_[task / panels];
-    own.weight->format->multiply({own.weight, expert_operand_, epilogue, output, clamp}, task % panels,
+    own.weight->format->multiply({own.weight, expert_operand_, epilogue, output, gate}, task % panels,
                                  own.first, own.end, nullptr);
   });
 }
 
-void Program::add_experts(const Handle& residual, Experts given, Norm norm) {
+Program::Handle Program::add_experts(const Handle& residual, Experts given, Norm norm) {
   const auto experts = std::make_shared<const Experts>(std::move(given));
   const Routing& routing = experts->routing;
   require_alike(*machine_, experts->gate_ups);
@@ -153,7 +153,9 @@ void Program::add_experts(const Handle& residual, Experts given, Norm norm) {
     });
   };
 
-  record_linear("router", residual, experts->router, norm, Epilogue::store, logits->rows);
+  record_linear("router", residual, experts->router,
+                experts->router_norm.gain.empty() ? norm : experts->router_norm, Epilogue::store,
+                logits->rows);
   record("routing", [=, rows = residual->rows, logits = logits->rows, norm = padded(norm, gate_up->width)] {
     const int total = row_count(sampled), task_rows = rows_to_prepare(*gate_up);
     dispatch_.experts.resize(total * top_k);
@@ -171,7 +173,7 @@ void Program::add_experts(const Handle& residual, Experts given, Norm norm) {
     });
   });
   record("gated experts", [=, gated = gated->rows] {
-    return multiply_experts(experts->gate_ups, Epilogue::gate, gated, experts->clamp);
+    return multiply_experts(experts->gate_ups, Epilogue::gate, gated, experts->gate);
   });
   record("norm and quantise", [=, gated = gated->rows, none = Norm{}] {
     return for_each_slot([&](int slot, int, int thread) {
@@ -181,14 +183,17 @@ void Program::add_experts(const Handle& residual, Experts given, Norm norm) {
   record("down experts", [=, results = results->rows] {
     return multiply_experts(experts->downs, Epilogue::store, results, {});
   });
+  const Handle output = experts->apart ? new_rows(down->channels, sampled) : residual;
   // In the order of the row's own choices, which its batch cannot change.
-  record("sum of experts", [=, rows = residual->rows, results = results->rows] {
+  record("sum of experts", [=, rows = output->rows, results = results->rows] {
     return spread(row_count(sampled), [&](int row, int) {
+      if (experts->apart) std::fill_n(rows.row(row), rows.width, 0.f);
       for (int pair = row * top_k; pair < (row + 1) * top_k; ++pair)
         isa_.add_scaled(rows.row(row), results.row(dispatch_.slots[pair]), dispatch_.weights[pair],
                         rows.width);
     });
   });
+  return output;
 }
 
 // A task takes one head of some rows from start to end. The kernels read and write whole padded rows, so it

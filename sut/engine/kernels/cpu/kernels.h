@@ -123,9 +123,11 @@ struct Best {
 
 enum class Epilogue { store, add, gate, argmax };
 
-// gpt-oss's gate: g * sigmoid(alpha * g) * (up + 1), with g and up held within the limit. Without one, SiLU.
-struct Clamp {
+// SiLU of the gate times up, or else GELU in its tanh form. With a limit it is gpt-oss's:
+// g * sigmoid(alpha * g) * (up + 1), with g and up held within the limit.
+struct Gate {
   float limit = 0, alpha = 1;
+  bool gelu = false;
 };
 
 struct Linear {
@@ -133,7 +135,7 @@ struct Linear {
   Operand input;
   Epilogue epilogue;
   Rows output;  // argmax: the logits, unless its data is null
-  Clamp clamp;
+  Gate gate;
   const std::vector<int>* banned;  // argmax: tokens that the rows marked in `bans` may not take
   const char* bans;
 };
@@ -155,7 +157,8 @@ struct Chunk {
   int first_row, tokens, start;    // `start` tokens are cached already
   const std::vector<int>* tables;  // a block table for each group of layers
   int samples;                     // how many of its last tokens sample
-  int read;                        // those, and the ones before them that only score
+  bool long_rope;
+  int read;  // those, and the ones before them that only score
 };
 
 // What a page keeps beside each int8 key and value.
@@ -186,6 +189,8 @@ struct AttentionSpec {
   float scale;               // of the scores; 0 for the usual one
   std::vector<float> sinks;  // for each head, or empty
   bool sampled_only;
+  Norm value_norm;
+  bool shares_kv;
 };
 
 // One layer's attention, with the memory that it works on.
@@ -197,9 +202,17 @@ struct Attention : AttentionSpec {
   int table;  // which of a chunk's
   char* cache;
   size_t page_bytes;                         // of one head
-  const float* rotary;                       // [position][cosines, sines]
+  const float *rotary, *long_rotary;         // [position][cosines, sines]
   Rows queries, rotary_queries, kv, output;  // only with a latent are a query's rotary values apart
+  const std::vector<int>* places;  // of the step's rows, if the queries and the output have only sampled ones
 
+  int row(const Chunk& chunk, int position) const {
+    const int own = chunk.first_row + position - chunk.start;
+    return places ? (*places)[own] : own;
+  }
+  const float* angles(const Chunk& chunk, int position) const {
+    return (chunk.long_rope ? long_rotary : rotary) + static_cast<size_t>(position) * (head_dim - latent);
+  }
   int value_dim() const { return latent ? latent : head_dim; }
   int padded_values() const { return padded_head(format, value_dim()); }
   int group() const { return heads / kv_heads; }
@@ -281,6 +294,8 @@ struct Isa {
   double (*log_sum)(float* logits, int count, Candidate* best, int ranked);
   void (*soft_cap)(float* logits, int count, float shift, float cap);
   void (*add_scaled)(float* to, const float* values, float factor, int count);
+  void (*add_normed)(float* to, float kept, const float* values, const Norm&, int count);
+  void (*gelu_gate)(float* gates, const float* ups, int count);
   float (*read)(const char* memory, size_t bytes, bool in_streams);
   WeightFormats winograd_formats;  // some of them again, with the same results: see isa/x86/winograd.inl
 };
@@ -314,5 +329,6 @@ const char* amx_obstacle();  // why a processor that has AMX cannot use it, or n
 #define ISA_TABLE(name, supported, ...)                                                                 \
   {                                                                                                     \
     name, supported, kLanes, kShortSums<Unsigned>, {kFormats, std::size(kFormats)}, pack, tile_queries, \
-        store_kv, attend, draw_token, log_sum, soft_cap, add_scaled, read, __VA_ARGS__                  \
+        store_kv, attend, draw_token, log_sum, soft_cap, add_scaled, add_normed, gelu_gate, read,       \
+        __VA_ARGS__                                                                                     \
   }

@@ -33,6 +33,9 @@ Program::Program(std::shared_ptr<Machine> machine, int max_rows, CacheSpec cache
     require(group.pages > 0, "a group of layers needs a page");
     require(group.kv_heads > 0 && group.heads > 0 && group.heads % group.kv_heads == 0,
             "query heads must be a multiple of KV heads");
+    require(
+        group.table >= 0 && (group.long_rotary.empty() || group.long_rotary.size() == group.rotary.size()),
+        "a group needs a block table, and RoPE tables of one size");
     const int rotary = group.head_dim - group.latent;
     require(group.latent >= 0 && rotary > 0 && rotary % 2 == 0 && group.head_dim <= kMaxHeadDim,
             "a head needs an even number of rotary values, and holds at most 576 in all");
@@ -165,15 +168,15 @@ int Program::multiply_rows(const Linear& linear, int count) {
 }
 
 void Program::record_linear(const std::string& name, const Handle& input, WeightHandle weight, Norm norm,
-                            Epilogue epilogue, Rows output) {
+                            Epilogue epilogue, Rows output, Gate gate) {
   require_input(input, *weight);
   const bool sampled = input->sampled;
   record("norm and quantise",
          [this, sampled, weight, rows = input->rows, norm = padded(std::move(norm), weight->width)] {
            return prepare_rows(*weight, rows, norm, row_count(sampled));
          });
-  record(name, [this, sampled, weight, epilogue, output] {
-    return multiply_rows({weight.get(), operand_, epilogue, output}, row_count(sampled));
+  record(name, [this, sampled, weight, epilogue, output, gate] {
+    return multiply_rows({weight.get(), operand_, epilogue, output, gate}, row_count(sampled));
   });
 }
 
@@ -189,9 +192,9 @@ int gated_width(const Weight& weight) {
   return weight.channels - weight.panels * half;
 }
 
-Program::Handle Program::gated_linear(const Handle& input, WeightHandle weight, Norm norm) {
+Program::Handle Program::gated_linear(const Handle& input, WeightHandle weight, Norm norm, bool gelu) {
   const Handle output = new_rows(gated_width(*weight), input->sampled);
-  record_linear("gated linear", input, weight, std::move(norm), Epilogue::gate, output->rows);
+  record_linear("gated linear", input, weight, std::move(norm), Epilogue::gate, output->rows, {0, 1, gelu});
   return output;
 }
 
@@ -221,12 +224,13 @@ void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
     const size_t end = static_cast<size_t>(chunk.start) + count;
     require(count > 0 && tokens_.size() + count <= static_cast<size_t>(max_rows_),
             "a chunk is empty, or the step has more rows than the program");
-    require(chunk.tables.size() == cache_spec_.groups.size(), "each group of layers needs a block table");
-    const std::vector<int>* table = chunk.tables.data();
     for (const CacheGroup& group : cache_spec_.groups) {
+      require(static_cast<size_t>(group.table) < chunk.tables.size(),
+              "each group of layers needs a block table");
+      const std::vector<int>* table = &chunk.tables[group.table];
       require(chunk.start >= 0 && end <= group.positions(), "a position lies outside the RoPE table");
       require(end <= table->size() * kPageTokens, "a block table is too short for its tokens");
-      for (int page : *table++) require(page >= 0 && page < group.pages, "a page lies outside the KV cache");
+      for (int page : *table) require(page >= 0 && page < group.pages, "a page lies outside the KV cache");
     }
     const int read = chunk.samples + static_cast<int>(chunk.scored.size());
     require(chunk.samples >= 0 && chunk.samples <= count && read <= count,
@@ -235,7 +239,8 @@ void Program::plan_rows(const std::vector<ChunkRequest>& requests) {
             "each sampled row needs its sampling parameters");
     for (int token : chunk.tokens)
       require(token >= 0 && token < vocabulary_, "a token lies outside the vocabulary");
-    chunks_.push_back({row_count(false), count, chunk.start, chunk.tables.data(), chunk.samples, read});
+    chunks_.push_back(
+        {row_count(false), count, chunk.start, chunk.tables.data(), chunk.samples, chunk.long_rope, read});
     require(chunk.states.size() == count * state_width_,
             "a chunk's states are not those that the pass takes");
     for (int row = 0; state_width_ && row < count; ++row)
@@ -274,6 +279,8 @@ void Program::plan_samples(const std::vector<ChunkRequest>& requests) {
   }
   chosen_.resize(sampled_.size()), logprobs_.resize(places);
   sampled_.insert(sampled_.end(), scored.begin(), scored.end());
+  sampled_places_.resize(tokens_.size());
+  for (size_t place = 0; place < sampled_.size(); ++place) sampled_places_[sampled_[place].row] = place;
 }
 
 std::vector<int> Program::run(const std::vector<ChunkRequest>& requests) {

@@ -23,6 +23,8 @@ struct CacheGroup {
   std::vector<float> rotary;  // [position][cosines, sines]
   int latent;
   std::vector<int> layers;
+  int table;  // which of a chunk's block tables it uses
+  std::vector<float> long_rotary;
 
   size_t positions() const { return rotary.size() / (head_dim - latent); }
 };
@@ -50,9 +52,11 @@ struct Routing {
 
 struct Experts {
   Routing routing;
-  Clamp clamp;
+  Gate gate;
   std::shared_ptr<Weight> router;
   std::vector<std::shared_ptr<Weight>> gate_ups, downs;
+  Norm router_norm;
+  bool apart;
 };
 
 // Memory for an Operand, as large as the largest that was asked for.
@@ -93,6 +97,7 @@ struct ChunkRequest {
   int samples;
   bool bans_eos;
   std::vector<SamplingParams> sampling;
+  bool long_rope;
   std::optional<int> logprobs;
   std::vector<int> scored;
   std::vector<float> states;  // [token][column]
@@ -120,9 +125,12 @@ class Program {
   Handle given_states(int width);
   Handle join(const std::vector<std::pair<Handle, Norm>>& parts);
   Handle linear(const Handle& input, WeightHandle weight, Norm norm);
-  Handle gated_linear(const Handle& input, WeightHandle weight, Norm norm);
+  Handle gated_linear(const Handle& input, WeightHandle weight, Norm norm, bool gelu);
   void add_linear(const Handle& residual, const Handle& input, WeightHandle weight);
-  void add_experts(const Handle& residual, Experts experts, Norm norm);
+  void add_normed(const Handle& residual, const Handle& input, Norm norm, float kept);
+  void gelu_gate(const Handle& gates, const Handle& ups);
+  Handle columns(const Handle& input, int first, int width);
+  Handle add_experts(const Handle& residual, Experts experts, Norm norm);
   Handle head_linear(const Handle& input, std::vector<WeightHandle> weights);
   void sample_linear(const Handle& input, WeightHandle weight, Norm norm, std::vector<int> banned,
                      std::vector<float> offset, float cap);
@@ -193,16 +201,17 @@ class Program {
   int prepare_rows(const Weight& weight, const Rows& rows, const Norm& norm, int count);
   int multiply_rows(const Linear& linear, int count);
   void sort_by_expert(int rows, int experts, int top_k, int alignment);
-  int multiply_experts(const std::vector<WeightHandle>& weights, Epilogue epilogue, Rows output, Clamp clamp);
+  int multiply_experts(const std::vector<WeightHandle>& weights, Epilogue epilogue, Rows output, Gate gate);
   std::shared_ptr<const Head> new_head(const Handle& input, WeightHandle weight, Norm norm,
                                        std::vector<float> offset, float cap);
   void adjust(const Head& head, int row, float* logits) const;
   int choose_token(const Head& head, int row, float* logits);
   void plan_samples(const std::vector<ChunkRequest>& requests);
-  Handle record_attention(AttentionSpec spec, Rows queries, Rows rotary_queries, Rows kv);
+  Handle record_attention(AttentionSpec spec, const Handle& queries, Rows rotary_queries, Rows kv);
   void record(const std::string& name, std::function<int()> operation);
   void record_linear(const std::string& name, const Handle& input, WeightHandle weight, Norm norm,
-                     Epilogue epilogue, Rows output);
+                     Epilogue epilogue, Rows output, Gate gate = {});
+  void record_by_row(const std::string& name, bool sampled, std::function<void(int)> work);
   void record_kv_write(std::shared_ptr<const Attention> layer);
   void require_own(const Handle& activations) const;
   void plan_rows(const std::vector<ChunkRequest>& requests);
@@ -240,6 +249,7 @@ class Program {
   // The step being run.
   std::vector<int> tokens_, chosen_;
   std::vector<SampledRow> sampled_;
+  std::vector<int> sampled_places_;   // of each row that is among those
   std::vector<const float*> states_;  // [row]
   std::vector<Logprobs> logprobs_;
   Dispatch dispatch_;

@@ -99,7 +99,9 @@ class CudaOperations(Operations):
         product = _matmul(operand._replace(scales=self._unit_scale), weight._replace(scales=self._unit_scale))
         return CudaRows(Operand(product, operand.scales, weight.scales))
 
-    def gated_linear(self, rows: CudaRows, weight: CudaWeight, norm: Norm) -> CudaRows:
+    def gated_linear(self, rows: CudaRows, weight: CudaWeight, norm: Norm, gelu: bool = False) -> CudaRows:
+        if gelu:
+            raise NotOnThisDevice("the GPU's kernels lack GELU")
         return CudaRows(prepare(self.linear(rows, weight, norm).operand, weight.values.dtype, gated=True)[0])
 
     def add_linear(self, residual: CudaRows, rows: CudaRows, weight: CudaWeight) -> None:

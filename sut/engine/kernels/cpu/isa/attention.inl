@@ -7,22 +7,27 @@ INLINE void copy_head(const float* head, int dim, int padded_dim, float* out) {
   for (; i < padded_dim; ++i) out[i] = i < dim ? head[i] : 0;
 }
 
+INLINE void normalise_head(float* head, int dim, const Norm& norm) {
+  const float factor = inverse_rms(head, dim, norm.epsilon), *gain = norm.gain.data();
+  for (int i = 0; i < dim; i += kLanes)
+    store(head + i, load<Floats>(head + i) * factor * load<Floats>(gain + i));
+}
+
 // Copies a head into `out`, padded with zeros, after its norm (if any) and RoPE. Of a head with a latent,
 // the norm takes that and RoPE the rest.
-INLINE void position_head(const Attention& attention, const float* head, const Norm& norm, int position,
-                          float* __restrict out) {
+INLINE void position_head(const Attention& attention, const float* head, const Norm& norm,
+                          const float* cosines, float* __restrict out) {
   const int latent = attention.latent, dim = attention.head_dim - latent, half = dim / 2;
   alignas(64) float normed[kMaxHeadDim];
   if (!norm.gain.empty()) {
     const int count = attention.value_dim();
     copy_head(head, count, attention.padded_dim, normed);
-    const float factor = inverse_rms(normed, count, norm.epsilon);
-    for (int i = 0; i < count; ++i) normed[i] = normed[i] * factor * norm.gain[i];
+    normalise_head(normed, count, norm);
     std::copy(head + count, head + attention.head_dim, normed + count);
     head = normed;
   }
   if (latent) out = std::copy_n(head, latent, out), head += latent;
-  const float *cosines = attention.rotary + static_cast<size_t>(position) * dim, *sines = cosines + half;
+  const float* sines = cosines + half;
   int i = 0;
   for (; i + kLanes <= half; i += kLanes) {
     const Floats low = load<Floats>(head + i), high = load<Floats>(head + half + i);
@@ -108,13 +113,14 @@ void store_kv_as(const Attention& attention, const PagePiece& piece, int kv_head
       }
     }
     alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
-    position_head(attention, source, attention.key_norm, position, key);
+    position_head(attention, source, attention.key_norm, attention.angles(chunk, position), key);
     const Narrowed narrowed = narrow<F::kPerWord>(key, padded_dim);
     char* column = key_column<F>(attention, page, slot);
     for (int word = 0; word < words; ++word) std::memcpy(column + word * kStepBytes, key + word, 4);
     if (attention.latent) continue;
 
     copy_head(source + attention.kv_heads * dim, dim, padded_dim, value);
+    if (!attention.value_norm.gain.empty()) normalise_head(value, dim, attention.value_norm);
     float steps = 1;
     if constexpr (F::kPerWord == 4) {
       const Quantiser quantiser(rotate(value, nullptr, padded_dim, value));
@@ -365,7 +371,8 @@ INLINE void attend_segment(const Attention& attention, const Queries<F>& queries
 }
 
 template <class F>
-INLINE void put_query(const Attention& attention, int row, int number, int position, Queries<F>& queries) {
+INLINE void put_query(const Attention& attention, int row, int number, const float* angles,
+                      Queries<F>& queries) {
   const int query = queries.count++, padded_dim = attention.padded_dim;
   alignas(64) float head[kMaxHeadDim], joined[kMaxHeadDim];
   const float* source = attention.queries.row(row) + number * attention.value_dim();
@@ -375,7 +382,7 @@ INLINE void put_query(const Attention& attention, int row, int number, int posit
                 std::copy_n(source, latent, joined));
     source = joined;
   }
-  position_head(attention, source, attention.query_norm, position, head);
+  position_head(attention, source, attention.query_norm, angles, head);
   float factor =
       attention.scale ? kLog2E * attention.scale : kLog2E / std::sqrt(static_cast<float>(attention.head_dim));
   queries.scales[query] = factor;
@@ -410,16 +417,15 @@ INLINE void put_queries(const Attention& attention, const QueryTile& tile, const
   const int group = attention.group(), dim = attention.value_dim();
   queries.count = 0;
   for (int query = 0, position = tile.first_position, head = tile.first_head; query < tile.queries; ++query) {
-    const int row = tile.chunk->first_row + position - tile.chunk->start;
+    const int row = attention.row(*tile.chunk, position);
     const int number = queries.heads[query] = tile.kv_head * group + head;
-    put_query<F>(attention, row, number, position, queries);
+    put_query<F>(attention, row, number, attention.angles(*tile.chunk, position), queries);
     queries.last_keys[query] = attention.causal ? position : tile.last_key;
     queries.outputs[query] = attention.output.row(row) + number * dim;
     for (int i = 0; i < dim; i += 16) __builtin_prefetch(queries.outputs[query] + i, 1);
     if (++head == group) head = 0, ++position;
   }
-  const float* next_queries =
-      attention.queries.row(next.chunk->first_row + next.first_position - next.chunk->start);
+  const float* next_queries = attention.queries.row(attention.row(*next.chunk, next.first_position));
   next_queries += next.kv_head * group * dim;
   for (int token = 0; token <= next.last_position - next.first_position; ++token)
     for (int i = 0; i < std::min(group, F::kRows) * dim; i += 16)

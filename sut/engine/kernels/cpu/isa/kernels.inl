@@ -5,6 +5,7 @@
 #include "grouped.inl"
 #include "limits.inl"
 #include "linear.inl"
+#include "rows.inl"
 #include "sampler.inl"
 // This lists what they define.
 #include "formats.inl"

@@ -97,12 +97,6 @@ void copy_row(const Weight& weight, const Operand& from, int row, const Operand&
   }
 }
 
-// Both are padded to whole vectors.
-void add_scaled(float* to, const float* values, float factor, int count) {
-  for (int i = 0; i < count; i += kLanes)
-    store(to + i, multiply_add(load<Floats>(values + i), splat(factor), load<Floats>(to + i)));
-}
-
 void keep_best(const Linear& linear, int row, int first_token, Floats logits, Best& best) {
   for (int lane = 0, token = first_token; lane < kLanes && token < linear.weight->channels; ++lane, ++token) {
     const Candidate candidate = {logits[lane], token};
@@ -117,7 +111,7 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
   const Weight& weight = *linear.weight;
   constexpr bool kPrecise = F::kPerWord == 1 || std::is_same_v<F, Mxfp4Floats>;
   const Rows output = linear.output;
-  const Clamp clamp = linear.clamp;
+  const Gate gate = linear.gate;
   const int channel = panel * kPanel, column = E == Epilogue::gate ? channel / 2 : channel;
   const int steps = weight.panel_bytes / kStepBytes, total_rows = end_row - first_row;
   const char* weights = weight.memory.get() + weight.start(panel);
@@ -163,7 +157,7 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
             multiply_add(total, F::kPerWord == 4 ? scales[half] * row_scales[row] : scales[half], bias[half]);
       }
       if constexpr (E == Epilogue::gate) {
-        store(output.row(row) + column, gated<kPrecise>(y[0], y[1], clamp));
+        store(output.row(row) + column, gated<kPrecise>(y[0], y[1], gate));
       } else if constexpr (E == Epilogue::argmax) {
         UNROLL for (int half = 0; half < 2; ++half) {
           if (output.data) store(output.row(row) + column + half * kLanes, y[half]);

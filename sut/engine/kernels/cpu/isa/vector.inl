@@ -94,19 +94,32 @@ INLINE Floats power_of_two(Floats x) {
 
 constexpr float kLog2E = 1.44269504f;
 
+// x / (1 + 2^exponent)
 template <bool Precise>
-INLINE Floats silu(Floats x) {
-  const Floats divisor = 1 + power_of_two<Precise>(x * -kLog2E);
+INLINE Floats damped(Floats x, Floats exponent) {
+  const Floats divisor = 1 + power_of_two<Precise>(exponent);
   return Precise ? x / divisor : x * rough_reciprocal(divisor);
 }
 
 template <bool Precise>
-INLINE Floats gated(Floats gate, Floats up, const Clamp& clamp) {
-  if (!clamp.limit) return silu<Precise>(gate) * up;
-  const Floats limit = splat(clamp.limit);  // the comparisons let a NaN through
+INLINE Floats silu(Floats x) {
+  return damped<Precise>(x, x * -kLog2E);
+}
+
+// In its tanh form, which is x * sigmoid(sqrt(8 / pi) * (x + 0.044715 x^3)).
+template <bool Precise>
+INLINE Floats gelu(Floats x) {
+  constexpr float kSlope = -1.59576912f * kLog2E;
+  return damped<Precise>(x, x * multiply_add(x * x, splat(0.044715f * kSlope), splat(kSlope)));
+}
+
+template <bool Precise>
+INLINE Floats gated(Floats gate, Floats up, const Gate& kind) {
+  if (!kind.limit) return (kind.gelu ? gelu<Precise>(gate) : silu<Precise>(gate)) * up;
+  const Floats limit = splat(kind.limit);  // the comparisons let a NaN through
   gate = gate > limit ? limit : gate;
   up = up > limit ? limit : up;
-  return silu<Precise>(gate * clamp.alpha) * (1 / clamp.alpha) * ((up < -limit ? -limit : up) + 1);
+  return silu<Precise>(gate * kind.alpha) * (1 / kind.alpha) * ((up < -limit ? -limit : up) + 1);
 }
 
 constexpr float kRotationGain = 8;  // the square root of kRotation
@@ -115,8 +128,8 @@ constexpr float kRotationGain = 8;  // the square root of kRotation
 template <int Distance = 1, int Count>
 INLINE void hadamard_lanes(Floats (&vectors)[Count]) {
   const Floats signs = (lane_numbers(kEachLane) & Distance) != 0 ? splat(-1) : splat(1);
-  UNROLL for (Floats& values : vectors)
-    values = multiply_add(values, signs, exchange<Distance>(values, kEachLane));
+  UNROLL for (Floats& values : vectors) values =
+      multiply_add(values, signs, exchange<Distance>(values, kEachLane));
   if constexpr (2 * Distance < kLanes) hadamard_lanes<2 * Distance>(vectors);
 }
 
