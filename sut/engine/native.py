@@ -36,7 +36,8 @@ class NativeEngine:
         self.config, device, draft = config, config.device, config.draft
         model = _load_model(config, files, watcher)
         load_draft = partial(_load_draft, config, model, watcher)
-        self.drafter = build_drafter(draft, model, load_draft, watcher) if draft else None
+        open_target = partial(_open_checkpoint, config, files)
+        self.drafter = build_drafter(draft, model, open_target, load_draft, watcher) if draft else None
         self._smoothed = model.smoothed
         self._weight_bytes = device.weight_bytes(model.config, config.dtype)
 
@@ -49,6 +50,7 @@ class NativeEngine:
             config.step_tokens,
             config.prefill_first,
             model.config.rope.longest_short,
+            self.drafter.lookahead if self.drafter else 0,
         )
         if self.drafter:  # first, since the model's pass may write into its cache
             self.drafter.build(groups, config.longest, config.step_tokens)

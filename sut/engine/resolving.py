@@ -156,9 +156,13 @@ def _native(
             f"need a multiple of {LEAST_GROUP}. Use --dtype int8 or bfloat16."
         )
     if options.draft and options.random_weights and options.block_size != 1:
-        raise InputError(
-            "Random weights accept a draft far more or less often than trained ones, so the speed would be "
-            "false. Drop --draft or --random-weights."
+        if options.draft != "mtp":
+            raise InputError(
+                "Random weights accept a draft far more or less often than trained ones, so the speed would "
+                "be false. Drop --draft or --random-weights."
+            )
+        watcher.notice(
+            "A random MTP head guesses nothing right, so this shows its cost and none of its gain."
         )
     batch_size, step_tokens = device.step_limits(model, options.batch_size)
     device.check_model(model, dtype)

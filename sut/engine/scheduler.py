@@ -74,11 +74,14 @@ class Scheduler:
         step_tokens: int,
         prefill_first: bool = False,
         longest_short: int | None = None,
+        lookahead: int = 0,
     ) -> None:
         """`prefill_first` keeps prefill and decode in separate steps, so that each can be timed.
 
         A sequence that outgrows `longest_short` takes another RoPE for all its tokens, so it begins again.
+        `lookahead` is the tokens after a page on which its content depends, as that of a draft head does.
         """
+        self._lookahead = lookahead
         self._longest_short = longest_short or sys.maxsize
         self.cache, self.prefill_first = cache, prefill_first
         self.max_sequences = min(max_sequences, step_tokens)
@@ -202,7 +205,7 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         """Steps run in order, so a page may be shared as soon as the step that fills it is launched."""
-        length, tables = min(sequence.cached, sequence.known), sequence.tables
+        length, tables = min(sequence.cached, sequence.known - self._lookahead), sequence.tables
         pages = length // self.cache.page_tokens
         if sequence.keys is not None and tables and pages > tables[0].published:
             sequence.keys.cover(sequence.tokens, length)
@@ -270,14 +273,16 @@ class Scheduler:
             sequence.request.rules.cache_salt,
         )
         if self.cache.prefix_cache or salt is not None:
-            sequence.keys = PageKeys(salt, self.cache.page_tokens, long_rope=sequence.long_rope)
+            sequence.keys = PageKeys(
+                salt, self.cache.page_tokens, self._lookahead, long_rope=sequence.long_rope
+            )
         return sequence
 
     def _find(self, sequence: Sequence, step: Step) -> list[bytes] | None:
         """The keys of the pages that it need not compute. None if it should wait, as this step adds more."""
         if sequence.keys is None:
             return []
-        sequence.keys.cover(sequence.tokens, sequence.known)
+        sequence.keys.cover(sequence.tokens, sequence.known - self._lookahead)
         size = self.cache.page_tokens
         keys = sequence.keys[: (len(sequence.tokens) - 1) // size]  # the last token is needed for its logits
         usable = self._scores.known_pages(sequence.request, keys) if sequence.lacks_scores else len(keys)
@@ -297,7 +302,7 @@ class Scheduler:
         chunk = Chunk(
             sequence.tokens[start : start + tokens],
             start,
-            sequence.tables,
+            sequence.tables[:],  # they outlast the sequence's end
             int(tokens == sequence.pending),
             sequence.answered < rules.min_new_tokens and bool(rules.eos),
             long_rope=sequence.long_rope,

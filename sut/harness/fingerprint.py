@@ -20,6 +20,7 @@ from sut.loadgen.settings.conf import conf_text
 from sut.loadgen.settings.effective import Settings
 from sut.model_files import ModelFiles
 from sut.options import RunOptions, flags_of
+from sut.options.run import BUILT_IN_DRAFTS
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
 from sut.records.result import RunResult
@@ -49,7 +50,7 @@ def before_loading(
     """The parts that can be known without the backend. `machine` is what `host.identity` gave."""
     weights = {} if options.random_weights else _weights(model)
     weights["configuration"] = text_digest(repr(model.settings))
-    if options.draft and options.draft != "ngram":
+    if options.draft and options.draft not in BUILT_IN_DRAFTS:
         weights |= _draft_weights(options.draft)
     files = named_by(options)
     if model.is_local and OWN_CLASS.fullmatch(options.device):  # it may read compiled weights
@@ -159,7 +160,7 @@ def _settings(options: RunOptions, benchmark: Benchmark) -> dict[str, str]:
         value = getattr(options, flag.name)
         if flag.changes_result and flag.name not in _BY_CONTENT and value and value != flag.default:
             facts[flag.name] = digest_of(value) if isinstance(value, Path) else value
-    facts["draft"] = options.draft and ("ngram" if options.draft == "ngram" else "model")
+    facts["draft"] = options.draft and (options.draft if options.draft in BUILT_IN_DRAFTS else "model")
     facts |= {f"sut_option.{key}": value for key, value in (options.sut_option or {}).items()}
     facts |= benchmark.generation.model_dump()
     data = benchmark.dataset.model_dump(exclude={"path", "source"})

@@ -18,6 +18,7 @@ from sut.options.own_class import device_name
 DEMO = "demo"  # the benchmark of a run that names none
 SCENARIOS = ("Offline", "Server", "Interactive", "SingleStream")
 ENGINES = ("auto", "native", "transformers", *SERVER_ENGINES)
+BUILT_IN_DRAFTS = ("ngram", "mtp")  # any other is a folder or a hub id
 PROTOCOLS = (*SERVER_ENGINES, "trtllm", "dynamo", "text", "chat")
 _SHORT_ENGINES = {"llamacpp": "llama.cpp", "tensorrtllm": "trtllm"}
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int7", "int4", "fp8")
@@ -169,13 +170,20 @@ class RunOptions:
     draft: Annotated[
         str | None,
         _hardware(
-            "Speculate from the sample's own text, a smaller model, or a network trained to draft.",
-            metavar="ngram|MODEL",
+            "Speculate from the sample's own text, the model's head, a smaller model or a trained draft.",
+            metavar="ngram|mtp|MODEL",
             special=True,
         ),
     ] = None
     draft_dtype: Annotated[
-        str, _hardware("The draft model's precision.", choices=DTYPES, short_forms=SHORT_DTYPES)
+        str, _hardware("The draft's precision.", choices=(*DTYPES, "stored"), short_forms=SHORT_DTYPES)
+    ] = "auto"
+    draft_policy: Annotated[
+        str,
+        _hardware(
+            "The draft's guesses are joined by ngram's, or alone, or alone and of a fixed length.",
+            choices=("auto", "joined", "alone", "fixed"),
+        ),
     ] = "auto"
     block_size: Annotated[
         int | None,
@@ -296,16 +304,17 @@ class RunOptions:
             raise InputError("--protocol and --stream-interval are for a server. Add --endpoint or --launch.")
         if self.draft:
             self.draft = str(self.draft)
-            if self.draft.lower().replace("-", "") == "ngram":
-                self.draft = "ngram"
+            if (word := self.draft.lower().replace("-", "")) in BUILT_IN_DRAFTS:
+                self.draft = word
             elif (folder := user_path(self.draft)).exists():
                 self.draft = str(folder.absolute())
             elif "/" not in self.draft:
-                raise InputError(f"--draft is ngram, or a draft's folder or hub id, not {self.draft!r}.")
+                raise InputError(f"--draft is ngram, mtp, or a draft's folder or hub id, not {self.draft!r}.")
         if self.block_size and not self.draft:
             raise InputError("--block-size is the most tokens in a round of speculation. Add --draft ngram.")
-        if self.draft_dtype != "auto" and self.draft in (None, "", "ngram"):
-            raise InputError("--draft-dtype is a draft model's precision. Add --draft MODEL, or drop it.")
+        for flag, value in (("--draft-dtype", self.draft_dtype), ("--draft-policy", self.draft_policy)):
+            if value != "auto" and self.draft in (None, "", "ngram"):
+                raise InputError(f"{flag} is for a draft that has weights. Add --draft MODEL, or drop it.")
         self._check_combination()
 
     def _check_combination(self) -> None:

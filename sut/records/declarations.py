@@ -20,6 +20,9 @@ class Declarations:
     draft_is_unnamed: bool = False  # that name does not tell which draft it is
     draft_tokens: tuple[int, ...] = ()  # how many are drafted in a row, for each server that says
     draft_top_k: int = 0
+    draft_lookup: bool = False  # ngram's guesses join the draft's
+    draft_is_adaptive: bool = False  # `draft_tokens` is only the most
+    draft_is_rounded: bool = False  # below the precision of its checkpoint
     text_only: bool = False  # the answers' ids are not the model's own
     kv_reuse: bool = False
     gpus_used: int = 0
@@ -38,11 +41,27 @@ class Declarations:
             draft_is_unnamed=bool(facts.get("draft_is_unnamed")),
             draft_tokens=tuple(filter(None, counts)),
             draft_top_k=_count(facts.get("draft_top_k")),
+            draft_lookup=bool(facts.get("draft_lookup")),
+            draft_is_adaptive=bool(facts.get("draft_is_adaptive")),
+            draft_is_rounded=bool(facts.get("draft_is_rounded")),
             text_only=bool(facts.get("text_only")),
             kv_reuse=bool(facts.get("kv_reuse")),
             gpus_used=_count(facts.get("gpus_used")),
             unknown=bool(facts.get(DESCRIBE_ERROR)),
         )
+
+
+def draft_facts(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What the native engine will declare under these options, as far as they alone tell."""
+    draft, block_size, policy = flags.get("draft"), flags.get("block_size"), flags.get("draft_policy")
+    facts = {"speculation": draft, "draft_tokens": block_size and block_size - 1}
+    if not draft or draft == "ngram" or block_size == 1:
+        return facts
+    return facts | {
+        "draft_lookup": policy not in ("alone", "fixed"),
+        "draft_is_adaptive": policy != "fixed" or not block_size,
+        "draft_is_rounded": flags.get("draft_dtype") not in ("stored", "float32"),
+    }
 
 
 def _count(value: object) -> int:

@@ -17,6 +17,7 @@ from qsl.files import user_path
 from sut.options import Flag, RunOptions, flags_of
 from sut.options.flag import Pairs
 from sut.options.launch import SERVER_ENGINES, split_command
+from sut.options.run import BUILT_IN_DRAFTS
 from sut.yaml_files import Section, read_yaml
 
 FOLDER_NAME = r"^[A-Za-z0-9][\w.-]*$"
@@ -130,7 +131,7 @@ class BaseDefinition(_SharedKeys):
         if definition.model and (folder / definition.model).exists():
             definition.model = str(folder / definition.model)
         for keys in hardware:
-            if keys.draft not in (None, "", "ngram") and (folder / keys.draft).exists():
+            if keys.draft not in (None, "", *BUILT_IN_DRAFTS) and (folder / keys.draft).exists():
                 keys.draft = str(folder / keys.draft)
             for name in ("launch", "engine_args"):
                 if text := getattr(keys, name):

@@ -14,7 +14,9 @@ def built(folder, rules, longest=300, device=None, **options):
     return build_engine(resolve_config(RunOptions(**options), files, device or Cpu(), traffic), files)
 
 
-def served(engine, prompts):
-    requests = [Request(row, np.array(prompt), engine.config.rules) for row, prompt in enumerate(prompts)]
+def served(engine, prompts, rules=None):
+    requests = [
+        Request(row, np.array(prompt), rules or engine.config.rules) for row, prompt in enumerate(prompts)
+    ]
     engine.serve(Inbox.holding(requests))
     return [request.output for request in requests]

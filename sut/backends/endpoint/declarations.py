@@ -69,6 +69,7 @@ def declarations(servers: Sequence[RemoteServer]) -> dict[str, Any]:
             "draft_is_unnamed": not any(draft.is_named for draft in drafts),
             "draft_tokens": sorted({draft.tokens for draft in drafts if draft.tokens}),
             "draft_top_k": max(draft.top_k or 0 for draft in drafts),
+            **{trait: True for draft in drafts for trait in draft.traits},
         }
     elif any(server.facts.hides_speculation for server in servers):
         declared["speculation_is_unseen"] = True

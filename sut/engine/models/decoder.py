@@ -56,7 +56,10 @@ class Layer:
 class StateReader(Protocol):
     """A network that reads the model's hidden states during the model's own pass."""
 
-    def read_state(self, ops: Operations, layer: int, hidden: Rows, context: Rows | None) -> Rows | None: ...
+    reads_last: bool  # whether it needs every row of the last layer, and not only those that sample
+
+    def read_state(self, ops: Operations, layer: int, hidden: Rows, context: Rows | None) -> Rows | None:
+        """Sees each layer's output, and the embedding as that of layer -1."""
 
     def keep_context(self, ops: Operations, context: Rows) -> None: ...
 
@@ -100,21 +103,23 @@ class Model:
     def final_states(self, ops: Operations, reader: StateReader | None = None) -> Rows:
         """Of the sampled rows, before the last norm."""
         config, table = self.config, (self.embedding, self.embedding_offset, self.config.embedding_scale)
-        hidden, context = ops.embed(*table), None
+        hidden = ops.embed(*table)
+        context = reader.read_state(ops, -1, hidden, None) if reader else None
         inputs = [ops.embed(*table), ops.embed(*self._layer_table)] if config.layer_embedding else []
         # Later layers that share KV leave nothing in the cache, so they need only the sampled rows.
         shares = config.layer_kinds[-1].source is not None
         last = config.kv_layers[-1] if shares and not reader else config.layers - 1
+        every_row = reader is not None and reader.reads_last
         for index, layer in enumerate(self.layers):
-            hidden = layer.forward(ops, hidden, index == last)
+            hidden = layer.forward(ops, hidden, sampled := index == last and not every_row)
             if layer.embedding:
-                inputs = list(map(ops.sampled_rows, inputs)) if index == last else inputs
+                inputs = list(map(ops.sampled_rows, inputs)) if sampled else inputs
                 layer.embedding.forward(ops, hidden, *inputs)
             if reader:
                 context = reader.read_state(ops, index, hidden, context)
         if reader:
             reader.keep_context(ops, context)
-        return hidden
+        return ops.sampled_rows(hidden) if every_row else hidden
 
 
 def cache_spec(
@@ -146,21 +151,11 @@ def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
         if f"{base}{bare['final_norm']}.weight" in stored:
             moved = {key: base + name for key, name in bare.items()}
             names = replace(config.names, lm_head=outer + config.names.lm_head, **moved)
-    if (experts := config.experts) and experts.layers:
-        prefix = names.layer.format(min(experts.layers))
-        found = tuple(
-            layout
-            for layout in experts.layouts
-            if prefix
-            + (f"{layout.down.format(0)}.weight" if isinstance(layout, SeparateExperts) else layout.down)
-            in stored
-            and f"{prefix}{layout.router}.weight" in stored
-        )
-        config = replace(config, experts=replace(experts, layouts=found or experts.layouts))
+    config = with_stored_experts(replace(config, names=names), checkpoint)
     if any(name.startswith(names.layer.format(config.layers + config.spare_layers)) for name in stored):
         raise InputError(f"The model's checkpoint has more layers than config.json's {config.layers}.")
     if not config.tied or f"{names.lm_head}.weight" not in stored:
-        return replace(config, names=names)
+        return config
     if f"{names.embedding}.weight" not in stored:  # either of two tied weights may be the one that is stored
         return replace(config, names=replace(names, embedding=names.lm_head))
     size = (config.vocab, config.hidden)
@@ -168,4 +163,20 @@ def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
         Matrix(*size, checkpoint.reader(f"{name}.weight", size)) for name in (names.lm_head, names.embedding)
     )
     pieces = zip(head.pieces(), table.pieces(), strict=True)
-    return replace(config, names=names, tied=all(torch.equal(a, b) for (_, a), (_, b) in pieces))
+    return replace(config, tied=all(torch.equal(a, b) for (_, a), (_, b) in pieces))
+
+
+def with_stored_experts(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
+    """With the layout in which the checkpoint has them."""
+    if not ((experts := config.experts) and experts.layers):
+        return config
+    prefix, stored = config.names.layer.format(min(experts.layers)), checkpoint.names()
+    found = tuple(
+        layout
+        for layout in experts.layouts
+        if prefix
+        + (f"{layout.down.format(0)}.weight" if isinstance(layout, SeparateExperts) else layout.down)
+        in stored
+        and f"{prefix}{layout.router}.weight" in stored
+    )
+    return replace(config, experts=replace(experts, layouts=found or experts.layouts))

@@ -26,6 +26,7 @@ class DraftConfig:
     files: ModelFiles | None = None
     dtype: str = ""
     kv_dtype: str = ""
+    rounded: bool = False  # whether its weights lose precision as they are loaded
 
     def weight_bytes(self, device: Device) -> int:
         """Of a network that borrows the model's embedding and lm_head."""
@@ -38,7 +39,16 @@ class DraftConfig:
     def describe(self) -> dict[str, Any]:
         """Facts for the result."""
         facts: dict[str, Any] = {"speculation": self.name, "block_size": self.block_size}
-        return facts | ({"draft_dtype": self.dtype, "draft_lookup": self.lookup} if self.model else {})
+        if not self.model:
+            return facts
+        return facts | {
+            "draft_dtype": self.dtype,
+            "draft_tokens": self.block_size - 1,
+            "draft_lookup": self.lookup,
+            "draft_is_adaptive": not self.fixed,
+            "draft_is_rounded": self.rounded,
+            "draft_is_unnamed": bool(self.files and self.files.is_local),
+        }
 
 
 @dataclass(frozen=True, kw_only=True)

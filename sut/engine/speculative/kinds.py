@@ -10,6 +10,7 @@ from sut.engine.models import read_config
 from sut.engine.models.config import ModelConfig, Unsupported
 from sut.engine.speculative.config import DraftConfig, DraftModelConfig
 from sut.engine.speculative.dflash_config import DFlashConfig
+from sut.engine.speculative.head_config import Eagle3Config, MtpConfig
 from sut.engine.weights.compression import Compression
 from sut.model_files import ModelFiles
 from sut.options import RunOptions
@@ -21,16 +22,21 @@ def resolve_draft(
     """`files`, `model` and the precisions are those of the model that is drafted for."""
     name, draft = str(options.draft), DraftConfig()
     if name != "ngram":
-        own = ModelFiles(name, trust_remote_code=files.trust_remote_code)
+        own = None if name == "mtp" else ModelFiles(name, trust_remote_code=files.trust_remote_code)
         try:
-            draft = replace(_network(own, files, model), name=name, files=own, dtype=dtype, kv_dtype=kv_dtype)
-            if isinstance(draft, DraftModelConfig):
-                draft = _in_own_precision(draft, options.draft_dtype, device)
-            elif options.draft_dtype not in ("auto", dtype):
+            draft = _network(own, files, model) if own else MtpConfig.of(model)
+            draft = replace(draft, name=name, files=own, dtype=dtype, kv_dtype=kv_dtype)
+            stored = (own or files).stored_dtype
+            exact = "float32" if stored == "float16" and not device.has_float16 else stored
+            asked = exact if options.draft_dtype == "stored" else options.draft_dtype
+            if not isinstance(draft, DFlashConfig):
+                draft = _in_own_precision(draft, asked, device)
+            elif options.draft_dtype not in ("auto", "stored", dtype):
                 raise Unsupported(f"it shares the model's precision, {dtype}. Drop --draft-dtype")
-            if options.block_size != 1:
+            draft = replace(draft, rounded=draft.dtype not in (stored, "float32"))
+            if own and options.block_size != 1:
                 own.check_weights()
-                if not own.has_safetensors:
+                if not (own.has_safetensors or isinstance(draft, Eagle3Config)):
                     raise Unsupported("its weights are not safetensors")
         except (Unsupported, InputError) as fault:
             raise InputError(f"The draft {name} cannot be used: {str(fault).rstrip('.')}.") from None
@@ -38,7 +44,8 @@ def resolve_draft(
         return DraftConfig(name=name, block_size=1)
     if draft.model:
         device.check_model(draft.model, draft.dtype)
-    return replace(draft, block_size=options.block_size or draft.block_size)
+    lookup, fixed = options.draft_policy in ("auto", "joined"), options.draft_policy == "fixed"
+    return replace(draft, block_size=options.block_size or draft.block_size, lookup=lookup, fixed=fixed)
 
 
 def _network(own: ModelFiles, files: ModelFiles, target: ModelConfig) -> DraftConfig:
@@ -46,6 +53,8 @@ def _network(own: ModelFiles, files: ModelFiles, target: ModelConfig) -> DraftCo
     kinds = named if isinstance(named, list) else [named]
     if kinds == ["DFlashDraftModel"]:
         return DFlashConfig.of(own.settings, target)
+    if Eagle3Config.describes(own.settings):
+        return Eagle3Config.of(own.settings, target)
     if not all(
         str(kind).endswith(("ForCausalLM", "ForConditionalGeneration", "HeadModel")) for kind in kinds
     ):
@@ -69,11 +78,12 @@ def _another_vocabulary(files: ModelFiles, evidence: str) -> str:
     return f"its vocabulary is not that of {files.name}: {evidence}. Use a smaller model of the same family"
 
 
-def _in_own_precision(draft: DraftModelConfig, asked: str, device: Device) -> DraftModelConfig:
+def _in_own_precision(draft: DraftConfig, asked: str, device: Device) -> DraftConfig:
     """A draft's rounding changes no answer, so by default it is small even beside an exact model."""
     dtype, floats = asked, ["float32", "bfloat16"] + ["float16"] * device.has_float16
     if asked == "auto":
         dtype = "int8" if device.multiplies("int8") and draft.dtype != "int7" else draft.dtype
     elif asked not in (choices := [*floats, *filter(device.multiplies, device.quantised_dtypes)]):
         raise Unsupported(f"on {device.name} --draft-dtype is one of {', '.join(choices)}, not {asked}")
+    assert draft.model
     return replace(draft, dtype=dtype, kv_dtype=default_kv_dtype(draft.model, dtype))

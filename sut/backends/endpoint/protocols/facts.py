@@ -13,6 +13,7 @@ class Speculation:
     name: str = UNNAMED  # the draft model, "mtp" for the model's own head, or else the method
     tokens: int | None = None  # how many it drafts in a row
     top_k: int | None = None
+    traits: tuple[str, ...] = ()  # the further keys of `Declarations` that are true of it
 
     @property
     def is_named(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from sut.backends.endpoint.protocols.facts import Facts, Speculation
 from sut.backends.endpoint.protocols.vllm import Vllm
+from sut.records.declarations import draft_facts
 
 
 class LlmSut(Vllm):
@@ -17,10 +18,11 @@ class LlmSut(Vllm):
 
     def learn(self, pages: Mapping[str, Any]) -> Facts:
         page = pages["/server_info"]
-        draft, block, dtype = page.get("draft"), page.get("block_size"), page.get("dtype")
+        facts, dtype = draft_facts(page), page.get("dtype")
+        draft, tokens = facts.pop("speculation"), facts.pop("draft_tokens")
         return Facts(
             version=page.get("version"),
             dtype=None if dtype == "unknown" else dtype,
             has_prefix_cache=bool(page.get("prefix_cache")),
-            speculation=Speculation(draft, block and block - 1) if draft else None,
+            speculation=Speculation(draft, tokens, traits=tuple(filter(facts.get, facts))) if draft else None,
         )
