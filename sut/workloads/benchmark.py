@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_serializer, model_validator
 
 import user_confs
 from accuracy import Bound, Scheme
@@ -15,7 +16,7 @@ from qsl import Columns, InputError
 from qsl.files import user_path
 from qsl.wording import counted
 from sut.model_files import ModelFiles
-from sut.request import Decoding
+from sut.request import ADJUSTMENTS, Decoding
 from sut.workloads.downloads import Download
 from sut.workloads.rounds import Round, bundled_rounds
 from sut.yaml_files import Section, read_yaml
@@ -50,6 +51,14 @@ class Sampling(Section):
     top_p: float = Field(default=1, gt=0, le=1)
     top_k: PositiveInt | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
+    min_p: float = Field(default=0, ge=0, le=1)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+
+    @model_serializer(mode="wrap")
+    def _without_idle_adjustments(self, dump: Callable[[Sampling], dict[str, Any]]) -> dict[str, Any]:
+        """Runs are compared by this dump, and stored ones may lack these keys."""
+        return {name: value for name, value in dump(self).items() if value or name not in ADJUSTMENTS}
 
 
 class Generation(Section):

@@ -32,7 +32,9 @@ def with_new_field(value, cap):
     if is_dataclass(kind):
         wider = make_dataclass(kind.__name__, [("cap", float, 0)], bases=(kind,), frozen=True)
         return wider(**vars(value), cap=cap)
-    return namedtuple(kind.__name__, [*kind._fields, "cap"], defaults=[0])(*value, cap)
+    return namedtuple(kind.__name__, [*kind._fields, "cap"], defaults=[*kind._field_defaults.values(), 0])(
+        *value, cap
+    )
 
 
 def test_a_model_with_a_new_field_is_left_to_transformers(gpu):

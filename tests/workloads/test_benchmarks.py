@@ -167,6 +167,16 @@ def test_gpt_oss_has_other_lengths_and_data_in_each_mode(model, tmp_path):
     assert load_benchmark("gpt-oss-120b").size_violation(4395, accuracy=True) is None
 
 
+def test_a_benchmark_may_ask_for_penalties_and_unused_ones_leave_its_fingerprint_alone(tmp_path):
+    (path := tmp_path / "b.yaml").write_text(
+        "name: b\ngeneration: {sampling: {top_k: 20, presence_penalty: 1.5}}"
+    )
+    generation = load_benchmark(str(path)).generation
+    assert generation.decoding.needs == ["sampling", "a presence penalty"]
+    stored = {"temperature": 1, "top_p": 1, "top_k": 20, "seed": 0, "presence_penalty": 1.5}
+    assert generation.model_dump()["sampling"] == stored
+
+
 def test_deepseek_takes_the_files_own_tokens(model, tmp_path):
     (tmp_path / "rows.json").write_text('[{"text_input": "w20", "tok_input": [3, 20], "dataset": "gpqa"}]')
     loaded = load_workload(
