@@ -1,7 +1,11 @@
-"""Makes transformers' fused attention show an overflow, which it would turn into zeros."""
+"""Makes transformers' fused attention show an overflow, which it would turn into zeros.
+
+In a continuous batch, SDPA would also multiply each query by the keys of every other sequence.
+"""
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -21,8 +25,23 @@ def _checked(
     return output + (0 * bound).to(output.dtype), weights
 
 
+def _by_sequence(
+    attend: Callable[..., Any], module: Any, query: Any, key: Any, value: Any, *rest: Any, **named: Any
+) -> Any:
+    if "write_index" not in named or not rest or rest[0] is None:
+        return attend(module, query, key, value, *rest, **named)
+    (mask, *others), outputs = rest, []
+    spans = (pairwise(named[name].tolist()) for name in ("cu_seq_lens_q", "cu_seq_lens_k"))
+    for (first, end), (first_key, end_key) in zip(*spans, strict=True):
+        rows, keys = slice(first, end), slice(first_key, end_key)
+        own = query[:, :, rows], key[:, :, keys], value[:, :, keys], mask[..., rows, keys]
+        outputs.append(attend(module, *own, *others, **named)[0])
+    return torch.cat(outputs, dim=1), None
+
+
 @cache
 def check_fused_attention() -> None:
     """It holds for the whole process."""
     for name in ("sdpa", "flash_attention_2", "flash_attention_3"):
-        AttentionInterface.register(name, partial(_checked, AttentionInterface()[name]))
+        attend = partial(_checked, AttentionInterface()[name])
+        AttentionInterface.register(name, partial(_by_sequence, attend) if name == "sdpa" else attend)

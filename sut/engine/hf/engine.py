@@ -1,11 +1,10 @@
-"""Left-padded batches of any causal model, through transformers' `generate`."""
+"""Any causal model on transformers: batched continuously if it can be, and else padded, by `generate`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,15 @@ import transformers
 from sut.engine.config import EngineConfig
 from sut.engine.devices.cuda import Cuda
 from sut.engine.hf.attention import check_fused_attention
+from sut.engine.hf.choice import choose, refuse_broken_logits
+from sut.engine.hf.continuous import ContinuousBatch, batches_continuously
 from sut.engine.hf.loader import load_model
 from sut.engine.hf.placement import load_on_gpus
 from sut.engine.kernels import LOGIT_ROWS, Prediction
-from sut.engine.kernels.sampler import BEST, draw_tokens
-from sut.engine.sampling_params import NOTHING_ALLOWED, sampling_params
 from sut.engine.traces import torch_trace
 from sut.engine.weights.compression import is_compressed, quant_method
 from sut.model_files import ModelFiles
-from sut.request import Inbox, Logprobs, Request, StopRules, serve_in_batches
+from sut.request import Inbox, Request, StopRules, serve_in_batches
 
 
 class _Report(transformers.StoppingCriteria):
@@ -38,19 +37,6 @@ class _Report(transformers.StoppingCriteria):
         return torch.tensor([request.done for request in self._batch], device=input_ids.device)
 
 
-def _refuse_broken_logits(batch: list[Request], model: Any, inputs: Any, output: Any) -> None:
-    """A hook on the model, since a logits processor sees them only after the ban on EOS has hidden some.
-
-    argmax would turn a NaN into a token. After an overflow a norm gives zeros, and all logits are equal.
-    """
-    logits = output.logits[:, -1]
-    highest = logits.amax(dim=1)
-    sound = (highest.isfinite() & (highest > logits.amin(dim=1))).view(len(batch), -1)  # [request, beam]
-    for request, is_sound in zip(batch, sound.all(dim=1).tolist(), strict=True):
-        if not (is_sound or request.done):
-            raise FloatingPointError(f"the logits of sample {request.index} are not numbers, or overflowed")
-
-
 class _Alive(transformers.LogitsProcessor):
     """Keeps the watchdog quiet through a beam search, which gives no token before its end."""
 
@@ -60,36 +46,6 @@ class _Alive(transformers.LogitsProcessor):
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self._request.alive()
         return scores
-
-
-class _Choose(transformers.LogitsProcessor):
-    """Leaves argmax the token that each request's own rules choose.
-
-    `generate` has one set of rules. Its draws would depend on the batch, and its penalty on padding.
-    """
-
-    def __init__(self, batch: list[Request]) -> None:
-        self._batch = batch
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        draws, seen, banned = [], [], []
-        for request, tokens in zip(self._batch, input_ids, strict=True):
-            length = len(request.prompt) + len(request.output)
-            draws.append(BEST if request.done else next(iter(sampling_params(request, length)), BEST))
-            seen.append(tokens[-length:])
-            banned.append(frozenset() if request.may_stop else request.rules.eos)
-        scored = any(request.rules.logprobs is not None for request in self._batch)
-        if not (scored or any(banned)) and all(draw is BEST for draw in draws):
-            return scores
-        chosen = draw_tokens(scores, draws, seen, banned)
-        for request, logits, token in zip(self._batch, scores, chosen.tolist(), strict=True):
-            if token < 0:
-                request.fail(NOTHING_ALLOWED)
-            elif (top := request.rules.logprobs) is not None and not request.done:
-                logprobs = logits.log_softmax(0)
-                values, tokens = (part.tolist() for part in logprobs.topk(min(top, len(logprobs))))
-                request.logprobs.append(Logprobs(logprobs[token].item(), [*zip(tokens, values, strict=True)]))
-        return torch.full_like(scores, -torch.inf).scatter(1, chosen.clamp(min=0)[:, None], 0.0)
 
 
 class TransformersEngine:
@@ -111,10 +67,16 @@ class TransformersEngine:
         self.model = model
         # A checkpoint's own defaults may sample or penalise repetition. Only the benchmark decides that.
         model.generation_config = transformers.GenerationConfig()
+        self._facts["batching"] = "continuous" if batches_continuously(model) else "padded"
 
     def serve(self, inbox: Inbox) -> None:
         self._device.select()
-        serve_in_batches(inbox, self._batch_size, self._answer)
+        if inbox.wait() and (first := inbox.peek()) and first.rules.decoding.method == "beams":
+            self._facts["batching"] = "padded"
+        if self._facts["batching"] == "continuous":
+            ContinuousBatch(self.model, self._batch_size).serve(inbox)
+        else:
+            serve_in_batches(inbox, self._batch_size, self._answer)
 
     def predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
         tokens = torch.tensor([[*prompt, *answer[:-1]]], device=self.model.device)
@@ -163,9 +125,15 @@ class TransformersEngine:
         else:
             search = {
                 "stopping_criteria": transformers.StoppingCriteriaList([_Report(batch)]),
-                "logits_processor": transformers.LogitsProcessorList([_Choose(batch)]),
+                "logits_processor": transformers.LogitsProcessorList(
+                    [lambda _, logits: choose(batch, logits)]
+                ),
             }
-        with torch.inference_mode(), self.model.register_forward_hook(partial(_refuse_broken_logits, batch)):
+        # A logits processor would see them only after the ban on EOS has hidden some.
+        check = self.model.register_forward_hook(
+            lambda _, __, out: refuse_broken_logits(batch, out.logits[:, -1])
+        )
+        with torch.inference_mode(), check:
             sequences = self.model.generate(
                 input_ids=tokens.to(self.model.device),
                 attention_mask=mask.to(self.model.device),
