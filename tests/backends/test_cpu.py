@@ -121,5 +121,5 @@ def test_a_trace_has_steps_and_kernels(tiny_llama, tmp_path, engine, kernel):
     sut.setup = replace(sut.setup, out=tmp_path)
     sut.close()
     names = [event.get("name") for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]]
-    assert names.count("step") == 3
+    assert names.count("step") == 3 + (engine == "transformers")  # which first tries its cache's shapes
     assert kernel in names
