@@ -23,24 +23,40 @@ class Peaks:
         return cls(max(operations, kernels.peak_operations()), bandwidth)
 
 
-def keys_seen(model: ModelConfig, context: float) -> float:
-    """By one query, in all layers together."""
-    return sum(min(window or context, context) for window in model.windows)
+def keys_seen(model: ModelConfig, layer: int, context: float) -> float:
+    return min(model.layer_kinds[layer].window or context, context)
+
+
+def token_kv(model: ModelConfig, layer: int) -> int:
+    own = model.of_layer(layer)
+    return own.kv_heads * own.head_dim * (1 if model.latent else 2)
 
 
 def kv_values(model: ModelConfig, context: float) -> float:
-    """The least that a sequence of this length has in the KV cache, which is also what a step reads."""
-    return keys_seen(model, context) * model.kv_heads * model.head_dim * (1 if model.latent else 2)
+    """The least that a sequence of this length has in the KV cache, and so the least that a step reads."""
+    return sum(keys_seen(model, layer, context) * token_kv(model, layer) for layer in model.kv_layers)
 
 
 def prefill_operations(model: ModelConfig, prompt: int) -> float:
-    """Linear layers and causal attention. Of most tokens, the last layer needs only keys and values."""
-    last_layer = model.active_parameters / model.layers - model.hidden * kv_values(model, 1) / model.layers
-    linear = prompt * model.active_parameters - (prompt - 1) * last_layer + model.vocab * model.hidden
-    pairs = sum(keys_seen(model, position + 1) for position in range(prompt)) * (1 - 1 / model.layers)
-    latent = model.latent
-    per_pair = latent.plain_dim + model.rotary_dim + latent.value_dim if latent else 2 * model.head_dim
-    return 2 * (linear + pairs * model.heads * per_pair)
+    """Linear layers and causal attention. Most tokens need nothing after the last keys and values."""
+    last, latent, experts = model.kv_layers[-1], model.latent, model.experts
+    dense = list(map(model.dense_parameters, range(model.layers)))
+    routed = sum(layer < last for layer in experts.layers) / len(experts.layers) if experts else 0
+    each = (
+        sum(dense[:last])
+        + routed * (model.active_parameters - sum(dense))
+        + model.hidden * token_kv(model, last)
+    )
+    products = (prompt - 1) * each + decode_weights(model)
+    for layer in model.kv_layers[:-1]:
+        pairs = sum(keys_seen(model, layer, position + 1) for position in range(prompt))
+        per_pair = (
+            latent.plain_dim + model.rotary_dim + latent.value_dim
+            if latent
+            else 2 * model.of_layer(layer).head_dim
+        )
+        products += pairs * model.heads * per_pair
+    return 2 * products
 
 
 def decode_weights(model: ModelConfig) -> int:

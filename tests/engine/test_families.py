@@ -33,7 +33,7 @@ def written(folder, **settings):
         {"sliding_window": None},
     ],
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith(("gemma", "phi"))])
 def test_omitted_keys_have_the_defaults_of_transformers(tmp_path, family, stated):
     files = written(tmp_path, model_type=family, **stated)
     ours, theirs = read_config(files.settings), files.config
@@ -61,6 +61,19 @@ def test_omitted_keys_have_the_defaults_of_transformers(tmp_path, family, stated
     assert list(ours.windows) == windows
     assert (ours.rope.max_position_embeddings, ours.vocab) == (files.context, files.vocab_size)
     assert files.eos == {theirs.eos_token_id} - {None}
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name.startswith(("gemma", "phi", "smol"))])
+def test_a_file_without_keys_means_what_transformers_would_save_for_it(family):
+    saved = json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False))
+    assert read_config({"model_type": family}) == read_config(saved)
+
+
+@pytest.mark.parametrize("family", tiny.SMALL_FAMILIES)
+def test_parameters_are_counted_as_transformers_has_them(family):
+    config = tiny.CONFIGS[family]()
+    weights = transformers.AutoModelForCausalLM.from_config(config).parameters()
+    assert read_config(config.to_dict()).parameters == sum(each.numel() for each in weights if each.ndim > 1)
 
 
 @pytest.mark.parametrize("head_dim", [24, 64, 128])
@@ -96,7 +109,7 @@ def test_the_rope_table_equals_transformers_bit_for_bit(tmp_path, stated, head_d
     [
         ({"model_type": "gpt2"}, "this is gpt2"),
         ({"hidden_act": "gelu"}, "activation gelu"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "mrope"}}, "mrope"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "full_attention"),
         ({"head_dim": 512}, "at most 256"),

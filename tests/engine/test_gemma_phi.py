@@ -22,16 +22,16 @@ from tests.engine.test_smoothing import ANSWER, PROMPT, engine_of, logits_of
 always_draft, gpu = drafts.always_draft, gpus.gpu
 RULES, PROMPTS = StopRules(12, 3, frozenset(tiny.EOS)), tiny.prompts(4, longest=90)
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-IMAGES = {"image_token_id": 3, "boi_token_id": 4, "eoi_token_id": 5, "tie_word_embeddings": False}
+UNTIED = {"tie_word_embeddings": False}  # or a random Gemma would only repeat its last token
 WRAPPED = {
     "gemma3": lambda: transformers.Gemma3Config(
-        text_config=tiny.CONFIGS["gemma3"](), vision_config=VISION, tie_word_embeddings=False
+        text_config=tiny.CONFIGS["gemma3"](), vision_config=VISION, **UNTIED
     ),
     "gemma4": lambda: transformers.Gemma4Config(
-        text_config=tiny.CONFIGS["gemma4-shared"](), vision_config=VISION, **IMAGES
+        text_config=tiny.CONFIGS["gemma4-shared"](), vision_config=VISION, **UNTIED
     ),
     "gemma4-unified": lambda: transformers.Gemma4UnifiedConfig(
-        text_config=tiny.GEMMA4_KEYS | {"global_head_dim": 512, "attention_bias": True}, **IMAGES
+        text_config=tiny.GEMMA4_KEYS | {"global_head_dim": 512, "attention_bias": True}, **UNTIED
     ),
 }
 
@@ -61,7 +61,7 @@ def test_tokens_do_not_depend_on_how_they_are_computed(family, dtype, tmp_path, 
     alone = built(folder, rules, dtype=dtype, batch_size=1, threads=1)
     expected, room = served(alone, prompts), 1.5 * alone.describe()["kv_peak_bytes"] / 2**30
     for options in ({"draft": "ngram"}, {"prefix_cache": True, "batch_size": 2}, {"kv_memory": room}):
-        engine = built(folder, rules, dtype=dtype, threads=2, **options)
+        engine = built(folder, rules, 150, dtype=dtype, threads=2, **options)
         assert served(engine, prompts) == expected
     assert engine.describe()["preemptions"] > 0
     monkeypatch.setattr(Cpu, "step_limits", lambda *_: (5, 13))
