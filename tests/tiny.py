@@ -45,6 +45,21 @@ DEEPSEEK = SHAPE | {
     },
 }
 DEEPSEEK_ROPE = {"rope_type": "yarn", "factor": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0} | SCALED
+DELTA_NET = SHAPE | {
+    **{"num_hidden_layers": 4, "head_dim": 24, "full_attention_interval": 3},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6},
+    **{"linear_key_head_dim": 19, "linear_value_head_dim": 13},
+}
+DELTA_EXPERTS = QWEN_EXPERTS | DELTA_NET | {"shared_expert_intermediate_size": 52}
+RECURRENT_CONFIGS = {
+    "qwen3.5": lambda: transformers.Qwen3_5TextConfig(**DELTA_NET, tie_word_embeddings=True),
+    "qwen3.5-moe": lambda: transformers.Qwen3_5MoeTextConfig(
+        **DELTA_EXPERTS | {"full_attention_interval": 2, "linear_value_head_dim": 70}, attention_bias=True
+    ),
+    "qwen3-next": lambda: transformers.Qwen3NextConfig(
+        **DELTA_EXPERTS, linear_conv_kernel_dim=3, norm_topk_prob=False, mlp_only_layers=[1]
+    ),
+}
 EXPERT_CONFIGS = {
     "granite-moe": lambda: transformers.GraniteMoeConfig(
         **SHAPE, **GRANITE, num_local_experts=7, num_experts_per_tok=3, tie_word_embeddings=True
@@ -97,6 +112,7 @@ SMALL_FAMILIES = {
 CONFIGS = (
     EXPERT_CONFIGS
     | SMALL_FAMILIES
+    | RECURRENT_CONFIGS
     | {
         "granite": lambda: transformers.GraniteConfig(**SHAPE, **GRANITE, attention_bias=True, mlp_bias=True),
         "llama3": lambda: transformers.LlamaConfig(
@@ -149,6 +165,8 @@ def save_model(folder, family, dtype=torch.float32, **saving):
                 "_bias"
             ):  # gains of one and biases of zero would hide their misuse
                 parameter += 0.2 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # from heads that forget at once to those that hardly do
+                parameter.copy_(torch.linspace(-6, 3, len(parameter)))
     model.generation_config.eos_token_id = EOS
     model.to(dtype).save_pretrained(folder, **saving)
     vocabulary = {"</s>" if token == EOS[0] else f"w{token}": token for token in range(VOCAB)}

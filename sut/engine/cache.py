@@ -5,6 +5,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sut.engine.states import StatePool
+
 # A windowed layer holds all of a chunk at once, so long chunks would take back what the window saves.
 WINDOWED_CHUNK = 512
 
@@ -16,6 +18,9 @@ class LayerGroup(NamedTuple):
     window: int | None = None  # a page comes back once it lies further behind than this
     layers: tuple[int, ...] = ()
     page_bytes: int = 0  # of one page in all its layers
+    # Recurrent layers are the last group. Their page is a slot, which holds one state of them all.
+    recurrent: bool = False
+    drafts: int = 0  # the most tokens that such a state can take back
 
 
 class BlockTable(list[int]):
@@ -63,10 +68,10 @@ class PagePool:
         missing = self.needed(tokens) - len(table)
         if missing > self.free:
             return False
-        table.extend(self._take() for _ in range(missing))
+        table.extend(self.take() for _ in range(missing))
         return True
 
-    def _take(self) -> int:
+    def take(self) -> int:
         self.free -= 1
         if self._returned:
             return heapq.heappop(self._returned)
@@ -106,17 +111,22 @@ class PagePool:
 
     def publish(self, page: int, key: bytes) -> None:
         """Of two pages with the same content the newer gets the key, so that a prefix ages as a whole."""
-        if (older := self.by_key.get(key)) is not None:
-            del self._key_of[older]
-            if older in self._idle:
-                del self._idle[older]
-                heapq.heappush(self._returned, older)
+        self.forget(key)
         self.by_key[key], self._key_of[page] = page, key
+
+    def forget(self, key: bytes) -> None:
+        if (page := self.by_key.pop(key, None)) is not None:
+            del self._key_of[page]
+            if page in self._idle:
+                del self._idle[page]
+                heapq.heappush(self._returned, page)
 
 
 class CacheManager:
     def __init__(self, groups: Sequence[LayerGroup], page_tokens: int, prefix_cache: bool = False) -> None:
-        self.pools = [PagePool(group, page_tokens, prefix_cache) for group in groups]
+        self.all_pools = [PagePool(group, page_tokens, prefix_cache) for group in groups]
+        self.pools = self.all_pools[: len(groups) - groups[-1].recurrent]  # those with block tables
+        self.states = StatePool(self.all_pools[-1], prefix_cache) if groups[-1].recurrent else None
         self.slides = any(group.window for group in groups)
         self.page_tokens, self.prefix_cache = page_tokens, prefix_cache
 

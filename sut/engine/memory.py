@@ -4,6 +4,7 @@ from qsl import InputError
 from sut.engine.cache import LayerGroup
 from sut.engine.config import NativeConfig
 from sut.engine.models.config import ModelConfig
+from sut.engine.states import SHARING_SLOTS
 
 MIB, GIB = 2**20, 2**30
 KEPT_SEQUENCES = 256  # of the longest, for which a prefix cache has room if memory allows
@@ -38,15 +39,24 @@ def _least_groups(config: NativeConfig) -> list[LayerGroup]:
     return [LayerGroup(-(-config.longest // tokens), page_bytes=rest), *windowed]
 
 
+def _least_states(config: NativeConfig) -> LayerGroup:
+    """It takes no bytes if no layer is recurrent."""
+    drafts = config.block_size - 1
+    size = config.device.state_bytes(config.model, drafts)
+    return LayerGroup(
+        SHARING_SLOTS if config.prefix_cache else 1, page_bytes=size, recurrent=True, drafts=drafts
+    )
+
+
 def kv_pages(config: NativeConfig, free: int) -> list[LayerGroup]:
     """The size of the KV cache, given the bytes that are free once the weights are loaded."""
-    device, groups = config.device, _least_groups(config)
+    device, groups, states = config.device, _least_groups(config), _least_states(config)
     sampled_rows = min(config.batch_size * config.block_size, config.step_tokens)
     spare = free - device.working_bytes(
         config.model, config.dtype, config.step_tokens, sampled_rows, config.greedy
     )
     kv_bytes = int(min(device.kv_share * max(spare, 0), config.kv_limit))
-    if kv_bytes < (needed := sum(group.pages * group.page_bytes for group in groups)):
+    if kv_bytes < (needed := sum(group.pages * group.page_bytes for group in (*groups, states))):
         capped = config.kv_limit < needed
         limit, room = ("--kv-memory allows", "raise that") if capped else ("there is room for", "free memory")
         raise InputError(
@@ -54,12 +64,18 @@ def kv_pages(config: NativeConfig, free: int) -> list[LayerGroup]:
             f"of KV cache, and {limit} {kv_bytes / MIB:,.1f} MiB. Lower {config.length_flags}, or {room}."
         )
     left = kv_bytes - needed
+    if size := states.page_bytes:
+        # States get half, or as much as lets the most of the longest samples run.
+        longest = needed - (states.pages - 1) * size
+        useful = config.batch_size + SHARING_SLOTS + 2 * KEPT_SEQUENCES * config.prefix_cache
+        slots = min(useful, states.pages + max(left // 2 // size, left // longest))
+        states, left = states._replace(pages=slots), left - (slots - states.pages) * size
     # Short sequences hold as many pages in one group as in another. The first group takes what is left.
-    even = kv_bytes // sum(group.page_bytes for group in groups)
+    even = kv_bytes // max(sum(group.page_bytes for group in groups), 1)
     step = -(-config.step_tokens // device.page_tokens)
-    for index, (least, window, _, size) in reversed(list(enumerate(groups))):
+    for index, (least, window, _, size, *_) in reversed(list(enumerate(groups))):
         useful = (least + 1) * max(config.batch_size, KEPT_SEQUENCES * config.prefix_cache)
         pages = max(min(useful + step, even), least) if window else useful
         pages = min(pages, least + left // size) if size else pages
         groups[index], left = groups[index]._replace(pages=pages), left - (pages - least) * size
-    return groups
+    return [*groups, states] if states.page_bytes else groups

@@ -13,7 +13,7 @@ from typing import Any
 from sut.engine import memory
 from sut.engine.cache import CacheManager
 from sut.engine.config import NativeConfig
-from sut.engine.kernels import LOGIT_ROWS, Chunk, Prediction, StepSizes
+from sut.engine.kernels import LOGIT_ROWS, Chunk, Prediction, StateSlots, StepSizes
 from sut.engine.kernels.formats import INTEGERS
 from sut.engine.loop import StepLoop
 from sut.engine.models.decoder import Model, as_stored
@@ -87,6 +87,7 @@ class NativeEngine:
         config.device.select()
         first, start, tables = len(prompt) - 1, 0, cache.admit(len(tokens))
         free = first + rules.min_new_tokens * bool(rules.eos)  # a ban on EOS holds for a whole chunk
+        slots = StateSlots(cache.states.pool.take()) if cache.states else None
         while start < len(tokens):
             end = next(end for end in (first, free, len(tokens)) if end > start)
             most = config.step_tokens if start < first else min(LOGIT_ROWS, config.batch_size)
@@ -95,14 +96,16 @@ class NativeEngine:
             chunk = Chunk(
                 tokens[start : start + count], start, tables, count * (start >= first), start < free
             )
-            output = self.runner.forward_pass([chunk._replace(long_rope=len(tokens) > short)])
+            output = self.runner.forward_pass([chunk._replace(long_rope=len(tokens) > short, slots=slots)])
             assert output.logits, "the config does not keep logits"
             yield Prediction(list(output.tokens), output.logits())
             start += count
         cache.free(tables)
+        if cache.states and slots:
+            cache.states.pool.release([slots.own])
 
     def describe(self) -> dict[str, Any]:
-        config, pools = self.config, self.scheduler.cache.pools
+        config, pools = self.config, self.scheduler.cache.all_pools
         facts = {
             "kv_dtype": config.kv_dtype,
             "weight_bytes": self._weight_bytes,

@@ -13,6 +13,7 @@ from sut.engine.page_keys import PageKeys
 from sut.engine.prompt_scores import PromptScores
 from sut.engine.sampling_params import NOTHING_ALLOWED
 from sut.engine.speculative.drafter import Draft
+from sut.engine.states import HeldState
 from sut.request import Inbox, Logprobs, Request
 
 
@@ -24,6 +25,7 @@ class Sequence:
     tables: Tables = field(default_factory=list)  # none while it waits
     draft: Draft = field(default_factory=Draft)
     keys: PageKeys | None = None  # if it may share pages
+    state: HeldState | None = None  # of recurrent layers, while it runs
     long_rope: bool = False
 
     @property
@@ -136,12 +138,12 @@ class Scheduler:
                 spare -= block - 1
         return drafting
 
-    @staticmethod
-    def add_drafts(step: Step, drafting: dict[int, Sequence]) -> None:
+    def add_drafts(self, step: Step, drafting: dict[int, Sequence]) -> None:
         """Lengthens decoding chunks by the tokens that are likely to follow."""
         for place, sequence in drafting.items():
             chunk, guess = step[place][1], sequence.draft.guess
-            step[place] = sequence, chunk._replace(tokens=chunk.tokens + guess, samples=1 + len(guess))
+            chunk = chunk._replace(tokens=chunk.tokens + guess, samples=1 + len(guess))
+            step[place] = sequence, self._with_slots(sequence, chunk, len(guess))
 
     def advance(self, step: Step) -> None:
         """Take in all that is known of a launched step without its tokens."""
@@ -210,10 +212,15 @@ class Scheduler:
         if sequence.keys is not None and tables and pages > tables[0].published:
             sequence.keys.cover(sequence.tokens, length)
             self.cache.publish(tables, sequence.keys, pages)
+        if self.cache.states and sequence.state:
+            self.cache.states.publish(sequence.state, sequence.keys or (), pages)
 
     def _retire(self, sequence: Sequence) -> None:
         # Steps run in order, so a later one may be given pages that a launched one still uses.
         self.cache.free(sequence.tables)
+        if self.cache.states and sequence.state:
+            self.cache.states.free(sequence.state)
+            sequence.state = None
         if sequence in self.running:
             self.running.remove(sequence)
         elif sequence in self.waiting:
@@ -255,8 +262,12 @@ class Scheduler:
             if not self.running:
                 raise self._too_long(sequence)
             return None
-        if (found := self._find(sequence, step)) is None:
+        states, shares = self.cache.states, sequence.keys is not None
+        if (states and not states.has_room(shares)) or (found := self._find(sequence, step)) is None:
             return None
+        if states:
+            sequence.state = states.admit(len(sequence.request.prompt), found if shares else None)
+            found = found[: sequence.state.found]
         if sequence.lacks_scores:
             self._scores.restore(sequence.request, found)
         sequence.tables = self.cache.admit(len(sequence.tokens), found)
@@ -291,13 +302,26 @@ class Scheduler:
             for other, chunk in step:
                 if other.keys and other.keys[found : found + 1] == following and chunk.start // size <= found:
                     return None
+        if states := self.cache.states:
+            saved = states.find(keys[:found])
+            for other, _ in step:
+                coming = other.state.saves if other.state and other.pending > 1 else ()
+                if other.keys and any(
+                    saved < at <= found and other.keys[at - 1 : at] == [keys[at - 1]] for at in coming
+                ):
+                    return None
         return keys[:found]
 
     def _too_long(self, sequence: Sequence) -> MemoryError:
         return MemoryError(f"sample {sequence.request.index} alone is longer than the KV cache")
 
-    @staticmethod
-    def _chunk(sequence: Sequence, tokens: int) -> tuple[Sequence, Chunk]:
+    def _with_slots(self, sequence: Sequence, chunk: Chunk, drafted: int = 0) -> Chunk:
+        if not (self.cache.states and sequence.state):
+            return chunk
+        end = chunk.start + len(chunk.tokens)
+        return chunk._replace(slots=self.cache.states.slots(sequence.state, chunk.start, end, drafted))
+
+    def _chunk(self, sequence: Sequence, tokens: int) -> tuple[Sequence, Chunk]:
         start, rules = sequence.cached, sequence.request.rules
         chunk = Chunk(
             sequence.tokens[start : start + tokens],
@@ -307,6 +331,7 @@ class Scheduler:
             sequence.answered < rules.min_new_tokens and bool(rules.eos),
             long_rope=sequence.long_rope,
         )
+        chunk = self._with_slots(sequence, chunk)
         if rules.logprobs is None:
             return sequence, chunk
         # Row n scores token n + 1, unless that has its score from before a preemption.

@@ -19,7 +19,18 @@ import safetensors.numpy
 import torch
 
 from sut.engine.cache import LayerGroup
-from sut.engine.kernels import AttentionSpec, Chunk, Experts, Norm, Operations, Rows, Weight, cpu
+from sut.engine.kernels import (
+    AttentionSpec,
+    Chunk,
+    DeltaNetSpec,
+    Experts,
+    Norm,
+    Operations,
+    Rows,
+    StateSlots,
+    Weight,
+    cpu,
+)
 from sut.engine.kernels.formats import is_sparse
 from sut.engine.kernels.matrix import SMOOTHING_TOKENS as TOKENS
 from sut.engine.kernels.matrix import Matrix
@@ -108,6 +119,10 @@ class _Recorder:
         self.rows |= {"qkv": qkv, "values": self._ops.attention(qkv, spec)}
         return self.rows["values"]
 
+    def delta_net(self, qkvz: Rows, gates: Rows, spec: DeltaNetSpec) -> Rows:
+        self.rows["outputs"] = self._ops.delta_net(qkvz, gates, spec)
+        return self.rows["outputs"]
+
     def gated_linear(self, rows: Rows, weight: Weight, norm: Norm, gelu: bool) -> Rows:
         self.rows["gated"] = self._ops.gated_linear(rows, weight, norm, gelu)
         return self.rows["gated"]
@@ -155,11 +170,14 @@ class _LayerProbe:
             return ops.embed(cpu.CpuKernels("float32", 1).pack(matrix), torch.zeros(matrix.width))
 
         kernels, pages = self._kernels, TOKENS // self._kernels.page_tokens
-        ops = kernels.build(lambda _: None, cache_spec(self._config, [LayerGroup(pages)], TOKENS), TOKENS)
+        whole = forward == self._attend  # a step cannot hold two chunks of one state
+        groups = [LayerGroup(pages), LayerGroup(int(whole), recurrent=True)]
+        ops = kernels.build(lambda _: None, cache_spec(self._config, groups, TOKENS), TOKENS)
         recorder = _Recorder(ops)
         hidden = forward(recorder, *map(given, inputs))
         tables, some, rest = [range(pages)], list(range(EXPERT_TOKENS)), list(range(EXPERT_TOKENS, TOKENS))
-        ops([Chunk(some, 0, tables, len(some), False), Chunk(rest, len(some), tables, 0, False)])
+        cut = [Chunk(some, 0, tables, len(some), False), Chunk(rest, len(some), tables, 0, False)]
+        ops([Chunk(some + rest, 0, tables, 0, False, slots=StateSlots(0))] if whole else cut)
         self._squares |= {site: _input_shares(ops.read(rows)) for site, rows in recorder.rows.items()}
         return ops.read(hidden)
 

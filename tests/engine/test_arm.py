@@ -59,7 +59,11 @@ def test_a_processors_best_kernels_pass_their_tests(built, processor):
     """With SUT_TEST_ARM=all they all run, which takes several minutes for each processor."""
     guest = shlex.join([*python_on(processor, built), "tests/engine/emulated/guest.py"])
     command = [sys.executable, "-m", "pytest", "--quiet", "-p", "tests.engine.emulated.plugin"]
-    files = ["tests/engine/test_kernels.py", "tests/engine/test_expert_kernels.py"]
+    files = [
+        "tests/engine/test_kernels.py",
+        "tests/engine/test_expert_kernels.py",
+        "tests/engine/test_delta_net.py",
+    ]
     subprocess.run([*command, *files], cwd=ROOT, env=os.environ | {"SUT_TEST_GUEST": guest}, check=True)
 
 

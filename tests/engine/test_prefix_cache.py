@@ -26,6 +26,7 @@ class SharingDevice(Device):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.computed, self._salts, self._sources = 0, [], {}
+        self._states = {}  # by slot: the salt, the tokens, and how few of them it can go back to
 
     def run(self, chunks, requests):
         self.computed += sum(len(chunk.tokens) for chunk in chunks)
@@ -36,7 +37,23 @@ class SharingDevice(Device):
         self._step_salts = self._salts.pop(0)
         yield from super()._finish(end)
 
+    def _check_states(self, chunks):
+        before, written = dict(self._states), []
+        for chunk, salt in zip(chunks, self._step_salts, strict=True):
+            (own, source, saves, drafted), end = chunk.slots, chunk.start + len(chunk.tokens)
+            tokens = bytes(self._memory[self._slot(chunk, at)] for at in range(end))
+            if chunk.start:
+                its_salt, its_tokens, least = before[own if source is None else source]
+                assert (its_salt, its_tokens[: chunk.start]) == (salt, tokens[: chunk.start])
+                assert least <= chunk.start
+            self._states |= {slot: (salt, tokens[:at], at) for at, slot in saves}
+            self._states[own] = salt, tokens, end - drafted
+            written += [own, *(slot for _, slot in saves)]
+        assert len({*written} - {chunk.slots.source for chunk in chunks}) == len(written)
+
     def _check_window(self, chunks, group, window):
+        if chunks[0].slots:
+            self._check_states(chunks)
         for reading in (False, True):
             for chunk, salt in zip(chunks, self._step_salts, strict=True):
                 end = chunk.start + len(chunk.tokens)
@@ -49,13 +66,13 @@ class SharingDevice(Device):
 
 
 def assert_all_pages_are_back(cache):
-    for pool in cache.pools:
+    for pool in cache.all_pools:
         assert (pool.free, pool._sharers) == (pool.total, {})
         assert sorted([*pool._returned, *pool._idle]) == list(range(pool.touched))
         assert sorted(pool.by_key.values()) == sorted(pool._key_of) == sorted(pool._idle)
 
 
-def converse(seed, steps_ahead, drafter):
+def converse(seed, steps_ahead, drafter, recurrent):
     """Conversations that branch, repeat and are given up, in a cache that is often too small."""
     generator, longest, requests = random.Random(seed), 70, []
     inbox, keeps = Inbox(), seed % 5 > 0
@@ -88,10 +105,11 @@ def converse(seed, steps_ahead, drafter):
             cancelled[-1].cancel()
 
     cancelled, device = [], SharingDevice(size := generator.choice([1, 4, 8]), steps_ahead, on_launch)
-    for window in generator.sample(range(1, 21), seed % 3) or [longest]:
+    for window in generator.sample(range(1, 21), 0 if recurrent else seed % 3) or [longest]:
         device.windowed.append(LayerGroup((-(-window // size) + 1) * generator.choice([1, 2, 50]), window))
     first = LayerGroup(-(-longest // size) * generator.choice([1, 1, 2, 50]))
-    cache = CacheManager([first, *device.windowed], size, keeps)
+    states = [LayerGroup(generator.choice([1, 2, 4, 7, 50]), recurrent=True)] if recurrent else []
+    cache = CacheManager([first, *device.windowed, *states], size, keeps)
     scheduler = Scheduler(cache, generator.randint(1, 8), generator.randint(1, 64), seed % 4 == 0)
     for _ in range(3):
         ask([1] * generator.randint(1, 20))
@@ -104,13 +122,14 @@ def converse(seed, steps_ahead, drafter):
     return sum(request.cached_tokens or 0 for request in requests), scheduler.preemptions
 
 
+@pytest.mark.parametrize("recurrent", [False, True])
 @pytest.mark.parametrize(("steps_ahead", "drafts"), [(0, False), (1, False), (0, True)])
-def test_a_hit_changes_no_token_and_every_page_comes_back(always_draft, steps_ahead, drafts):
+def test_a_hit_changes_no_token_and_every_page_comes_back(always_draft, steps_ahead, drafts, recurrent):
     outcomes = [
-        converse(seed, steps_ahead, Drafter(DraftConfig(block_size=6)) if drafts else None)
+        converse(seed, steps_ahead, Drafter(DraftConfig(block_size=6)) if drafts else None, recurrent)
         for seed in range(120)
     ]
-    assert sum(hits > 0 and preemptions > 0 for hits, preemptions in outcomes) > 10
+    assert sum(hits > 0 and preemptions > 0 for hits, preemptions in outcomes) > (3 if recurrent else 10)
 
 
 class Bench:

@@ -52,7 +52,9 @@ def with_outliers(weights):
         own["q_proj"][::6] /= 100
 
 
-@pytest.mark.parametrize("family", ["granite", "qwen3", "granite-moe", "gpt-oss-odd", "deepseek-lite"])
+@pytest.mark.parametrize(
+    "family", ["granite", "qwen3", "granite-moe", "gpt-oss-odd", "deepseek-lite", "qwen3.5-moe", "qwen3-next"]
+)
 def test_without_rounding_it_is_the_same_model(family, tmp_path, monkeypatch):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, family))
     monkeypatch.setattr(native, "INTEGERS", ["float32"])

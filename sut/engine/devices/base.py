@@ -69,6 +69,10 @@ class Device(ABC):
     def page_bytes(self, model: ModelConfig, kv_dtype: str) -> int:
         """One page of one layer's KV cache."""
 
+    def state_bytes(self, model: ModelConfig, drafts: int) -> int:
+        """One sequence's state in all recurrent layers, which can take back this many tokens."""
+        return 0
+
     @abstractmethod
     def weight_bytes(self, model: ModelConfig, dtype: str) -> int: ...
 

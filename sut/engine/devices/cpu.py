@@ -20,10 +20,10 @@ EXPERT_ROWS = 64  # with fewer in a step, an expert takes longer to read than to
 
 def layer_bytes(model: ModelConfig, dtype: str, expert_share: float = 1) -> float:
     """The layers' weights, with this share of the experts."""
-    experts, routers = model.expert_parameters, model.router_parameters
+    experts, exact = model.expert_parameters, model.exact_parameters
     expert_dtype = "mxfp4" if model.experts and model.experts.mxfp4 else dtype
-    rest = (model.layer_parameters - experts - routers) * VALUE_BYTES[dtype]
-    return rest + expert_share * experts * VALUE_BYTES[expert_dtype] + routers * VALUE_BYTES["float32"]
+    rest = (model.layer_parameters - experts - exact) * VALUE_BYTES[dtype]
+    return rest + expert_share * experts * VALUE_BYTES[expert_dtype] + exact * VALUE_BYTES["float32"]
 
 
 class Cpu(Device):
@@ -55,6 +55,12 @@ class Cpu(Device):
         return model.kv_heads * native.head_page_bytes(
             getattr(native.KvFormat, kv_dtype), model.head_dim, bool(model.latent)
         )
+
+    def state_bytes(self, model: ModelConfig, drafts: int) -> int:
+        if not (net := model.delta_net):
+            return 0
+        head = cpu.extension().head_state_bytes(net.key_dim, net.value_dim, net.taps, drafts)
+        return model.recurrent_layers * net.heads * head
 
     def weight_bytes(self, model: ModelConfig, dtype: str) -> int:
         table = model.vocab * model.hidden

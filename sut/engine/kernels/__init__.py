@@ -45,6 +45,15 @@ class SamplingParams(NamedTuple):
     mask: np.ndarray | None = None  # as a TokenMask gives it
 
 
+class StateSlots(NamedTuple):
+    """Where a chunk's recurrent layers keep their state. A chunk that starts at 0 starts afresh."""
+
+    own: int
+    source: int | None = None  # first copied to its own
+    saves: Sequence[tuple[int, int]] = ()  # ascending positions, each with the slot for a copy of that state
+    drafted: int = 0  # the next chunk may start up to this many tokens before this one's end
+
+
 class Chunk(NamedTuple):
     """One sequence's share of a step. Prefill and decode differ only in the number of tokens."""
 
@@ -55,6 +64,7 @@ class Chunk(NamedTuple):
     bans_eos: bool
     sampling: Sequence[SamplingParams] = ()  # for each sampled row, or none
     states: States | None = None  # for `given_states`: a row for each token
+    slots: StateSlots | None = None
     logprobs: int | None = None  # unless None, sampled and scored rows give Logprobs with this long a `top`
     scored: Sequence[int] = ()  # the token that follows each of the last rows before those that sample
     long_rope: bool = False  # whether it takes each group's `long_rotary`
@@ -102,6 +112,8 @@ class CacheSpec:
 
     groups: Sequence[CacheGroup]
     causal: bool = True  # if not, every token of a chunk sees the whole chunk
+    slots: int = 0  # each for the state of all recurrent layers
+    drafts: int = 0  # the most tokens that such a state can take back
 
 
 @dataclass(frozen=True)
@@ -117,6 +129,20 @@ class AttentionSpec:
     sampled_only: bool = False  # whether the rows that do not sample may be left undefined
     value_norm: Norm | None = None
     shares_kv: bool = False  # whether it only reads that cache. It then takes queries, perhaps sampled
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """One layer's gated delta net. Neighbouring heads share a key head."""
+
+    layer: int
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    filters: torch.Tensor  # [channel of the queries, keys and values, tap], the last for the newest token
+    rates: torch.Tensor  # of each head's decay
+    norm: Norm  # of each head's output, with a gain for every column
 
 
 @dataclass(frozen=True)
@@ -224,6 +250,14 @@ class Operations(Protocol):
 
     def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> Rows:
         """Adds the weighted sum of each row's experts to it, in place, and returns it."""
+        raise NotOnThisDevice
+
+    def delta_net(self, qkvz: Rows, gates: Rows, spec: DeltaNetSpec) -> Rows:
+        """The convolution, the delta rule and the norm that z gates. `gates` are strengths, then steps."""
+        raise NotOnThisDevice
+
+    def sigmoid_gate(self, rows: Rows, gates: Rows) -> None:
+        """Multiplies in place by the sigmoid of a gate for each column, or of one for the whole row."""
         raise NotOnThisDevice
 
     def head_linear(self, rows: Rows, weights: Sequence[Weight]) -> Rows:

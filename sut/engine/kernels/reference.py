@@ -16,6 +16,7 @@ from sut.engine.kernels import (
     CacheGroup,
     CacheSpec,
     Chunk,
+    DeltaNetSpec,
     Experts,
     ForwardPass,
     Kernels,
@@ -71,6 +72,31 @@ def route(logits: Tensor, routing: Routing, choice_bias: Tensor | None) -> Tenso
         scores = groups.where(kept[..., None], -math.inf).flatten(1)
     weights = weights * among_best(scores, routing.top_k)
     return routing.scale * weights / (weights.sum(dim=1, keepdim=True) if routing.normalised else 1)
+
+
+def delta_net(rows: Tensor, spec: DeltaNetSpec) -> Tensor:
+    """Of a whole sequence."""
+    (channels, taps), keys, heads = spec.filters.shape, spec.key_heads * spec.key_dim, spec.heads
+    qkv, gates, strengths, steps = rows.split([channels, heads * spec.value_dim, heads, heads], dim=1)
+    qkv = functional.silu(
+        (functional.pad(qkv.T, (taps - 1, 0)).unfold(1, taps, 1).transpose(0, 1) * spec.filters).sum(2)
+    )
+    pairs = (
+        qkv[:, : 2 * keys].unflatten(1, (2, spec.key_heads, -1)).repeat_interleave(heads // spec.key_heads, 2)
+    )
+    pairs = pairs / (pairs.square().sum(3, keepdim=True) + 1e-6).sqrt()
+    values, decays = (
+        qkv[:, 2 * keys :].unflatten(1, (heads, -1)),
+        (-spec.rates * functional.softplus(steps)).exp(),
+    )
+    state, outputs = torch.zeros(heads, spec.key_dim, spec.value_dim), []
+    for (query, key), value, strength, decay in zip(pairs, values, strengths.sigmoid(), decays, strict=True):
+        state = state * decay[:, None, None]
+        delta = strength[:, None] * (value - torch.einsum("hk,hkv->hv", key, state))
+        state = state + key[..., None] * delta[:, None]
+        outputs.append(torch.einsum("hk,hkv->hv", query, state) * spec.key_dim**-0.5)
+    unit = normed(torch.stack(outputs), spec.norm._replace(gain=torch.ones(spec.value_dim)))
+    return unit.flatten(1) * spec.norm.gain * functional.silu(gates)
 
 
 class ReferenceWeight(NamedTuple):
@@ -169,6 +195,7 @@ class ReferencePass(ForwardPass):
         self._logits: Callable[[], Any] | None = None
         self._states: Callable[[], Tensor] | None = None
         self._layers: dict[int, Tensor] = {}  # [key or value, slot, KV head, dimension]
+        self._inputs: dict[tuple[int, int], Tensor] = {}  # a delta net's so far, by layer and slot
         self._cached_tokens = torch.zeros(cache.groups[0].pages * self._page_tokens, dtype=torch.long)
 
     def __call__(self, chunks: Sequence[Chunk]) -> StepOutput:
@@ -230,6 +257,22 @@ class ReferencePass(ForwardPass):
             outputs.append(self.linear(gate * up, down, None))
         total = (torch.stack(outputs, dim=1) * weights[..., None]).sum(dim=1)
         return total if experts.apart else residual.add_(total)
+
+    def delta_net(self, qkvz: Tensor, gates: Tensor, spec: DeltaNetSpec) -> Tensor:
+        """A slot holds a sequence's inputs, from which each step computes the state afresh."""
+        outputs, sizes = [], [len(chunk.tokens) for chunk in self._chunks]
+        for chunk, rows in zip(self._chunks, torch.cat([qkvz, gates], dim=1).split(sizes), strict=True):
+            assert chunk.slots
+            own, source, saves, _ = chunk.slots
+            if chunk.start:
+                earlier = self._inputs[spec.layer, own if source is None else source]
+                rows = torch.cat([earlier[: chunk.start], rows])
+            self._inputs |= {(spec.layer, slot): rows[:end] for end, slot in [*saves, (len(rows), own)]}
+            outputs.append(delta_net(rows, spec)[chunk.start :])
+        return torch.cat(outputs)
+
+    def sigmoid_gate(self, rows: Tensor, gates: Tensor) -> None:
+        rows *= gates.sigmoid()
 
     def head_linear(self, rows: Tensor, weights: Sequence[ReferenceWeight]) -> Tensor:
         heads = zip(rows.chunk(len(weights), dim=1), weights, strict=True)

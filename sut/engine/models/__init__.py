@@ -16,6 +16,7 @@ from sut.engine.models.llama import Llama
 from sut.engine.models.mistral import Mistral, Mixtral
 from sut.engine.models.phi import Phi3
 from sut.engine.models.qwen import Qwen2, Qwen3, Qwen3Moe
+from sut.engine.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from sut.engine.models.smollm import SmolLM3
 from sut.engine.weights.compression import unread_quantisation
 
@@ -27,6 +28,11 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "gpt_oss": GptOss,

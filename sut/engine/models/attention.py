@@ -17,12 +17,17 @@ LATENT_EPSILON = 1e-6  # of the norms inside latent attention, whatever the mode
 
 
 def qkv_matrices(config: ModelConfig, loader: Loader, layer: int, width: int = 0) -> list[Matrix]:
-    """Only the first, of a layer that shares another's keys and values."""
+    """Only the first, of a layer that shares another's keys and values. Gates, if any, come last."""
     kind, prefix = config.layer_kinds[layer], config.names.layer.format(layer)
     parts = [0] if kind.source is not None else [0, 1, 1 if kind.keys_are_values else 2]
     names = [prefix + config.names.qkv[part] for part in parts]
     channels = [(config.kv_heads if part else config.heads) * config.head_dim for part in parts]
+    channels[0] *= 1 + config.attention_gate
     matrices = loader.matrices(names, channels, width or config.hidden, config.qkv_bias, config.fused)
+    if config.attention_gate:
+        halves = np.hsplit(np.arange(channels[0]).reshape(config.heads, -1), 2)
+        query, gates = (matrices[0].take(half.ravel()) for half in halves)
+        matrices = [query, *matrices[1:], gates]
     return [in_rotary_order(matrix, config) for matrix in matrices[:2]] + matrices[2:]
 
 
@@ -71,6 +76,7 @@ class SelfAttention:
         self._qkv = pack(
             query, *(each.smoothed(inputs, own) for each, own in zip(kv, (keys, values), strict=False))
         )
+        self._gates = pack(kv[-1].smoothed(inputs)) if config.attention_gate else None
         self._out = Output(config, loader, layer, out, "post_attention_layernorm")
 
     def forward(self, ops: Operations, hidden: Rows, last: bool, inputs: Rows | None = None) -> Rows:
@@ -78,6 +84,8 @@ class SelfAttention:
         attended = ops.attention(ops.linear(source, self._qkv, norm), replace(self.spec, sampled_only=last))
         if last:  # every token's keys and values are written, and only sampled rows matter from here on
             hidden, attended = ops.sampled_rows(hidden), ops.sampled_rows(attended)
+        if self._gates is not None:
+            ops.sigmoid_gate(attended, ops.linear(hidden, self._gates, self.norm))
         self._out.forward(ops, hidden, attended)
         return hidden
 

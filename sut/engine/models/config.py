@@ -74,6 +74,8 @@ class ExpertsConfig:
     bias: bool = False
     clamp: Clamp | None = None
     mxfp4: bool = False
+    shared_name: str = "mlp.shared_experts"
+    shared_gate: bool = False  # whether a sigmoid weighs the shared MLP
     beside_mlp: bool = False  # whether the layer has its dense MLP too, and each has norms of its own
 
 
@@ -101,10 +103,30 @@ class MtpLayout:
 
 
 @dataclass(frozen=True)
+class DeltaNetConfig:
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+    by_key_head: bool  # whether a checkpoint has fused its projections, a key head at a time
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Of the queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.values
+
+
+@dataclass(frozen=True)
 class LayerKind:
     """What may differ between a model's attention layers."""
 
     window: int | None = None  # the keys that a query sees, its own included; None for all
+    recurrent: bool = False  # a gated delta net, which has a state and no KV
     source: int | None = None  # an earlier layer whose keys and values it reads, having none of its own
     keys_are_values: bool = False  # before their norms and RoPE
     # In place of the model's:
@@ -137,6 +159,8 @@ class ModelConfig:
     sinks: bool = False
     experts: ExpertsConfig | None = None
     latent: LatentConfig | None = None
+    delta_net: DeltaNetConfig | None = None
+    attention_gate: bool = False  # each head's queries are followed by gates of its result
     attention_scale: float | None = None  # in place of 1 / sqrt(head_dim)
     embedding_scale: float = 1
     residual_scale: float = 1  # of what attention and the MLP add
@@ -168,7 +192,13 @@ class ModelConfig:
     @property
     def kv_layers(self) -> list[int]:
         """Those with keys and values of their own."""
-        return [layer for layer, kind in enumerate(self.layer_kinds) if kind.source is None]
+        return [
+            layer for layer, kind in enumerate(self.layer_kinds) if kind.source is None and not kind.recurrent
+        ]
+
+    @property
+    def recurrent_layers(self) -> int:
+        return sum(kind.recurrent for kind in self.layer_kinds)
 
     @property
     def windows(self) -> list[int | None]:
@@ -193,10 +223,12 @@ class ModelConfig:
         ]
 
     def attention_parameters(self, layer: int) -> int:
+        if (net := self.delta_net) and self.layer_kinds[layer].recurrent:
+            return self.hidden * (net.channels + 2 * net.values)
         if not (latent := self.latent):
             own, kind = self.of_layer(layer), self.layer_kinds[layer]
             kv_heads = own.kv_heads * (2 - kind.keys_are_values) * (kind.source is None)
-            return (2 * self.heads + kv_heads) * own.head_dim * self.hidden
+            return ((2 + self.attention_gate) * self.heads + kv_heads) * own.head_dim * self.hidden
         queries = self.heads * (latent.plain_dim + self.rotary_dim)
         to_queries = (
             (self.hidden + queries) * latent.query_rank if latent.query_rank else self.hidden * queries
@@ -218,8 +250,11 @@ class ModelConfig:
         return len(experts.layers) * experts.count * 3 * experts.intermediate * self.hidden if experts else 0
 
     @property
-    def router_parameters(self) -> int:
-        return len(self.experts.layers) * self.experts.count * self.hidden if self.experts else 0
+    def exact_parameters(self) -> int:
+        """Those that stay in float32: routers, and the gates of shared experts and of delta nets."""
+        experts, net = self.experts, self.delta_net
+        routers = len(experts.layers) * (experts.count + experts.shared_gate) if experts else 0
+        return self.hidden * (routers + (2 * net.heads * self.recurrent_layers if net else 0))
 
     @property
     def expert_share(self) -> float:
@@ -230,7 +265,7 @@ class ModelConfig:
     def layer_parameters(self) -> int:
         """Weights in the matmuls of all the layers."""
         dense = sum(map(self.dense_parameters, range(self.layers)))
-        return dense + self.expert_parameters + self.router_parameters
+        return dense + self.expert_parameters + self.exact_parameters
 
     @property
     def active_parameters(self) -> int:

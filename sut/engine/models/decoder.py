@@ -17,6 +17,7 @@ from sut.engine.kernels import CacheGroup, CacheSpec, Kernels, Operations, Rows
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.models.attention import LatentAttention, SelfAttention
 from sut.engine.models.config import ModelConfig, SeparateExperts
+from sut.engine.models.delta_net import DeltaNet
 from sut.engine.models.layer_embedding import LayerEmbedding, layer_table
 from sut.engine.models.mlp import ExpertMlp, GatedMlp, MlpWithExperts
 from sut.engine.models.rope import Rope
@@ -32,7 +33,7 @@ PREFIXES = {"": "", "model.language_model.": "", "language_model.model.": "langu
 class Layer:
     """Each part normalises the hidden state, and adds its own result to it."""
 
-    attention: SelfAttention | LatentAttention
+    attention: SelfAttention | LatentAttention | DeltaNet
     mlp: GatedMlp | ExpertMlp | MlpWithExperts
     embedding: LayerEmbedding | None
 
@@ -40,8 +41,13 @@ class Layer:
     def load(cls, config: ModelConfig, loader: Loader, layer: int) -> Layer:
         config = config.of_layer(layer)
         latent, experts, place = config.latent, config.experts, (loader, layer)
+        attention: SelfAttention | LatentAttention | DeltaNet
+        if config.delta_net and config.layer_kinds[layer].recurrent:
+            attention = DeltaNet(config, config.delta_net, *place)
+        else:
+            attention = LatentAttention(config, latent, *place) if latent else SelfAttention(config, *place)
         return cls(
-            LatentAttention(config, latent, *place) if latent else SelfAttention(config, *place),
+            attention,
             (MlpWithExperts if experts.beside_mlp else ExpertMlp)(config, experts, *place)
             if experts and layer in experts.layers
             else GatedMlp(config, *place),
@@ -128,7 +134,7 @@ def cache_spec(
     """Layers that share pages may differ in their heads or RoPE. Each further sort is a group at the end."""
     listed, rotary = {layer for group in groups for layer in group.layers}, cache(Rope.table)
     owners, further = list[CacheGroup](), list[CacheGroup]()
-    for table, group in enumerate(groups):
+    for table, group in enumerate(group for group in groups if not group.recurrent):
         sorts = defaultdict(list)
         for layer in group.layers or sorted(set(config.kv_layers) - listed):
             own = config.of_layer(layer)
@@ -140,7 +146,7 @@ def cache_spec(
             long = angles(True) if positions > (rope.longest_short or positions) else None
             shape = config.heads, kv_heads, head_dim, group.pages, angles(), latent, tuple(layers)
             (further if index else owners).append(CacheGroup(*shape, table if index else None, long))
-    return CacheSpec(owners + further, causal)
+    return CacheSpec(owners + further, causal, groups[-1].pages * groups[-1].recurrent, groups[-1].drafts)
 
 
 def as_stored(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:

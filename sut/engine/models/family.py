@@ -19,6 +19,7 @@ class Family(BaseModel):
 
     activation: ClassVar[str] = "silu"
     partial_rope: ClassVar[bool] = False  # whether transformers follows partial_rotary_factor in this family
+    known_layers: ClassVar[tuple[str, ...]] = LAYER_TYPES
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -54,7 +55,7 @@ class Family(BaseModel):
         head_dim = self.head_dim or self.hidden_size // heads
         if self.hidden_act != self.activation:
             raise Unsupported(f"it lacks the activation {self.hidden_act}")
-        if unknown := sorted(set(self.layer_types or ()).difference(LAYER_TYPES)):
+        if unknown := sorted(set(self.layer_types or ()).difference(self.known_layers)):
             raise Unsupported(f"it lacks layers of the kind {', '.join(unknown)}")
         rope = rope or self._rope(self.rope_scaling or self.rope_parameters or {})
         self._check_heads(kv_heads, head_dim, MAX_HEAD_DIM)
@@ -89,11 +90,13 @@ class Family(BaseModel):
             )
 
     def _windows_by_type(self, usual: list[bool], window: int | None) -> tuple[int | None, ...]:
-        """`usual` says which layers slide where the file has no layer_types."""
+        return tuple(window if slides else None for slides in self._of_type("sliding_attention", usual))
+
+    def _of_type(self, wanted: str, usual: list[bool]) -> list[bool]:
+        """For each layer. It is `usual` where the file has no layer_types."""
         if (types := self.layer_types) is not None and len(types) != self.num_hidden_layers:
             raise InputError("In the model's config, layer_types must list num_hidden_layers layers.")
-        sliding = usual if types is None else [kind == "sliding_attention" for kind in types]
-        return tuple(window if slides else None for slides in sliding)
+        return usual if types is None else [kind == wanted for kind in types]
 
     def _rope(self, stated: dict[str, Any]) -> Rope:
         kind = str(stated.get("rope_type", stated.get("type", "default")))

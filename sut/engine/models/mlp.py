@@ -44,7 +44,7 @@ class ExpertMlp:
         prefix = config.names.layer.format(layer)
         router_name = prefix + experts.layouts[0].router
         router = loader.matrix(router_name, experts.count, config.hidden, experts.bias)
-        gate, up, down = (f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down"))
+        gate, up, down = (f"{experts.shared_name}.{name}_proj" for name in ("gate", "up", "down"))
         shared = replace(
             config, intermediate=experts.shared, names=replace(config.names, gate=gate, up=up, down=down)
         )
@@ -71,6 +71,10 @@ class ExpertMlp:
                 mlp[2] = replace(mlp[2], factor=factor)
         router = router if router_norm else router.smoothed(inputs)
         weights = loader.kernels.pack_experts(router, *zip(*mlps, strict=True))
+        self._shared_gate = None
+        if experts.shared_gate:
+            weigher = loader.matrix(f"{prefix}{experts.shared_name}_gate", 1, config.hidden)
+            self._shared_gate = loader.kernels.pack_exact(weigher.smoothed(inputs))
         self._experts = Experts(
             *weights, routing, bias, experts.clamp, config.gelu, router_norm, experts.beside_mlp
         )
@@ -79,6 +83,8 @@ class ExpertMlp:
     def forward(self, ops: Operations, hidden: Rows) -> Rows:
         # The shared expert reads the hidden state before the others add to it.
         gated = self._shared and self._shared.gated(ops, hidden)
+        if self._shared_gate is not None:
+            ops.sigmoid_gate(gated, ops.linear(hidden, self._shared_gate, self._norm))
         hidden = ops.add_experts(hidden, self._experts, self._norm)
         if self._shared:
             self._shared.down.forward(ops, hidden, gated)

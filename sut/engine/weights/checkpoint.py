@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import zlib
 from collections.abc import Callable, Collection, Sequence
@@ -194,9 +195,9 @@ class RandomWeights(Checkpoint):
         def read(first: int, end: int) -> torch.Tensor:
             if len(shape) == 1:
                 return torch.full((end - first,), 0.0 if name.endswith("bias") else 1.0)
-            count = (end - first) * shape[1]
+            count = (end - first) * math.prod(shape[1:])
             pool = self._pruned if _LAYER_MATRIX.search(name) else self._pool
-            return self._window(pool, f"{name} {first}", count).view(-1, shape[1])
+            return self._window(pool, f"{name} {first}", count).view(-1, *shape[1:])
 
         return read
 

@@ -17,6 +17,7 @@ from sut.engine.kernels import (
     AttentionSpec,
     CacheSpec,
     Chunk,
+    DeltaNetSpec,
     Experts,
     ForwardPass,
     Kernels,
@@ -286,6 +287,12 @@ class CpuPass(ForwardPass):
 
     def add_experts(self, residual: Rows, experts: Experts, norm: Norm) -> Rows:
         return self._program.add_experts(residual, self._native.Experts(experts), self._native.Norm(norm))
+
+    def delta_net(self, qkvz: Rows, gates: Rows, spec: DeltaNetSpec) -> Rows:
+        return self._program.delta_net(qkvz, gates, self._native.DeltaNetSpec(spec))
+
+    def sigmoid_gate(self, rows: Rows, gates: Rows) -> None:
+        self._program.sigmoid_gate(rows, gates)
 
     def head_linear(self, rows: Rows, weights: Sequence[Weight]) -> Rows:
         return self._program.head_linear(rows, weights)

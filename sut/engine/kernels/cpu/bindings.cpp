@@ -63,6 +63,8 @@ Experts to_experts(const py::object& experts) {
 CacheSpec to_cache_spec(KvFormat format, const py::object& cache) {
   CacheSpec spec = {format};
   READ(cache, spec, causal);
+  READ(cache, spec, slots);
+  READ(cache, spec, drafts);
   for (const py::handle from : cache.attr("groups")) {
     CacheGroup& group = spec.groups.emplace_back();
     READ(from, group, heads);
@@ -78,12 +80,31 @@ CacheSpec to_cache_spec(KvFormat format, const py::object& cache) {
   return spec;
 }
 
+DeltaNetSpec to_delta_net_spec(const py::object& from) {
+  DeltaNetSpec spec;
+  READ(from, spec, key_heads);
+  READ(from, spec, heads);
+  READ(from, spec, key_dim);
+  READ(from, spec, value_dim);
+  spec.filters = to_floats(from.attr("filters"));
+  spec.rates = to_floats(from.attr("rates"));
+  spec.norm = to_norm(from.attr("norm"));
+  return spec;
+}
+
 void read_chunk(py::handle from, ChunkRequest& chunk) {
   READ(from, chunk, tokens);
   READ(from, chunk, start);
   READ(from, chunk, tables);
   READ(from, chunk, samples);
   READ(from, chunk, bans_eos);
+  static const py::handle slots = PyUnicode_InternFromString("slots");
+  if (const py::object held = from.attr(slots); !held.is_none()) {
+    READ(held, chunk.slots, own);
+    READ(held, chunk.slots, source);
+    READ(held, chunk.slots, saves);
+    READ(held, chunk.slots, drafted);
+  }
   READ(from, chunk, long_rope);
   READ(from, chunk, logprobs);
   READ(from, chunk, scored);
@@ -199,6 +220,9 @@ PYBIND11_MODULE(_native, module) {
       .value("int8", KvFormat::int8);
 
   module.def("head_page_bytes", &head_page_bytes);
+  module.def("head_state_bytes", [](int key_dim, int value_dim, int taps, int drafts) {
+    return StateLayout(key_dim, value_dim, taps, drafts).size() * sizeof(float);
+  });
 
   py::class_<Weight, Program::WeightHandle>(module, "Weight")
       .def_property_readonly("bytes", &Weight::bytes)
@@ -206,6 +230,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Norm>(module, "Norm").def(py::init(&to_norm));
   py::class_<AttentionSpec>(module, "AttentionSpec").def(py::init(&to_attention_spec));
+  py::class_<DeltaNetSpec>(module, "DeltaNetSpec").def(py::init(&to_delta_net_spec));
   py::class_<Experts>(module, "Experts").def(py::init(&to_experts));
   py::class_<Activations, Program::Handle>(module, "Activations");
 
@@ -257,6 +282,9 @@ PYBIND11_MODULE(_native, module) {
       .def("attention", &Program::attention, py::arg("qkv").none(false), py::arg("spec"))
       .def("write_kv", &Program::write_kv, py::arg("kv").none(false), py::arg("other"), py::arg("spec"),
            py::keep_alive<1, 3>())
+      .def("delta_net", &Program::delta_net, py::arg("qkvz").none(false), py::arg("gates").none(false),
+           py::arg("spec"))
+      .def("sigmoid_gate", &Program::sigmoid_gate, py::arg("input").none(false), py::arg("gates").none(false))
       .def("sampled_rows", &Program::sampled_rows, py::arg("input").none(false))
       .def("commit_pages", &Program::commit_pages, WithoutGil())
       .def("run", &run)

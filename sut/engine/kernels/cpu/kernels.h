@@ -247,6 +247,57 @@ struct QueryTile {
   int segments;
 };
 
+// The fields of Python's DeltaNetSpec.
+struct DeltaNetSpec {
+  int key_heads, heads, key_dim, value_dim;
+  std::vector<float> filters;  // [channel][tap]
+  std::vector<float> rates;
+  Norm norm;
+};
+
+// One head's state, in floats: a matrix, the convolution's last inputs, and the last tokens' updates, which
+// the matrix does not hold yet. Those two are rings by position, so a token is taken back by writing over it.
+struct StateLayout {
+  static constexpr int kLine = 16, kStripMultiple = 64;
+  int key_dim, keys, values, taps, updates;  // `keys` and `values` are padded
+
+  StateLayout(int key_dim, int value_dim, int taps, int drafts)
+      : key_dim(key_dim),
+        keys(round_up(key_dim, kLine)),
+        values(round_up(value_dim, kStripMultiple)),
+        taps(taps),
+        updates(drafts + 1) {}
+  int matrix() const { return key_dim * values; }
+  int input() const { return 2 * keys + values; }
+  int inputs() const { return taps - 1 + updates; }
+  int update() const { return kLine + keys + values; }
+  size_t size() const { return matrix() + inputs() * input() + updates * update(); }
+
+  // The kernel takes this many tokens through one strip of the matrix while that is in L1.
+  static constexpr int kTokens = 32;
+  int token() const { return update() + keys + values; }
+  int scratch() const { return matrix() + (kTokens + 1) * token(); }
+};
+
+struct DeltaNet : DeltaNetSpec {
+  StateLayout layout;
+  std::vector<float> head_filters;  // [head][tap][input]
+  Rows qkvz, gates, output;
+
+  // Where a head's query, key, value and output gate begin in a row of `qkvz`.
+  std::array<int, 4> columns(int head) const {
+    const int query = head / (heads / key_heads) * key_dim, keys = key_heads * key_dim;
+    return {query, keys + query, 2 * keys + head * value_dim, 2 * keys + (heads + head) * value_dim};
+  }
+};
+
+// Consecutive tokens of one sequence. The matrix holds the updates of `folded` tokens before them, and of
+// `folded_after` afterwards.
+struct StatePiece {
+  int first_row, start, end, folded, folded_after;
+  int save;  // the slot that then gets a copy of the state, or -1
+};
+
 // One format of weights on one instruction set. isa/formats.inl lists them all.
 struct WeightFormat {
   std::string_view name;
@@ -296,6 +347,8 @@ struct Isa {
   void (*add_scaled)(float* to, const float* values, float factor, int count);
   void (*add_normed)(float* to, float kept, const float* values, const Norm&, int count);
   void (*gelu_gate)(float* gates, const float* ups, int count);
+  void (*delta_net)(const DeltaNet&, int head, const StatePiece&, float* state, float* scratch);
+  void (*sigmoid_gate)(float* values, int count, const float* gates, bool each_column);
   float (*read)(const char* memory, size_t bytes, bool in_streams);
   WeightFormats winograd_formats;  // some of them again, with the same results: see isa/x86/winograd.inl
 };
@@ -329,6 +382,6 @@ const char* amx_obstacle();  // why a processor that has AMX cannot use it, or n
 #define ISA_TABLE(name, supported, ...)                                                                 \
   {                                                                                                     \
     name, supported, kLanes, kShortSums<Unsigned>, {kFormats, std::size(kFormats)}, pack, tile_queries, \
-        store_kv, attend, draw_token, log_sum, soft_cap, add_scaled, add_normed, gelu_gate, read,       \
-        __VA_ARGS__                                                                                     \
+        store_kv, attend, draw_token, log_sum, soft_cap, add_scaled, add_normed, gelu_gate, delta_net,  \
+        sigmoid_gate, read, __VA_ARGS__                                                                 \
   }

@@ -288,6 +288,7 @@ std::vector<int> Program::run(const std::vector<ChunkRequest>& requests) {
   plan_rows(requests);
   plan_samples(requests);
   plan_pieces();
+  plan_states(requests);
   tiled_for_ = {};
   auto clock = std::chrono::steady_clock::now();
   for (Operation& operation : operations_) {

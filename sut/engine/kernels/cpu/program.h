@@ -33,6 +33,7 @@ struct CacheSpec {
   KvFormat format;
   std::vector<CacheGroup> groups;
   bool causal;
+  int slots, drafts;
 
   const CacheGroup& group_of(int layer) const {
     for (const CacheGroup& group : groups)
@@ -89,6 +90,14 @@ int gated_width(const Weight& weight);
 int rows_to_prepare(const Weight& weight);
 int rows_per_task(const Weight& weight, int rows, int threads);
 
+// The fields of Python's StateSlots.
+struct StateSlots {
+  int own = -1;
+  std::optional<int> source;
+  std::vector<std::pair<int, int>> saves;
+  int drafted = 0;
+};
+
 // The fields of Python's Chunk.
 struct ChunkRequest {
   std::vector<int> tokens;
@@ -101,6 +110,7 @@ struct ChunkRequest {
   std::optional<int> logprobs;
   std::vector<int> scored;
   std::vector<float> states;  // [token][column]
+  StateSlots slots;
 };
 
 // The fields of Python's Logprobs.
@@ -139,6 +149,8 @@ class Program {
   Handle latent_attention(const Handle& queries, const Handle& rotary_queries, const Handle& kv,
                           AttentionSpec spec);
   void write_kv(const Handle& kv, const Program& other, const AttentionSpec& spec);
+  Handle delta_net(const Handle& qkvz, const Handle& gates, DeltaNetSpec spec);
+  void sigmoid_gate(const Handle& input, const Handle& gates);
   Handle sampled_rows(const Handle& input);
 
   // Has the system supply the first pages of the first group's layers now, not at their first use. Clears
@@ -186,6 +198,16 @@ class Program {
     std::atomic<int> count{0};
   };
 
+  // A chunk may go on from a state at any position beyond `folded`, up to `end`.
+  struct StateSpan {
+    int folded, end;
+  };
+
+  struct StatePlan {
+    int slot, source;
+    std::vector<StatePiece> pieces;
+  };
+
   // Some of an expert's slots.
   struct ExpertRows {
     const Weight* weight;
@@ -216,6 +238,7 @@ class Program {
   void require_own(const Handle& activations) const;
   void plan_rows(const std::vector<ChunkRequest>& requests);
   void plan_pieces();
+  void plan_states(const std::vector<ChunkRequest>& requests);
   int cut_tiles(const Attention& layer, int tile_queries);
   void split_tiles();
   void plan_attention(const Attention& layer);
@@ -237,6 +260,7 @@ class Program {
   std::vector<Memory> caches_;
   std::shared_ptr<int> cached_tokens_;  // [page][slot], for the penalties
   std::map<int, std::shared_ptr<const Attention>> layers_;
+  std::vector<StateSpan> state_spans_;  // [slot]
   std::vector<int> banned_;
   size_t state_width_ = 0;
   int vocabulary_ = std::numeric_limits<int>::max(), head_channels_ = 0;  // a draft's may be fewer
@@ -257,6 +281,7 @@ class Program {
   std::vector<char> bans_;
   std::vector<Chunk> chunks_;
   std::vector<PagePiece> pieces_;
+  std::vector<StatePlan> state_plans_;
   std::vector<QueryTile> tiles_;
   std::vector<int> task_starts_;          // each attention task's first tile, and the end of the last
   std::tuple<int, int, bool> tiled_for_;  // the query heads, KV heads and `sampled_only` of those

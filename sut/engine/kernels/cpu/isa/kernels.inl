@@ -2,6 +2,7 @@
 #include "tile.inl"
 // The rest build on the tile.
 #include "attention.inl"
+#include "delta_net.inl"
 #include "grouped.inl"
 #include "limits.inl"
 #include "linear.inl"
