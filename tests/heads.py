@@ -2,6 +2,7 @@
 
 import copy
 import json
+from typing import NamedTuple
 
 import torch
 import transformers
@@ -195,3 +196,35 @@ def save(folder, kind, target=None):
         head, form, stated = EAGLE3_HEADS[kind]()
         draft = str(head.save(folder / "head", form, **stated))
     return folder, draft, lambda tokens, guesses: head.eval().guess(model, tokens, guesses)
+
+
+class Guessed(NamedTuple):
+    tokens: list[int]
+    earlier: list[int]  # guesses of the same round
+    state: torch.Tensor
+    token: int
+
+
+def watch(engine):
+    """A list that will hold all that the head guesses."""
+    seen, guess = [], engine.drafter.guess
+
+    def watched(sequences):
+        guesses = guess(sequences)
+        for each, own in zip(sequences, guesses, strict=True):
+            for token, *_ in own:
+                state = torch.as_tensor(each.draft.state.head)[0].cpu()
+                seen.append(Guessed(each.tokens[:], each.draft.guess[:], state, token))
+        return guesses
+
+    engine.drafter.guess = watched
+    return seen
+
+
+def assert_like_oracle(seen, oracle, count=10, tolerance=1e-3):
+    """Every state depends on all the rows before it, so a few will do."""
+    assert seen
+    for tokens, earlier, state, token in seen[:: -max(len(seen) // count, 1) | 1]:
+        expected, best = oracle(tokens, earlier)
+        assert (state - expected).norm() < tolerance * expected.norm()
+        assert token == best or tolerance > 1e-3

@@ -11,7 +11,6 @@ from sut.records.declarations import Declarations
 from sut.records.result import RunResult
 from sut.workloads.benchmark import Benchmark
 
-DRAFT_STEPS = 3  # speculative-num-steps, wherever the rules allow speculation
 FREE_IN_OPEN = ("sample_concatenate_permutation",)  # of LoadGen's settings
 _INFERENCE, _ENDPOINTS = ("closed", "open"), ("Standardized", "Serviced", "RDI")
 
@@ -107,7 +106,7 @@ def _violations_of_closed(result: RunResult, inputs: Inputs) -> Iterator[str]:
 def forbidden_in_closed(used: Declarations, benchmark: Benchmark, scenario: str) -> Iterator[tuple[str, str]]:
     """Each technique that only the closed division forbids, and how to do without it."""
     yield from forbidden(used, "closed", but_not_in="open")
-    listed = next((draft for name, draft in benchmark.closed_speculation.items() if name == scenario), None)
+    listed = benchmark.allowed_draft(scenario)
     if used.speculation_is_unseen:
         violation = "The server does not show whether it speculates, which the closed division restricts."
         yield violation, "State its draft, or `no`, as `speculation` under `techniques:`"
@@ -116,7 +115,27 @@ def forbidden_in_closed(used: Declarations, benchmark: Benchmark, scenario: str)
         rule = f"The closed division allows {benchmark.name} {allowed} in {scenario}"
         elsewhere = " here, with `per_scenario:`" if benchmark.closed_speculation and not listed else ""
         yield f"{rule}, and this uses {used.speculation}.", f"Turn it off{elsewhere}"
-    elif used.speculation and (set(used.draft_tokens) - {DRAFT_STEPS} or used.draft_top_k > 1):
-        rule = f"The closed division's speculation drafts {DRAFT_STEPS} tokens a step, with a top-k of 1"
-        drafted = "/".join(map(str, used.draft_tokens)) or "its tokens"
-        yield f"{rule}, and this drafts {drafted} with a top-k of {used.draft_top_k or 1}.", "Set those"
+    elif used.speculation:
+        yield from _misuses_of_draft(used, benchmark)
+
+
+def _misuses_of_draft(used: Declarations, benchmark: Benchmark) -> Iterator[tuple[str, str]]:
+    rule, steps = "The closed division's speculation", benchmark.closed_draft_tokens
+    if used.draft_lookup:
+        policy = "fixed" if steps else "alone"
+        yield f"{rule} has only the head's guesses, and ngram's join them.", f"Set `draft_policy: {policy}`"
+    elif steps and used.draft_is_adaptive:
+        yield (
+            f"{rule} has a fixed length, and this one varies.",
+            f"Set `draft_policy: fixed` and `block_size: {steps + 1}`",
+        )
+    if steps and (set(used.draft_tokens) - {steps} or used.draft_top_k > 1):
+        drafted = (
+            f"{'/'.join(map(str, used.draft_tokens)) or 'its tokens'} with a top-k of {used.draft_top_k or 1}"
+        )
+        yield (
+            f"{rule} drafts {steps} tokens a step, with a top-k of 1, and this drafts {drafted}.",
+            f"Set `block_size: {steps + 1}` or the server's own flags",
+        )
+    if benchmark.closed_draft_precision == "stored" and used.draft_is_rounded:
+        yield f"{rule} keeps the head's precision, and this one is rounded.", "Set `draft_dtype: stored`"

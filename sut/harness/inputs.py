@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qsl import InputError
@@ -95,6 +95,8 @@ class Inputs:
     def setup(self, options: RunOptions, watcher: Watcher, out: Path | None) -> Setup:
         settings, workload = self.loadgen, self.workload
         limits = settings.limits if settings else {name: ms / 1000 for name, ms in options.limits_ms.items()}
+        if settings and (ruled := self.benchmark.draft_defaults(options.scenario, vars(options))):
+            options = replace(options, **ruled)
         return Setup(
             options=options,
             model=workload.model,

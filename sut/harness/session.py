@@ -235,7 +235,7 @@ class Session:
             reasons += score_run(result, self.inputs, options, self.reporter)
         elif not trial:
             reasons += invalid_reasons(log)
-        if options.draft:
+        if options.draft and not self.inputs.benchmark.allowed_draft(options.scenario):
             self.reporter.notice("With this speculation a result belongs to the open division.")
         # LoadGen's figures leave out the samples that it complains of, and a calibration compiles as it goes.
         if not (log.errors or result.backend.get("calibrating")):

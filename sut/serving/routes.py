@@ -248,7 +248,9 @@ class Api:
         return json_response({"version": self._version})
 
     async def _tell_settings(self, _: web.Request) -> web.Response:
-        drafting = {"draft": self._options.draft, "block_size": self._options.block_size}
+        drafting = {
+            key: getattr(self._options, key) for key in ("draft", "block_size", "draft_policy", "draft_dtype")
+        }
         settings = {"dtype": self._limits.dtype, "prefix_cache": self._options.prefix_cache}
         return json_response({"version": self._version} | settings | drafting)
 

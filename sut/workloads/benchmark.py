@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -134,6 +134,8 @@ class Benchmark(Section):
     ingress_tokens: PositiveInt | None = None  # of a prompt, in the rules' formula for the least bandwidth
     closed_scenarios: list[list[Scenario]] = []  # the closed division needs one of each inner list
     closed_speculation: dict[Scenario, str] = {}  # the one draft model that the closed division allows
+    closed_draft_tokens: PositiveInt | None = 3  # that it must draft in a step, as a chain. None for any
+    closed_draft_precision: Literal["stored", "any"] = "stored"
     compliance: list[ComplianceTest] = []
     compliance_settings: dict[ComplianceTest, dict[str, int | float]] = {}  # for the test's audit.config
     user_conf: Path | None = None
@@ -161,6 +163,25 @@ class Benchmark(Section):
         if any(mode.generation.stop_sequences_by_kind and not mode.dataset.kind for mode in (self, scored)):
             raise ValueError("stop_sequences_by_kind needs dataset.kind to name a column")
         return self
+
+    def draft_defaults(self, scenario: str, flags: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that hold the allowed draft to the closed division's rules, of those that are not set.
+
+        A folder may hold a copy of a draft that is listed by its hub id.
+        """
+        draft, listed = flags["draft"], self.allowed_draft(scenario)
+        if not (draft and listed and (draft == listed or ("/" in listed and Path(draft).is_absolute()))):
+            return {}
+        tokens, exact = self.closed_draft_tokens, self.closed_draft_precision == "stored"
+        ruled = {
+            "draft_policy": "fixed" if tokens else "alone",
+            "block_size": tokens and tokens + 1,
+            "draft_dtype": "stored" if exact else "auto",
+        }
+        return {key: value for key, value in ruled.items() if flags[key] in (None, "auto")}
+
+    def allowed_draft(self, scenario: str) -> str | None:
+        return next((draft for name, draft in self.closed_speculation.items() if name == scenario), None)
 
     def for_mode(self, accuracy: bool) -> Benchmark:
         """The settings of one mode. A further call on the result changes nothing."""

@@ -19,7 +19,7 @@ from sut.engine.kernels import StepOutput
 from sut.engine.kernels.cuda.graphs import CudaPass
 from sut.model_files import ModelFiles
 from sut.request import Decoding, Inbox, Request
-from tests import drafts, gpus, tiny
+from tests import drafts, gpus, heads, tiny
 from tests.engine.engines import built, served
 
 gpu, always_draft = gpus.gpu, drafts.always_draft
@@ -174,6 +174,22 @@ def test_speculation_and_sampling_give_the_cpus_tokens_and_rounds(
     served(on_cpu, prompts)
     assert sut.describe()["acceptance_histogram"] == on_cpu.describe()["acceptance_histogram"]
     assert decoding.temperature or sut.describe()["acceptance_length"] > 1
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("speculators-newer", "float32"), ("specforge-inputs", "bfloat16")]
+)
+def test_an_eagle3_head_guesses_as_its_oracle_does(load, tmp_path, kind, dtype):
+    folder, draft, oracle = heads.save(tmp_path, kind)
+    rules, prompts = StopRules(6), [PROMPTS[1][:50], PROMPTS[2][:5]]
+    sut = load(
+        folder, rules, draft=draft, draft_dtype=dtype, block_size=3, draft_policy="fixed", batch_size=2
+    )
+    seen = heads.watch(sut._engine)
+    assert tiny.answers(sut, prompts) == tiny.answers(tiny.load_sut(folder, rules), prompts)
+    assert {len(each.earlier) for each in seen} == {0, 1}
+    heads.assert_like_oracle(seen, oracle, tolerance=1e-3 if dtype == "float32" else 0.1)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((9, 0), "fp8"), ((8, 0), "float32")])

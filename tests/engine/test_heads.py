@@ -3,7 +3,6 @@
 import json
 import shutil
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from sut import Inbox, Request, StopRules
 from sut.request import Decoding
 from tests import drafts, heads, tiny
 from tests.engine.engines import built, served
+from tests.heads import assert_like_oracle, watch
 
 always_draft = drafts.always_draft
 pytestmark = pytest.mark.usefixtures("always_draft")
@@ -25,40 +25,9 @@ KINDS = [*heads.EAGLE3_HEADS, *heads.MTP_MODELS]
 SHARING_A_LOOP = ["original", *heads.MTP_MODELS]
 
 
-class Guessed(NamedTuple):
-    tokens: list[int]
-    earlier: list[int]  # guesses of the same round
-    state: torch.Tensor
-    token: int
-
-
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return cache(lambda kind: heads.save(tmp_path_factory.mktemp(kind), kind))
-
-
-def watch(engine):
-    """A list that will hold all that the head guesses."""
-    seen, guess = [], engine.drafter.guess
-
-    def watched(sequences):
-        guesses = guess(sequences)
-        for each, own in zip(sequences, guesses, strict=True):
-            for token, *_ in own:
-                state = torch.as_tensor(each.draft.state.head)[0].cpu()
-                seen.append(Guessed(each.tokens[:], each.draft.guess[:], state, token))
-        return guesses
-
-    engine.drafter.guess = watched
-    return seen
-
-
-def assert_like_oracle(seen, oracle, count=10):
-    """Every state depends on all the rows before it, so a few will do."""
-    for tokens, earlier, state, token in seen[:: -max(len(seen) // count, 1) | 1]:
-        expected, best = oracle(tokens, earlier)
-        torch.testing.assert_close(state, expected, rtol=1e-3, atol=1e-3)
-        assert token == best
 
 
 @pytest.mark.parametrize("kind", KINDS)

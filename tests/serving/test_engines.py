@@ -7,8 +7,10 @@ import pytest
 
 import sut
 from sut import Inbox, Request, StopRules
+from sut.backends.endpoint.protocols.llm_sut import LlmSut
+from sut.model_files import ModelFiles
 from sut.request import Decoding
-from tests import tiny
+from tests import heads, tiny
 from tests.serving.calls import call
 
 EOS = frozenset(tiny.EOS)
@@ -95,3 +97,30 @@ def test_the_native_engine_answers_as_if_alone(serving):
         alone = list(map(answer, bodies))
         assert list(threads.map(answer, bodies)) == alone
         assert len({tuple(answer(bodies[2] | {"seed": seed})) for seed in (2**63 + 1, 1, None, None)}) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["speculators", *heads.MTP_MODELS])
+def test_a_head_and_the_prefix_cache_change_no_served_token(serving, tmp_path, kind):
+    model, draft, _ = heads.save(tmp_path / "model", kind)
+    sampled = {"temperature": 1, "top_k": 3, "presence_penalty": 1.5, "seed": 7}
+    bodies = [
+        {"prompt": [*range(20, 120), last], "max_tokens": 30, "return_token_ids": True} | fields
+        for last in (13, 14)
+        for fields in [{"temperature": 0}, sampled]
+    ]
+
+    def answers(**options):
+        with serving("cpu", model=model, threads=1, **options) as server:
+            replies = [call(server.url, "/v1/completions", body)[1] for body in bodies]
+            settings = call(server.url, "/server_info")[1]
+        return [each["choices"][0]["token_ids"] for each in replies], replies[-1], settings, server.wait()
+
+    tokens, last, settings, result = answers(
+        draft=draft, draft_policy="fixed", block_size=4, prefix_cache=True
+    )
+    assert tokens == answers()[0]
+    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] >= 64
+    speculation = LlmSut(ModelFiles(str(model))).learn({"/server_info": settings}).speculation
+    assert (speculation.tokens, speculation.traits) == (3, ("draft_is_rounded",))
+    assert result.backend["speculation"] == draft

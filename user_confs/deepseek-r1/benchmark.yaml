@@ -38,5 +38,7 @@ bounds:  # 99% of the reference's scores, and 90% to 110% of its length
 ingress_tokens: 3136
 closed_scenarios: [[Offline], [Server, Interactive]]
 closed_speculation: {Interactive: mtp}  # the model's own head
+closed_draft_tokens: 3
+closed_draft_precision: stored
 compliance: [TEST06]
 user_conf: user.conf

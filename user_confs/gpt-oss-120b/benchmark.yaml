@@ -50,6 +50,8 @@ bounds:
 ingress_tokens: 15330
 closed_scenarios: [[Offline], [Server, Interactive]]
 closed_speculation: {Interactive: nvidia/gpt-oss-120b-Eagle3-long-context}
+closed_draft_tokens: 3
+closed_draft_precision: stored
 compliance: [TEST07, TEST09]
 compliance_settings:
   TEST07:

@@ -36,3 +36,5 @@ bounds:  # 97% of the reference's scores. The checker lists 99% of the first, an
 system_type: edge
 closed_scenarios: [[SingleStream]]
 closed_speculation: {SingleStream: mtp}
+closed_draft_tokens: null
+closed_draft_precision: any

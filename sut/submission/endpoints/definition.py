@@ -72,6 +72,8 @@ class ClientDefinition(BaseDefinition):
     def serve_options(self) -> ServeOptions:
         flags = self.model_dump(include=set(MODEL_KEYS)) | self.hardware.model_dump()
         flags |= self.serving.model_dump(exclude_none=True)
+        if flags["draft"] not in (None, "", "ngram") and flags["draft_policy"] == "auto":
+            flags["draft_policy"] = "alone"  # ngram is no approved drafter
         return ServeOptions(benchmark=self.benchmark, port=0, **flags)
 
 

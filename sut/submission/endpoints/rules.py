@@ -68,6 +68,7 @@ def definition_violations(definition: CurveDefinition, benchmark: Benchmark) -> 
     declared = definition.techniques.model_dump()
     declared["speculation"] = declared["speculation"] or definition.hardware.draft
     declared["kv_reuse"] = definition.serving.prefix_cache and not benchmark.kv_reuse
+    declared["draft_lookup"] = definition.hardware.draft_policy == "joined"
     yield from technique_violations(definition, Declarations.of(declared))
 
 
@@ -76,6 +77,8 @@ def technique_violations(definition: CurveDefinition, used: Declarations) -> Ite
         yield f"{violation} {remedy}."
     for violation, remedy in forbidden(used, definition.division, but_not_in="RDI"):
         yield f"{violation} {remedy}, or set `division: rdi`."
+    if used.draft_lookup or (used.speculation == "ngram" and definition.point.get("speculative_decoding")):
+        yield "It drafts with ngram, which is no approved drafter. Use the head, with `draft_policy: alone`."
     if used.speculation and not definition.point.get("speculative_decoding"):
         yield f"It speculates with {used.speculation}. State `speculative_decoding:` under `point:`."
 

@@ -10,14 +10,14 @@ from accuracy import missed_bounds
 from accuracy.readiness import sentence_need
 from sut.engine.sparsity import is_pruned
 from sut.engine.weights.compression import states_pruning
-from sut.harness.division import DRAFT_STEPS, FREE_IN_OPEN, forbidden, forbidden_in_closed
+from sut.harness.division import FREE_IN_OPEN, forbidden, forbidden_in_closed
 from sut.harness.inputs import Inputs
 from sut.harness.loads.loadgen import UNPROVEN_TPOT
 from sut.loadgen.logs.detail import DetailLog
 from sut.loadgen.logs.findings import error_reasons, invalid_reasons
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
-from sut.records.declarations import Declarations
+from sut.records.declarations import Declarations, draft_facts
 from sut.records.result import RunResult
 from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import Benchmark
@@ -54,14 +54,13 @@ def technique_violations(definition: Definition, benchmark: Benchmark, scenario:
         return
     declared, hardware = Declarations.of(definition.techniques.model_dump()), definition.hardware
     yield from _forbidden_techniques(declared, benchmark, scenario)
-    # A folder's name does not tell which draft it holds, so there the declared name counts.
-    if hardware.draft and not (declared.speculation and Path(hardware.draft).is_absolute()):
-        yield from _forbidden_techniques(Declarations(speculation=hardware.draft), benchmark, scenario)
-    if scenario in benchmark.closed_speculation and hardware.block_size not in (None, DRAFT_STEPS + 1):
-        yield (
-            f"The closed division's speculation drafts {DRAFT_STEPS} tokens a step. "
-            f"Set `block_size: {DRAFT_STEPS + 1}` in {scenario}, {_TO_OPEN}."
-        )
+    if hardware.draft:
+        flags = hardware.model_dump()
+        facts = draft_facts(flags | benchmark.draft_defaults(scenario, flags))
+        # A folder's name does not tell which draft it holds, so there the declared name counts.
+        if declared.speculation and Path(hardware.draft).is_absolute():
+            facts["speculation"] = declared.speculation
+        yield from _forbidden_techniques(Declarations.of(facts), benchmark, scenario)
 
 
 def compliance_tests(definition: Definition, benchmark: Benchmark) -> list[str]:

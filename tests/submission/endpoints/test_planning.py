@@ -58,6 +58,8 @@ def test_passes_follow_the_rates_seen():
         ({"system": {"cooling": "air", "tensor_parallel": "two"}}, "tensor_parallel:  # cards"),
         ({"techniques": {"pruned": True}}, "Standardized division forbids pruning.*division: rdi"),
         ({"hardware": {"device": "cpu", "draft": "ngram"}}, "speculates with ngram"),
+        (DRAFTING | {"hardware": {"device": "cpu", "draft": "ngram"}}, "no approved drafter"),
+        (DRAFTING | {"hardware": {"draft": "mtp", "draft_policy": "joined"}}, "no approved drafter"),
         (
             {"client_settings": {"settings": {"runtime": {"n_samples_to_issue": 5}}}},
             "runtime.n_samples_to_issue",
