@@ -1,6 +1,6 @@
 """From a request's decoding to the draws that the kernels follow."""
 
-from hashlib import blake2s
+import random
 
 from sut.engine.kernels import SamplingParams
 from sut.request import Request
@@ -16,24 +16,18 @@ def sampling_params(request: Request, position: int, count: int = 1) -> list[Sam
     moves it. A mask is that of the token after the request's output.
     """
     decoding, mask = request.rules.decoding, request.allowed_tokens() if count else None
-    rest = decoding.min_p, decoding.presence_penalty, decoding.frequency_penalty
-    if not (decoding.temperature or any(rest) or decoding.logit_bias) and (
-        decoding.repetition_penalty == 1 and mask is None
-    ):
+    penalties = decoding.presence_penalty, decoding.frequency_penalty
+    is_adjusted = decoding.repetition_penalty != 1 or any(penalties) or decoding.logit_bias
+    if not (decoding.temperature or is_adjusted) and mask is None:
         return []
-    top_k, seed = min(decoding.top_k or 0, MOST_TOP_K), decoding.seed_for(request.index)
+    top_k, seed = min(decoding.top_k or 0, MOST_TOP_K), decoding.seed_for(request.index) << 32
     temperature = decoding.temperature and _within_float32(decoding.temperature)
     settings = temperature, top_k, decoding.top_p, _within_float32(decoding.repetition_penalty)
+    rest = decoding.min_p, *penalties, len(request.prompt), decoding.logit_bias, mask
     return [
-        SamplingParams(*settings, _uniform(seed, at), *rest, len(request.prompt), decoding.logit_bias, mask)
+        SamplingParams(*settings, random.Random(seed | at).random(), *rest)
         for at in range(position, position + count)
     ]
-
-
-def _uniform(seed: int, position: int) -> float:
-    """A hash, since seeding a generator for each token would take longer than drawing it."""
-    digest = blake2s(b"%d %d" % (seed, position), digest_size=6).digest()
-    return int.from_bytes(digest, "little") / 2**48
 
 
 def _within_float32(setting: float) -> float:
