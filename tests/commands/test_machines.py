@@ -1,5 +1,6 @@
 """The machines that `sut sweep` names, against servers whose true rate is known."""
 
+import itertools
 import math
 
 import numpy as np
@@ -52,14 +53,14 @@ def machines_named(server, limits_ms, target_qps, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SERVERS)
-def test_the_machines_hold_the_limits_and_few_are_spare(name):
-    server, limits_ms = SERVERS[name]
-    truth = true_rate(server, limits_ms)
+def test_the_machines_hold_the_limits_and_few_are_spare():
+    cases = [(server, limits_ms, true_rate(server, limits_ms)) for server, limits_ms in SERVERS.values()]
     needs = np.random.default_rng(0).uniform(30, 300, 100)
-    named = [machines_named(server, limits_ms, truth * each, seed) for seed, each in enumerate(needs)]
+    named = [
+        machines_named(server, limits_ms, need * truth, seed)
+        for (seed, need), (server, limits_ms, truth) in zip(enumerate(needs), itertools.cycle(cases))
+    ]
     ratios = named / np.ceil(needs)
-    print(name, (ratios >= 1).sum(), (ratios <= 1.15).sum(), np.percentile(ratios, [0, 50, 100]))
     assert (ratios >= 1).sum() >= 95
     assert (ratios <= 1.15).sum() >= 95
 

@@ -53,6 +53,9 @@ class _Curve:
         trial = Trial(
             rate, options.limits_ms, least, options.trial_seconds(rate) if proving else most, proving
         )
+        if proving:
+            span = " to ".join(duration(trial.looks[end] / rate) for end in (0, -1))
+            self.session.reporter.inform(f"A proof at {figure(rate)} requests/s takes {span}.")
         self.session.reporter.enter(Phase.RUNNING, f"{figure(rate)} requests/s at random", trial.looks[0])
         return self._hold(ArrivalMeter(self.session.dispatcher, self._at_random, trial, max(most, 1)))
 
@@ -99,10 +102,11 @@ def measure_curve(session: Session) -> None:
     for rate in options.rate:
         curve.hold_rate(rate)
     for best in () if options.counts_machines else points_to_prove(points, options.proof_seconds):
-        session.reporter.inform(f"Measuring on at {best.load}, for up to {duration(options.proof_seconds)}.")
         if best.rate:
             curve.hold_rate(best.rate, proving=True)
         else:
+            seconds = duration(options.proof_seconds)
+            session.reporter.inform(f"Measuring on at {best.load}, for up to {seconds}.")
             curve.hold_users(best.concurrency, proving=True)
     curve.conclude()
 
@@ -111,12 +115,7 @@ def search_rate(search: Search, session: Session) -> None:
     curve = _Curve(session)
 
     def hold(rate: float) -> Point:
-        machines, most = machines_for(search.target_qps, rate), curve.options.trial_seconds(rate)
-        least = max(FEWEST_FOR_A_PROOF / rate, curve.options.durations[0])
-        session.reporter.inform(
-            f"Trying {counted(machines, 'machine')}, at {figure(rate)} requests/s for each. "
-            f"A proof takes from {duration(least)} to {duration(most)}."
-        )
+        session.reporter.inform(f"Trying {counted(machines_for(search.target_qps, rate), 'machine')}.")
         return curve.hold_rate(rate, proving=True)
 
     search.run(hold)

@@ -11,7 +11,7 @@ from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF
 from sut.commands.tune.search import highest_passing
 from sut.records.sweep import Point
 
-CLOSE_ENOUGH = 1.03
+CLOSE_ENOUGH = 1.03  # closer than a tuning, since the proof and the spare have their share of 15%
 SPARE = 1.03  # a machine is tried at this much over its share, since no trial sees a smaller overload
 FIRST_SHARE = 0.8  # of the best rate of users who wait for their answers
 EASY_SHARE = 0.4  # of that. If one machine is plenty, this proves it sooner than the service's own rate
@@ -28,6 +28,16 @@ def likely_machines(best: Point, target_qps: float) -> int:
 
 def _likely_rate(best: Point) -> float:
     return best.rate or FIRST_SHARE * best.requests_per_second
+
+
+def _ceiling(users: Sequence[Point]) -> float:
+    """The rate that no load passes, if the last doubling of the users gained little."""
+    halves = [point for point in users if 2 * point.concurrency <= users[-1].concurrency]
+    if not halves or gain(halves[-1], users[-1]) >= SMALL_GAIN:
+        return math.inf
+    top = max(users, key=lambda point: point.requests_per_second)
+    high = top.intervals.get("tokens_per_second", (None, None))[1] or 0
+    return top.requests_per_second * max(1 + SMALL_GAIN, high / top.tokens_per_second)
 
 
 @dataclass(frozen=True)
@@ -49,9 +59,7 @@ class Search:
             return None
         whole, users = SPARE * target_qps, [point for point in curve if not point.rate]
         least = max(FEWEST_FOR_A_PROOF / seconds, whole / (most_machines or math.inf))
-        most = max(whole, least, EASY_SHARE * best.requests_per_second)
-        if len(users) > 1 and (users[-1].missed or gain(*users[-2:]) < SMALL_GAIN):
-            most = min(most, (1 + SMALL_GAIN) * max(point.requests_per_second for point in users))
+        most = min(max(whole, least, EASY_SHARE * best.requests_per_second), _ceiling(users))
         start = min(max(_likely_rate(best), least), most)
         return cls(target_qps, start, least, most) if least <= most else None
 

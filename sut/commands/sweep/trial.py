@@ -22,8 +22,12 @@ from sut.records.sweep import Point
 
 FEWEST = 2 * MOST_BLOCKS  # requests
 GROWTH = 1.5  # of the requests from one look to the next. Each look gives chance another try
-MOST_SWING = 0.01  # of the requests sent: by more, those in flight do not vary in a queue that has settled
+# A queue forgets its state in about as many requests as the variance of the number in flight. One that grows,
+# or is about to, never gets so many times that.
+MEMORIES = 30
 FEW_STRETCH, WANDER_STRETCH = 1.5, 2  # set on the queues of tests/commands/test_machines.py
+LEAST_SHARE = 0.1  # of a proof's time. Where requests are cheap, a lucky few hundred should not decide
+LATER = 1 / 3  # of the requests
 BURST = 100  # so many requests may be late together at a rate that holds
 
 
@@ -34,6 +38,7 @@ class Trial:
         self, rate: float, limits_ms: Mapping[str, float], least: float, most: float, proving: bool
     ) -> None:
         self.rate, self.limits_ms, self._proving = rate, limits_ms, proving
+        least = max(least, LEAST_SHARE * most * proving)
         self.looks = [max(math.ceil(rate * least), FEWEST_FOR_A_PROOF if proving and limits_ms else FEWEST)]
         while self.looks[-1] < (budget := int(rate * most)):
             self.looks.append(min(math.ceil(GROWTH * self.looks[-1]), budget))
@@ -59,7 +64,6 @@ class Trial:
         table = np.asarray(answers)
         issued, finished = table[:, 0], np.sort(table[:, 1])
         in_flight = np.arange(1, len(table) + 1) - np.searchsorted(finished, issued)
-        levels = [block.mean() for block in np.array_split(in_flight, min(MOST_BLOCKS, len(table)))]
         point = point_of(math.ceil(in_flight.mean()), _under_load(table), table, self.limits_ms)
         # Late requests come in bursts, which LoadGen's test takes for so many chances of their own.
         observed = {"ttft": table[:, 2], "tpot": table[:, 3]}
@@ -72,15 +76,23 @@ class Trial:
             unproven=[
                 name for name in self.limits_ms if name in {*point.unproven, *doubtful} - {*point.missed}
             ],
-            steady=len(table) >= self.looks[0] and bool(np.ptp(levels) <= 2 + MOST_SWING * len(table)),
+            steady=len(table) >= self.looks[0] and bool(MEMORIES * (in_flight.var() - 2) <= len(table)),
         )
 
     def is_settled(self, point: Point) -> bool:
         if point.requests >= self.looks[-1] or point.proven or (point.steady and not self._proving):
             return True
-        return any(
-            (point.intervals[f"{name}_p99_ms"][0] or 0) > self.limits_ms[name] for name in point.missed
-        )
+        return any(self._is_out_of_reach(point, name) for name in point.missed + point.unproven)
+
+    def _is_out_of_reach(self, point: Point, name: str) -> bool:
+        """Early on, by the low end of its p99. Later, if even an exact p99 would not pass the last look."""
+        if f"{name}_p99_ms" not in point.intervals:
+            return True
+        least = point.intervals[f"{name}_p99_ms"][0] or 0
+        if point.requests >= LATER * self.looks[-1]:
+            tail = point.p99_ms(name) - getattr(point, f"{name}_p50_ms")
+            least = point.p99_ms(name) + tail * FEW_STRETCH * FEWEST_FOR_A_PROOF / self.looks[-1]
+        return least > self.limits_ms[name]
 
 
 def _highest_p99(point: Point, name: str, values: np.ndarray) -> float:
