@@ -133,7 +133,7 @@ class Mtp(Head):
         else:
             prefix, layer, key = "mtp.", "mtp.layers.0.", "mtp_num_hidden_layers"
             names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
-        self.body.save_pretrained(folder / "head")
+        self.body.save_pretrained(folder / "head", save_original_format=config.model_type == "deepseek_v3")
         own, weights = (load_file(each / "model.safetensors") for each in (folder / "head", folder))
         weights |= {layer + name.split("layers.0.")[1]: own[name] for name in own if "layers.0." in name}
         parts = (self.embedding_norm, self.state_norm, self.join, self.body.norm)
@@ -182,13 +182,14 @@ EAGLE3_HEADS = {
         {TAPS: [0, 6]} | NEWER,
     ),
 }
-MTP_MODELS = {"deepseek": "deepseek-yarn"}
+MTP_MODELS = {"deepseek": "deepseek-yarn", "qwen3.5": "qwen3.5", "qwen3.5-moe": "qwen3.5-moe"}
 
 
 def save(folder, kind, target=None):
     """The model's folder, --draft, and a function like `Head.guess` for that model."""
     if kind in MTP_MODELS:
         config = tiny.CONFIGS[MTP_MODELS[kind]]()
+        config.tie_word_embeddings = False
         model, head, draft = save_target(folder, config), Mtp(config), "mtp"
         head.save(folder, config)
     else:

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("always_draft")
 PROMPTS = tiny.prompts(4, longest=100)
 EXACT = {"draft_dtype": "float32", "block_size": 4, "draft_policy": "fixed"}
 KINDS = [*heads.EAGLE3_HEADS, *heads.MTP_MODELS]
-SHARING_A_LOOP = ["original", *heads.MTP_MODELS]
+SHARING_A_LOOP = ["original", "deepseek", "qwen3.5"]
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +102,7 @@ def test_a_prefix_hit_changes_no_guess(saved, kind, first_answer):
         engine.serve(Inbox.holding([request]))
         assert served(plain, [later], StopRules(6)) == [request.output]
         hits.append(request.cached_tokens)
-    assert hits[0] >= 96 and hits[1] == 96 and hits[2] <= 64
+    assert hits[:3] == [96 + 32 * (first_answer > 1), 96, 64] or (kind == "qwen3.5" and min(hits) == 64)
     assert [each.token for each in seen] == [each.token for each in expected]
     assert all(torch.equal(ours.state, theirs.state) for ours, theirs in zip(seen, expected, strict=True))
 
@@ -158,9 +158,18 @@ def test_damaged_weights_of_a_head_are_refused(saved, tmp_path):
             built(folder, StopRules(4), draft=str(path.parent))
 
 
-def test_a_model_without_a_head_is_refused(saved, tmp_path):
+def test_a_model_without_a_usable_head_is_refused(saved, tmp_path):
     with pytest.raises(InputError, match="the model has no MTP head"):
         built(saved("original")[0], StopRules(4), draft="mtp")
+    config = shutil.copytree(saved("qwen3.5")[0], tmp_path / "qwen") / "config.json"
+    settings = json.loads(config.read_text())
+    for key, value, message in [
+        ("mtp_num_hidden_layers", 2, "2 layers"),
+        ("mtp_use_dedicated_embeddings", True, "dedicated"),
+    ]:
+        config.write_text(json.dumps(settings | {key: value}))
+        with pytest.raises(InputError, match=message):
+            built(config.parent, StopRules(4), draft="mtp")
     path = shutil.copytree(saved("deepseek")[0], tmp_path / "model") / "model.safetensors"
     save_file({name: each for name, each in load_file(path).items() if "layers.3." not in name}, path)
     with pytest.raises(InputError, match="transformers drops the head"):

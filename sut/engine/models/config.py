@@ -100,6 +100,7 @@ class MtpLayout:
     state_norm: str
     join: str  # the matrix that takes those two side by side
     final_norm: str
+    dedicated_embeddings: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from qsl import InputError
 from sut.engine.kernels import Routing
-from sut.engine.models.config import DeltaNetConfig, ExpertsConfig, ModelConfig, Unsupported
+from sut.engine.models.config import DeltaNetConfig, ExpertsConfig, ModelConfig, MtpLayout, Unsupported
 from sut.engine.models.family import Family
 from sut.engine.models.llama import LLAMA_NAMES, SEPARATE_EXPERTS, STACKED_EXPERTS
+
+MTP_NAMES = "mtp.layers.{}.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
 
 
 class Qwen35(Family):
@@ -33,6 +35,8 @@ class Qwen35(Family):
     linear_conv_kernel_dim: PositiveInt = 4
     attn_output_gate: bool = True
     output_gate_type: str | None = None
+    mtp_num_hidden_layers: NonNegativeInt = 1
+    mtp_use_dedicated_embeddings: bool = False
 
     def to_config(self, **own: Any) -> ModelConfig:
         if not self.attn_output_gate:
@@ -54,6 +58,7 @@ class Qwen35(Family):
             gain_offset=1,
             attention_gate=True,
             delta_net=DeltaNetConfig(*heads, *sizes, self.by_key_head),
+            mtp=MtpLayout(self.mtp_num_hidden_layers, *MTP_NAMES, self.mtp_use_dedicated_embeddings),
             **own,
         )
         kinds = zip(config.layer_kinds, self._of_type("linear_attention", usual), strict=True)

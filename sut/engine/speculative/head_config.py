@@ -56,6 +56,8 @@ class MtpConfig(HeadConfig):
             )
         if target.mtp.layers > 1:
             raise Unsupported(f"an MTP head of {target.mtp.layers} layers is not implemented")
+        if target.mtp.dedicated_embeddings:
+            raise Unsupported("mtp_use_dedicated_embeddings is not implemented")
         model = replace(
             target,
             layer_kinds=(LayerKind(),),
