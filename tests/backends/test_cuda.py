@@ -1,6 +1,7 @@
 """CudaSUT from load to tokens: on the GPU if there is one, and otherwise through Triton's interpreter."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -171,6 +172,7 @@ def test_speculation_and_sampling_give_the_cpus_tokens_and_rounds(
     # Prefill in the same steps, since those get no drafts.
     on_cpu = built(target, rules, draft=draft, draft_dtype="float32" if kind == "model" else "auto")
     on_cpu.scheduler.step_tokens = device.STEP_TOKENS
+    on_cpu.drafter.config = replace(on_cpu.drafter.config, confidence=False)  # which a GPU lacks
     served(on_cpu, prompts)
     assert sut.describe()["acceptance_histogram"] == on_cpu.describe()["acceptance_histogram"]
     assert decoding.temperature or sut.describe()["acceptance_length"] > 1

@@ -28,15 +28,21 @@ def resolved(model, draft, **options):
     return resolve_config(RunOptions(draft=draft, **options), ModelFiles(str(model)), Cpu(), traffic)
 
 
-@pytest.mark.parametrize("decoding", [Decoding(), SAMPLED])
-@pytest.mark.parametrize("prefix_cache", [False, True])
+@pytest.mark.parametrize(
+    ("family", "decoding", "prefix_cache"),
+    [("llama3", Decoding(), False), ("llama3", SAMPLED, True), ("qwen3.5", SAMPLED, True)],
+)
 def test_a_model_guesses_its_own_tokens_whatever_happens_to_the_cache(
-    tiny_llama, always_draft, decoding, prefix_cache
+    tmp_path, always_draft, monkeypatch, family, decoding, prefix_cache
 ):
-    rules, options = StopRules(90, decoding=decoding), {"dtype": "int8", "prefix_cache": prefix_cache}
-    answers = served(built(tiny_llama, rules, dtype="int8"), PROMPTS)
-    page = resolved(tiny_llama, tiny_llama, dtype="int8").draft.page_bytes(Cpu())
-    engine = built(tiny_llama, rules, 100, draft=tiny_llama, kv_memory=2 * 7.5 * page / 2**30, **options)
+    monkeypatch.setattr("sut.engine.speculative.draft_model.STATE_SLOTS", 2)
+    plan = memory.kv_pages
+    monkeypatch.setattr(
+        memory, "kv_pages", lambda *given: [plan(*given)[0]._replace(pages=8), *plan(*given)[1:]]
+    )
+    model, rules = tiny.save_model(tmp_path, family), StopRules(90, decoding=decoding)
+    answers = served(built(model, rules, dtype="int8"), PROMPTS)
+    engine = built(model, rules, dtype="int8", draft=model, prefix_cache=prefix_cache)
     guess, right, wrong_drafts = engine.drafter.guess, [], []
 
     def checked(sequences):
@@ -56,7 +62,12 @@ def test_a_model_guesses_its_own_tokens_whatever_happens_to_the_cache(
 
 @pytest.mark.parametrize(
     ("family", "dtype", "vocab"),
-    [("qwen2", "int4", 256), ("deepseek-lite", "auto", 211), ("gpt-oss-odd", "bfloat16", 211)],
+    [
+        ("qwen2", "int4", 256),
+        ("deepseek-lite", "auto", 211),
+        ("gemma4-shared", "bfloat16", 211),
+        ("phi4-long", "float32", 211),
+    ],
 )
 def test_any_native_model_drafts_in_its_own_precision(
     tiny_llama, tmp_path, always_draft, family, dtype, vocab
@@ -69,6 +80,15 @@ def test_any_native_model_drafts_in_its_own_precision(
     facts, held = engine.describe(), dtype.replace("auto", "int8")
     assert (facts["speculation"], facts["draft_dtype"], facts["draft_lookup"]) == (str(tmp_path), held, True)
     assert held in engine.drafter._model.kernels.packed_bytes
+
+
+def test_a_guess_has_the_drafts_own_probability(tiny_llama, always_draft):
+    engine, seen = built(tiny_llama, StopRules(3), draft=tiny_llama, draft_dtype="float32"), []
+    guess = engine.drafter.guess
+    engine.drafter.guess = lambda sequences: seen.append(guess(sequences)) or seen[-1]
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(tiny_llama)
+    logits = tiny.oracle_logits(oracle, PROMPTS[1], served(engine, [PROMPTS[1]])[0])
+    assert seen[0][0][0].probability == pytest.approx(float(logits[1].softmax(0).max()), rel=1e-3)
 
 
 def test_the_draft_reads_a_shared_prefix_once(tiny_llama, always_draft):

@@ -101,7 +101,7 @@ def test_a_draft_ends_where_the_network_is_unsure(monkeypatch):
 
 @pytest.mark.parametrize(("lookup", "draft"), [(True, [7, 8, 9]), (False, [1, 1, 1])])
 def test_a_long_match_overrules_an_unsure_network_unless_the_rules_forbid(monkeypatch, lookup, draft):
-    drafter = Network(monkeypatch, 9, lambda: 0.3, block_size=4, lookup=lookup, fixed=True)
+    drafter = Network(monkeypatch, 9, lambda: 0.1, block_size=4, lookup=lookup, fixed=True)
     assert drafted(drafter, sequence_of([2, 3, 4, 5, 6, 7, 8, 9, 2, 3, 4, 5, 6]), 0.99) == draft
 
 

@@ -73,7 +73,7 @@ def test_a_served_draft_model_changes_no_answer_and_is_declared(serving, chat_mo
     ]
     answers = []
     for draft in ({}, {"draft": str(chat_model), "prefix_cache": True}):
-        with serving("cpu", threads=1, **draft) as server:
+        with serving("cpu", threads=1, max_new_tokens=150, **draft) as server:
             replies = [call(server.url, "/v1/completions", body)[1] for body in bodies]
             answers.append([reply["choices"][0]["token_ids"] for reply in replies])
             declared = call(server.url, "/server_info")[1]["draft"]

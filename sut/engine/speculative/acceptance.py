@@ -8,7 +8,9 @@ from typing import NamedTuple
 from sut.engine.speculative.ngram import NgramLookup
 
 FIRST_ESTIMATE = 0.75  # for a network that gives no probability; about what published drafts reach
-PRIOR_GUESSES = 4  # the weight of a first estimate
+UNSEEN_SHARE = 0.4  # of a match's evidence. A network has read the same text, so its probability has the rest
+UNTRIED = 0.0, 0.0
+PRIOR_GUESSES = 6  # the weight of a first estimate
 MEMORY = 0.998  # per guess of a kind, so that a change of text is followed
 
 
@@ -24,11 +26,13 @@ class Candidate(NamedTuple):
     chance: float  # if every token before it is accepted
     token: int
     kind: Hashable
+    estimate: float  # of that chance, before what was learnt
 
 
 class AcceptanceRates:
     def __init__(self) -> None:
-        self._counts: dict[Hashable, list[float]] = {}  # those that were right, and all
+        # Of each kind: how many more guesses were right than estimated, and how many there were.
+        self._counts: dict[Hashable, tuple[float, float]] = {}
 
     def candidates(
         self, guess: Guess | None, lookup: NgramLookup, depth: int, drawn: bool
@@ -38,8 +42,11 @@ class AcceptanceRates:
         copying = matched / (matched + 3)
         if guess is None:
             return [self._candidate(token, (drawn, matched), copying) for token in found]
-        sure = FIRST_ESTIMATE if guess.probability is None else min(max(guess.probability, 0.02), 0.98)
-        kind = drawn, ~depth if guess.probability is None else int(8 * sure**2), matched.bit_length()
+        if guess.probability is None:
+            sure, kind = FIRST_ESTIMATE, (drawn, ~depth, matched.bit_length())
+        else:
+            sure, copying = guess.probability, UNSEEN_SHARE * copying
+            kind = drawn, min(int(3 * sure**2), 2), (matched > 0) + (matched > 3)
         if found in ([], [guess.token]):
             return [self._candidate(guess.token, kind, 1 - (1 - sure) * (1 - copying))]
         either = 1 - sure * copying  # they cannot both be right
@@ -50,16 +57,17 @@ class AcceptanceRates:
         return rivals if rivals[0].chance >= rivals[1].chance else rivals[::-1]
 
     def _candidate(self, token: int, kind: Hashable, estimate: float) -> Candidate:
-        right, guessed = self._counts.get(kind) or self._counts.setdefault(
-            kind, [PRIOR_GUESSES * estimate, PRIOR_GUESSES]
-        )
-        return Candidate(right / guessed, token, kind)
+        excess, guessed = self._counts.get(kind, UNTRIED)
+        return Candidate(min(max(estimate + excess / (guessed + PRIOR_GUESSES), 0), 1), token, kind, estimate)
 
     def learn(self, places: list[list[Candidate]], outcome: list[int]) -> None:
         """A place counts, drafted or not, if the likeliest candidates before it were all right."""
         for candidates, token in zip(places, outcome, strict=False):
-            for candidate in candidates:
-                counts = self._counts[candidate.kind]
-                counts[:] = MEMORY * counts[0] + (candidate.token == token), MEMORY * counts[1] + 1
+            for _, guessed_token, kind, estimate in candidates:
+                excess, guessed = self._counts.get(kind, UNTRIED)
+                self._counts[kind] = (
+                    MEMORY * excess + (guessed_token == token) - estimate,
+                    MEMORY * guessed + 1,
+                )
             if candidates[0].token != token:
                 return

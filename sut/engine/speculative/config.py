@@ -11,6 +11,7 @@ from sut.engine.weights.compression import Compression
 from sut.model_files import ModelFiles
 
 BLOCK_SIZE = 12  # the rows of one register tile
+STATE_SLOTS = 16  # of a draft model with recurrent layers. In larger batches drafts seldom pay
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,7 @@ class DraftConfig:
     block_size: int = BLOCK_SIZE  # the most rows of a round: the last token, and guesses
     lookup: bool = True  # whether ngram's guesses join the network's
     fixed: bool = False  # whether every draft fills its block, likely or not
+    confidence: bool = False  # whether the device gives the probability of a guess
     # The network's layers. Their KV cache has the same pages as the model's first group.
     model: ModelConfig | None = field(default=None, repr=False)
     files: ModelFiles | None = None
@@ -60,4 +62,6 @@ class DraftModelConfig(DraftConfig):
     compression: Compression | None
 
     def weight_bytes(self, device: Device) -> int:
-        return device.weight_bytes(self.model, self.dtype)
+        """With its recurrent states, which are as fixed in size."""
+        states = STATE_SLOTS * device.state_bytes(self.model, self.block_size - 1)
+        return device.weight_bytes(self.model, self.dtype) + states

@@ -24,7 +24,7 @@ PROBING_SHARE = 0.01  # of the time, spent on passes that are not expected to pa
 WEIGHT = 0.05  # of the latest value in a moving mean
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Draft:
     """What a drafter keeps of one sequence. Preemption replaces it."""
 
@@ -90,6 +90,10 @@ class Drafter:
         """Hears of every step, once it is recorded. A sequence that has ended has no tables, but its chunk
         still names its pages, and nothing else has written to them."""
 
+    def admit(self, sequence: RunningSequence) -> bool:
+        """Whether the network has room for it in this round."""
+        return self.config.model is not None
+
     def backlog(self, sequence: RunningSequence) -> int:
         """The tokens that `catch_up` would have to read."""
         return 0
@@ -108,7 +112,7 @@ class Drafter:
         for sequence in sequences:
             self._restart(sequence)
         least = 0 if self.config.fixed else cost.least_chance * self._speed
-        spent, tokens, chosen = 0.0, float(len(sequences)), sequences if self.config.model else []
+        spent, tokens, chosen = 0.0, float(len(sequences)), [*filter(self.admit, sequences)]
         for passes in range(self.most_passes):
             if not (chosen := self._worth_a_pass(chosen, least, len(sequences), probes=not passes)):
                 break
@@ -137,8 +141,8 @@ class Drafter:
             draft.lookup.restart(tokens)
 
     def _worth_a_pass(
-        self, sequences: Sequence[RunningSequence], least: float, batch: int, probes: bool
-    ) -> Sequence[RunningSequence]:
+        self, sequences: list[RunningSequence], least: float, batch: int, probes: bool
+    ) -> list[RunningSequence]:
         if self.config.fixed or not sequences:
             return sequences
         reading = self._pass_time * least  # the tokens lost while the network reads one token of a sequence
@@ -169,7 +173,7 @@ class Drafter:
             if not (candidates := self._rates.candidates(guess, draft.lookup, len(draft.guess), drawn)):
                 break
             draft.places.append(candidates)
-            chance, token, _ = candidates[0]
+            chance, token = candidates[0][:2]
             if draft.chance * chance < least:
                 draft.room = 0
                 break

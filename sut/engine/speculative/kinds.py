@@ -14,6 +14,7 @@ from sut.engine.speculative.head_config import Eagle3Config, MtpConfig
 from sut.engine.weights.compression import Compression
 from sut.model_files import ModelFiles
 from sut.options import RunOptions
+from sut.request import EXTRAS
 
 
 def resolve_draft(
@@ -45,6 +46,7 @@ def resolve_draft(
     if draft.model:
         device.check_model(draft.model, draft.dtype)
     lookup, fixed = options.draft_policy in ("auto", "joined"), options.draft_policy == "fixed"
+    draft = replace(draft, confidence=EXTRAS["logprobs"] not in device.lacking_decodings)
     return replace(draft, block_size=options.block_size or draft.block_size, lookup=lookup, fixed=fixed)
 
 
