@@ -10,6 +10,7 @@ import sys
 import tempfile
 from dataclasses import asdict, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--pace", type=Path, metavar="PYTHON", help="of an environment with amd-pace")
     add("--llama-cpp", metavar="URL", help="a llama.cpp server that holds the same model")
+    add("--draft", default="", metavar="MODEL", help="llm-sut in int8 and OpenVINO also run with this draft")
+    add("--llama-cpp-draft", metavar="URL", help="a llama.cpp server that holds the model and that draft")
     add("--ik-llama-cpp", metavar="URL", help="the same of ik_llama.cpp")
     add("--avx2", action="store_true", help="hold llm-sut, OpenVINO and transformers to AVX2")
     add(
@@ -79,14 +82,18 @@ def line_up(arguments: argparse.Namespace) -> dict[str, Contestant]:
         for name, dtype in names.items():
             field[name] = partial(contestants.through_loadgen, engine=engine, dtype=dtype)
     exports = platformdirs.user_cache_path("llm-sut") / "openvino"
-    for name in contestants.OPENVINO_SETTINGS if arguments.openvino else ():
-        field[name] = partial(contestants.openvino, arguments.openvino, exports, name, False)
-        if arguments.scenario == "SingleStream":
-            field[f"{name}-stateful"] = partial(contestants.openvino, arguments.openvino, exports, name, True)
+    drafts = {"": ""} | ({"-draft": arguments.draft} if arguments.draft else {})
+    if arguments.draft:
+        field["llm-sut-int8-draft"] = partial(field["llm-sut-int8"], draft=arguments.draft)
+    pipelines = {"": False} | ({"-stateful": True} if arguments.scenario == "SingleStream" else {})
+    for name, pipeline, draft in product(contestants.OPENVINO_SETTINGS, pipelines, drafts):
+        if arguments.openvino:
+            settings = arguments.openvino, exports, name, pipelines[pipeline]
+            field[name + pipeline + draft] = partial(contestants.openvino, *settings, draft=drafts[draft])
     if arguments.pace:
         field["pace-bf16"] = partial(contestants.pace, arguments.pace)
-    for name, url in (("llama.cpp", arguments.llama_cpp), ("ik_llama.cpp", arguments.ik_llama_cpp)):
-        if url:
+    for name in ("llama.cpp", "llama.cpp-draft", "ik_llama.cpp"):
+        if url := getattr(arguments, name.replace(".", "_").replace("-", "_")):
             field[name] = partial(contestants.llama_cpp, url)
     chosen = arguments.only.split(",") if arguments.only else list(field)
     for name, flags in VARIANTS.items():

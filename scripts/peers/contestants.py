@@ -26,6 +26,7 @@ OPENVINO_SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "openvino-16bit": ("fp16", {"KV_CACHE_PRECISION": "bf16"}),
 }
 OPENVINO_CACHE_GB = 4
+OPENVINO_DRAFT_TOKENS = 5
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,24 @@ def through_loadgen(task: Task, **flags: Any) -> Lap:
     return Lap(result.tokens_per_second, result.samples_per_second, outputs, result.peak_memory_bytes)
 
 
-def openvino(python: Path, exports: Path, name: str, stateful: bool, task: Task) -> Lap:
+def openvino(python: Path, exports: Path, name: str, stateful: bool, task: Task, draft: str = "") -> Lap:
     weight_format, properties = OPENVINO_SETTINGS[name]
-    files = [(str(path), path.stat().st_mtime) for path in ModelFiles(str(task.options.model)).weight_files]
+    own = {
+        "model": _exported(python, exports, str(task.options.model), weight_format),
+        "draft": draft and _exported(python, exports, draft, weight_format),
+        "draft_tokens": OPENVINO_DRAFT_TOKENS,
+        "properties": properties | {"INFERENCE_NUM_THREADS": task.options.threads},
+        "cache_gb": OPENVINO_CACHE_GB,
+        "stateful": stateful,
+    }
+    return in_worker(python, "openvino_worker", task, own)
+
+
+def _exported(python: Path, exports: Path, name: str, weight_format: str) -> str:
+    files = [(str(path), path.stat().st_mtime) for path in ModelFiles(name).weight_files]
     model = exports / f"{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}-{weight_format}"
     if not (model / "openvino_model.xml").exists():
-        export = ["export", "openvino", "--model", str(task.options.model), "--weight-format", weight_format]
+        export = ["export", "openvino", "--model", name, "--weight-format", weight_format]
         command = [
             str(python.with_name("optimum-cli")),
             *export,
@@ -89,9 +102,7 @@ def openvino(python: Path, exports: Path, name: str, stateful: bool, task: Task)
             str(model),
         ]
         subprocess.run(command, check=True, stdout=2)
-    properties = properties | {"INFERENCE_NUM_THREADS": task.options.threads}
-    own = {"model": str(model), "properties": properties, "cache_gb": OPENVINO_CACHE_GB, "stateful": stateful}
-    return in_worker(python, "openvino_worker", task, own)
+    return str(model)
 
 
 def pace(python: Path, task: Task) -> Lap:

@@ -37,6 +37,9 @@ def prepare(job: Job) -> Answer:
         job["properties"] = {
             key: {"bf16": "f16"}.get(value, value) for key, value in job["properties"].items()
         }
+    if job["draft"]:
+        draft = openvino_genai.draft_model(job["draft"], "CPU", **job["properties"])
+        job["properties"]["draft_model"], config.num_assistant_tokens = draft, job["draft_tokens"]
     generate = (stateful if job["stateful"] else continuous)(job, config)
     prompts = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in job["prompts"]]
     generate(prompts[:1])
