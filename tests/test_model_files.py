@@ -60,7 +60,7 @@ def use_hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("org/gated", "is gated. Accept its terms"),
+        ("org/gated", "is gated. Accept the terms"),
         ("org/mispelt", "no model of that name. Check its spelling"),
         ("models/llama/8b", "is no local folder, and the hub has no model"),
     ],
@@ -115,3 +115,11 @@ def test_prepare_and_score_run_a_tokenizers_code_only_when_trusted(tiny_llama, t
         assert (code, "add --trust-remote-code" in text) == (2, True)
         code, text = sut(*command, "--model", model, "--trust-remote-code")
         assert (code, printed in text) == (0, True)
+
+
+def test_a_type_that_transformers_lacks_still_has_its_eos(tmp_path):
+    text = {"model_type": "newest_text", "vocab_size": 100}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "newest", "eos_token_id": 1, "text_config": text})
+    )
+    assert ModelFiles(str(tmp_path)).eos == {1}

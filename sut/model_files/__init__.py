@@ -199,11 +199,10 @@ class ModelFiles:
     @cached_property
     def eos(self) -> frozenset[int]:
         """Every id that ends an output. For a chat model, only its tokenizer may name the end of a turn."""
-        listed = [
-            self._text_setting("eos_token_id", kind=int | list | None),
-            self.settings.get("eos_token_id"),
-        ]
-        listed.append(self._tokenizers_eos())
+        listed = [stated := self.settings.get("eos_token_id"), self._tokenizers_eos()]
+        # A server may run a type of model that transformers does not know, and so has no default for.
+        if stated is None or "eos_token_id" in self.text_settings:
+            listed.append(self._text_setting("eos_token_id", kind=int | list | None))
         if (self.folder / "generation_config.json").is_file():
             listed.append(self._json("generation_config.json").get("eos_token_id"))
         ids = [token for entry in listed for token in (entry if isinstance(entry, list) else [entry])]
