@@ -57,7 +57,7 @@ def assert_true_to_transformers(folder, requests, tolerance):
             assert np.abs(np.array([row[token], *best, *best]) - found).max() < tolerance
 
 
-@pytest.mark.parametrize("family", ["llama3", "gpt-oss-odd", "deepseek-lite"])
+@pytest.mark.parametrize("family", ["llama3", "gpt-oss-odd", "deepseek-lite", "gemma4-shared"])
 def test_logprobs_are_those_of_transformers(tmp_path, family):
     folder = tiny.save_model(tmp_path, family)
     assert_true_to_transformers(folder, answered(built(folder, SCORED, dtype="float32"), SCORED), 1e-4)

@@ -65,6 +65,9 @@ class TransformersEngine:
         else:
             model = load_model(files, config.dtype, config.random_weights)
         self.model = model
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        is_long = rope.get("rope_type") == "longrope"
+        self._longest_short = rope["original_max_position_embeddings"] if is_long else math.inf
         # A checkpoint's own defaults may sample or penalise repetition. Only the benchmark decides that.
         model.generation_config = transformers.GenerationConfig()
         self._facts["batching"] = "continuous" if batches_continuously(model) else "padded"
@@ -98,12 +101,17 @@ class TransformersEngine:
         # The longest answer first, since it decides how long the batch runs.
         waiting = sorted(batch, key=lambda request: -request.rules.max_new_tokens)
         while waiting := [request for request in waiting if not request.done]:
-            # Finished rows are computed too, and must not run past the end of a table of positions.
-            room = self._context - waiting[0].rules.max_new_tokens
-            fitting = [waiting[0], *(request for request in waiting[1:] if len(request.prompt) <= room)]
+            fitting = [waiting[0], *(other for other in waiting[1:] if self._may_join(waiting[0], other))]
             self._generate(fitting)
             for request in fitting:
                 request.finish()
+
+    def _may_join(self, first: Request, other: Request) -> bool:
+        # Finished rows are computed too, and must not run past the end of a table of positions.
+        steps, lengths = first.rules.max_new_tokens, (len(first.prompt), len(other.prompt))
+        # LongRoPE's factors follow a batch's longest row, so all must stay on one side of its change.
+        one_side = min(lengths) > self._longest_short or max(lengths) + steps <= self._longest_short
+        return one_side and len(other.prompt) + steps <= self._context
 
     def _generate(self, batch: list[Request]) -> None:
         """Each request may have rules of its own, except in a beam search."""
