@@ -204,6 +204,7 @@ class Guessed(NamedTuple):
     earlier: list[int]  # guesses of the same round
     state: torch.Tensor
     token: int
+    probability: float | None
 
 
 def watch(engine):
@@ -213,9 +214,9 @@ def watch(engine):
     def watched(sequences):
         guesses = guess(sequences)
         for each, own in zip(sequences, guesses, strict=True):
-            for token, *_ in own:
+            for token, probability, _ in own:
                 state = torch.as_tensor(each.draft.state.head)[0].cpu()
-                seen.append(Guessed(each.tokens[:], each.draft.guess[:], state, token))
+                seen.append(Guessed(each.tokens[:], each.draft.guess[:], state, token, probability))
         return guesses
 
     engine.drafter.guess = watched
@@ -225,7 +226,7 @@ def watch(engine):
 def assert_like_oracle(seen, oracle, count=10, tolerance=1e-3):
     """Every state depends on all the rows before it, so a few will do."""
     assert seen
-    for tokens, earlier, state, token in seen[:: -max(len(seen) // count, 1) | 1]:
+    for tokens, earlier, state, token, _ in seen[:: -max(len(seen) // count, 1) | 1]:
         expected, best = oracle(tokens, earlier)
         assert (state - expected).norm() < tolerance * expected.norm()
         assert token == best or tolerance > 1e-3

@@ -43,6 +43,18 @@ def test_states_and_guesses_are_the_oracles(saved, kind):
     assert_like_oracle([each for each in seen if len(each.earlier) == 2], oracle, 2)
 
 
+def test_a_guess_has_the_heads_own_probability(saved):
+    folder, draft, _ = saved("original")
+    engine = built(folder, StopRules(9), 100, draft=draft, **EXACT | {"draft_policy": "joined"})
+    seen, weights = watch(engine), torch.load(f"{draft}/pytorch_model.bin")
+    served(engine, PROMPTS)
+    normed = torch.nn.functional.rms_norm(
+        torch.stack([each.state for each in seen]), [72], weights["norm.weight"]
+    )
+    expected = (normed @ weights["lm_head.weight"].T).softmax(1).amax(1)
+    assert [each.probability for each in seen] == pytest.approx(expected.tolist(), rel=1e-3)
+
+
 def test_a_model_whose_windows_give_pages_back_has_a_head_that_sees_everything(tmp_path):
     config = transformers.GptOssConfig(**tiny.GPT_OSS | {"num_hidden_layers": 8})
     folder, draft, oracle = heads.save(tmp_path, "specforge-outputs", config)

@@ -6,8 +6,9 @@ i + 2. Each further guess takes the head's own state and its last guess instead.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 from sut.engine.cache import LayerGroup
@@ -74,13 +75,17 @@ class HeadDrafter(Drafter):
         return [[next(guesses)] if each.draft.state else [] for each in sequences]
 
     def _guesses(self, sequences: Sequence[RunningSequence]) -> Iterator[Guess]:
-        output = self.forward_pass(list(map(_next_row, sequences)))
+        top = 0 if self.config.confidence and not self.config.fixed else None
+        output = self.forward_pass([_next_row(each)._replace(logprobs=top) for each in sequences])
         channels = list(output.tokens)
         assert output.states
         states = output.states()
-        for row, (sequence, channel) in enumerate(zip(sequences, channels, strict=True)):
+        for row, (sequence, channel, score) in enumerate(zip_longest(sequences, channels, output.logprobs)):
             sequence.draft.state = sequence.draft.state._replace(head=states[row : row + 1])
-            yield Guess(self.tokens[max(channel, 0)])  # logits that are not numbers give only a bad guess
+            # Logits that are not numbers give only a bad guess.
+            yield (
+                Guess(0, 0) if channel < 0 else Guess(self.tokens[channel], score and math.exp(score.logprob))
+            )
 
 
 def _next_row(sequence: RunningSequence) -> Chunk:
