@@ -125,7 +125,7 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
   // The tiles share out the prefetching of the next panel by their rows, which keeps memory busy at an even
   // pace. A lone tile is bound by memory, and does best looking only as far ahead as its rows need to hide
   // the latency.
-  Span span = {weights, weights + (total_rows <= F::kRows ? kStreamAhead * total_rows : weight.panel_bytes)};
+  Span span = {weights, weights + (total_rows <= F::kRows ? tile_ahead(total_rows) : weight.panel_bytes)};
   Matmul matmul = {&span, 1, weight.padded_width / kBlock, 0, sums, 2};
   for (int first = first_row; first < end_row; first += F::kRows, span.ahead += matmul.ahead_bytes * steps) {
     const int rows = std::min(F::kRows, end_row - first);

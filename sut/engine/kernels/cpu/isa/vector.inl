@@ -42,6 +42,11 @@ INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0,
 // How far ahead, in bytes. Zen 3, the one AVX2 processor measured, reads a sixth slower if it looks further.
 constexpr size_t kStreamAhead = kLanes == 8 ? 768 : 2048, kCompressedAhead = kLanes == 8 ? 2048 : 4096;
 
+// The same for a lone tile. Zen 5 checks a draft of 4 to 8 rows a tenth slower if each row adds a full share.
+INLINE size_t tile_ahead(int rows) {
+  return kStreamAhead * (kLanes == 16 ? std::max(std::min(rows, 3), rows / 2) : rows);
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats magnitude(Floats values) { return (Floats)((Words)values & 0x7fffffff); }
 
