@@ -24,10 +24,8 @@ def sampling_params(request: Request, position: int, count: int = 1) -> list[Sam
     temperature = decoding.temperature and _within_float32(decoding.temperature)
     settings = temperature, top_k, decoding.top_p, _within_float32(decoding.repetition_penalty)
     rest = decoding.min_p, *penalties, len(request.prompt), decoding.logit_bias, mask
-    return [
-        SamplingParams(*settings, random.Random(seed | at).random(), *rest)
-        for at in range(position, position + count)
-    ]
+    uniforms = (random.Random(seed | at).random() for at in range(position, position + count))
+    return [SamplingParams._make((*settings, uniform, *rest)) for uniform in uniforms]
 
 
 def _within_float32(setting: float) -> float:

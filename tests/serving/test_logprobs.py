@@ -86,6 +86,9 @@ def test_a_chat_has_an_entry_for_each_token(server):
     content = server.client.chat.completions.create(**fields).choices[0].logprobs.content
     stream = server.client.chat.completions.create(stream=True, **fields)
     assert [entry for event in stream for entry in event.choices[0].logprobs.content] == content
+    with server.client.chat.completions.stream(n=2, **fields) as helper:
+        choices = helper.until_done().current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [3, 3]
     assert [(each.token, each.logprob, bytes(each.bytes)) for each in content[1:]] == [
         (" w31", -31, b" w31"),
         (" w32", -32, b" w32"),
