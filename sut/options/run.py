@@ -312,9 +312,9 @@ class RunOptions:
                 raise InputError(f"--draft is ngram, mtp, or a draft's folder or hub id, not {self.draft!r}.")
         if self.block_size and not self.draft:
             raise InputError("--block-size is the most tokens in a round of speculation. Add --draft ngram.")
-        for flag, value in (("--draft-dtype", self.draft_dtype), ("--draft-policy", self.draft_policy)):
+        for name, value in (("--draft-dtype", self.draft_dtype), ("--draft-policy", self.draft_policy)):
             if value != "auto" and self.draft in (None, "", "ngram"):
-                raise InputError(f"{flag} is for a draft that has weights. Add --draft MODEL, or drop it.")
+                raise InputError(f"{name} is for a draft that has weights. Add --draft MODEL, or drop it.")
         self._check_combination()
 
     def _check_combination(self) -> None:

@@ -69,10 +69,8 @@ class DeepseekV3(Family):
             self.v_head_dim,
             bool(self.rope_interleave),
         )
-        head, names = (
-            LLAMA_NAMES.layer.format(self.num_hidden_layers),
-            ("enorm", "hnorm", "eh_proj", "shared_head.norm"),
-        )
+        head = LLAMA_NAMES.layer.format(self.num_hidden_layers)
+        head_names = f"{head}enorm", f"{head}hnorm", f"{head}eh_proj", f"{head}shared_head.norm"
         config = self._config(
             LLAMA_NAMES,
             qkv_bias=self.attention_bias,
@@ -80,7 +78,7 @@ class DeepseekV3(Family):
             experts=experts,
             latent=latent,
             spare_layers=self.num_nextn_predict_layers,
-            mtp=MtpLayout(self.num_nextn_predict_layers, head, *(head + name for name in names)),
+            mtp=MtpLayout(self.num_nextn_predict_layers, head, *head_names),
         )
         scale = (self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * config.rope.score_gain
         return replace(config, head_dim=cached, attention_scale=scale)

@@ -117,7 +117,9 @@ class Eagle3Config(HeadConfig):
             ),
             taps=_taps(settings.get(TAPS), nested.get(TAPS), target.layers),
             norm_before_residual=bool(stated.get("norm_before_residual", bool(layer))),
-            **{key: bool(stated.get(key)) for key in ("norm_before_fc", "fc_norm", "norm_output")},
+            norm_before_fc=bool(stated.get("norm_before_fc")),
+            fc_norm=bool(stated.get("fc_norm")),
+            norm_output=bool(stated.get("norm_output")),
         )
 
 
