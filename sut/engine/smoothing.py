@@ -166,7 +166,7 @@ class _LayerProbe:
 
     def _run_part(self, forward: Callable[..., Rows], *inputs: np.ndarray) -> np.ndarray:
         def given(values: np.ndarray) -> Rows:  # as the table of an embedding
-            matrix = Matrix(*values.shape, lambda first, end: torch.from_numpy(values[first:end]))
+            matrix = Matrix(TOKENS, values.shape[1], lambda first, end: torch.from_numpy(values[first:end]))
             return ops.embed(cpu.CpuKernels("float32", 1).pack(matrix), torch.zeros(matrix.width))
 
         kernels, pages = self._kernels, TOKENS // self._kernels.page_tokens

@@ -105,7 +105,7 @@ def in_fp8(folder, scale_name, block, **settings):
     stored = {}
 
     def expanded(weights):
-        for name in (name for name in weights if "proj" in name and name.endswith(".weight")):
+        for name in (name for name in weights if "proj" in name and weights[name].ndim == 2):
             shape = weights[name].shape
             sizes = [size or whole for size, whole in zip(block, shape, strict=True)]
             scales = 0.002 + 0.002 * torch.rand(

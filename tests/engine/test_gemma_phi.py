@@ -17,6 +17,7 @@ from sut.engine.models.config import Unsupported
 from sut.request import Decoding
 from tests import drafts, gpus, tiny
 from tests.engine.engines import built, served
+from tests.engine.test_experts import in_fp8, native_answers
 from tests.engine.test_smoothing import ANSWER, PROMPT, engine_of, logits_of
 
 always_draft, gpu = drafts.always_draft, gpus.gpu
@@ -133,3 +134,10 @@ def test_both_ways_of_stating_gemma4s_heads_agree():
 def test_what_cannot_be_followed_is_named(family, stated, error):
     with pytest.raises(error, match=next(iter(stated))):
         read_config({"model_type": family} | stated)
+
+
+@pytest.mark.parametrize("family", ["phi4-long", "gemma4-shared"])
+def test_checkpoints_in_fp8(family, tmp_path):
+    stated = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "fp8_per_channel_per_token"}}
+    expected = in_fp8(tiny.save_model(tmp_path, family), "scale", (1, None), **stated)
+    assert native_answers(tmp_path) == expected

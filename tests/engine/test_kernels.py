@@ -513,7 +513,7 @@ def test_linear_is_the_same_bit_for_bit_in_any_batch(isa, dtype, weights):
         (Chunk([0], 32, [[0]], True, False), "block table"),
         (Chunk([0], 512, [[0] * 17], True, False), "RoPE table"),
         (Chunk([0], 0, [[0]], 2, False), "rows that it lacks"),
-        (Chunk([0], 0, [[0], [0]], True, False), "each group"),
+        (Chunk([0], 0, [], True, False), "each group"),
         (Chunk([], 0, [[0]], True, False), "empty"),
         (Chunk([0] * 513, 0, [[0] * 17], True, False), "more rows"),
     ],

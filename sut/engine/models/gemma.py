@@ -26,7 +26,7 @@ LAYOUTS = (
     StackedExperts("router.proj", "experts.gate_up_proj", "experts.down_proj"),
     SeparateExperts("router.proj", *(f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))),
 )
-ROPES = {
+ROPES: dict[str, dict[str, Any]] = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
