@@ -15,6 +15,7 @@ from tests import tiny
 ORIGINAL = {"original_max_position_embeddings": 256}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
+UNLIKE_LLAMA = ("gemma", "phi", "qwen3_5", "qwen3_next")
 
 
 def written(folder, **settings):
@@ -33,7 +34,7 @@ def written(folder, **settings):
         {"sliding_window": None},
     ],
 )
-@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith(("gemma", "phi"))])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if not name.startswith(UNLIKE_LLAMA)])
 def test_omitted_keys_have_the_defaults_of_transformers(tmp_path, family, stated):
     files = written(tmp_path, model_type=family, **stated)
     ours, theirs = read_config(files.settings), files.config
@@ -63,16 +64,17 @@ def test_omitted_keys_have_the_defaults_of_transformers(tmp_path, family, stated
     assert files.eos == {theirs.eos_token_id} - {None}
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name.startswith(("gemma", "phi", "smol"))])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name.startswith((*UNLIKE_LLAMA, "smol"))])
 def test_a_file_without_keys_means_what_transformers_would_save_for_it(family):
     saved = json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False))
     assert read_config({"model_type": family}) == read_config(saved)
 
 
-@pytest.mark.parametrize("family", tiny.SMALL_FAMILIES)
+@pytest.mark.parametrize("family", tiny.SMALL_FAMILIES | tiny.RECURRENT_CONFIGS)
 def test_parameters_are_counted_as_transformers_has_them(family):
     config = tiny.CONFIGS[family]()
-    weights = transformers.AutoModelForCausalLM.from_config(config).parameters()
+    named = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
+    weights = [weight for name, weight in named if "conv1d" not in name]
     assert read_config(config.to_dict()).parameters == sum(each.numel() for each in weights if each.ndim > 1)
 
 

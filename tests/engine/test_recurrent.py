@@ -125,6 +125,7 @@ def test_random_weights_run_with_either_kind_of_layer_alone(tmp_path, layers):
     [
         ({"attn_output_gate": False}, Unsupported),
         ({"output_gate_type": "sigmoid"}, Unsupported),
+        ({"linear_conv_kernel_dim": 5}, Unsupported),
         ({"linear_num_key_heads": 5}, InputError),
         ({"layer_types": ["linear_attention"]}, InputError),
     ],

@@ -59,7 +59,7 @@ class Cpu(Device):
     def state_bytes(self, model: ModelConfig, drafts: int) -> int:
         if not (net := model.delta_net):
             return 0
-        head = cpu.extension().head_state_bytes(net.key_dim, net.value_dim, net.taps, drafts)
+        head = cpu.extension().head_state_bytes(net.key_dim, net.value_dim, drafts)
         return model.recurrent_layers * net.heads * head
 
     def weight_bytes(self, model: ModelConfig, dtype: str) -> int:

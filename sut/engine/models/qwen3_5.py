@@ -13,6 +13,8 @@ from sut.engine.models.llama import LLAMA_NAMES, SEPARATE_EXPERTS, STACKED_EXPER
 
 MTP_NAMES = "mtp.layers.{}.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
 
+MAX_TAPS = 4
+
 
 class Qwen35(Family):
     partial_rope = True
@@ -43,6 +45,8 @@ class Qwen35(Family):
             raise Unsupported("it needs attn_output_gate in this family")
         if self.output_gate_type not in (None, "silu", "swish"):
             raise Unsupported(f"it lacks the output_gate_type {self.output_gate_type}")
+        if self.linear_conv_kernel_dim > MAX_TAPS:
+            raise Unsupported(f"its linear_conv_kernel_dim is at most {MAX_TAPS}")
         heads, bias = (self.linear_num_key_heads, self.linear_num_value_heads), self.attention_bias
         if heads[1] % heads[0]:
             raise InputError(

@@ -220,8 +220,8 @@ PYBIND11_MODULE(_native, module) {
       .value("int8", KvFormat::int8);
 
   module.def("head_page_bytes", &head_page_bytes);
-  module.def("head_state_bytes", [](int key_dim, int value_dim, int taps, int drafts) {
-    return StateLayout(key_dim, value_dim, taps, drafts).size() * sizeof(float);
+  module.def("head_state_bytes", [](int key_dim, int value_dim, int drafts) {
+    return StateLayout(key_dim, value_dim, drafts).size() * sizeof(float);
   });
 
   py::class_<Weight, Program::WeightHandle>(module, "Weight")

@@ -4,6 +4,7 @@
 #include "program.h"
 
 Program::Handle Program::delta_net(const Handle& qkvz, const Handle& gates, DeltaNetSpec spec) {
+  constexpr int kTaps = StateLayout::kTaps;
   require_own(qkvz);
   require_own(gates);
   const int heads = spec.heads, values = heads * spec.value_dim;
@@ -11,7 +12,8 @@ Program::Handle Program::delta_net(const Handle& qkvz, const Handle& gates, Delt
           "a delta net's heads must be a multiple of its key heads");
   const size_t channels = 2 * spec.key_heads * spec.key_dim + values;
   const int taps = static_cast<int>(spec.filters.size() / channels);
-  require(taps > 0 && spec.filters.size() % channels == 0 && static_cast<int>(spec.rates.size()) == heads &&
+  require(taps > 0 && taps <= kTaps && spec.filters.size() % channels == 0 &&
+              static_cast<int>(spec.rates.size()) == heads &&
               static_cast<int>(spec.norm.gain.size()) == values,
           "a delta net needs a filter for each channel, a rate for each head and a gain for each output");
   require(!qkvz->sampled && !gates->sampled && qkvz->rows.width == static_cast<int>(channels) + values &&
@@ -19,16 +21,16 @@ Program::Handle Program::delta_net(const Handle& qkvz, const Handle& gates, Delt
           "a delta net takes every token's queries, keys, values and gates");
   require(cache_spec_.slots > 0 && cache_spec_.drafts >= 0, "a delta net needs slots for its state");
   spec.norm.gain.resize(values + StateLayout::kLine);
-  const StateLayout layout(spec.key_dim, spec.value_dim, taps, cache_spec_.drafts);
+  const StateLayout layout(spec.key_dim, spec.value_dim, cache_spec_.drafts);
   const Handle output = new_rows(values, false);
   const auto net = std::make_shared<DeltaNet>(DeltaNet{std::move(spec), layout,
-                                                       std::vector<float>(heads * taps * layout.input()),
+                                                       std::vector<float>(heads * kTaps * layout.input()),
                                                        qkvz->rows, gates->rows, output->rows});
   for (int head = 0; head < heads; ++head)
     for (int part = 0; part < 3; ++part)
       for (int i = 0; i < (part < 2 ? net->key_dim : net->value_dim); ++i)
         for (int tap = 0; tap < taps; ++tap)
-          net->head_filters[(head * taps + tap) * layout.input() + part * layout.keys + i] =
+          net->head_filters[((head + 1) * kTaps - taps + tap) * layout.input() + part * layout.keys + i] =
               net->filters[(net->columns(head)[part] + i) * taps + tap];
   reserve_scratch(layout.scratch());
   const auto memory = machine_->allocate<float>(layout.size() * heads * cache_spec_.slots);
@@ -47,19 +49,6 @@ Program::Handle Program::delta_net(const Handle& qkvz, const Handle& gates, Delt
     });
   });
   return output;
-}
-
-void Program::sigmoid_gate(const Handle& input, const Handle& gates) {
-  require_own(input);
-  require_own(gates);
-  require(
-      input->sampled == gates->sampled && (gates->rows.width == 1 || gates->rows.width == input->rows.width),
-      "a row needs one gate, or one for each column");
-  record("sigmoid gate", [this, sampled = input->sampled, rows = input->rows, gates = gates->rows] {
-    return spread(row_count(sampled), [&](int row, int) {
-      isa_.sigmoid_gate(rows.row(row), rows.width, gates.row(row), gates.width > 1);
-    });
-  });
 }
 
 // Cuts each chunk where its state is saved. A copy that is made later serves as well, while it can still be

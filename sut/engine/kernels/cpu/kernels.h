@@ -258,18 +258,14 @@ struct DeltaNetSpec {
 // One head's state, in floats: a matrix, the convolution's last inputs, and the last tokens' updates, which
 // the matrix does not hold yet. Those two are rings by position, so a token is taken back by writing over it.
 struct StateLayout {
-  static constexpr int kLine = 16, kStripMultiple = 64;
-  int key_dim, keys, values, taps, updates;  // `keys` and `values` are padded
+  static constexpr int kLine = 16, kWidestStrip = 32, kTaps = 4;  // shorter filters are padded
+  int keys, values, updates;                                      // the first two are padded too
 
-  StateLayout(int key_dim, int value_dim, int taps, int drafts)
-      : key_dim(key_dim),
-        keys(round_up(key_dim, kLine)),
-        values(round_up(value_dim, kStripMultiple)),
-        taps(taps),
-        updates(drafts + 1) {}
-  int matrix() const { return key_dim * values; }
+  StateLayout(int key_dim, int value_dim, int drafts)
+      : keys(round_up(key_dim, kLine)), values(round_up(value_dim, kWidestStrip)), updates(drafts + 1) {}
+  int matrix() const { return keys * values; }
   int input() const { return 2 * keys + values; }
-  int inputs() const { return taps - 1 + updates; }
+  int inputs() const { return kTaps - 1 + updates; }
   int update() const { return kLine + keys + values; }
   size_t size() const { return matrix() + inputs() * input() + updates * update(); }
 

@@ -32,6 +32,16 @@ void Program::gelu_gate(const Handle& gates, const Handle& ups) {
   });
 }
 
+void Program::sigmoid_gate(const Handle& input, const Handle& gates) {
+  require_own(input), require_own(gates);
+  const int width = gates->rows.width;
+  require(input->sampled == gates->sampled && (width == 1 || width == input->rows.width),
+          "a row needs one gate, or one for each column");
+  record_by_row("gate", input->sampled, [this, to = input->rows, from = gates->rows](int row) {
+    isa_.sigmoid_gate(to.row(row), to.width, from.row(row), from.width > 1);
+  });
+}
+
 Program::Handle Program::columns(const Handle& input, int first, int width) {
   require_own(input);
   require(first >= 0 && first <= input->rows.width - width, "the columns lie outside the rows");

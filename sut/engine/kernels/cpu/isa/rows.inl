@@ -16,3 +16,11 @@ void gelu_gate(float* gates, const float* ups, int count) {
   for (int i = 0; i < count; i += kLanes)
     store(gates + i, gelu<true>(load<Floats>(gates + i)) * load<Floats>(ups + i));
 }
+
+// `gates` has a value for each column, or one for all.
+void sigmoid_gate(float* values, int count, const float* gates, bool each_column) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats gate = each_column ? load<Floats>(gates + i) : splat(gates[0]);
+    store(values + i, load<Floats>(values + i) / (1 + power_of_two<true>(gate * -kLog2E)));
+  }
+}
