@@ -10,7 +10,6 @@ import sys
 import tempfile
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -82,14 +81,14 @@ def line_up(arguments: argparse.Namespace) -> dict[str, Contestant]:
         for name, dtype in names.items():
             field[name] = partial(contestants.through_loadgen, engine=engine, dtype=dtype)
     exports = platformdirs.user_cache_path("llm-sut") / "openvino"
-    drafts = {"": ""} | ({"-draft": arguments.draft} if arguments.draft else {})
     if arguments.draft:
         field["llm-sut-int8-draft"] = partial(field["llm-sut-int8"], draft=arguments.draft)
-    pipelines = {"": False} | ({"-stateful": True} if arguments.scenario == "SingleStream" else {})
-    for name, pipeline, draft in product(contestants.OPENVINO_SETTINGS, pipelines, drafts):
-        if arguments.openvino:
-            settings = arguments.openvino, exports, name, pipelines[pipeline]
-            field[name + pipeline + draft] = partial(contestants.openvino, *settings, draft=drafts[draft])
+    for name in contestants.OPENVINO_SETTINGS if arguments.openvino else ():
+        field[name] = partial(contestants.openvino, arguments.openvino, exports, name, False)
+        if arguments.scenario == "SingleStream":
+            field[f"{name}-stateful"] = partial(contestants.openvino, arguments.openvino, exports, name, True)
+        if arguments.draft:  # which its stateful pipeline refuses
+            field[f"{name}-draft"] = partial(field[name], draft=arguments.draft)
     if arguments.pace:
         field["pace-bf16"] = partial(contestants.pace, arguments.pace)
     for name in ("llama.cpp", "llama.cpp-draft", "ik_llama.cpp"):

@@ -26,7 +26,7 @@ OPENVINO_SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "openvino-16bit": ("fp16", {"KV_CACHE_PRECISION": "bf16"}),
 }
 OPENVINO_CACHE_GB = 4
-OPENVINO_DRAFT_TOKENS = 5
+OPENVINO_DRAFT_TOKENS = 3  # faster than 5, 7 or a threshold of confidence
 
 
 @dataclass(frozen=True)
