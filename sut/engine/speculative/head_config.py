@@ -103,7 +103,7 @@ class Eagle3Config(HeadConfig):
             raise Unsupported(f"its target's width and vocabulary are {made_for}, not {sizes}")
         vocab, window = stated.get("draft_vocab_size", model.vocab), stated.get("sliding_window")
         if not (isinstance(vocab, int) and 0 < vocab <= model.vocab):
-            raise Unsupported(f"its draft_vocab_size is {vocab}, and must be from 1 to {model.vocab:,}")
+            raise Unsupported(f"its draft_vocab_size is {vocab!r}, not an integer from 1 to {model.vocab:,}")
         if stated.get("use_sliding_window") and "layer_types" not in stated:
             raise Unsupported("use_sliding_window without layer_types is not implemented")
         slides = [kind == "sliding_attention" for kind in stated.get("layer_types") or [""] * model.layers]
