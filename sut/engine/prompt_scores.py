@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Sequence
 
-from sut.engine.cache import PagePool
+from sut.engine.page_pool import PagePool
 from sut.request import Request
 
 

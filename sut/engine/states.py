@@ -3,16 +3,11 @@
 Unlike KV, a state serves one position only. So a prefix can be reused only where a copy was saved.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from sut.engine.kernels import StateSlots
-
-if TYPE_CHECKING:
-    from sut.engine.cache import PagePool
+from sut.engine.page_pool import PagePool
 
 PROMPT_TAIL = 8  # tokens that the next turn may lack, such as those with which a template opens the thoughts
 SHARING_SLOTS = 4  # the most that a sequence begins with: its own, one to copy, and two to save in
