@@ -43,8 +43,10 @@ def load_round(name: str) -> Round:
         raise InputError(f"The round {name} is neither a YAML file nor one of: {', '.join(bundled)}.")
     own = read_yaml(Path(name), Round, "round")
     for known in bundled.values():  # a copied file that was only half edited
-        if own.name == known.name and own.seeds != known.seeds:
-            raise InputError(f"{name} is called {own.name}, but that round has other seeds.")
+        if own.name == known.name and (
+            own.seeds != known.seeds or set(own.benchmarks) - set(known.benchmarks)
+        ):
+            raise InputError(f"{name} is called {own.name}, but that round has other seeds or benchmarks.")
         if own.name != known.name and any(seed in known.seeds for seed in own.seeds):
             raise InputError(f"{name} has seeds of {known.name}. Each round draws its own.")
     return own

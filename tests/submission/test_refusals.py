@@ -106,6 +106,15 @@ def test_closed_allows_the_listed_speculation_in_interactive(definition, benchma
     assert [fault in each for each in faults] == ([True] if fault else [])
 
 
+def test_each_of_gpt_oss_files_is_its_own_and_is_read_before_any_run(refusal, definition):
+    changes = CLOSED | {"benchmark": "gpt-oss-120b", "test07_dataset": "rows.json"}
+    assert re.search("acc_eval_ref.parquet has not.*`accuracy_dataset:`", refusal(False, **changes))
+    stated, benchmark = Definition.read(definition(**changes)), load_benchmark("gpt-oss-120b")
+    benchmark.generation.max_new_tokens = 2
+    (fault,) = rules.other_test07_data(stated, benchmark)
+    assert "rows, and not 990" in fault
+
+
 def test_a_scenario_overrides_only_the_keys_that_it_sets(definition, tmp_path):
     (tmp_path / "draft").mkdir()
     (tmp_path / "fp8.json").touch()

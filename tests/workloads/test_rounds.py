@@ -38,6 +38,7 @@ def test_every_bundled_round_names_bundled_benchmarks():
     ("changes", "message"),
     [
         ({"name": "v6.1"}, "that round has other seeds"),
+        (load_round("v6.1").model_dump() | {"benchmarks": ["mixtral-8x7b"]}, "other seeds or benchmarks"),
         ({"seeds": SEEDS | {"schedule_rng_seed": 16159082839903944936}}, "has seeds of v6.1"),
         ({"seeds": SEEDS | {"qsl_rng_seed": 2**64}}, "qsl_rng_seed"),
         ({"seeds": {"qsl_rng_seed": 1}}, "schedule_rng_seed: Field required"),
@@ -58,6 +59,8 @@ def test_a_submission_runs_in_a_users_round(definition, next_round, tmp_path):  
     assert made.status == "done"
     (detail,) = (tmp_path / "out/open").glob("**/run_1/mlperf_log_detail.txt")
     assert f'"effective_qsl_rng_seed", "value": {2**64 - 1},' in detail.read_text()
+    with pytest.raises(sut.InputError, match=r"confirm the seeds of round v7\.0"):
+        sut.submit(definition(round=next_round().name), tmp_path / "out")
     with pytest.raises(sut.InputError, match=r"no benchmark of round v7\.0"):
         sut.submit(definition(round=next_round(benchmarks=["gptj"]).name), tmp_path / "out", rehearsal=True)
 

@@ -35,4 +35,5 @@ client:
           swebench_service_auth_token: ${SWEBENCH_SERVICE_AUTH_TOKEN:-}
           subset: verified
           num_instances: 200
+          workers: 10  # else the point's concurrency, and one at a time may outlast the service's 24 hours
           swebench_template: qwen_tools

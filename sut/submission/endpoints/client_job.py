@@ -8,7 +8,7 @@ from functools import cache
 
 from qsl import InputError
 from sut.backends import choose_sut
-from sut.records.endpoints import EVENTS_FILE
+from sut.records.endpoints import CONFIG_FILE, EVENTS_FILE
 from sut.submission.endpoints.config import ClientConfig
 from sut.submission.endpoints.listing import Engine
 from sut.submission.endpoints.points import PointRun, Points
@@ -59,9 +59,9 @@ class ClientJob(Job):
         hardware, listing = self.definition.hardware, self.config.listing
         name = "native" if (self.options.engine, self.device) == ("auto", "cpu") else self.options.engine
         theirs = f"{hardware.launch} {hardware.engine_args}"
-        if hardware.draft or self.definition.techniques.speculation is not None or "--spec" in theirs:
+        engine, stated = listing.engines.get(name, Engine()), self.definition.techniques.speculation
+        if hardware.draft or stated not in (None, engine.draft) or "--spec" in theirs:
             return None
-        engine = listing.engines.get(name, Engine())
         has_head = self.model.text_settings.get(listing.head_key)
         return engine if engine.draft and (engine.draft_revision or has_head) else None
 
@@ -91,6 +91,13 @@ class ClientJob(Job):
         refuse(missing_scorers(self.client, self.config.datasets))
         trial = self.points.one_request()
         stop_at(self._violations(trial))
+        # A setting may remove a seed, or name a ruleset with others. The upload would still state ours.
+        ran, seeds = (trial.report.folder / CONFIG_FILE).read_text("utf-8"), self.definition.seeds
+        refuse(
+            f"The client did not take the seed {seed}. Remove what replaces it from `client_settings:`."
+            for seed in (seeds.scheduler_rng_seed, seeds.sample_index_rng_seed)
+            if str(seed) not in ran
+        )
         summary, recorded = trial.report.summary, self.config.conversations
         ends = summary.finish_reason_counts
         if recorded and recorded.begins_with_call and ends and not (ends.get("tool_calls") or self.rehearsal):

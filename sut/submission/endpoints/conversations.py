@@ -16,6 +16,7 @@ Row = dict[str, Any]
 OPENING_TURNS = 2  # the second has a call and its result in its history
 MADE_UP, MADE_UP_TURNS = 8, 3
 _ASKING = ("user", "tool")  # the client sends a request after each such row
+_WITH_TEXT = ("system", "content", "reasoning_content", "tool_results", "tool_calls", "function", "arguments")
 _COMMAND = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
 _BASH = {"type": "function", "function": {"name": "bash", "description": "Runs it.", "parameters": _COMMAND}}
 
@@ -72,12 +73,11 @@ class Conversations:
 
     @property
     def longest_prompt(self) -> str:
-        """Its text, without what a chat template adds or may leave out."""
+        """Its text, without what a chat template adds. The rules have earlier reasoning kept."""
 
         def text(rows: list[Row]) -> str:
             end = max((at for at, row in enumerate(rows, 1) if row.get("role") in _ASKING), default=0)
-            keys = ("system", "content", "tool_results")
-            return "\n".join(piece for row in rows[:end] for key in keys for piece in _texts(row.get(key)))
+            return "\n".join(_texts(rows[:end]))
 
         return max(map(text, self.recorded), key=len)
 
@@ -91,5 +91,7 @@ def _begins_with_call(rows: list[Row]) -> bool:
 
 def _texts(cell: Any) -> list[str]:
     if isinstance(cell, list):
-        return [text for each in cell if isinstance(each, dict) for text in _texts(each.get("content"))]
+        return [text for each in cell for text in _texts(each)]
+    if isinstance(cell, dict):
+        return _texts([cell.get(key) for key in _WITH_TEXT])
     return [cell] if isinstance(cell, str) else []

@@ -60,11 +60,11 @@ class CurveJob(ClientJob):
         ]
         violations = violations or list(rules.context_violations(definition, model, config))
         shortcuts = [*rules.short_runs(definition, config), *rules.shortcuts(definition, config)]
+        if (day := cohort_day(cohort := definition.target_cohort)) < date.today():
+            shortcuts.append(f"The cohort {cohort} has passed: its day was {day}. Name an open one.")
         self.admit(violations, [*self.stand_ins, *shortcuts, *voiding])
         for each in voiding:
             self.remind(f"This would void a submission: {each}")
-        if not self.rehearsal and (day := cohort_day(definition.target_cohort)) < date.today():
-            self.remind(f"The cohort {definition.target_cohort} has passed: its day was {day}.")
 
     def _choose_draft(self) -> None:
         """point.yaml must name a drafter's weights, and we know only those that the benchmark pins."""

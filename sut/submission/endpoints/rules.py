@@ -12,7 +12,7 @@ from sut.model_files import ModelFiles
 from sut.records.declarations import Declarations
 from sut.records.storage import plain
 from sut.redaction import redact_record
-from sut.submission.endpoints.config import ClientConfig, Json, changed_keys
+from sut.submission.endpoints.config import ClientConfig, Json, changed_keys, merged
 from sut.submission.endpoints.definition import ClientDefinition, CurveDefinition
 from sut.submission.endpoints.plan import SCORED_POINTS, ULTRA_LOW, official_seconds
 from sut.submission.endpoints.points import PointRun
@@ -25,6 +25,7 @@ _NEUTRAL = {
     "presence_penalty": 0,
     "frequency_penalty": 0,
     "min_new_tokens": 1,
+    "skip_special_tokens": True,
 }
 
 
@@ -110,7 +111,11 @@ def stand_ins(
 
 
 def other_data(benchmark: Benchmark, config: ClientConfig) -> Iterator[str]:
-    if not config.is_official:
+    # The client reads conversations as they were published, and their count would not show a cut or an edit.
+    is_altered = (
+        config.conversations and config.file and not benchmark.downloads["dataset"].matches(config.file)
+    )
+    if is_altered or not config.is_official:
         yield "The dataset is not the official one. " + (
             f"`sut fetch {benchmark.name}` gets that, and a file without `dataset:` uses it."
             if config.listing.needs_dataset
@@ -126,14 +131,22 @@ def short_runs(definition: CurveDefinition, config: ClientConfig) -> Iterator[st
 
 def shortcuts(definition: ClientDefinition, config: ClientConfig) -> Iterator[str]:
     """Runs that are easier than the rules'."""
-    prescribed = {"model_params": _NEUTRAL | config.prescribed["model_params"]}
-    prescribed["settings"] = config.prescribed.get("settings", {})
-    for key, _ in changed_keys(prescribed, definition.client_settings):
+    stated, prescribed = definition.client_settings, config.prescribed
+    sections = {"settings": prescribed.get("settings", {}), "datasets": prescribed["datasets"]}
+    keys = [key for key, _ in changed_keys(sections, stated)]
+    if isinstance(
+        own := stated.get("model_params"), dict
+    ):  # an added one counts too, such as a thinking flag
+        usual = _NEUTRAL | prescribed["model_params"]
+        asked = _NEUTRAL | merged(usual, own)
+        free = {"tokenizer_name", *config.fixed(0, 0, [], "", Path())["model_params"]}
+        keys += [f"model_params.{key}" for key in own if key not in free and usual.get(key) != asked.get(key)]
+    for key in keys:
         yield f"`client_settings:` changes {key}, which the benchmark prescribes. Remove it."
     for dataset in config.listing.client["datasets"]:
         extras = dataset.get("accuracy_config", {}).get("extras", {})
         for key, _ in changed_keys(extras, definition.scorer_settings):
-            if "_service_" not in key:  # which only says how to reach it
+            if "_service_" not in key and key != "workers":  # which leave the tasks as they are
                 yield f"`scorer_settings:` changes {key}, which the benchmark prescribes. Remove it."
 
 

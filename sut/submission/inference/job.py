@@ -34,6 +34,7 @@ from sut.submission.store import RunStore
 from sut.wording import duration
 from sut.workloads.benchmark import BUNDLED
 from sut.workloads.demo import demo_dataset
+from sut.workloads.rounds import bundled_rounds, load_round
 from sut.workloads.workload import find_model
 
 LOGGED_BYTES = 8  # of a token in an accuracy log
@@ -61,6 +62,10 @@ class InferenceJob(Job):
     def _begin(self) -> Path | None:
         """Checks the file. Returns the checker's script, if there is one."""
         script = self.checker and official.find_checker(self.checker)
+        if not (
+            script or self.rehearsal or (round := load_round(self.definition.round)).name in bundled_rounds()
+        ):
+            refuse([f"Only the checker can confirm the seeds of round {round.name}. Give --checker."])
         self._prepare()
         if script:
             refuse(official.round_violations(script, self.definition, self.benchmark))
@@ -78,6 +83,10 @@ class InferenceJob(Job):
         refuse(rules.definition_violations(definition, benchmark))
         if "TEST07" in rules.compliance_tests(definition, benchmark):
             definition.test07_dataset = definition.test07_dataset or benchmark.fetched("test07_dataset")
+        if (
+            "accuracy_dataset" in benchmark.downloads and not self.rehearsal
+        ):  # or `dataset:` would serve for both
+            definition.accuracy_dataset = definition.accuracy_dataset or benchmark.fetched("accuracy_dataset")
         self.tree = Tree(self.upload, definition, self.rehearsal)
         self.suts = {scenario: choose_sut(definition.options(scenario)) for scenario in definition.scenarios}
         self.model = find_model(
@@ -93,7 +102,8 @@ class InferenceJob(Job):
         violations = [found for each in all_inputs for found in rules.input_violations(each)]
         judged = bool(self.checker) or definition.division == "closed" or not self.rehearsal
         violations += rules.scoring_violations(definition, of_accuracy, judged, watcher)
-        self.admit(violations, (found for each in all_inputs for found in rules.deviations(definition, each)))
+        deviations = [found for each in all_inputs for found in rules.deviations(definition, each)]
+        self.admit(violations, [*deviations, *rules.other_test07_data(definition, benchmark)])
         for (scenario, accuracy), inputs in self.inputs.items():
             setup = inputs.setup(definition.options(scenario, accuracy), Watcher(), None)
             inputs.check_against(self.suts[scenario][1], setup)

@@ -22,6 +22,7 @@ from sut.records.result import RunResult
 from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import Benchmark
 from sut.workloads.rounds import load_round
+from sut.workloads.workload import load_workload
 
 _TO_OPEN = "or set `division: open`"
 
@@ -108,6 +109,15 @@ def deviations(definition: Definition, inputs: Inputs) -> Iterator[str]:
     for name in () if inputs.settings.accuracy else inputs.settings.deviations:
         if name not in free:
             yield f"{name} is not as the benchmark prescribes. Remove the setting that changes it."
+
+
+def other_test07_data(definition: Definition, benchmark: Benchmark) -> Iterator[str]:
+    """The test would first read its file after the performance and accuracy runs."""
+    if "TEST07" in compliance_tests(definition, benchmark):
+        options = replace(definition.options(definition.scenarios[0]), dataset=definition.test07_dataset)
+        rows = len(load_workload(benchmark, options).dataset)
+        if rows != (official := benchmark.compliance_settings["TEST07"]["min_query_count"]):
+            yield f"`test07_dataset:` has {rows:,} rows, and not {official:,}. Leave it to `sut fetch`."
 
 
 def weight_violations(model: ModelFiles, benchmark: Benchmark) -> Iterator[str]:

@@ -75,7 +75,10 @@ def test_the_official_config_counts_whole_passes_of_salted_conversations(agentic
         "inject_tool_delay": True,
         "stop_issuing_on_first_user_complete": False,
     }
-    assert scored["accuracy_config"]["extras"].items() >= (service | {"num_instances": 200}).items()
+    assert (
+        scored["accuracy_config"]["extras"].items()
+        >= (service | {"num_instances": 200, "workers": 10}).items()
+    )
     sampling = {"temperature": 1, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5, "max_new_tokens": 8192}
     assert whole["model_params"].items() >= sampling.items() and "seed" not in whole["model_params"]
     assert "n_samples_to_issue" not in whole["settings"]["runtime"]
@@ -89,6 +92,17 @@ def test_every_user_gets_a_conversation_and_the_untimed_end_is_made_up_for():
     assert passes_for(1, 0, 20000, {}, 613) == 1
     assert passes_for(2048, 0, 20000, {}, 613) == 4
     assert (passes_for(256, 2400, 20000, {256: 7}), passes_for(256, 2400, 20000, {256: 7}, 613)) == (1, 2)
+
+
+def test_calls_and_reasoning_count_towards_the_context():
+    call = {"id": "c", "function": {"name": "bash", "arguments": "ls"}}
+    rows = [
+        {"role": "user", "content": "Look."},
+        {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]},
+        {"role": "tool", "tool_results": [{"tool_call_id": "c", "content": "a.py"}]},
+        {"role": "assistant", "content": "Done."},
+    ]
+    assert Conversations([rows]).longest_prompt.split() == ["Look.", "Hm.", "ls", "a.py"]
 
 
 def test_made_up_conversations_can_be_read_again(tmp_path):
@@ -111,6 +125,12 @@ def test_made_up_conversations_can_be_read_again(tmp_path):
         ({"scorer_settings": {"swebench_service_auth_token": "sesame-4711"}}, "holds a key"),
         ({"serving": {"max_model_len": 12}}, "need a context of 1[78]"),
         ({"min_duration": 1200}, "2,400 s"),
+        ({"conversations": 613}, "dataset is not the official one"),
+        ({"client_settings": {"model_params": {"seed": 1}}}, "changes model_params.seed"),
+        (
+            {"client_settings": {"model_params": {"chat_template_kwargs": {"enable_thinking": False}}}},
+            "changes model_params.chat_template_kwargs",
+        ),
     ],
 )
 def test_what_cannot_be_submitted_is_refused_at_once(agentic, tmp_path, changes, cause):
@@ -134,6 +154,7 @@ def test_an_absent_scorer_stops_it_before_any_run(agentic, tmp_path):
     [
         ("kimi-k3", {}, "Inferact/Kimi-K3-DSpark", "git-sha1:cf6b"),
         ("kimi-k3", {"techniques": {"speculation": "no"}}, None, None),
+        ("kimi-k3", {"techniques": {"speculation": "Inferact/Kimi-K3-DSpark"}}, "dspark", "git-sha1:cf6b"),
         (QWEN, {}, None, None),  # nothing tells which weights a folder holds
         (QWEN, {"point": {"speculative_decoding": {"weight_checksum": "mine"}}}, '"mtp"', "mine"),
     ],
@@ -242,6 +263,16 @@ def test_other_commands_say_what_to_use(tiny_llama, tiny_dataset):
         sut.run(sut.RunOptions(benchmark=EDGE, model=tiny_llama, dataset=tiny_dataset))
     with pytest.raises(sut.InputError, match="Use `sut submit`"):
         sut.score(tiny_dataset, benchmark=QWEN, dataset=tiny_dataset)
+
+
+@pytest.mark.slow
+def test_a_client_that_drops_a_seed_is_stopped_after_its_first_turns(agentic, tmp_path):
+    dropped = {
+        "model_params": {"max_new_tokens": 8},
+        "settings": {"runtime": {"dataloader_random_seed": None}},
+    }
+    with pytest.raises(sut.InputError, match="did not take the seed 586478644936801402"):
+        sut.submit(agentic(client_settings=dropped), tmp_path / "out", rehearsal=True)
 
 
 @pytest.mark.slow

@@ -73,7 +73,8 @@ def test_even_a_rehearsal_refuses(curve, tmp_path, changes, cause):
 
 
 def test_only_a_rehearsal_may_cut_corners(curve, tmp_path):
-    path = curve(min_duration=700, client_settings={"model_params": {"max_new_tokens": 8, "top_k": 1}})
+    settings = {"model_params": {"max_new_tokens": 8, "top_k": 1}, "datasets": [{"path": "easier.jsonl"}]}
+    path = curve(min_duration=700, client_settings=settings, target_cohort="2024-01-C0")
     with pytest.raises(sut.InputError) as refusal:
         sut.submit(path, tmp_path / "out")
     for cause in (
@@ -82,6 +83,8 @@ def test_only_a_rehearsal_may_cut_corners(curve, tmp_path):
         "1,200 s",
         "model_params.max_new_tokens",
         "model_params.top_k",
+        "changes datasets",
+        "2024-01-C0 has passed",
     ):
         assert cause in str(refusal.value)
 
