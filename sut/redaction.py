@@ -22,6 +22,8 @@ MASK = "REDACTED"  # plain letters, which need no quoting in JSON, YAML, a shell
 _BLOCK_BYTES = 2**22
 _SHORTEST_ENCODED = 8  # characters. The encoding of a shorter key would match ordinary text
 # Names are matched in lower case, with their words joined by underscores.
+# Each has one of these stems, which are far quicker to find in a long log than its pairs are.
+_STEMS = ("pass", "secret", "key", "token", "pw", "pat", "auth", "credential", "cookie", "sig", "hft")
 _SURE_NAME = re.compile(
     r"(password|passwd|passphrase|secret|(api|access|secret|private)_?key"
     r"|(^|_)(hf|hub|api|auth|access|bearer|refresh|session)_?token)(_?\d+)?$"
@@ -46,6 +48,7 @@ _PAIR = re.compile(
     r"""(?<![\w.-])(?=(?P<name>[\w.-]{2,80})(?:\\*["'])?(?P<sign>[ ]?[=:][ ]?|(?:[ \t]|\\\n)+)"""
     r"""(?:\\*(?P<quote>["'])(?P<quoted>.{0,4096}?)\\*(?P=quote)|(?P<bare>[^\s"']{1,4096})))"""
 )
+_NAME_PART = re.compile(r"[\w.-]{1,81}")
 _QUOTED_PAIR = re.compile(r"""(["'])([\w-]+)=([^"'\n ]* [^"'\n]*)\1""")  # a shell's 'NAME=two words'
 _FURTHER_KEYS = re.compile(r"(--api.key)[ =]\S+((?: +\w[\w-]*(?!\S))+)")  # vLLM takes several
 _URL_USER = re.compile(r"""://([^\s/:"'[]*)(?::([^\s/"]*|(?![\d{$])[^\s"@]*))?@""")  # a port is no password
@@ -53,6 +56,8 @@ _HEADER = re.compile(r"(\b[Bb]earer|\bBasic|(?:^|(?<=: ))Token) ([\w.~+/=-]{8,})
 _ISSUED = re.compile(
     r"(?<![\w-])(?:(?:sk-(?:proj-)?|hf_|gh[opsu]_|nvapi-)[A-Za-z0-9]{30}[\w-]*|AKIA[A-Z0-9]{16})"
 )
+# A pattern that begins with a look behind is tried at every character, so these are looked for first.
+_HEADER_SIGN, _ISSUED_SIGN = re.compile("earer |Basic |Token "), re.compile("sk-|hf_|gh._|nvapi-|AKIA")
 
 
 class _Secret(NamedTuple):
@@ -156,11 +161,11 @@ def _secrets_in_text(text: str, only_quoted: bool = False) -> Iterator[_Secret]:
     pairs = [(name, value) for _, name, value in _QUOTED_PAIR.findall(text)]
     for name, keys in _FURTHER_KEYS.findall(text):
         pairs += [(name, key) for key in keys.split() if _is_distinctive(key)]
-    for found in _PAIR.finditer(text):
+    for found in filter(None, (_PAIR.match(text, start) for start in _starts_of_names(text))):
         name, sign, bare = found["name"], found["sign"].strip(" \t\n\\"), found["bare"]
-        if not (sign or name.startswith("-")) or not (kind := _names_secret(name)):
+        if not (sign or name.startswith("-")):
             continue
-        said = f"{name}{sign}{found['quoted'] or bare}"
+        kind, said = _names_secret(name), f"{name}{sign}{found['quoted'] or bare}"
         if kind is _POSSIBLE_NAME and (sign == ":" or not bare) and _NAME_OR_FIGURE.fullmatch(said):
             continue
         if not bare:
@@ -175,14 +180,31 @@ def _secrets_in_text(text: str, only_quoted: bool = False) -> Iterator[_Secret]:
             yield from (_Secret(f"//{user}", each) for each in (password, unquote(password)))
         elif not password and len(user) >= 20:  # a token in the user's place
             yield _Secret("", user)
-    yield from (_Secret(*found) for found in _HEADER.findall(text) if re.search(r"\d|.[A-Z]", found[1]))
-    yield from (_Secret("", key) for key in _ISSUED.findall(text))
+    if _HEADER_SIGN.search(text):
+        yield from (_Secret(*found) for found in _HEADER.findall(text) if re.search(r"\d|.[A-Z]", found[1]))
+    if _ISSUED_SIGN.search(text):
+        yield from (_Secret("", key) for key in _ISSUED.findall(text))
+
+
+def _starts_of_names(text: str) -> Iterator[int]:
+    """Of the words that name a secret."""
+    lower, backwards = text.replace("İ", "I").lower(), text[::-1]  # only that letter's lower case is longer
+    for stem in _STEMS:
+        end = 0
+        while (at := lower.find(stem, end)) >= 0:
+            before, after = _NAME_PART.match(backwards, len(text) - 1 - at), _NAME_PART.match(text, at)
+            assert before and after  # both begin with the stem's first letter
+            start, end = len(text) - before.end(), after.end()
+            if _names_secret(text[start:end]):
+                yield start
 
 
 @lru_cache(maxsize=4096)
 def _names_secret(name: str) -> re.Pattern[str] | None:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).lower()
-    if not re.fullmatch(r"\w+", words) or _ORDINARY_NAME.search(words):
+    if not (any(stem in words for stem in _STEMS) and re.fullmatch(r"\w+", words)):
+        return None
+    if _ORDINARY_NAME.search(words):
         return None
     return next((pattern for pattern in (_SURE_NAME, _POSSIBLE_NAME) if pattern.search(words)), None)
 
@@ -209,14 +231,15 @@ def _hidden(text: str, secrets: Iterable[_Secret]) -> str:
                 lead = rf"({re.escape(name)}(?:[\\\"' =:]|&#?\w+;){{1,12}})"
                 text = re.sub(rf"{lead}{_however_escaped(value)}(?![^\W_])", rf"\1{MASK}", text)
             continue
-        for form, signs in _forms(value):
-            if any(sign in text for sign in signs):  # the pattern is slow to compile and to search with
+        for form, run, escapes in _forms(value):
+            # The pattern is slow to compile and to search with.
+            if run in text or ("\\" in text and any(escape in text for escape in escapes)):
                 text = re.sub(_however_escaped(form), MASK, text)
     return text
 
 
 @cache
-def _forms(secret: str) -> list[tuple[str, tuple[str, ...]]]:
+def _forms(secret: str) -> list[tuple[str, str, list[str]]]:
     """Itself, its hex and its base64, each with texts of which one is there wherever the form is."""
     forms, data = [secret], secret.encode(errors="replace")
     if len(secret) >= _SHORTEST_ENCODED:
@@ -226,7 +249,7 @@ def _forms(secret: str) -> list[tuple[str, tuple[str, ...]]]:
             forms += [encode(groups).decode() for encode in (base64.b64encode, base64.urlsafe_b64encode)]
     runs = {form: max(re.findall("[A-Za-z0-9]*", form), key=len) for form in forms}
     return [
-        (form, (run, *(lead + run[:1].encode().hex()[:1] for lead in ("\\u00", "\\x"))))
+        (form, run, [lead + run[:1].encode().hex()[:1] for lead in ("\\u00", "\\x")])
         for form, run in runs.items()
     ]
 

@@ -156,3 +156,26 @@ def test_a_programs_log_never_holds_a_known_key(tmp_path):
     program = KeptProgram([sys.executable, "-c", script], {}, log := tmp_path / "log")
     assert (program.exit_code(60), log.read_text()) == (0, "REDACTED\nREDACTED")
     program.end()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "DB_PASSWORD",
+        "passphrase",
+        "clientSecret",
+        "x-api-key",
+        "HF_TOKEN",
+        "pwd",
+        "pw",
+        "GITHUB_PAT",
+        "Authorization",
+        "credentials",
+        "Cookie",
+        "X-Amz-Signature",
+        "hft",
+    ],
+)
+@pytest.mark.parametrize("before", ["", "İİ tokens=3 ", "key" * 60 + " "])
+def test_each_name_is_found_wherever_it_stands_in_a_log(name, before):
+    assert redaction.redact_output(f"{before}{name}=q7Zr4mW9") == f"{before}{name}=REDACTED"
