@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 
@@ -32,10 +33,10 @@ from sut.records.tune import Tuning
 class Requests:
     """requests.jsonl as columns, in the order of issue. Times are seconds from the first issue."""
 
-    def __init__(self, records: list[RequestRecord]) -> None:
+    def __init__(self, records: Iterable[RequestRecord]) -> None:
         values = attrgetter("output_tokens", "issued_s", "queue_ms", "ttft_ms", "tpot_ms", "latency_ms")
-        rows = list(map(values, sorted(records, key=attrgetter("issued_s"))))
-        self.tokens, issued, queue_ms, ttft_ms, tpot_ms, whole_ms = np.array(rows, float).T
+        rows = np.fromiter(map(values, records), (float, 6))
+        self.tokens, issued, queue_ms, ttft_ms, tpot_ms, whole_ms = rows[rows[:, 1].argsort(kind="stable")].T
         self.ttft_ms, self.tpot_ms = (ms[~np.isnan(ms)] for ms in (ttft_ms, tpot_ms))  # where observed
         self.issued = issued - issued.min()
         self.taken = self.issued + queue_ms / 1000
@@ -89,8 +90,8 @@ def read_run(folder: Path, name: str) -> Run:
     if run.failed:  # its files may break off anywhere, and their figures mean nothing
         run.finished_samples = _whole_lines(folder / REQUESTS_FILE)
         return run
-    if records := list(read_json_lines(folder / REQUESTS_FILE, RequestRecord)):
-        run.requests = Requests(records)
+    if first := next(records := read_json_lines(folder / REQUESTS_FILE, RequestRecord), None):
+        run.requests = Requests(chain([first], records))
     if run.result.mode != "performance" and (folder / LOG_NAME).is_file():
         run.log = folder / LOG_NAME
     run.answers = by_row(read_json_lines(folder / ANSWERS_FILE, AnswerRecord))

@@ -60,12 +60,17 @@ def read_json_lines(path: Path, schema: type[Record]) -> Iterator[Record]:
     """A missing file holds no records."""
     if not path.exists():
         return
-    validate = _validator(schema)
+    from pydantic import TypeAdapter
+
+    validate, validate_json = _validator(schema), TypeAdapter(schema).validator.validate_json
     with open_bytes(path) as stream:
         for number, line in enumerate(stream, start=1):
-            if text := line.removeprefix(codecs.BOM_UTF8).decode().strip():
-                where = f"{path}, line {number}"
-                yield validate(_parse(text, where), where)
+            try:
+                yield validate_json(line)
+            except ValueError:  # Python's slower parser takes half a surrogate pair, and words the error
+                if text := line.removeprefix(codecs.BOM_UTF8).decode().strip():
+                    where = f"{path}, line {number}"
+                    yield validate(_parse(text, where), where)
 
 
 def _parse(text: str, where: object) -> Any:

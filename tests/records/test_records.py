@@ -88,3 +88,11 @@ def test_nan_is_never_written_and_an_old_file_with_it_opens(result, tmp_path):
     expected = replace(result, scores={"gen_len": 7}, backend={"watts": [None, "NaN"]})
     assert RunResult.load(tmp_path) == expected
     assert json_line(Spread(math.nan, 1, 2, 3)).startswith('{"mean": null,')
+
+
+def test_lines_may_have_a_mark_a_gap_and_half_a_surrogate_pair_and_a_bad_one_is_named(tmp_path):
+    (path := tmp_path / "lines.jsonl").write_bytes(b'\xef\xbb\xbf"a"\r\n\n"\\ud83d"\n"b"\n7\n')
+    lines = read_json_lines(path, str)
+    assert [next(lines) for _ in range(3)] == ["a", "\ud83d", "b"]
+    with pytest.raises(InputError, match="line 5: Input should be a valid string"):
+        next(lines)
