@@ -70,7 +70,8 @@ class Dispatcher(Listener):
         self._sut, self.workload, self.counters, self.fail = sut, workload, counters, fail
         self._vocab_size = workload.model.vocab_size
         self._inbox = Inbox(self)
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly, since a Condition enters through Python
+        self._drained = threading.Condition(self._lock)
         self._in_flight: OrderedDict[Request, None] = OrderedDict()  # oldest first
         self._cancelled: set[Request] = set()  # but still in the inbox
         self._delivered = 0  # answers whose `on_done` has returned
@@ -130,17 +131,17 @@ class Dispatcher(Listener):
                 query.on_done, query.on_first_token = on_done, on_first_token
             if self._sut.sorts_by_length:
                 queries.sort(key=lambda query: -len(query.prompt))
-            with self._changed:
+            with self._lock:
                 self.counters[Counter.ISSUED] += len(queries)
                 self._inbox.put(queries)
                 self._post()
 
     def drain(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._delivered == self.counters[Counter.ISSUED])
+        with self._lock:
+            self._drained.wait_for(lambda: self._delivered == self.counters[Counter.ISSUED])
 
     def retire(self, request: Request) -> None:
-        with self._changed:
+        with self._lock:
             del self._in_flight[request]
             self._post()
             self.counters[Counter.FINISHED] += 1
@@ -149,7 +150,7 @@ class Dispatcher(Listener):
 
     def cancel(self, request: Request) -> None:
         """Ends a request that nobody waits for. The SUT sees that it is done, if it sees it at all."""
-        with self._changed:
+        with self._lock:
             if self._inbox.withdraw(request):
                 self._in_flight[request] = None
             elif not (request.done or request in self._in_flight):
@@ -165,7 +166,7 @@ class Dispatcher(Listener):
 
     def taken(self, request: Any) -> None:
         request.taken_at = time.perf_counter()
-        with self._changed:
+        with self._lock:
             self._in_flight[request] = None
             self._post()
         if request in self._cancelled:
@@ -187,14 +188,15 @@ class Dispatcher(Listener):
         request.finished_at = time.perf_counter()
         request.in_one_piece |= request.was_held_back
         self._check(request)
-        with self._changed:
+        with self._lock:
             self.counters[Counter.TOKENS] += 1
             self.retire(request)
         if request.on_done:
             request.on_done(request)
-        with self._changed:
+        with self._lock:
             self._delivered += 1
-            self._changed.notify_all()
+            if self._delivered == self.counters[Counter.ISSUED]:
+                self._drained.notify_all()
 
     def failed(self, request: Request, error: BaseException) -> None:
         if not isinstance(error, RunFailure):  # as a replica's is, which names the sample already
