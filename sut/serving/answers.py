@@ -132,6 +132,7 @@ class AnswerReader:
     def _close_call(self, is_closed: bool) -> Json:
         text, head, self._call, self._head = self._call, self._head, "", 0
         if not head:
+            self.has_broken_call = True
             return {CONTENT: text}
         self.is_done = not self._asked.parallel_tool_calls
         arguments = None

@@ -37,7 +37,6 @@ class Choice:
         self._unread: list[int] = []
         self._vocabulary, self._asked = vocabulary, asked
         self._offsets: list[int] = []  # where each token of the output begins in its text
-        self._characters = 0
         self._told = 0  # how many tokens, the prompt's included, `new_logprobs` has covered
         skipped = vocabulary.special if asked.skip_special_tokens else frozenset[int]()
         continues = isinstance(asked, PromptRequest) and not vocabulary.special.issuperset(prompt)
@@ -66,11 +65,11 @@ class Choice:
                 yield "", []
                 return
             output.append(token)
-            self._offsets.append(self._characters)
+            if rules.logprobs is not None:
+                self._offsets.append(self._text.offset())
             hands_over = token in self._handover and len(output) > rules.min_new_tokens
             if not (hands_over or rules.ends(output)):
-                self._characters += len(piece := self._text.add(token))
-                yield self._until_stop(piece), [token]
+                yield self._until_stop(self._text.add(token)), [token]
                 continue
             if token in rules.eos and len(output) <= rules.min_new_tokens:
                 raise _broken(f"gave an EOS before the minimum of {rules.min_new_tokens} tokens")
@@ -85,12 +84,15 @@ class Choice:
 
     def delta(self, text: str) -> dict[str, Any]:
         """What a text that `read` has just given adds to a chat's message."""
-        if not (reader := self.reader):
-            return {"content": text} if text else {}
-        delta = reader.end(text) if self.finish_reason else reader.add(text)
-        if reader.is_done or (self.finish_reason == "stop" and reader.calls):
+        if reader := self.reader:
+            delta = reader.end(text) if self.finish_reason else reader.add(text)
+        else:
+            delta = {"content": text} if text else {}
+        if reader and (reader.is_done or (self.finish_reason == "stop" and reader.calls)):
             # A client runs the calls if it is given this reason, so none of them may be broken.
             self.finish_reason = (self.finish_reason or "stop") if reader.has_broken_call else "tool_calls"
+        elif self.finish_reason == "stop" and self._asked.has_form and self.output[-1] not in self.rules.eos:
+            self.finish_reason = "length"  # by which clients know that it is cut
         return delta
 
     @cached_property

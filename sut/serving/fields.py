@@ -242,6 +242,11 @@ class GenerationRequest(Body):
         return "response_format" if self.response_format else None
 
     @property
+    def has_form(self) -> bool:
+        """Whether its answer is whole only once the grammar says so."""
+        return bool(self.response_format) or (isinstance(self, Conversation) and self.must_call)
+
+    @property
     def likeliest(self) -> int | None:
         """How many of the likeliest tokens it wants beside each token's log-probability, if it wants that."""
         raise NotImplementedError

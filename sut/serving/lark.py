@@ -11,7 +11,7 @@ from llguidance import regex_to_lark
 
 from sut.serving.families import CALLS, Family, Json, Spelling
 from sut.serving.fields import Function, JsonSchema
-from sut.serving.schemas import TYPES, alternatives
+from sut.serving.schemas import TYPES, alternatives, unwrapped
 
 MOST_ARGUMENTS = 64  # the bits with which llguidance tracks those that were written
 _SPACE = r"\x20|\n[\x20\t]{0,40}"  # with no bound, a model that is at a loss writes spaces for ever
@@ -127,7 +127,10 @@ class LarkWriter:
 
     def _tags(self, schema: Json, is_strict: bool) -> str:
         """Arguments that are no JSON object, but are written one by one: in any order, and each once."""
-        _require_known(schema, _OF_ARGUMENTS, is_strict)
+        schema = unwrapped(schema)
+        # To pass over a union would leave a call without its arguments.
+        is_union = "properties" not in schema and not schema.keys().isdisjoint(("anyOf", "oneOf", "allOf"))
+        _require_known(schema, _OF_ARGUMENTS, is_strict or is_union)
         properties, required = schema.get("properties") or {}, schema.get("required") or []
         if not (isinstance(properties, dict) and isinstance(required, list) and all(map(_is_text, required))):
             raise ValueError("its properties must be an object, and required a list of names")

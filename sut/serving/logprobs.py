@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 from sut.request import Logprobs
@@ -19,8 +18,10 @@ def echo(vocabulary: Vocabulary, prompt: list[int], given: object) -> tuple[str,
     specials = () if text is None else vocabulary.special.intersection(prompt)
     added = frozenset(token for token in specials if vocabulary.decode([token]) not in (text or ""))
     stream = TextStream(vocabulary, added)
-    pieces = list(map(stream.add, prompt))
-    return text or "".join(pieces) + stream.rest(), [0, *accumulate(map(len, pieces[:-1]))]
+    offsets, pieces = zip(*((stream.offset(), stream.add(token)) for token in prompt), strict=True)
+    decoded = "".join(pieces) + stream.rest()
+    lost = len(text) - len(decoded) if text and text.endswith(decoded) else 0  # such as a leading space
+    return text or decoded, [offset and offset + lost for offset in offsets]
 
 
 def of_chat(vocabulary: Vocabulary, tokens: Sequence[int], scores: Sequence[Logprobs]) -> Json:

@@ -178,10 +178,16 @@ class Api:
         return held_back(asked, self._limits, self._vocabulary.size)
 
     def _cache_salt(self, asked: fields.GenerationRequest) -> str | None:
-        """Without the prefix cache, a salt of their own lets one request's answers share their prompt."""
-        if self._options.prefix_cache:
-            return asked.cache_salt
-        return secrets.token_hex(16) if asked.n > 1 else None
+        """Without the flag, a new salt lets one request's answers share their prompt, and with nobody else.
+
+        A SUT may have a cache all the same, so a client that sends a salt is never left without one.
+        """
+        options, is_salted = self._options, asked.cache_salt is not None
+        if not options.prefix_cache:
+            return secrets.token_hex(16) if is_salted or asked.n > 1 else None
+        if is_salted and (options.endpoint or options.starts_server):
+            raise ApiError("the server behind this one may ignore it. Ask that one directly.", "cache_salt")
+        return asked.cache_salt
 
     def _require_model(self, name: str | None) -> None:
         if name not in (None, self._name):

@@ -12,6 +12,7 @@ from sut.serving.families import Json
 MOST_CASES = 1024  # that are looked at. Unions within unions multiply
 # In the order in which the parser tries them on a text.
 TYPES = ("object", "array", "null", "integer", "number", "boolean", "string")
+_OWN = ("properties", "required", "additionalProperties")
 _TYPE_OF = dict(zip((dict, list, type(None), int, float, bool, str), TYPES, strict=True))
 
 
@@ -49,9 +50,15 @@ def _joined(schema: Json, key: str, part: Any) -> Json:
     return beside | part if isinstance(part, dict) else beside
 
 
+def unwrapped(parameters: Json) -> Json:
+    """With its properties at the top. pydantic gives a recursive model as a $ref alone."""
+    cases = list(islice(alternatives(parameters, parameters), 2))
+    return cases[0] if len(cases) == 1 and parameters.keys().isdisjoint(_OWN) else parameters
+
+
 def with_plain_types(function: Json) -> Json:
     """For transformers' parser, which types an argument by its schema, but follows no $ref or enum."""
-    root, properties = function["parameters"], {}
+    root, properties = unwrapped(function["parameters"]), {}
     for name, schema in dict(root.get("properties") or {}).items():
         cases = list(islice(alternatives(schema, root), MOST_CASES))
         stated = [case.get("type") for case in cases]

@@ -68,6 +68,13 @@ class TextStream:
         self._window = vocabulary.word[:] if continues else []
         self._given_tokens, self._given_characters = len(self._window), len(vocabulary.decode(self._window))
         self._untidy = ""
+        self._length = self._offset = 0
+
+    def offset(self) -> int:
+        """Where the next token begins in the text, or the character that it is a part of."""
+        held = self._vocabulary.decode(self._window)[self._given_characters :].rstrip(UNFINISHED)
+        self._offset = max(self._offset, self._length + len(self._untidy + held))
+        return self._offset
 
     def add(self, token: int) -> str:
         """The text that is now settled. It never ends inside a character."""
@@ -84,12 +91,12 @@ class TextStream:
         del self._window[: -LONGEST_CHARACTER if unsettled else self._given_tokens]
         self._given_tokens = 0 if unsettled else len(self._window)
         self._given_characters = len(vocabulary.decode(self._window)) - unsettled
-        if not vocabulary.tidy:
-            return piece
-        piece = self._untidy + piece
-        end = held.start() if (held := _MAY_BE_TIDIED.search(piece)) else len(piece)
-        self._untidy = piece[end:]
-        return vocabulary.tidy(piece[:end])
+        if vocabulary.tidy:
+            piece = self._untidy + piece
+            end = held.start() if (held := _MAY_BE_TIDIED.search(piece)) else len(piece)
+            piece, self._untidy = vocabulary.tidy(piece[:end]), piece[end:]
+        self._length += len(piece)
+        return piece
 
     def rest(self) -> str:
         """What was held back, once no more tokens will come."""

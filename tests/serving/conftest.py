@@ -21,7 +21,7 @@ def serving(chat_model, tmp_path_factory):
 
     @contextmanager
     def start(device, key="none", **options):
-        device = device if device == "cpu" or ":" in device else f"tests.serving.backends:{device}"
+        device = device if device in ("cpu", "auto") or ":" in device else f"tests.serving.backends:{device}"
         defaults = {"model": chat_model, "served_model_name": "m", "out": tmp_path_factory.mktemp("out")}
         with (
             sut.serve(sut.ServeOptions(device=device, port=0, **defaults | options)) as server,

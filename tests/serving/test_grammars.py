@@ -18,10 +18,12 @@ from tests.serving.backends import EOS
 from tests.serving.calls import call
 from tests.serving.schemas import allowed_ids, ramble, random_root
 from tests.serving.test_tools import (
+    ARGUMENTS,
     BYTES,
     FORMS,
     PROPERTIES,
     Model,
+    arguments_of,
     calling,
     order,
     request,
@@ -140,6 +142,7 @@ def test_what_cannot_be_enforced_is_refused_unless_it_is_not_strict():
         ({"response_format": shaped({"patternProperties": {f"^a{n}b": {} for n in range(3000)}})}, "0.25 s"),
         ({"tools": tools(parameters=dated, strict=True)}, "tools: .*'format'"),
         ({"tools": tools(parameters={"required": [{}]}, strict=True)}, "a list of names"),
+        ({"tools": tools(parameters={"anyOf": [dated, {}]}), "tool_choice": NAMED}, "'anyOf'"),
         ({"tools": tools(name="a>b", strict=True)}, "cannot hold the name"),
         ({"tools": tools(name="gone"), "tool_choice": NAMED}, "no function named 'run-it'"),
         ({"tool_choice": "required"}, "there are no tools"),
@@ -148,6 +151,25 @@ def test_what_cannot_be_enforced_is_refused_unless_it_is_not_strict():
             model.grammar(**{"tools": []} | fields)
     assert model.allows("</think>[1,1]", tools=[], response_format=shaped(unique, strict=False))
     assert model.grammar(tools=tools(parameters=dated), tool_choice="required")
+
+
+@pytest.mark.parametrize("stop", [{"stop": "3"}, {"stop_token_ids": BYTES.encode("3")}])
+def test_an_answer_that_a_stop_cuts_is_not_given_as_whole(stop):
+    model, shape = Model(template_of(FORMS["qwen3"])), {"tools": [], "response_format": JSON}
+    assert model.says('{"a": 2}', **shape, **stop)[1] == "stop"
+    assert model.says('{"a": 3}', **shape, **stop)[1] == "length"
+    assert model.says('{"a": 3}', tools=[], **stop)[1] == "stop"
+    assert model.says("<think>3", tool_choice="required", **stop)[1] == "length"
+
+
+def test_a_tool_keeps_the_arguments_behind_a_reference(family):
+    form, model = family
+    node = TOOL["parameters"] | {"type": "object"}
+    parameters = {"$ref": "#/$defs/Node", "$defs": {"Node": node, **node.pop("$defs")}}
+    fields = {"tools": tools(parameters=parameters), "tool_choice": "required"}
+    (made,) = model.rambles(random.Random(0), **fields | {"tool_choice": NAMED})[0]["tool_calls"]
+    assert type(json.loads(made["function"]["arguments"])["times"]) is int
+    assert arguments_of(model.says(calling(form), **fields)[0]) == [ARGUMENTS]
 
 
 def test_tokens_are_held_back_until_the_least_length():

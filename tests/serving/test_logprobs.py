@@ -140,6 +140,8 @@ def test_the_bytes_of_tokens_add_up_to_the_text(kind):
     assert vocabulary.spell(299) == ("token_id:299", None)
     assert echo(vocabulary, [0, *tokens[:1]], "a") == ("a", [0, 0])
     assert echo(vocabulary, [0, *tokens[:1]], None) == ("<s>a", [0, 3])
+    assert echo(vocabulary, tokenizer.encode("a\né€aa"), None)[1] == [0, 1, 2, 2, 3, 3, 3, 4, 5]
+    assert echo(vocabulary, tokenizer.encode("aa"), " aa") == (" aa", [0, 2])
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The prefix cache as clients see it."""
 
+import openai
 import pytest
 
 import sut
@@ -14,6 +15,30 @@ PROMPT = tiny.prompts(2, 100)[1]
 def cached(server, prompt=PROMPT, n=1, **fields):
     reply = server.client.completions.create(model="m", prompt=prompt, max_tokens=3, n=n, extra_body=fields)
     return reply.usage.prompt_tokens_details.cached_tokens
+
+
+class Caching(sut.SUT):
+    """Has a cache whatever the flags say."""
+
+    def load(self):
+        self.seen = set()
+
+    def generate(self, batch):
+        for request in batch:
+            key = request.rules.cache_salt, request.prompt.tobytes()
+            request.cached_tokens = int(key in self.seen)
+            self.seen.add(key)
+            request.extend([20] * request.rules.max_new_tokens)
+
+
+def test_a_salt_is_never_dropped(serving):
+    with serving(f"{__name__}:Caching") as server:
+        assert [cached(server, cache_salt=salt) for salt in (None, None, "a", "b")] == [0, 1, 0, 0]
+        with (
+            serving("auto", endpoint=server.url, prefix_cache=True) as front,
+            pytest.raises(openai.BadRequestError, match="cache_salt"),
+        ):
+            cached(front, cache_salt="a")
 
 
 def test_clients_are_told_what_came_from_the_cache(serving, chat_model, tiny_dataset, tmp_path):

@@ -136,7 +136,8 @@ class Model:
 
     def says(self, text, most=9999, **fields):
         prompt = self.prompt_ids(asked := request(**fields))
-        rules = sut.StopRules(most, eos=frozenset([EOS]))
+        stops = tuple((token,) for token in asked.stop_token_ids)
+        rules = sut.StopRules(most, eos=frozenset([EOS]), stop_sequences=stops)
         choice = Choice(0, prompt, rules, asked, self.vocabulary, self.readers.reader(asked, prompt))
         choice.receive([*(self.tokenizer.encode(text) if isinstance(text, str) else text), EOS])
         (reply := Reply(asked, "m", [choice])).advance(choice, [])
@@ -208,6 +209,11 @@ def test_a_malformed_call_is_not_offered_to_be_run(family):
     assert reason == "stop"
     with pytest.raises(json.JSONDecodeError):
         arguments_of(message)
+
+
+def test_a_call_without_a_name_spoils_those_beside_it():
+    text = calling(form := FORMS["qwen3"]) + '<tool_call>\n{"arguments": {}}\n</tool_call>'
+    assert Model(template_of(form)).says(text)[1] == "stop"
 
 
 def test_what_a_template_would_pass_over_is_refused(monkeypatch):
