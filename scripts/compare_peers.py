@@ -76,7 +76,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def line_up(arguments: argparse.Namespace) -> dict[str, Contestant]:
-    field: dict[str, Contestant] = {}
+    field: dict[str, partial[Lap]] = {}
     for engine, names in (("native", OURS), ("transformers", TRANSFORMERS)):
         for name, dtype in names.items():
             field[name] = partial(contestants.through_loadgen, engine=engine, dtype=dtype)
