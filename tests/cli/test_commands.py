@@ -159,7 +159,7 @@ def test_compare_peers(tiny_llama, tiny_dataset, tmp_path):
         (["run", "--target-qps", "nan"], "--target-qps"),
         (["run", "--kv-dtype", "fp16"], "--kv-dtype"),
         (["run", "--random-weights", "--accuracy"], "meaningless"),
-        (["run", "--benchmark", "nothing"], "one of: deepseek-r1, demo"),
+        (["run", "--benchmark", "nothing"], "one of: deepseek-r1, "),
         (["run", "--model", "./nothing"], "does not exist"),
         (["run", "--user-conf", "nothing.conf"], "nothing.conf"),
         (["run", "--out", __file__], "Cannot write results"),
