@@ -22,6 +22,7 @@ class EngineConfig:
     dtype: str
     batch_size: int  # the most sequences at once
     random_weights: bool = False
+    longest: int = 0  # tokens of a prompt with its output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,6 @@ class NativeConfig(EngineConfig):
     kv_dtype: str
     kv_limit: float  # bytes
     prefix_cache: bool
-    longest: int  # tokens of a prompt with its output
     length_flags: str  # those of the user's command that set `longest`, for advice
     step_tokens: int
     busy_tokens: int  # that the KV cache is expected to hold soon after the start

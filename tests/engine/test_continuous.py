@@ -50,7 +50,9 @@ def requests(*lengths, listener=None):
 )
 def test_tokens_survive_chunks_windows_and_a_cache_that_grows(model_type, changes, monkeypatch):
     model = random_model(model_type, **changes)
+    before = model.config.to_dict()
     assert batches_continuously(model)
+    assert model.config.to_dict() == before
     monkeypatch.setattr(continuous, "FIRST_PROMPT_TOKENS", 0)
     monkeypatch.setattr(continuous, "FIRST_ANSWER_TOKENS", 2)
     sent, batch = requests((5, 70), (20, 5), (1, 3), (150, 9), (33, 20)), ContinuousBatch(model, 2, 24)
@@ -65,6 +67,13 @@ def test_tokens_survive_chunks_windows_and_a_cache_that_grows(model_type, change
             torch.tensor(request.prompt)[None], max_new_tokens=request.rules.max_new_tokens
         )
         assert request.output == stock[0, len(request.prompt) :].tolist()
+
+
+def test_a_scheduler_that_stalls_is_an_error_and_no_hang(monkeypatch):
+    scheduler = transformers.generation.continuous_batching.scheduler.FIFOScheduler
+    monkeypatch.setattr(scheduler, "_get_waiting_candidates", lambda _: [])
+    with pytest.raises(RuntimeError, match="schedules none"):
+        ContinuousBatch(random_model("llama"), 2).serve(Inbox.holding(requests((4, 3))))
 
 
 def test_short_requests_pass_a_long_one(tiny_llama):
@@ -82,6 +91,7 @@ def test_short_requests_pass_a_long_one(tiny_llama):
     ("model_type", "changes"),
     [
         ("mamba", {}),
+        ("olmo2", {"sliding_window": 4096}),  # which this model does not follow
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
     ],

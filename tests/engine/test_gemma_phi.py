@@ -8,12 +8,15 @@ import torch
 import transformers
 
 from qsl import InputError
-from sut import StopRules
+from sut import FidelityOptions, StopRules
 from sut.engine import native
+from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
 from sut.engine.devices.cuda import Cuda
 from sut.engine.models import read_config
 from sut.engine.models.config import Unsupported
+from sut.engine.resolving import Traffic, resolve_config
+from sut.model_files import ModelFiles
 from sut.request import Decoding
 from tests import drafts, gpus, tiny
 from tests.engine.engines import built, served
@@ -90,6 +93,22 @@ def test_long_rope_changes_at_the_token_where_transformers_does(options, tmp_pat
     assert served(built(folder, rules, **options), prompts) == expected
 
 
+@pytest.mark.parametrize("engine", ["native", "transformers"])
+def test_teacher_forcing_follows_long_ropes_change(engine, tmp_path):
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(tiny.save_model(tmp_path, "phi4-long"))
+    config = resolve_config(
+        FidelityOptions(engine=engine),
+        files := ModelFiles(str(tmp_path)),
+        Cpu(1),
+        Traffic(RULES, np.array([90])),
+    )
+    predict, tokens = build_engine(config, files).predict, PROMPTS[1]
+    for first, end in ((74, 82), (77, 79), (74, 78), (78, 80)):  # the short RoPE serves 77 tokens
+        expected = torch.cat([tiny.oracle_logits(oracle, tokens[:at], [0]) for at in range(first, end)])
+        found = np.concatenate([step.logits for step in predict(tokens[:first], tokens[first:end], RULES)])
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+
+
 def test_a_draft_reads_the_states_of_layers_that_share_kv(tmp_path, always_draft):
     _, draft = drafts.save_pair(tmp_path, tiny.SHAPE | {"num_hidden_layers": 6}, target_layers=(4, 0))
     folder, rules = tiny.save_model(tmp_path / "gemma", "gemma4-shared"), StopRules(20)
@@ -107,6 +126,11 @@ def test_layers_that_share_kv_take_no_room_for_it(tmp_path):
 @pytest.mark.parametrize("family", tiny.SMALL_FAMILIES)
 def test_a_gpu_leaves_them_to_transformers(family, gpu):
     assert "only on a CPU" in Cuda(gpu).model_obstacle(read_config(tiny.CONFIGS[family]().to_dict()))
+
+
+def test_a_gpu_leaves_long_rope_to_transformers_in_any_family(gpu):
+    stated = {"model_type": "llama", "head_dim": 6, "rope_scaling": tiny.LONG_ROPE}
+    assert "LongRoPE only on a CPU" in Cuda(gpu).model_obstacle(read_config(stated))
 
 
 def test_both_ways_of_stating_gemma4s_heads_agree():
@@ -127,6 +151,10 @@ def test_both_ways_of_stating_gemma4s_heads_agree():
         ("gemma4_text", {"vocab_size_per_layer_input": 100}, Unsupported),
         ("gemma4_text", {"num_kv_shared_layers": 27}, InputError),
         ("gemma4_text", {"enable_moe_block": True}, InputError),
+        ("gemma3_text", {"rope_scaling": tiny.LONG_ROPE}, Unsupported),
+        ("gemma4_text", {"is_causal": False}, Unsupported),
+        ("qwen3_next", {"is_causal": False}, Unsupported),
+        ("phi3", {"per_layer_config": {"1": {"sliding_window": 7}}}, Unsupported),
         ("phi3", {"partial_rotary_factor": 0.1}, InputError),
         ("smollm3", {"no_rope_layers": [1, 0]}, InputError),
     ],

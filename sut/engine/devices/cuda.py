@@ -55,7 +55,8 @@ class Cuda(Device):
             )
 
     def model_obstacle(self, model: ModelConfig) -> str | None:
-        if names := unsupported([model]) + unsupported(model.layer_kinds):
+        long_rope = ["LongRoPE"] if model.rope.longest_short else []
+        if names := unsupported([model]) + unsupported(model.layer_kinds) + long_rope:
             return (
                 f"it has this model's {', '.join(names).replace('_', ' ')} only on a CPU. "
                 "On GPUs, a serving engine such as vLLM is the fast way"

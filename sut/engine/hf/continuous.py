@@ -18,13 +18,15 @@ from sut.request import Inbox, Request, StopRules
 PAGE_TOKENS, STEP_TOKENS = 32, 1024
 # The cache grows as it is needed, and starts with so much for each sequence's prompt and answer.
 FIRST_PROMPT_TOKENS, FIRST_ANSWER_TOKENS = 1024, 512
-TRIAL_STEP_TOKENS = 8
+TRIAL_STEP_TOKENS, TRIAL_WINDOW = 8, 4
 
 log = logging.getLogger(__name__)
 
 
 class ContinuousBatch:
-    def __init__(self, model: Any, batch_size: int, step_tokens: int = STEP_TOKENS) -> None:
+    def __init__(self, model: Any, batch_size: int, step_tokens: int = STEP_TOKENS, longest: int = 0) -> None:
+        """The first cache allows for samples of `longest` tokens, or warm-up would leave it too small."""
+        self._longest_pages = longest // PAGE_TOKENS + 1
         self._model, self._batch_size, self._step_tokens = model, batch_size, step_tokens
         self._manager: Any = None
         self._pages = 0
@@ -53,7 +55,8 @@ class ContinuousBatch:
         wanted = [*self._running.values(), *arrived]
         needs = [_pages_for(request) for request in wanted]
         if sum(needs) > self._pages:  # a cache cannot be enlarged, so all start again from their tokens
-            usual = min(max(needs), (FIRST_PROMPT_TOKENS + FIRST_ANSWER_TOKENS) // PAGE_TOKENS)
+            most = max(*needs, self._longest_pages)
+            usual = min(most, (FIRST_PROMPT_TOKENS + FIRST_ANSWER_TOKENS) // PAGE_TOKENS)
             self._start(max(sum(needs) * 3 // 2, usual * self._batch_size))
             arrived = wanted
         for request in arrived:
@@ -80,12 +83,14 @@ class ContinuousBatch:
 
     def _step(self) -> None:
         processor = self._manager.batch_processor
-        if processor.prepare_next_batch():
+        if stepped := processor.prepare_next_batch():
             with self._model.register_forward_hook(self._add_tokens, with_kwargs=True):
                 processor._generation_step(self._model)
             processor.update_batch()
         if not (ended := self._manager.output_router.output_queue).empty():
             raise RuntimeError(f"transformers gave up a request: {ended.get().error}")
+        if self._running and not stepped:  # the loop would spin, and keep the watchdog quiet
+            raise RuntimeError("transformers schedules none of the requests that it was given")
         for name in [name for name, request in self._running.items() if request.done]:
             self._manager.cancel_request(name)
             del self._running[name]
@@ -116,6 +121,19 @@ def batches_continuously(model: Any) -> bool:
     ropes = " ".join(str(getattr(module, "rope_type", "")) for module in model.modules())
     if "dynamic" in ropes or "longrope" in ropes:  # they follow a step's highest position, so chunks matter
         return False
+    # Its pages follow a config's window even if the model does not, so the trial must outgrow the window.
+    parts = model.config.get_text_config(), *model.modules()
+    windows = [(part, window) for part in parts if (window := vars(part).get("sliding_window"))]
+    try:
+        for part, _ in windows:
+            part.sliding_window = TRIAL_WINDOW
+        return _passes_trial(model)
+    finally:
+        for part, window in windows:
+            part.sliding_window = window
+
+
+def _passes_trial(model: Any) -> bool:
     random, vocabulary = np.random.default_rng(0), model.get_input_embeddings().num_embeddings
     requests = [Request(0, random.integers(vocabulary, size=size), StopRules(3)) for size in (3, 11, 2)]
     trial, last = ContinuousBatch(model, 2, TRIAL_STEP_TOKENS), dict[Request, torch.Tensor]()

@@ -13,6 +13,7 @@ import transformers
 
 from sut.engine.config import EngineConfig
 from sut.engine.devices.cuda import Cuda
+from sut.engine.forced_answers import forced_parts
 from sut.engine.hf.attention import check_fused_attention
 from sut.engine.hf.choice import choose, refuse_broken_logits
 from sut.engine.hf.continuous import ContinuousBatch, batches_continuously
@@ -50,7 +51,7 @@ class _Alive(transformers.LogitsProcessor):
 
 class TransformersEngine:
     def __init__(self, config: EngineConfig, files: ModelFiles) -> None:
-        self._batch_size, self._device = config.batch_size, config.device
+        self._batch_size, self._device, self._longest = config.batch_size, config.device, config.longest
         self._context = files.context or math.inf
         self._facts: dict[str, Any] = {}
         if is_compressed(files.settings):
@@ -67,7 +68,7 @@ class TransformersEngine:
         self.model = model
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         is_long = rope.get("rope_type") == "longrope"
-        self._longest_short = rope["original_max_position_embeddings"] if is_long else math.inf
+        self._longest_short = rope["original_max_position_embeddings"] if is_long else None
         # A checkpoint's own defaults may sample or penalise repetition. Only the benchmark decides that.
         model.generation_config = transformers.GenerationConfig()
         self._facts["batching"] = "continuous" if batches_continuously(model) else "padded"
@@ -77,11 +78,15 @@ class TransformersEngine:
         if inbox.wait() and (first := inbox.peek()) and first.rules.decoding.method == "beams":
             self._facts["batching"] = "padded"
         if self._facts["batching"] == "continuous":
-            ContinuousBatch(self.model, self._batch_size).serve(inbox)
+            ContinuousBatch(self.model, self._batch_size, longest=self._longest).serve(inbox)
         else:
             serve_in_batches(inbox, self._batch_size, self._answer)
 
     def predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
+        for part in forced_parts(prompt, answer, rules, self._longest_short):
+            yield from self._predict(*part)
+
+    def _predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
         tokens = torch.tensor([[*prompt, *answer[:-1]]], device=self.model.device)
         with torch.inference_mode():
             whole = self.model(tokens, use_cache=False, logits_to_keep=len(answer)).logits[0, -len(answer) :]
@@ -110,7 +115,8 @@ class TransformersEngine:
         # Finished rows are computed too, and must not run past the end of a table of positions.
         steps, lengths = first.rules.max_new_tokens, (len(first.prompt), len(other.prompt))
         # LongRoPE's factors follow a batch's longest row, so all must stay on one side of its change.
-        one_side = min(lengths) > self._longest_short or max(lengths) + steps <= self._longest_short
+        short = self._longest_short or 0
+        one_side = min(lengths) > short or max(lengths) + steps <= short
         return one_side and len(other.prompt) + steps <= self._context
 
     def _generate(self, batch: list[Request]) -> None:

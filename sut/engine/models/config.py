@@ -238,11 +238,11 @@ class ModelConfig:
         return to_queries + from_latent + self.hidden * (self.head_dim + self.heads * latent.value_dim)
 
     def dense_parameters(self, layer: int) -> int:
-        """Of one layer's matmuls, apart from its routed experts."""
+        """Of one layer's matmuls, apart from its routed experts and `exact_parameters`."""
         experts, width = self.experts, self.of_layer(layer).intermediate
         if experts and layer in experts.layers and not experts.beside_mlp:
             width = experts.shared
-        return self.attention_parameters(layer) + 3 * self.hidden * (width + self.layer_embedding)
+        return self.attention_parameters(layer) + self.hidden * (3 * width + 2 * self.layer_embedding)
 
     @property
     def expert_parameters(self) -> int:
@@ -252,10 +252,17 @@ class ModelConfig:
 
     @property
     def exact_parameters(self) -> int:
-        """Those that stay in float32: routers, and the gates of shared experts and of delta nets."""
+        """Those that stay in float32: routers, and the gates of shared experts, delta nets and embeddings."""
         experts, net = self.experts, self.delta_net
         routers = len(experts.layers) * (experts.count + experts.shared_gate) if experts else 0
-        return self.hidden * (routers + (2 * net.heads * self.recurrent_layers if net else 0))
+        gates = self.layers * self.layer_embedding + (2 * net.heads * self.recurrent_layers if net else 0)
+        return self.hidden * (routers + gates)
+
+    def rotary_bytes(self, positions: int) -> int:
+        """At most, of RoPE's float32 tables. Each sort of layer has its own, and two with LongRoPE."""
+        sorts = [(self.layer_kinds[layer].window, self.of_layer(layer)) for layer in self.kv_layers]
+        tables = {(window, own.kv_heads, own.rotary_dim, own.rope) for window, own in sorts}
+        return sum(4 * positions * dim * (2 if rope.longest_short else 1) for *_, dim, rope in tables)
 
     @property
     def expert_share(self) -> float:

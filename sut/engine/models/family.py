@@ -20,6 +20,7 @@ class Family(BaseModel):
     activation: ClassVar[str] = "silu"
     partial_rope: ClassVar[bool] = False  # whether transformers follows partial_rotary_factor in this family
     known_layers: ClassVar[tuple[str, ...]] = LAYER_TYPES
+    reads_per_layer_config: ClassVar[bool] = False
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -32,6 +33,9 @@ class Family(BaseModel):
     hidden_act: str = "silu"
     rms_norm_eps: NonNegativeFloat = 1e-6
     tie_word_embeddings: bool = False
+    # transformers follows these two in any family.
+    is_causal: bool = True
+    per_layer_config: dict[int, Any] | None = None
     max_position_embeddings: PositiveInt
     # transformers 5 saves the first of these, and version 4 the others.
     rope_parameters: dict[str, Any] | None = None
@@ -55,6 +59,10 @@ class Family(BaseModel):
         head_dim = self.head_dim or self.hidden_size // heads
         if self.hidden_act != self.activation:
             raise Unsupported(f"it lacks the activation {self.hidden_act}")
+        if not self.is_causal:
+            raise Unsupported("it needs is_causal to be true")
+        if any((self.per_layer_config or {}).values()) and not self.reads_per_layer_config:
+            raise Unsupported("it lacks per_layer_config in this family")
         if unknown := sorted(set(self.layer_types or ()).difference(self.known_layers)):
             raise Unsupported(f"it lacks layers of the kind {', '.join(unknown)}")
         rope = rope or self._rope(self.rope_scaling or self.rope_parameters or {})

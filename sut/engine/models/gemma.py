@@ -54,6 +54,8 @@ class Gemma(Family):
             raise Unsupported("it lacks attn_logit_softcapping")
         if self.use_bidirectional_attention not in (None, False, "vision"):
             raise Unsupported("it lacks use_bidirectional_attention for text")
+        if any(rope.longest_short for rope in ropes.values()):
+            raise Unsupported("it lacks longrope in this family's rope_parameters or rope_scaling")
         self.hidden_act, self.layer_types = self.hidden_activation, types
         config = self._config(
             NAMES,
@@ -111,6 +113,8 @@ class Heads(BaseModel):
 
 
 class Gemma4(Gemma):
+    reads_per_layer_config = True
+
     vocab_size: PositiveInt = 262144
     num_hidden_layers: PositiveInt = 30
     global_head_dim: PositiveInt = 512
