@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from typing import Protocol
 
-from qsl.files import downloads_folder
+from qsl.files import digest_of_file, downloads_folder
 
 NEED = "NLTK's sentence data, which `sut fetch demo` or `python -m nltk.downloader punkt_tab` installs"
 _PLACE = "raw.githubusercontent.com/nltk/nltk_data/gh-pages"
@@ -16,8 +17,13 @@ class Splitter(Protocol):
     def tokenize(self, text: str) -> list[str]: ...
 
 
-def _fetched_folder() -> str:
-    return str(downloads_folder() / _PLACE / "packages")
+def _fetched_folder() -> str | None:
+    """None unless the package has the checksum that was fetched with it."""
+    index, package = (downloads_folder() / url.removeprefix("https://") for url in (INDEX_URL, PACKAGE_URL))
+    if not (index.is_file() and package.is_file()):
+        return None
+    checksum = digest_of_file(package, hashlib.md5(usedforsecurity=False))
+    return str(package.parents[1]) if checksum.encode() in index.read_bytes().lower() else None
 
 
 def nltk_environment() -> dict[str, str]:
@@ -30,8 +36,8 @@ def sentence_splitter() -> Splitter | None:
     from nltk.data import path
     from nltk.tokenize.punkt import PunktTokenizer
 
-    if _fetched_folder() not in path:
-        path.append(_fetched_folder())
+    if (fetched := _fetched_folder()) and fetched not in path:
+        path.append(fetched)
     try:
         return PunktTokenizer("english")
     except LookupError:

@@ -159,6 +159,8 @@ def test_the_scorer_finds_the_fetched_sentence_data(mirror, no_sentence_data):
     assert sentence_splitter() is None
     entry = f'<package id="punkt_tab" checksum="{md5(package.getvalue())}"/>'
     mirror.put(INDEX_URL, f"<nltk_data><packages>{entry}</packages></nltk_data>".encode())
+    sut.fetch("demo", mirror=mirror.url).files["sentence_data"].write_bytes(package.getvalue()[:200])
+    assert sentence_splitter() is None
     sut.fetch("demo", mirror=mirror.url)
     assert sentence_splitter().tokenize("Dr. Who came. He left.") == ["Dr. Who came.", "He left."]
 
