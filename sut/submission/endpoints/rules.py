@@ -78,9 +78,14 @@ def technique_violations(definition: CurveDefinition, used: Declarations) -> Ite
         yield f"{violation} {remedy}."
     for violation, remedy in forbidden(used, definition.division, but_not_in="RDI"):
         yield f"{violation} {remedy}, or set `division: rdi`."
-    if used.draft_lookup or (used.speculation == "ngram" and definition.point.get("speculative_decoding")):
+    stated = definition.point.get("speculative_decoding")
+    named = stated.get("model_id") if isinstance(stated, dict) else None
+    draft = definition.hardware.draft or ""
+    if named and draft != named and "/" in draft and not Path(draft).is_absolute():  # a folder may be a copy
+        yield f"It drafts with {draft}, and `speculative_decoding:` states {named}. Use that drafter."
+    if used.draft_lookup or (used.speculation == "ngram" and stated):
         yield "It drafts with ngram, which is no approved drafter. Use the head, with `draft_policy: alone`."
-    if used.speculation and not definition.point.get("speculative_decoding"):
+    if used.speculation and not stated:
         yield f"It speculates with {used.speculation}. State `speculative_decoding:` under `point:`."
 
 

@@ -64,6 +64,10 @@ def test_passes_follow_the_rates_seen():
             {"client_settings": {"settings": {"runtime": {"n_samples_to_issue": 5}}}},
             "runtime.n_samples_to_issue",
         ),
+        (
+            {"hardware": {"draft": "my/head"}, "point": {"speculative_decoding": {"model_id": "their/head"}}},
+            "drafts with my/head, and .* states their/head",
+        ),
         ({"client_settings": {"settings": {"warmup": {"enabled": True}}}}, "unsalted"),
     ],
 )
