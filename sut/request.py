@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, Protocol
 
@@ -101,6 +101,7 @@ class StopRules:
     constraint: Constraint | None = None  # hardware follows it through `Request.allowed_tokens`
     logprobs: int | None = None  # unless None, each token needs its Logprobs, with a `top` of this length
     scores_prompt: bool = False  # so does each of the prompt's tokens but the first
+    is_warm_up: bool = field(default=False, compare=False)  # so it counts in none of a SUT's figures
 
     @property
     def needs(self) -> list[str]:

@@ -36,7 +36,11 @@ def save_pair(folder, sizes=tiny.SHAPE | {"num_hidden_layers": 4}, target_layers
         gain += 0.2 * torch.randn_like(gain)
     config.architectures, config.block_size = ["DFlashDraftModel"], 6
     config.num_target_layers = sizes["num_hidden_layers"]
-    config.dflash_config = {"mask_token_id": 5, "target_layer_ids": list(target_layers)}
+    config.dflash_config = {
+        "mask_token_id": 5,
+        "target_layer_ids": list(target_layers),
+        "input_embedding_scale": 3.0,
+    }
     config.save_pretrained(folder / "draft")
     save_file(weights, folder / "draft" / "model.safetensors", {"format": "pt"})
     return folder / "target", folder / "draft"

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from sut.model_files import ModelFiles
-from sut.model_files.facts import dtype_on_hub
+from sut.model_files.facts import types_on_hub
 from tests import tiny
 
 
@@ -32,7 +32,7 @@ def test_a_config_without_a_dtype_takes_that_of_the_weights(tmp_path, form):
 
 
 def test_the_hub_tells_the_dtype_of_weights_that_are_not_downloaded(smol):
-    assert dtype_on_hub(smol.name, "model.safetensors", smol.revision) == "bfloat16"
+    assert types_on_hub(smol.name, "model.safetensors", smol.revision)["model.norm.weight"] == "BF16"
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,9 @@ class EngineSUT(SUT, KnowsOccupancy):
         if not (setup.options.profile and setup.out):
             return
         count = 1 if setup.options.scenario == "SingleStream" else min(self.batch_size, TRACED_SAMPLES)
-        rules = replace(setup.rules, max_new_tokens=min(setup.rules.max_new_tokens, TRACED_TOKENS))
+        rules = replace(
+            setup.rules, max_new_tokens=min(setup.rules.max_new_tokens, TRACED_TOKENS), is_warm_up=True
+        )
         generator, lengths = np.random.default_rng(0), setup.prompt_lengths[:count]
         prompts = [generator.integers(setup.model.vocab_size, size=int(length)) for length in lengths]
         inbox = Inbox(heartbeat := _Tracing(setup.watcher))

@@ -9,6 +9,7 @@ from qsl import InputError
 from sut.cli import flags
 from sut.options import Flag
 from sut.options.flag import choose
+from sut.options.run import NO_NETWORK
 
 LISTS = "Comma lists: every combination is timed"
 
@@ -44,6 +45,8 @@ def take_lists(given: flags.Given, offered: Sequence[Flag]) -> dict[str, list[An
     }
     if len(engines := lists.get("engine", [])) == 1:  # --engine-args and --launch depend on it
         given["engine"] = engines[0]
+    if "draft" in lists and {given["draft_dtype"], given["draft_policy"]} != {"auto"}:  # as these do on that
+        given["draft"] = next((each for each in lists["draft"] if each not in NO_NETWORK), None)
     return lists
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from qsl import InputError
 from sut.harness.job import Work, run_in_session
 from sut.options import RunOptions
+from sut.options.run import NO_NETWORK
 from sut.progress import Watcher
 from sut.records.claim import Claim, written_in
 from sut.records.folder import Folder, FolderError, folder_errors, listed, sole_use
@@ -29,8 +30,11 @@ def combinations(options: Options, lists: Lists, lone_label: str) -> dict[str, O
     found, varied = {}, [name for name in lists if len(lists[name]) > 1] or [lone_label]
     for values in itertools.product(*lists.values()):
         changes = dict(zip(lists, values, strict=True))
-        if not changes.get("draft", True) and any(lists["draft"]):  # the block sizes are for the others
+        drafts = set(lists.get("draft", ()))  # a draft's settings are for those of them that have such
+        if any(drafts) and not changes["draft"]:
             changes["block_size"] = None
+        if drafts - set(NO_NETWORK) and changes["draft"] in NO_NETWORK:
+            changes |= {"draft_dtype": "auto", "draft_policy": "auto"}
         each = replace(options, **changes)
         found[", ".join(_setting(name, getattr(each, name)) for name in varied)] = each
     if not found:

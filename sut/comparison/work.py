@@ -151,6 +151,9 @@ def _setup(run: Run) -> dict[str, str]:
         "batch size": result.backend.get("batch_size"),
         "latency limits": _limits(run),
         **{name: options.get(name) for name in ("replicas", "threads", "tensor_parallel", "draft")},
+        "draft precision": result.backend.get("draft_dtype"),
+        "draft policy": result.backend.get("draft_dtype") and options.get("draft_policy"),
+        "block size": result.backend.get("block_size"),
         **(own if isinstance(own := options.get("sut_option"), dict) else {}),
         **result.versions,
     }

@@ -92,8 +92,8 @@ class PrefillBudget(StepCosts):
         super().__init__(expert_share)
         self._per_token = tpot * MARGIN
 
-    def tokens(self, running: list[Sequence], limit: int, now: float) -> int:
-        """The prefill that the next step may hold.
+    def tokens(self, running: list[Sequence], limit: int, now: float, rows: int = 1) -> int:
+        """The prefill that the next step may hold, beside `rows` for each decoding sequence.
 
         `now` is when the step will begin, which is also when a first token on its way will come.
         """
@@ -106,7 +106,7 @@ class PrefillBudget(StepCosts):
             return limit
         allowed = min(due) - now
         costs = self._costs
-        decode = self._work((each.cached, 1) for each in running if each.pending == 1)
+        decode = self._work((each.cached, rows) for each in running if each.pending == 1)
         start = max((sequence.cached for sequence in running if sequence.pending > 1), default=0)
         tokens = np.arange(1, limit + 1)
         seconds = self._seconds_for(decode) + tokens * (costs[1] + costs[3] * (start + tokens / 2))

@@ -50,7 +50,7 @@ class StepLoop:
             prefill = scheduler.step_tokens
             if budget:
                 busy = sum(budget.seconds(each.chunks) for each in launched)
-                prefill = budget.tokens(scheduler.running, prefill, start + busy)
+                prefill = budget.tokens(scheduler.running, prefill, start + busy, scheduler.decode_rows)
             if step := scheduler.schedule(inbox, prefill):
                 if self._speculate(step):
                     start = time.perf_counter()  # drafting is no part of what a step costs
@@ -70,8 +70,10 @@ class StepLoop:
                 inbox.alive()
 
     def _speculate(self, step: Step) -> bool:
-        """Adds drafts to a step of decodes. One with prefill is bound by arithmetic, and would only slow."""
-        if not (self.drafter and self._costs and all(len(chunk.tokens) == 1 for _, chunk in step)):
+        """Adds drafts. A step with prefill is bound by arithmetic, so it gets only those that rules fix."""
+        if not (self.drafter and self._costs):
+            return False
+        if not self.drafter.config.fixed and any(len(chunk.tokens) > 1 for _, chunk in step):
             return False
         cost = self._costs.draft_cost([chunk for _, chunk in step])
         if drafting := self.scheduler.reserve_drafts(step, self.drafter.config.block_size):

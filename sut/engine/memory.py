@@ -52,9 +52,9 @@ def kv_pages(config: NativeConfig, free: int) -> list[LayerGroup]:
     """The size of the KV cache, given the bytes that are free once the weights are loaded."""
     device, groups, states = config.device, _least_groups(config), _least_states(config)
     sampled_rows = min(config.batch_size * config.block_size, config.step_tokens)
-    spare = free - device.working_bytes(
-        config.model, config.dtype, config.step_tokens, sampled_rows, config.greedy
-    )
+    largest = config.step_tokens, sampled_rows, config.greedy
+    spare = free - device.working_bytes(config.model, config.dtype, *largest)
+    spare -= config.draft.working_bytes(device, *largest) if config.draft else 0
     kv_bytes = int(min(device.kv_share * max(spare, 0), config.kv_limit))
     if kv_bytes < (needed := sum(group.pages * group.page_bytes for group in (*groups, states))):
         capped = config.kv_limit < needed

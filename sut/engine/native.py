@@ -20,6 +20,7 @@ from sut.engine.models.decoder import Model, as_stored
 from sut.engine.runner import ModelRunner
 from sut.engine.scheduler import Scheduler
 from sut.engine.smoothing import cached_scales
+from sut.engine.speculative.acceptance import acceptance_facts
 from sut.engine.speculative.build import build_drafter
 from sut.engine.speculative.config import DraftModelConfig
 from sut.engine.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
@@ -51,6 +52,7 @@ class NativeEngine:
             config.prefill_first,
             model.config.rope.longest_short,
             self.drafter.lookahead if self.drafter else 0,
+            draft.decode_rows if draft else 1,
         )
         if self.drafter:  # first, since the model's pass may write into its cache
             self.drafter.build(groups, config.longest, config.step_tokens)
@@ -114,12 +116,7 @@ class NativeEngine:
             "preemptions": self.scheduler.preemptions,
         }
         if config.draft:
-            rounds = self.scheduler.rounds[config.rules.max_new_tokens]
-            tokens = sum(length * count for length, count in rounds.items())
-            facts |= config.draft.describe() | {
-                "acceptance_length": round(tokens / rounds.total(), 3) if rounds else None,
-                "acceptance_histogram": dict(sorted(rounds.items())),
-            }
+            facts |= config.draft.describe() | acceptance_facts([self.scheduler.rounds])
         if self._smoothed:
             facts["smoothed"] = True
         if config.compression and config.compression.name:

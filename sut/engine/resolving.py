@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -156,7 +156,7 @@ def _native(
             f"need a multiple of {LEAST_GROUP}. Use --dtype int8 or bfloat16."
         )
     if options.draft and options.random_weights and options.block_size != 1:
-        if options.draft != "mtp":
+        if options.draft != "mtp" or options.draft_policy == "joined":
             raise InputError(
                 "Random weights accept a draft far more or less often than trained ones, so the speed would "
                 "be false. Drop --draft or --random-weights."
@@ -164,9 +164,15 @@ def _native(
         watcher.notice(
             "A random MTP head guesses nothing right, so this shows its cost and none of its gain."
         )
+        # Random weights loop, which ngram would guess, and a draft that follows its chances would stop.
+        options = replace(options, draft_policy="fixed")
     batch_size, step_tokens = device.step_limits(model, options.batch_size)
     device.check_model(model, dtype)
     kv_dtype = _kv_dtype(options.kv_dtype, dtype, model, device)
+    draft = resolve_draft(options, files, model, dtype, kv_dtype, device) if options.draft else None
+    if draft and draft.fixed:  # every sequence needs rows for its whole block
+        step_tokens = device.step_limits(model, batch_size * draft.block_size)[1]
+        batch_size = max(min(batch_size, step_tokens // draft.block_size), 1)
     return NativeConfig(
         device=device,
         dtype=dtype,
@@ -174,7 +180,7 @@ def _native(
         random_weights=options.random_weights,
         model=model,
         compression=compression,
-        draft=resolve_draft(options, files, model, dtype, kv_dtype, device) if options.draft else None,
+        draft=draft,
         rules=traffic.rules,
         kv_dtype=kv_dtype,
         kv_limit=(options.kv_memory or math.inf) * memory.GIB,

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -77,13 +77,15 @@ class Scheduler:
         prefill_first: bool = False,
         longest_short: int | None = None,
         lookahead: int = 0,
+        decode_rows: int = 1,
     ) -> None:
         """`prefill_first` keeps prefill and decode in separate steps, so that each can be timed.
 
         A sequence that outgrows `longest_short` takes another RoPE for all its tokens, so it begins again.
         `lookahead` is the tokens after a page on which its content depends, as that of a draft head does.
+        Prefill leaves `decode_rows` to each decoding sequence, for a draft of a fixed length.
         """
-        self._lookahead = lookahead
+        self._lookahead, self.decode_rows = lookahead, decode_rows
         self._longest_short = longest_short or sys.maxsize
         self.cache, self.prefill_first = cache, prefill_first
         self.max_sequences = min(max_sequences, step_tokens)
@@ -92,9 +94,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.preemptions = 0
         self._scores = PromptScores(cache.pools[0])
-        # How many decode steps gave a sequence how many tokens. Warm-up has a lower max_new_tokens, which is
-        # the outer key, so that it counts apart.
-        self.rounds: defaultdict[int, Counter[int]] = defaultdict(Counter)
+        self.rounds: Counter[int] = Counter()  # how many decode steps gave a sequence how many tokens
 
     @property
     def idle(self) -> bool:
@@ -106,7 +106,7 @@ class Scheduler:
         self._make_room()
         decodes = [self._chunk(sequence, 1) for sequence in self.running if sequence.pending == 1]
         step = [] if self.prefill_first else decodes
-        budget = min(prefill_tokens, self.step_tokens - len(step))
+        budget = min(prefill_tokens, self.step_tokens - len(step) * self.decode_rows)
         prefilling = deque(
             sequence
             for sequence in self.running
@@ -121,7 +121,7 @@ class Scheduler:
     def reserve_drafts(self, step: Step, block_size: int) -> dict[int, Sequence]:
         """Finds rows and pages for drafts, by place in the step. Every earlier step must be recorded."""
         drafting = {}
-        spare = self.step_tokens - len(step)
+        spare = self.step_tokens - sum(len(chunk.tokens) for _, chunk in step)
         for place, (sequence, chunk) in enumerate(step):
             block = min(block_size, sequence.unanswered + 1, spare + 1)
             if not sequence.long_rope:
@@ -129,7 +129,7 @@ class Scheduler:
             # A ban holds for all the rows of a chunk, and a mask only for the first. The first token must not
             # wait for a draft, and the last needs none.
             midway = sequence.answered > 0 and sequence.unanswered > 1
-            wanted = midway and chunk.samples and not chunk.bans_eos and block > 1
+            wanted = midway and sequence.pending == 1 and not chunk.bans_eos and block > 1
             wanted = wanted and sequence.request.rules.constraint is None
             end = sequence.cached + block
             if wanted and self.cache.grow(sequence.tables, end, end):
@@ -175,8 +175,8 @@ class Scheduler:
                 sequence.tokens.append(token := self._add(following, request, scores))
             if sequence.keys is not None:
                 self._publish(sequence)
-            if before:
-                self.rounds[request.rules.max_new_tokens][len(request.output) - before] += 1
+            if before and not request.rules.is_warm_up:
+                self.rounds[len(request.output) - before] += 1
             if request.done:
                 self._retire(sequence)
             elif chunk.samples > 1:

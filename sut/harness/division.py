@@ -138,4 +138,5 @@ def _misuses_of_draft(used: Declarations, benchmark: Benchmark) -> Iterator[tupl
             f"Set `block_size: {steps + 1}` or the server's own flags",
         )
     if benchmark.closed_draft_precision == "stored" and used.draft_is_rounded:
-        yield f"{rule} keeps the head's precision, and this one is rounded.", "Set `draft_dtype: stored`"
+        remedy = "Set `draft_dtype: stored` and use the head as it was published"
+        yield f"{rule} keeps the head's precision, and this one is rounded.", remedy

@@ -195,6 +195,8 @@ def _weights(model: ModelFiles) -> dict[str, str]:
 
 def _draft_weights(draft: str) -> dict[str, str]:
     try:
-        return {f"draft/{name}": digest for name, digest in _weights(ModelFiles(draft)).items()}
+        files = ModelFiles(draft)
+        digests = _weights(files) | {"configuration": text_digest(repr(files.settings))}
+        return {f"draft/{name}": digest for name, digest in digests.items()}
     except InputError:  # the user's own SUT may know it by a name that the hub does not
         return {"draft": draft}

@@ -9,7 +9,7 @@ from typing import Any
 
 from qsl import InputError
 from qsl.files import user_path
-from sut.model_files.facts import dtype_in_file, dtype_on_hub, named_dtype, stretched_context
+from sut.model_files.facts import first_float, named_dtype, stretched_context, types_in_file, types_on_hub
 from sut.model_files.gguf import HOW_TO_RUN, unpacked
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -190,11 +190,22 @@ class ModelFiles:
         return "float32"
 
     def _dtype_of_weights(self) -> str:
+        """That of the first unquantised tensor."""
         name = self._checkpoint
         first = name if (self.folder / name).is_file() else next(iter(self._shards(name)), name)
-        if (self.folder / first).is_file():
-            return dtype_in_file(self.folder / first)
-        return "float32" if self.is_local else dtype_on_hub(self.name, first, self.revision)
+        return first_float(self._types_in(first).values()) or "float32"
+
+    def _types_in(self, file: str) -> dict[str, object]:
+        if (self.folder / file).is_file():
+            return types_in_file(self.folder / file)
+        return {} if self.is_local else types_on_hub(self.name, file, self.revision)
+
+    @property
+    def tensor_names(self) -> list[str]:
+        """Finding them neither reads nor downloads any weights."""
+        name = self._checkpoint
+        listed = {} if (self.folder / name).is_file() else self._weight_map(name)
+        return list(listed or self._types_in(name))
 
     @cached_property
     def eos(self) -> frozenset[int]:
@@ -275,9 +286,11 @@ class ModelFiles:
         return (self.folder / name).is_file() or bool(self._shards(name))
 
     def _shards(self, name: str) -> list[str]:
+        return sorted(set(self._weight_map(name).values()))
+
+    def _weight_map(self, name: str) -> dict[str, str]:
         index = f"{name}.index.json"
-        listed = self._json(index).get("weight_map", {}) if (self.folder / index).is_file() else {}
-        return sorted(set(listed.values()))
+        return self._json(index).get("weight_map", {}) if (self.folder / index).is_file() else {}
 
     def _is_on_hub(self, name: str) -> bool:
         from huggingface_hub import file_exists

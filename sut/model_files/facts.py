@@ -14,32 +14,31 @@ _DTYPES = {
 }
 
 
-def _first_float(names: Iterable[object]) -> str | None:
+def first_float(names: Iterable[object]) -> str | None:
     return next(filter(None, (_DTYPES.get(str(name).removeprefix("torch.")) for name in names)), None)
 
 
 def named_dtype(settings: Mapping[str, Any]) -> str | None:
-    return _first_float(settings.get(key) for key in ("dtype", "torch_dtype"))
+    return first_float(settings.get(key) for key in ("dtype", "torch_dtype"))
 
 
-def dtype_in_file(path: Path) -> str:
-    """That of a weight file's first unquantised tensor. It reads no values."""
+def types_in_file(path: Path) -> dict[str, object]:
+    """Those of a weight file's tensors, by name. It reads no values."""
     try:
         if path.suffix == ".safetensors":
             from safetensors import safe_open
 
             with safe_open(path, "numpy") as file:
-                names = [file.get_slice(name).get_dtype() for name in file.keys()]  # noqa: SIM118
+                return {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
         else:
             import torch
 
-            names = [weight.dtype for weight in torch.load(path, "meta", weights_only=True).values()]
+            return {name: each.dtype for name, each in torch.load(path, "meta", weights_only=True).items()}
     except Exception as error:
         raise InputError(f"{path} is truncated or damaged: {error}") from error
-    return _first_float(names) or "float32"
 
 
-def dtype_on_hub(model: str, file: str, revision: str | None) -> str:
+def types_on_hub(model: str, file: str, revision: str | None) -> dict[str, object]:
     """The same, from the header of a safetensors file that has not been downloaded."""
     from huggingface_hub import parse_safetensors_file_metadata
 
@@ -47,7 +46,7 @@ def dtype_on_hub(model: str, file: str, revision: str | None) -> str:
         tensors = parse_safetensors_file_metadata(model, file, revision=revision).tensors
     except Exception as error:
         raise InputError(f"The header of {file} in {model} cannot be read: {error}") from error
-    return _first_float(tensors[name].dtype for name in sorted(tensors)) or "float32"
+    return {name: tensors[name].dtype for name in sorted(tensors)}
 
 
 def stretched_context(stated: int, settings: Mapping[str, Any]) -> int:

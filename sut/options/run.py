@@ -19,6 +19,7 @@ DEMO = "demo"  # the benchmark of a run that names none
 SCENARIOS = ("Offline", "Server", "Interactive", "SingleStream")
 ENGINES = ("auto", "native", "transformers", *SERVER_ENGINES)
 BUILT_IN_DRAFTS = ("ngram", "mtp")  # any other is a folder or a hub id
+NO_NETWORK = (None, "", "ngram")  # the values of --draft that load no weights
 PROTOCOLS = (*SERVER_ENGINES, "trtllm", "dynamo", "text", "chat")
 _SHORT_ENGINES = {"llamacpp": "llama.cpp", "tensorrtllm": "trtllm"}
 DTYPES = ("auto", "float32", "bfloat16", "float16", "int8", "int7", "int4", "fp8")
@@ -313,7 +314,7 @@ class RunOptions:
         if self.block_size and not self.draft:
             raise InputError("--block-size is the most tokens in a round of speculation. Add --draft ngram.")
         for name, value in (("--draft-dtype", self.draft_dtype), ("--draft-policy", self.draft_policy)):
-            if value != "auto" and self.draft in (None, "", "ngram"):
+            if value != "auto" and self.draft in NO_NETWORK:
                 raise InputError(f"{name} is for a draft that has weights. Add --draft MODEL, or drop it.")
         self._check_combination()
 

@@ -172,11 +172,13 @@ class Benchmark(Section):
         draft, listed = flags["draft"], self.allowed_draft(scenario)
         if not (draft and listed and (draft == listed or ("/" in listed and Path(draft).is_absolute()))):
             return {}
-        tokens, exact = self.closed_draft_tokens, self.closed_draft_precision == "stored"
+        # Where a head may be quantised, it must be so "consistently with the base model".
+        tokens, dtype = self.closed_draft_tokens, flags["dtype"]
+        exact = self.closed_draft_precision == "stored" or dtype in ("auto", "float32", "bfloat16", "float16")
         ruled = {
             "draft_policy": "fixed" if tokens else "alone",
             "block_size": tokens and tokens + 1,
-            "draft_dtype": "stored" if exact else "auto",
+            "draft_dtype": "stored" if exact else dtype,
         }
         return {key: value for key, value in ruled.items() if flags[key] in (None, "auto")}
 

@@ -2,11 +2,16 @@
 
 import numpy as np
 
-from sut import Inbox, Request, RunOptions
+from sut import Inbox, Request, RunOptions, StopRules
 from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
 from sut.engine.resolving import Traffic, resolve_config
 from sut.model_files import ModelFiles
+
+
+def resolved(model, draft, **options):
+    traffic = Traffic(StopRules(9), np.array([50]))
+    return resolve_config(RunOptions(draft=draft, **options), ModelFiles(str(model)), Cpu(), traffic)
 
 
 def built(folder, rules, longest=300, device=None, **options):

@@ -3,29 +3,25 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import transformers
 
+import sut
 from qsl import InputError
 from sut import RunOptions, StopRules
+from sut.cli.comma_lists import take_lists
+from sut.commands.configurations import combinations
 from sut.engine import memory
 from sut.engine.devices.cpu import Cpu
-from sut.engine.resolving import Traffic, resolve_config
-from sut.model_files import ModelFiles
+from sut.options import Flag
 from sut.request import Decoding
 from tests import drafts, tiny
-from tests.engine.engines import built, served
+from tests.engine.engines import built, resolved, served
 
 always_draft = drafts.always_draft
 PROMPTS = tiny.prompts(4, longest=100)
 PROMPTS += [PROMPTS[1][:70] + each[:9] for each in PROMPTS]
 SAMPLED = Decoding(temperature=0.3, top_k=9, repetition_penalty=0.8)
-
-
-def resolved(model, draft, **options):
-    traffic = Traffic(StopRules(9), np.array([50]))
-    return resolve_config(RunOptions(draft=draft, **options), ModelFiles(str(model)), Cpu(), traffic)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +104,48 @@ def test_the_drafts_weights_and_pages_are_in_the_memory_plan(tiny_llama):
     with pytest.raises(InputError, match="the weights and draft need"):
         memory.require_weights(drafted, drafted.model, 2 * weights - 1)
     assert memory.kv_pages(drafted, 2**30)[0].page_bytes == 2 * memory.kv_pages(plain, 2**30)[0].page_bytes
+
+
+def test_a_drafts_recurrent_states_leave_less_for_the_kv_cache(tiny_llama, tmp_path):
+    config = resolved(tiny_llama, tiny.save_model(tmp_path, "qwen3.5"))
+    states = 16 * Cpu().state_bytes(config.draft.model, 11)
+    with pytest.raises(InputError, match=r"room for 0\.0 MiB"):
+        memory.kv_pages(config, states)
+
+
+def test_a_bias_may_name_a_token_that_the_draft_lacks(tiny_llama, tmp_path, always_draft):
+    model = tiny.save_model(tmp_path, transformers.LlamaConfig(**tiny.SHAPE | {"vocab_size": 256}))
+    rules = StopRules(9, decoding=Decoding(logit_bias=((7, 1.0), (255, 2.0))))
+    assert served(built(model, rules, draft=tiny_llama), PROMPTS) == served(built(model, rules), PROMPTS)
+
+
+def test_acceptance_covers_requests_with_limits_of_their_own(tiny_llama):
+    served(engine := built(tiny_llama, StopRules(50), draft="ngram"), PROMPTS[:2], StopRules(7))
+    assert sum(size * count for size, count in engine.describe()["acceptance_histogram"].items()) == 2 * 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [None, 2])
+def test_acceptance_covers_every_replica_and_no_warm_up(tiny_llama, tmp_path, replicas):
+    (text := tmp_path / "text.txt").write_text("w20 w21 w22 " * 30)
+    shape = {"input_tokens": "20", "max_new_tokens": 8, "batch_size": 4, "iterations": 2}
+    options = sut.BenchOptions(
+        model=tiny_llama, draft="ngram", text=text, replicas=replicas, out=tmp_path / "out", **shape
+    )
+    counts = sut.bench(options).timings[-1].result.backend["acceptance_histogram"]
+    assert sum(int(size) * count for size, count in counts.items()) == 2 * 4 * 7
+
+
+def test_a_drafts_settings_are_only_for_the_listed_drafts_that_have_such():
+    given = {"draft": "none,ngram,mtp", "block_size": "3", "draft_dtype": "int4", "draft_policy": "auto"}
+    listed = ("draft", str), ("block_size", int)
+    lists = take_lists(given, [Flag("", name=key, type=kind, sweeps=True) for key, kind in listed])
+    found = combinations(RunOptions(**given), lists, "draft").values()
+    assert [(each.block_size, each.draft_dtype) for each in found] == [
+        (None, "auto"),
+        (3, "auto"),
+        (3, "int4"),
+    ]
 
 
 def test_another_vocabulary_is_refused_by_name(tiny_llama, tmp_path):

@@ -14,7 +14,7 @@ from qsl import InputError
 from sut import Inbox, Request, StopRules
 from sut.request import Decoding
 from tests import drafts, heads, tiny
-from tests.engine.engines import built, served
+from tests.engine.engines import built, resolved, served
 from tests.heads import assert_like_oracle, watch
 
 always_draft = drafts.always_draft
@@ -125,7 +125,8 @@ def test_a_random_head_runs_and_says_what_it_shows(saved, kind):
     sut = tiny.load_sut(saved(kind)[0], rules, watcher=watcher, draft="MTP", random_weights=True)
     plain = tiny.load_sut(saved(kind)[0], rules, random_weights=True)
     assert tiny.answers(sut, PROMPTS) == tiny.answers(plain, PROMPTS)
-    assert sut.describe()["speculation"] == "mtp"
+    facts = sut.describe()
+    assert (facts["speculation"], facts["draft_lookup"], facts["draft_is_adaptive"]) == ("mtp", False, False)
     assert any("none of its gain" in message for message in watcher.messages)
 
 
@@ -185,4 +186,32 @@ def test_a_model_without_a_usable_head_is_refused(saved, tmp_path):
     path = shutil.copytree(saved("deepseek")[0], tmp_path / "model") / "model.safetensors"
     save_file({name: each for name, each in load_file(path).items() if "layers.3." not in name}, path)
     with pytest.raises(InputError, match="transformers drops the head"):
-        built(path.parent, StopRules(4), draft="mtp")
+        resolved(path.parent, "mtp")  # before any weights are loaded
+
+
+def test_a_head_that_is_stored_in_integers_counts_as_rounded(saved, tmp_path):
+    config = shutil.copytree(saved("deepseek")[0], tmp_path / "model") / "config.json"
+    scheme = {"num_bits": 4, "type": "int", "strategy": "channel", "symmetric": True}
+    stated = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    stated["config_groups"] = {"all": {"targets": ["Linear"], "weights": scheme}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": stated}))
+    assert not resolved(config.parent, "mtp", draft_dtype="stored").draft.rounded
+    weights = load_file(path := config.with_name("model.safetensors"))
+    save_file(weights | {"model.layers.3.self_attn.o_proj.weight_scale": torch.ones(1)}, path)
+    assert resolved(config.parent, "mtp", draft_dtype="stored").draft.rounded
+
+
+def test_a_fixed_draft_is_whole_beside_prefill_and_in_a_full_batch(saved):
+    (folder, draft, _), prompts = saved("deepseek"), tiny.prompts(150, longest=12)
+    engine, lengths = built(folder, StopRules(12), 12, draft=draft, batch_size=150, **EXACT), set()
+    advance = engine.scheduler.advance
+
+    def watched(step):
+        prefills = any(not sequence.answered for sequence, _ in step)
+        decodes = [chunk for each, chunk in step if each.answered and each.unanswered >= 4]
+        lengths.update((len(chunk.tokens), prefills) for chunk in decodes)
+        advance(step)
+
+    engine.scheduler.advance = watched
+    assert served(engine, prompts) == served(built(folder, StopRules(12), 12), prompts)
+    assert lengths == {(4, True), (4, False)}

@@ -131,7 +131,7 @@ def test_nothing_depends_on_batch_threads_preemption_drafts_or_hits(tiny_llama, 
 
     expected = results(answered(alone := engine(batch_size=1, threads=1), rules))
     assert results(answered(drafting := engine(draft="ngram", threads=2), rules)) == expected
-    assert (max(drafting.scheduler.rounds[70]) > 1) == (rules.constraint is None)
+    assert (max(drafting.scheduler.rounds) > 1) == (rules.constraint is None)
     pages = 12 * alone.scheduler.cache.pools[0].page_bytes / 2**30
     for prefix_cache in (False, True):
         tight = engine(kv_memory=pages, prefix_cache=prefix_cache)

@@ -62,7 +62,7 @@ def test_rejected_drafts_change_no_token_and_nothing_runs_twice(experts, decodin
     run = engine.runner.forward_pass
     engine.runner.forward_pass = lambda step: chunks.extend(step) or run(step)
     assert served(engine, prompts) == served(built(experts, rules, dtype="int8"), prompts)
-    rounds = engine.scheduler.rounds[100]
+    rounds = engine.scheduler.rounds
     accepted = sum((length - 1) * count for length, count in rounds.items())
     drafted = sum(chunk.slots.drafted for chunk in chunks)
     assert 0 < accepted < drafted

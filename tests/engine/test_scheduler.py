@@ -171,7 +171,7 @@ def test_the_same_holds_with_drafts(always_draft, steps_ahead):
     drafter = Drafter(DraftConfig(block_size=6))
     schedulers = [simulate(seed, steps_ahead, drafter) for seed in range(200)]
     assert sum(scheduler.preemptions > 0 for scheduler in schedulers) > 10
-    assert any(rounds[3] for scheduler in schedulers for rounds in scheduler.rounds.values())
+    assert any(scheduler.rounds[3] for scheduler in schedulers)
 
 
 def test_a_draft_must_be_likelier_the_fuller_the_step():

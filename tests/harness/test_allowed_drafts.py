@@ -31,6 +31,8 @@ def model(tmp_path_factory):
         ({}, {"draft_policy": "joined"}, (3, True, "float32"), "ngram's join"),
         ({}, {"scenario": "Offline"}, (11, True, "int8"), "no speculation in Offline"),
         (ANY, {}, (11, True, "int8"), None),
+        (ANY, {"dtype": "float32"}, (11, True, "float32"), None),
+        (ANY, {"dtype": "int4"}, (11, True, "int4"), None),
         (ANY, {"draft_policy": "joined"}, (11, True, "int8"), "ngram's join"),
     ],
 )
@@ -67,9 +69,15 @@ FIXED = {"draft_policy": "fixed", "block_size": 4, "draft_dtype": "stored"}
         ("gpt-oss-120b", "Interactive", "nvidia/gpt-oss-120b-Eagle3-long-context", FIXED),
         ("gpt-oss-120b", "Interactive", "/a/folder", FIXED),
         ("gpt-oss-120b", "Interactive", "another/head", {}),
-        ("qwen3.6-27b", "SingleStream", "mtp", {"draft_policy": "alone"}),
+        ("qwen3.6-27b", "SingleStream", "mtp", {"draft_policy": "alone", "draft_dtype": "stored"}),
     ],
 )
 def test_the_bundled_benchmarks_have_mlperfs_rules(benchmark, scenario, draft, expected):
-    unset = {"draft": draft, "draft_policy": "auto", "block_size": None, "draft_dtype": "auto"}
+    unset = {
+        "draft": draft,
+        "draft_policy": "auto",
+        "block_size": None,
+        "draft_dtype": "auto",
+        "dtype": "auto",
+    }
     assert unset | load_benchmark(benchmark).draft_defaults(scenario, unset) == unset | expected

@@ -85,7 +85,7 @@ def describe(definition, tmp_path):
             "cache is held in int8, rotated",
             "FP8",
         ),
-        ({"dtype": "int8", "backend": {"speculation": "a/b"}}, None, "draft model is held in int8", "FP8"),
+        ({"dtype": "int8", "backend": {"speculation": "a/b"}}, None, "own weights are held in int8", "FP8"),
         ({"dtype": "int4"}, W4A16, "keep the checkpoint's own 4-bit values", "quantised to int4"),
         ({"dtype": "int8"}, W8A8, "by their scales. At load the weights are quantised to int8", "keep"),
         ({"dtype": "bfloat16"}, FP8, "by their scales. They are then held in bfloat16", "as they are stored"),

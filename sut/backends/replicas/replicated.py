@@ -19,6 +19,7 @@ from sut.backends.replicas.handle import ReplicaHandle
 from sut.backends.replicas.messages import Ask, Closed, Loaded
 from sut.backends.replicas.placement import ResourceRequest, ranges
 from sut.backends.replicas.router import Router
+from sut.engine.speculative.acceptance import acceptance_facts
 from sut.progress import Watcher
 from sut.records.declarations import DESCRIBE_ERROR
 from sut.request import DECODINGS, Inbox
@@ -140,6 +141,8 @@ class ReplicatedSUT(SUT, KnowsOccupancy):
         """Replica 0's facts are at the top level, like a single SUT's, where the submission rules look."""
         closed = [(replica, replica.closed) for replica in self._replicas if replica.closed]
         facts, end = closed[0][1].facts, max(replica.finished_at for replica in self._replicas)
+        if (counted := "acceptance_histogram") in facts:
+            facts = facts | acceptance_facts(own.get(counted, {}) for _, (own, _, _) in closed)
         replicas = [
             {
                 "node": replica.placement.node,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from sut.engine.speculative.ngram import NgramLookup
 
@@ -12,6 +13,18 @@ UNSEEN_SHARE = 0.4  # of a match's evidence. A network has read the same text, s
 UNTRIED = 0.0, 0.0
 PRIOR_GUESSES = 6  # the weight of a first estimate
 MEMORY = 0.998  # per guess of a kind, so that a change of text is followed
+
+
+def acceptance_facts(histograms: Iterable[Mapping[int, int]]) -> dict[str, Any]:
+    """For the result. Each engine has counted its decode steps by the tokens that they gave a sequence."""
+    rounds = Counter[int]()
+    for histogram in histograms:  # a replica's has been through JSON
+        rounds.update({int(length): count for length, count in histogram.items()})
+    tokens = sum(length * count for length, count in rounds.items())
+    return {
+        "acceptance_length": round(tokens / rounds.total(), 3) if rounds else None,
+        "acceptance_histogram": dict(sorted(rounds.items())),
+    }
 
 
 class Guess(NamedTuple):

@@ -28,7 +28,20 @@ class DraftConfig:
     files: ModelFiles | None = None
     dtype: str = ""
     kv_dtype: str = ""
-    rounded: bool = False  # whether its weights lose precision as they are loaded
+    rounded: bool = False  # whether its weights have less precision than they were published in
+
+    @property
+    def decode_rows(self) -> int:
+        """The least that a step has for each decoding sequence."""
+        return self.block_size if self.fixed else 1
+
+    def working_bytes(self, device: Device, rows: int, sampled_rows: int, greedy: bool) -> int:
+        """What it takes besides its weights and pages. A probability needs all the logits."""
+        if not self.model:
+            return 0
+        return device.working_bytes(
+            self.model, self.dtype, rows, sampled_rows, greedy and not self.confidence
+        )
 
     def weight_bytes(self, device: Device) -> int:
         """Of a network that borrows the model's embedding and lm_head."""
@@ -62,6 +75,8 @@ class DraftModelConfig(DraftConfig):
     compression: Compression | None
 
     def weight_bytes(self, device: Device) -> int:
-        """With its recurrent states, which are as fixed in size."""
+        return device.weight_bytes(self.model, self.dtype)
+
+    def working_bytes(self, device: Device, rows: int, sampled_rows: int, greedy: bool) -> int:
         states = STATE_SLOTS * device.state_bytes(self.model, self.block_size - 1)
-        return device.weight_bytes(self.model, self.dtype) + states
+        return super().working_bytes(device, rows, sampled_rows, greedy) + states

@@ -12,7 +12,7 @@ from itertools import islice
 
 from sut.engine.cache import LayerGroup
 from sut.engine.kernels import Chunk, Operations, Rows, StepSizes
-from sut.engine.models.attention import qkv_matrices
+from sut.engine.models.attention import SelfAttention, qkv_matrices
 from sut.engine.models.decoder import Layer, Model, cache_spec
 from sut.engine.speculative.acceptance import Guess
 from sut.engine.speculative.dflash_config import DFlashConfig
@@ -68,13 +68,14 @@ class DFlashDrafter(Drafter):
 
     def keep_context(self, ops: Operations, context: Rows) -> None:
         for weight, layer in zip(self._context_weights, self._layers, strict=True):
+            assert isinstance(layer.attention, SelfAttention)
             kv = ops.linear(context, weight, self._context_norm)
             ops.write_kv(kv, self.forward_pass, layer.attention.spec)
             del kv  # the CPU reuses a buffer once nothing refers to it
 
     def _forward(self, ops: Operations) -> None:
         """Each masked position's row predicts the token at that same position."""
-        hidden = ops.embed(self._target.embedding, self._target.embedding_offset)
+        hidden = ops.embed(self._target.embedding, self._target.embedding_offset, self._model.embedding_scale)
         for layer in self._layers:
             hidden = layer.forward(ops, hidden, last=layer is self._layers[-1])
         ops.sample_linear(hidden, self._target.lm_head, self._norm, ())

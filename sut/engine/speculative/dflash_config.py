@@ -23,10 +23,13 @@ class DFlashConfig(DraftConfig):
             return (settings.get("dflash_config") or {}).get(key, settings.get(key, default))
 
         model = read_config(settings)
-        if any(model.windows) or field("is_causal") or field("input_embedding_scale", 1) != 1:
-            raise Unsupported("sliding_attention, is_causal and input_embedding_scale are not implemented")
-        if model.latent:
-            raise Unsupported("a draft with latent attention is not implemented")
+        if any(model.windows) or field("is_causal"):
+            raise Unsupported("sliding_attention and is_causal are not implemented")
+        # It reads the model's embedding without the model's own scale, so a draft for Gemma states that.
+        if not isinstance(scale := field("input_embedding_scale", 1), int | float):
+            raise Unsupported(f"its input_embedding_scale is {scale!r}, which is no number")
+        if model.latent or model.delta_net:
+            raise Unsupported("a draft with latent attention or recurrent layers is not implemented")
         made_for = field("num_target_layers", target.layers), model.hidden, model.vocab
         if made_for != (sizes := (target.layers, target.hidden, target.vocab)):
             raise Unsupported(f"its target's layers, width and vocabulary are {made_for}, not {sizes}")
@@ -40,7 +43,7 @@ class DFlashConfig(DraftConfig):
             raise Unsupported("it has no mask_token_id within the vocabulary")
         names = replace(model.names, layer="layers.{}.", final_norm="norm")
         return cls(
-            model=replace(model, names=names),
+            model=replace(model, names=names, embedding_scale=scale),
             target_layers=tuple(layers),
             mask_token=field("mask_token_id"),
             block_size=int(block_size),

@@ -102,6 +102,9 @@ class ModelDrafter(Drafter):
             else:
                 self._keys.pop(table[page], None)
         draws = sampling_params(sequence.request, end - samples + 1, samples)
+        if draws and draws[0].bias:  # it may name tokens that only the model has
+            bias = tuple(each for each in draws[0].bias if each[0] <= self._last_token)
+            draws = [draw._replace(bias=bias) for draw in draws]
         tokens, top = (
             [min(token, self._last_token) for token in tokens],
             0 if self.config.confidence else None,

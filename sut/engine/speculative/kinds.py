@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from qsl import InputError
 from sut.engine.devices.base import Device, default_kv_dtype
+from sut.engine.kernels.formats import INTEGERS
 from sut.engine.models import read_config
 from sut.engine.models.config import ModelConfig, Unsupported
 from sut.engine.speculative.config import DraftConfig, DraftModelConfig
@@ -35,6 +36,8 @@ def resolve_draft(
             elif options.draft_dtype not in ("auto", "stored", dtype):
                 raise Unsupported(f"it shares the model's precision, {dtype}. Drop --draft-dtype")
             draft = replace(draft, rounded=draft.dtype not in (stored, "float32"))
+            if isinstance(draft, MtpConfig) and not options.random_weights:
+                draft = _as_stored(draft, files)
             if own and options.block_size != 1:
                 own.check_weights()
                 if not (own.has_safetensors or isinstance(draft, Eagle3Config)):
@@ -48,6 +51,18 @@ def resolve_draft(
     lookup, fixed = options.draft_policy in ("auto", "joined"), options.draft_policy == "fixed"
     draft = replace(draft, confidence=EXTRAS["logprobs"] not in device.lacking_decodings)
     return replace(draft, block_size=options.block_size or draft.block_size, lookup=lookup, fixed=fixed)
+
+
+def _as_stored(head: MtpConfig, files: ModelFiles) -> MtpConfig:
+    names, compression = files.tensor_names, Compression.of(files.settings)
+    if not any(name.startswith(f"{head.names.join}.") for name in names):
+        raise Unsupported(
+            f"the model's checkpoint has no MTP head: it lacks {head.names.join}.weight. Saving a model with "
+            "transformers drops the head. Use the published checkpoint, or --draft ngram"
+        )
+    # Heads are published in floats, so one that is stored in integers has been rounded since.
+    scaled = any(name.startswith(head.names.layer.format(0)) and "scale" in name for name in names)
+    return replace(head, rounded=True) if scaled and compression and compression.dtype in INTEGERS else head
 
 
 def _network(own: ModelFiles, files: ModelFiles, target: ModelConfig) -> DraftConfig:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from qsl import InputError
 from sut.engine.kernels import Operations, Rows
 from sut.engine.models.decoder import Layer, Model, with_stored_experts
 from sut.engine.speculative.head import HeadDrafter
@@ -17,11 +16,6 @@ class MtpDrafter(HeadDrafter):
     def __init__(self, config: MtpConfig, checkpoint: Checkpoint, target: Model) -> None:
         super().__init__(config, target)
         self.reader, self._target, names = self, target, config.names
-        if (stored := checkpoint.names()) and f"{names.join}.weight" not in stored:
-            raise InputError(
-                f"The model's checkpoint has no MTP head: it lacks {names.join}.weight. Saving a model with "
-                "transformers drops the head. Use the published checkpoint, or --draft ngram."
-            )
         own, loader = with_stored_experts(config.model, checkpoint), Loader(checkpoint, self.kernels)
         self._embedding_norm, self._state_norm, self._norm = (
             own.norm(loader, name) for name in (names.embedding_norm, names.state_norm, names.final_norm)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sut.backends.base import WARM_UP_SAMPLES
-from sut.harness.dispatcher import Dispatcher
+from sut.harness.dispatcher import Dispatcher, Query
 from sut.request import StopRules
 from sut.workloads.workload import Workload
 
@@ -21,6 +21,11 @@ def shuffled_rows(workload: Workload) -> Iterator[int]:
     rows = list(range(len(workload.dataset)))
     random.Random(0).shuffle(rows)
     return itertools.cycle(rows)
+
+
+def as_warm_up(query: Query) -> Query:
+    query.rules = replace(query.rules, is_warm_up=True)
+    return query
 
 
 def warm_up(dispatcher: Dispatcher, replicas: int) -> None:
@@ -46,7 +51,7 @@ def measure_rate(dispatcher: Dispatcher, one_at_a_time: bool, seconds: float, re
 def _seconds_for(dispatcher: Dispatcher, rows: list[int], rules: StopRules | None = None) -> float:
     dispatcher.empty_cache()
     start = time.perf_counter()
-    queries = (dispatcher.query(row, start, rules=rules) for row in rows)
+    queries = (as_warm_up(dispatcher.query(row, start, rules=rules)) for row in rows)
     dispatcher.submit(queries, pass_rows=len(dispatcher.workload.dataset))
     dispatcher.drain()
     return time.perf_counter() - start

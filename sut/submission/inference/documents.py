@@ -47,7 +47,10 @@ def _speculation(definition: Definition, run: RunResult) -> str | None:
     stated, declared = definition.techniques.speculation, run.declarations
     if declared.speculation_is_unseen and not stated:
         return "not stated, and the server does not show it" if stated is None else "none, as stated"
-    return stated or declared.speculation
+    if not ((name := stated or declared.speculation) and declared.draft_tokens):
+        return name
+    tokens = f"{'up to ' * declared.draft_is_adaptive}{'/'.join(map(str, declared.draft_tokens))}"
+    return f"{name}, with {tokens} drafted tokens a step"  # which the rules ask submitters to report
 
 
 def engine_facts(definition: Definition, run: RunResult, accuracy: RunResult) -> dict[str, str | None]:

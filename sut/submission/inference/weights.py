@@ -210,8 +210,10 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
         yield "The routers are held in float32."
     if config.latent and dtype in INTEGERS and dtype != "int8":
         yield "The weights that expand attention's latent are int8."
-    if result.declarations.speculation not in (None, "ngram"):
-        yield f"The draft model is held in {backend.get('draft_dtype', dtype)}."
+    if result.declarations.speculation not in (None, "ngram") and backend.get("block_size") != 1:
+        rounded = ", below its published precision" * result.declarations.draft_is_rounded
+        yield f"The draft's own weights are held in {backend.get('draft_dtype', dtype)}{rounded}."
+        yield "An embedding or lm_head that it borrows is the model's, as described above."
     if cache := backend.get("kv_dtype"):
         yield f"The KV cache is held in {cache}{_KV_SCALES.get(cache, '')}."
     yield "Loading uses no calibration data."
