@@ -98,6 +98,7 @@ def write_dataset(
     if references is not None:
         columns["output"] = references
     write_pickle(path, columns)
+    del tokens, columns  # or the tokens would be in memory twice, at 40 bytes each
     return load_dataset(path)
 
 
