@@ -1,4 +1,4 @@
-"""How near llm-sut comes to the machine's limits at real model sizes, and what the harness alone costs."""
+"""How near llm-sut comes to the machine's limits at real model sizes."""
 
 from __future__ import annotations
 
@@ -111,26 +111,11 @@ def sampling(config: Path, dtype: str, rounds: int) -> None:
     )
 
 
-def harness(options: RunOptions) -> None:
-    options = replace(
-        options, model=str(SHAPES / "llama-3.2-1b.json"), device="peers.probes:InstantSUT", input_tokens=100
-    )
-    for tokens, samples in ((2, 24_576), (2, 245_760), (OUTPUT, 24_576), (OUTPUT, 245_760)):
-        result = checked_run(replace(options, samples=samples, max_new_tokens=tokens))
-        print(
-            f"Offline, {samples:,} answers of {tokens} tokens: {result.samples_per_second:,.0f} "
-            f"samples/s, {result.seconds:.2f} s, {(result.peak_memory_bytes or 0) / 1e6:,.0f} MB",
-            flush=True,
-        )
-    result = checked_run(replace(options, scenario="Server", target_qps=500, min_duration=20))
-    print(f"Server at 500 queries/s: p99 TTFT {result.latency_ms['ttft_p99']:.2f} ms")
-
-
 def main() -> None:
     shapes = sorted(path.stem for path in SHAPES.glob("*.json"))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subject", choices=["harness", *shapes])
-    parser.add_argument("--samples", type=int, default=3, help="for a model's shape; the median counts")
+    parser.add_argument("subject", choices=shapes)
+    parser.add_argument("--samples", type=int, default=3, help="the median counts")
     parser.add_argument("--precisions", action="store_true", help="time int4 and sparse int8 beside int8")
     parser.add_argument("--repeats", type=int, default=ROUNDS, help="rounds of --precisions or --sampling")
     parser.add_argument("--sampling", action="store_true", help="time top-p beside greedy decoding")
@@ -150,8 +135,6 @@ def main() -> None:
         parser.error("--repeats must be at least 1")
     with tempfile.TemporaryDirectory() as scratch:
         options = RunOptions(random_weights=True, out=Path(scratch, "run"), overwrite=True, timeout=3600)
-        if arguments.subject == "harness":
-            return harness(options)
         config, lengths = (
             Path(scratch, f"{arguments.subject}.json"),
             (arguments.input_tokens, arguments.output_tokens),

@@ -1,4 +1,4 @@
-"""How replicas scale, two real ones against one or many simulated against ideal, and what they cost."""
+"""How replicas scale, two real ones against one or many simulated against ideal."""
 
 from __future__ import annotations
 
@@ -79,19 +79,9 @@ def simulated(options: RunOptions, replicas: int, seconds: float) -> None:
     print(f"That is {reached / ideal:.1%} of the ideal {ideal:,.0f}.")
 
 
-def harness(options: RunOptions) -> None:
-    options = replace(
-        options, device="peers.probes:InstantSUT", replicas=2, random_weights=True, input_tokens=100
-    )
-    result = checked_run(replace(options, samples=24_576))
-    print(f"Offline: {result.samples_per_second:,.0f} samples/s, {result.tokens_per_second:,.0f} tokens/s")
-    result = checked_run(replace(options, scenario="Server", target_qps=500, min_duration=10))
-    print(f"Server at 500 queries/s: p99 TTFT {result.latency_ms['ttft_p99']:.2f} ms")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("subject", choices=["real", "simulated", "harness"])
+    parser.add_argument("subject", choices=["real", "simulated"])
     parser.add_argument("--samples", type=int, default=128, help="for real: each replica's")
     parser.add_argument("--replicas", type=int, default=64, help="for simulated")
     parser.add_argument("--seconds", type=float, default=40, help="for simulated")
@@ -101,10 +91,8 @@ def main() -> None:
         options = RunOptions(out=Path(scratch), overwrite=True, ray_address=arguments.ray_address)
         if arguments.subject == "real":
             real(options, arguments.samples)
-        elif arguments.subject == "simulated":
-            simulated(options, arguments.replicas, arguments.seconds)
         else:
-            harness(options)
+            simulated(options, arguments.replicas, arguments.seconds)
 
 
 if __name__ == "__main__":

@@ -1,23 +1,12 @@
-"""SUT classes that measure_limits.py measures with."""
+"""The SUT that measure_limits.py measures with."""
 
 from dataclasses import asdict
 from typing import Any
 
 from peers.limit import Peaks
-from sut import SUT, Request
 from sut.backends import CpuSUT
 from sut.engine.kernels.cpu import CpuKernels
 from sut.system import host
-
-
-class InstantSUT(SUT):
-    """Answers at once, which leaves the harness as the only cost."""
-
-    engine = "instant"
-
-    def generate(self, batch: list[Request]) -> None:
-        for request in batch:
-            request.extend([1] * request.rules.max_new_tokens)
 
 
 class MeasuredCpuSUT(CpuSUT):
