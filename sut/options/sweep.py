@@ -18,6 +18,7 @@ PROOF_TIMES = 60  # as long as that may the best point be held
 LEAST_SECONDS_BEFORE_A_SEARCH = 3  # that curve only shows at which rate to begin
 # A trial may take this share of a proof's time, or so many requests for each of up to so many machines.
 TRIAL_SHARE, TRIAL_REQUESTS, MANY_MACHINES = 0.4, 1000, 40
+TRIAL_ANSWERS = 100  # or as long as so many answers in a row, since a wide batch settles slowly
 _DAY = 24 * 3600
 _sizing = partial(Flag, panel="Sizing")
 _limit = partial(_sizing, metavar="MS", within=(1e-3, 1000 * _DAY))
@@ -88,10 +89,11 @@ class SweepOptions(RunOptions):
         """The most for the point that the sweep would recommend."""
         return self.max_duration or PROOF_TIMES * (self.min_duration or LEAST_SECONDS)
 
-    def trial_seconds(self, rate: float) -> float:
+    def trial_seconds(self, rate: float, answer_seconds: float) -> float:
         """The most for a proof under random arrivals. Few machines need the rate only roughly."""
         machines, most = min(math.ceil((self.target_qps or rate) / rate), MANY_MACHINES), self.proof_seconds
-        return self.max_duration or min(max(TRIAL_SHARE * most, TRIAL_REQUESTS * machines / rate), most)
+        wanted = max(TRIAL_SHARE * most, TRIAL_REQUESTS * machines / rate, TRIAL_ANSWERS * answer_seconds)
+        return self.max_duration or min(wanted, most)
 
     def _check_combination(self) -> None:
         if self.accuracy or self.audit_conf or self.samples or self.scenario != "Server":

@@ -61,6 +61,11 @@ class Point:
     def order(self) -> tuple[float, int]:
         return self.rate or 0, self.concurrency
 
+    @property
+    def answer_seconds(self) -> float:
+        """The mean, by Little's law."""
+        return self.concurrency / self.requests_per_second
+
     def p99_ms(self, latency: str) -> float:
         """0 if it was not observed."""
         return self.ttft_p99_ms if latency == "ttft" else self.tpot_p99_ms or 0

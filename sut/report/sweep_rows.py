@@ -104,15 +104,16 @@ def _name(loss: Loss) -> str:
 
 def _machine_cells(curve: Curve, sweep: Sweep) -> dict[str, str]:
     counts = [point.machines for point in sweep.points_of(curve.configuration) if point.machines]
-    tried = "none that would beat the answer" if curve.arrivals and sweep.answer.point else "none"
-    otherwise = (
-        tried if curve.arrivals else "not tried" + ", since it could not beat the answer" * _is_whole(sweep)
-    )
-    return {"": curve.configuration, "Proven": f"{min(counts):,}" if counts else otherwise}
-
-
-def _is_whole(sweep: Sweep) -> bool:
-    return bool(sweep.answer.point) and not sweep.stopped
+    is_beaten = bool(sweep.answer.point) and not sweep.stopped
+    if counts:
+        proven = f"{min(counts):,}"
+    elif any(result.status == "failed" for result in curve.results):
+        proven = "none, since it failed"
+    elif curve.arrivals:
+        proven = "none" + " that would beat the answer" * is_beaten
+    else:
+        proven = "not tried" + ", since it could not beat the answer" * is_beaten
+    return {"": curve.configuration, "Proven": proven}
 
 
 def _loss_cells(loss: Loss, sweep: Sweep) -> dict[str, str]:

@@ -2,12 +2,14 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import sut
 from sut.commands.sweep.machines import Search, machines_for
+from sut.commands.sweep.recommendation import priced
 from sut.commands.sweep.trial import Trial
 from tests.commands.queues import Batches, Slots, true_rate
 from tests.commands.test_sweep import point as made_point
@@ -42,13 +44,16 @@ def machines_named(server, limits_ms, target_qps, seed):
     options = sut.SweepOptions(target_qps=target_qps, **limits_ms)
 
     def prove(rate):
-        trial = Trial(rate, limits_ms, options.durations[0], options.trial_seconds(rate), proving=True)
-        points.append(hold(server, trial, random))
+        seconds = options.trial_seconds(rate, search.answer_seconds)
+        points.append(hold(server, Trial(rate, limits_ms, options.durations[0], seconds, True), random))
         return points[-1]
 
     # A short curve places the capacity only roughly.
-    curve = [point(users, server.capacity * random.uniform(0.85, 1.1)) for users in (16, 32)]
-    Search.after(curve, target_qps, options.proof_seconds).run(prove)
+    curve = [
+        point(users, server.capacity * random.uniform(0.85, 1.1))
+        for users in (server.places, 2 * server.places)
+    ]
+    (search := Search.after(curve, target_qps, options.proof_seconds)).run(prove)
     return min(machines_for(target_qps, each.rate) for each in points if each.proven)
 
 
@@ -72,6 +77,12 @@ def test_a_few_machines_are_counted_exactly(need):
     assert named == [math.ceil(need)] * 3
 
 
+@pytest.mark.parametrize("need", [0.85, 1.7])
+def test_a_wide_batch_that_fills_up_is_no_growing_queue(need):
+    server = Slots(256, 0.03, spread=0.5, tokens=300)  # as a GPU: 27.1 requests/s, of 9 s each
+    assert machines_named(server, {"ttft": 2000}, 27.1 * need, 0) == math.ceil(need)
+
+
 def test_a_backlog_that_grows_unseen_by_the_limits_proves_nothing():
     server = Batches(10**6, 0.02, each=0.002)
     trial = Trial(1.05 * server.capacity, {"ttft": 10**5}, 3, 600, proving=True)
@@ -88,3 +99,8 @@ def test_a_rival_is_tried_only_at_rates_that_would_win():
 
 def point(users, rate):
     return made_point(users, 10 * rate)
+
+
+def test_without_limits_a_machine_counts_for_what_it_served_and_not_for_what_it_was_sent():
+    overloaded = replace(point(4, 10), rate=12.5)
+    assert priced(overloaded, sut.SweepOptions(target_qps=1000)).machines == 100

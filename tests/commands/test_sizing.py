@@ -10,6 +10,8 @@ import pytest
 import sut
 from qsl.chats import read_conversations
 from sut.cli.sweep import sweep_summary
+from sut.commands.fidelity import Fidelity, Precision
+from sut.commands.sweep import precisions
 from sut.harness.inputs import Inputs
 from sut.harness.loads.traffic import Traffic
 from sut.report.progress import ProgressDisplay
@@ -199,3 +201,26 @@ def test_it_names_no_command_that_the_dataset_cannot_run(chat_model, tmp_path):
     answer = json.loads(command("sweep", *given, *flags.split(), "--json")[1])["answer"]
     assert (answer["candidate"]["configuration"], answer["tune_command"]) == ("dtype int8", None)
     assert answer["accuracy_commands"] == []
+
+
+@pytest.mark.slow
+def test_the_answer_tells_turns_from_chats(chat_model, tmp_path):
+    chats = write(tmp_path / "chats.jsonl", [{"turns": ["w20"]}, {"turns": ["w20", "w21", "w22", "w23"]}])
+    given = {"device": "tests.simulated:Stepper", "max_new_tokens": 4, "max_duration": 0.2, "target_qps": 5}
+    found = sut.sweep(
+        sut.SweepOptions(model=chat_model, dataset=chats, concurrency=[2], out=tmp_path / "out", **given)
+    )
+    assert "2 new chats a second. For 5 of those, give --target-qps 12.5." in found.answer.notes[-1]
+
+
+def test_a_loss_that_failed_rules_nothing_out(tiny_llama, tmp_path, monkeypatch):
+    fine = Precision("float32", "float32", "native", 1, (1, 1), 0, (0, 0), 2, 1, (1, 1))
+    found = Fidelity("", "", 8, "float32", precisions=[fine], failures=["int8: out of memory"])
+    monkeypatch.setattr(precisions, "fidelity", lambda *_: found)
+    monkeypatch.setattr(precisions, "check_precision", lambda *_: None)
+    rows = write(tmp_path / "rows.jsonl", [{"tok_input": [20, 21]}])
+    options = sut.SweepOptions(
+        model=tiny_llama, dataset=rows, max_new_tokens=4, min_agreement=0.9, out=tmp_path / "out"
+    )
+    with pytest.raises(sut.InputError, match=r"--min-agreement needs .* int8: out of memory"):
+        sut.sweep(options, {"dtype": ["fp32", "int8"]})

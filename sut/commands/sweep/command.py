@@ -17,7 +17,7 @@ from sut.commands.sweep.precisions import measure_losses, wants_losses
 from sut.commands.sweep.recommendation import answer_of, priced
 from sut.harness.job import Work
 from sut.options.launch import SERVER_ENGINES
-from sut.options.sweep import SweepOptions
+from sut.options.sweep import TRIAL_SHARE, SweepOptions
 from sut.progress import Watcher
 from sut.records.claim import Claim
 from sut.records.folder import Folder
@@ -30,7 +30,7 @@ from sut.workloads.benchmark import load_benchmark
 
 ARRIVALS = ", random arrivals"  # ends the label of a configuration's second run, which counts its machines
 # For the estimate of the time. A point also has an opening burst, and answers to wait for at its end.
-SEARCH_SHARE = 0.4  # of the time for a proof
+MANY_TRIALS = 5  # that a search for dozens of machines makes
 USUAL_POINTS, USUAL_SIZING_POINTS, POINT_TIMES, LOAD_SECONDS, LOSS_SECONDS = 8, 4, 2.5, 5, 20
 
 
@@ -72,14 +72,19 @@ def _plan(options: SweepOptions, configurations: Mapping[str, SweepOptions]) -> 
     if wants_losses(configurations) and is_ours and not options.random_weights:
         dtypes = {(each.engine, each.dtype) for each in configurations.values()}
         steps = {"the precisions' losses": LOSS_SECONDS * (len(dtypes) + 1)} | steps
+    longer = ", or longer with slow answers"
     if options.counts_machines:
-        steps["random arrivals"] = options.proof_seconds * SEARCH_SHARE
+        steps["random arrivals"] = options.max_duration or options.proof_seconds * TRIAL_SHARE
+        longer = (
+            f" if one machine is enough. More machines take up to about {MANY_TRIALS} trials of up to "
+            f"{duration(options.proof_seconds)} each, for each configuration that may win"
+        )
     elif options.limits_ms:
         steps["the proofs"] = count * options.proof_seconds / 5
     parts = ", ".join(f"{duration(rounded(seconds, 2))} for {step}" for step, seconds in steps.items())
     return (
-        f"This should take about {duration(rounded(sum(steps.values()), 2))} ({parts}), or longer with slow "
-        "answers or many machines. Ctrl-C prints what it has so far."
+        f"This should take about {duration(rounded(sum(steps.values()), 2))} ({parts}){longer}. "
+        "Ctrl-C prints what it has so far."
     )
 
 
@@ -118,7 +123,8 @@ class _Stages:
             except InputError as error:
                 if self._options.min_agreement:
                     raise InputError(f"--min-agreement needs `sut fidelity`. {error}") from error
-                self._notes.append(f"What the precisions lose was not measured. {error}")
+                which = "some" if outcome.losses else "the"
+                self._notes.append(f"What {which} precisions lose was not measured. {error}")
         allowed = {label: each for label, each in self._configurations.items() if outcome.allows(label)}
         self._run(measure_curve, allowed)
         for label, search in self._searches():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import cast
 
 from qsl.wording import counted
@@ -21,7 +22,8 @@ from sut.options.sweep import SweepOptions
 from sut.records.result import POINTS_FILE
 from sut.records.storage import json_line, write_whole
 from sut.records.sweep import Point
-from sut.wording import duration, figure
+from sut.wording import duration, figure, in_full
+from sut.workloads.prompts import Chats
 
 HIGHEST_CHOSEN = 4096
 MOST_UNDECIDED = 2  # points that may use up the time for a proof
@@ -48,12 +50,10 @@ class _Curve:
         )
         return self._hold(PointMeter(self.session, self._evenly, count, self.options, proving))
 
-    def hold_rate(self, rate: float, proving: bool = False) -> Point:
-        options, (least, most) = self.options, self.options.durations
-        trial = Trial(
-            rate, options.limits_ms, least, options.trial_seconds(rate) if proving else most, proving
-        )
-        if proving:
+    def hold_rate(self, rate: float, proof_seconds: float = 0) -> Point:
+        least, most = self.options.durations
+        trial = Trial(rate, self.options.limits_ms, least, proof_seconds or most, bool(proof_seconds))
+        if proof_seconds:
             span = " to ".join(duration(trial.looks[end] / rate) for end in (0, -1))
             self.session.reporter.inform(f"A proof at {figure(rate)} requests/s takes {span}.")
         self.session.reporter.enter(Phase.RUNNING, f"{figure(rate)} requests/s at random", trial.looks[0])
@@ -79,6 +79,13 @@ class _Curve:
             reporter.notice(WHOLE_ANSWERS)
         if self._evenly.outgrown or self._at_random.outgrown:
             reporter.notice("Some conversations ended early, when they had outgrown the model's context.")
+        if isinstance(workload := session.workload, Chats) and (target := self.options.target_qps):
+            turns, asked = fmean(map(len, workload.turns)), in_full(target)
+            if turns > 1:
+                reporter.notice(
+                    f"Each turn is a request, so {asked} requests/s are {target / turns:.4g} new chats a "
+                    f"second. For {asked} of those, give --target-qps {target * turns:.4g}."
+                )
         session.conclude_trial(time.perf_counter() - self._start)
         result.tokens_per_second = result.samples_per_second = None  # a mean over all the loads says nothing
         room = result.backend.get("batch_size")
@@ -103,7 +110,7 @@ def measure_curve(session: Session) -> None:
         curve.hold_rate(rate)
     for best in () if options.counts_machines else points_to_prove(points, options.proof_seconds):
         if best.rate:
-            curve.hold_rate(best.rate, proving=True)
+            curve.hold_rate(best.rate, options.trial_seconds(best.rate, best.answer_seconds))
         else:
             seconds = duration(options.proof_seconds)
             session.reporter.inform(f"Measuring on at {best.load}, for up to {seconds}.")
@@ -116,7 +123,7 @@ def search_rate(search: Search, session: Session) -> None:
 
     def hold(rate: float) -> Point:
         session.reporter.inform(f"Trying {counted(machines_for(search.target_qps, rate), 'machine')}.")
-        return curve.hold_rate(rate, proving=True)
+        return curve.hold_rate(rate, curve.options.trial_seconds(rate, search.answer_seconds))
 
     search.run(hold)
     curve.conclude()
@@ -165,7 +172,7 @@ def _worth_doubling(points: list[Point], options: SweepOptions) -> bool:
     before, last = points[-2:]
     if last.concurrency >= HIGHEST_CHOSEN or (before.missed and last.missed):  # one miss may be a hiccup
         return False
-    is_long = 2 * last.concurrency / last.requests_per_second > options.durations[1] / 2
+    is_long = 2 * last.answer_seconds > options.durations[1] / 2
     is_enough = last.missed or last.requests_per_second >= PLENTY * (options.target_qps or 0)
     if is_long and options.counts_machines and is_enough:
         return False

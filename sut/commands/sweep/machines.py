@@ -48,6 +48,7 @@ class Search:
     start: float
     least: float
     most: float
+    answer_seconds: float
 
     @classmethod
     def after(
@@ -61,7 +62,7 @@ class Search:
         least = max(FEWEST_FOR_A_PROOF / seconds, whole / (most_machines or math.inf))
         most = min(max(whole, least, EASY_SHARE * best.requests_per_second), _ceiling(users))
         start = min(max(_likely_rate(best), least), most)
-        return cls(target_qps, start, least, most) if least <= most else None
+        return cls(target_qps, start, least, most, best.answer_seconds) if least <= most else None
 
     def run(self, hold: Callable[[float], Point]) -> None:
         """Only a whole number of machines can be bought, so other rates are not worth a trial."""

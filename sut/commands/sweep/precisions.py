@@ -27,14 +27,15 @@ def wants_losses(configurations: Mapping[str, SweepOptions]) -> bool:
 
 
 def measure_losses(configurations: Mapping[str, SweepOptions], watcher: Watcher) -> Iterator[Loss]:
-    """Raises InputError if none can be measured."""
+    """Raises InputError if a configuration that may run is left without one."""
     first = next(iter(configurations.values()))
     if first.random_weights:
         raise InputError("Random weights give meaningless answers.")
     local = {each.engine: each for each in configurations.values() if each.device != "endpoint"}
-    if not local:
-        raise InputError("A server gives no logits.")
+    gaps = ["A server gives no logits."] * any(each.device == "endpoint" for each in configurations.values())
     for engine, options in local.items():
+        if gaps and options.min_agreement:
+            break
         asked = FidelityOptions(**{name: getattr(options, name) for name in _SHARED})
         # Made-up prompts say nothing of accuracy, so the benchmark's stand in for them.
         real = replace(options, input_tokens=None, output_tokens=None, shared_prefix=0)
@@ -54,12 +55,13 @@ def measure_losses(configurations: Mapping[str, SweepOptions], watcher: Watcher)
             raise refusal
         watcher.inform(f"Measuring what each precision loses, on {rows} rows.")
         found = fidelity(replace(asked, samples=rows), dtypes, watcher)
-        if not found.precisions:
-            raise InputError(f"It failed in {found.failures[0]}")
+        gaps += [f"It failed in {failure}" for failure in found.failures]
         ran = [name for name in dtypes if not any(each.startswith(f"{name}:") for each in found.failures)]
-        for dtype, each in zip(ran, found.precisions, strict=True):
+        for dtype, each in zip(ran if found.precisions else [], found.precisions, strict=True):
             watcher.inform(f"{dtype} agrees with {found.against} on {each.agreement:.1%} of the tokens.")
             figures = each.agreement, each.agreement_interval, each.kl, each.perplexity_ratio
             for label, own in configurations.items():
                 if (own.engine, own.dtype) == (engine, dtype):
                     yield Loss(label, found.against, dataset, rows, *figures)
+    if gaps:
+        raise InputError(gaps[0])

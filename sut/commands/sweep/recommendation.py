@@ -26,7 +26,7 @@ def priced(point: Point, options: SweepOptions) -> Point:
         None,
         point.tokens_per_second,
     )
-    if target and point.proven and point.rate:
+    if target and point.proven and point.rate and options.limits_ms:
         machines = machines_for(target, point.rate)
         tokens = target * point.mean_output_tokens / machines
     elif target and point.proven and not options.limits_ms:
@@ -89,7 +89,7 @@ def _machines(
     undecided = [point for point in sweep.points if point.rate and not (point.missed or point.proven)]
     hope = max(undecided, key=lambda point: point.order, default=None)
     if proven := fewest_machines(sweep):
-        text = f"{service} take {named(proven)}."
+        text = f"{service} take {'at most ' * sweep.stopped}{named(proven)}."
         if hope and FEW_MORE * machines_for(sweep.target_qps or 0, hope.rate or 0) < (proven.machines or 0):
             return Sizing(
                 text=f"{text} {named(hope)} may do, but {_doubt(hope)}.", point=proven, candidate=hope

@@ -62,8 +62,7 @@ class Trial:
     def point(self, answers: Sequence[Answered] | np.ndarray) -> Point:
         """Of the first requests, in the order of their sending."""
         table = np.asarray(answers)
-        issued, finished = table[:, 0], np.sort(table[:, 1])
-        in_flight = np.arange(1, len(table) + 1) - np.searchsorted(finished, issued)
+        in_flight = _in_flight(table)
         point = point_of(math.ceil(in_flight.mean()), _under_load(table), table, self.limits_ms)
         # Late requests come in bursts, which LoadGen's test takes for so many chances of their own.
         observed = {"ttft": table[:, 2], "tpot": table[:, 3]}
@@ -76,7 +75,7 @@ class Trial:
             unproven=[
                 name for name in self.limits_ms if name in {*point.unproven, *doubtful} - {*point.missed}
             ],
-            steady=len(table) >= self.looks[0] and bool(MEMORIES * (in_flight.var() - 2) <= len(table)),
+            steady=len(table) >= self.looks[0] and bool(MEMORIES * (in_flight.var() - 2) <= len(in_flight)),
         )
 
     def is_settled(self, point: Point) -> bool:
@@ -93,6 +92,14 @@ class Trial:
             tail = point.p99_ms(name) - getattr(point, f"{name}_p50_ms")
             least = point.p99_ms(name) + tail * FEW_STRETCH * FEWEST_FOR_A_PROOF / self.looks[-1]
         return least > self.limits_ms[name]
+
+
+def _in_flight(table: np.ndarray) -> np.ndarray:
+    """At each arrival, once the idle backend has filled up. That climb would look like a growing queue."""
+    issued, finished = table[:, 0], table[:, 1]
+    filled = np.searchsorted(issued, issued[0] + np.percentile(finished - issued, 90))
+    counts = np.arange(1, len(table) + 1) - np.searchsorted(np.sort(finished), issued)
+    return counts[min(filled, len(table) // 2) :]
 
 
 def _highest_p99(point: Point, name: str, values: np.ndarray) -> float:
