@@ -55,6 +55,8 @@ def kv_pages(config: NativeConfig, free: int) -> list[LayerGroup]:
     largest = config.step_tokens, sampled_rows, config.greedy
     spare = free - device.working_bytes(config.model, config.dtype, *largest)
     spare -= config.draft.working_bytes(device, *largest) if config.draft else 0
+    models = config.model, config.draft and config.draft.model
+    spare -= sum(model.rotary_bytes(config.longest) for model in models if model)
     kv_bytes = int(min(device.kv_share * max(spare, 0), config.kv_limit))
     if kv_bytes < (needed := sum(group.pages * group.page_bytes for group in (*groups, states))):
         capped = config.kv_limit < needed

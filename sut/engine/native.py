@@ -13,6 +13,7 @@ from typing import Any
 from sut.engine import memory
 from sut.engine.cache import CacheManager
 from sut.engine.config import NativeConfig
+from sut.engine.forced_answers import forced_parts
 from sut.engine.kernels import LOGIT_ROWS, Chunk, Prediction, StateSlots, StepSizes
 from sut.engine.kernels.formats import INTEGERS
 from sut.engine.loop import StepLoop
@@ -79,13 +80,12 @@ class NativeEngine:
         self._loop.serve(inbox)
 
     def predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
+        for part in forced_parts(prompt, answer, rules, self.config.model.rope.longest_short):
+            yield from self._predict(*part)
+
+    def _predict(self, prompt: list[int], answer: list[int], rules: StopRules) -> Iterator[Prediction]:
         config, cache, tokens = self.config, self.scheduler.cache, [*prompt, *answer[:-1]]
         short = config.model.rope.longest_short or len(tokens)
-        if len(prompt) <= short < len(tokens):  # its RoPE changes on the way
-            count = short + 1 - len(prompt)
-            yield from self.predict(prompt, answer[:count], rules)
-            rules = replace(rules, min_new_tokens=max(rules.min_new_tokens - count, 0))
-            prompt = tokens[: short + 1]
         config.device.select()
         first, start, tables = len(prompt) - 1, 0, cache.admit(len(tokens))
         free = first + rules.min_new_tokens * bool(rules.eos)  # a ban on EOS holds for a whole chunk

@@ -76,7 +76,11 @@ def resolve_config(
     # Each beam has a KV cache of its own.
     batch_size = options.batch_size or max(1, padded_batch // traffic.rules.decoding.beams)
     return EngineConfig(
-        device=device, dtype=dtype, batch_size=batch_size, random_weights=options.random_weights
+        device=device,
+        dtype=dtype,
+        batch_size=batch_size,
+        random_weights=options.random_weights,
+        longest=traffic.longest,
     )
 
 

@@ -76,6 +76,20 @@ def test_a_scheduler_that_stalls_is_an_error_and_no_hang(monkeypatch):
         ContinuousBatch(random_model("llama"), 2).serve(Inbox.holding(requests((4, 3))))
 
 
+def test_the_cache_that_warm_up_leaves_serves_full_answers(tiny_llama, monkeypatch):
+    class WarmUp(Listener):
+        def finished(self, request):
+            inbox.put(requests((90, 40), (90, 40)))
+            inbox.close()
+
+    sut = tiny.load_sut(tiny_llama, StopRules(40), 90, engine="transformers", batch_size=2)
+    inbox, starts, start = Inbox(), [], ContinuousBatch._start
+    monkeypatch.setattr(ContinuousBatch, "_start", lambda *given: starts.append(start(*given)))
+    inbox.put(requests((4, 3), listener=WarmUp()))
+    sut.serve(inbox)
+    assert len(starts) == 1
+
+
 def test_short_requests_pass_a_long_one(tiny_llama):
     class Order(Listener):
         def finished(self, request):

@@ -9,12 +9,13 @@ import transformers
 
 from qsl import InputError
 from sut import FidelityOptions, StopRules
-from sut.engine import native
+from sut.engine import memory, native
 from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
 from sut.engine.devices.cuda import Cuda
 from sut.engine.models import read_config
 from sut.engine.models.config import Unsupported
+from sut.engine.models.decoder import cache_spec
 from sut.engine.resolving import Traffic, resolve_config
 from sut.model_files import ModelFiles
 from sut.request import Decoding
@@ -114,6 +115,20 @@ def test_a_draft_reads_the_states_of_layers_that_share_kv(tmp_path, always_draft
     folder, rules = tiny.save_model(tmp_path / "gemma", "gemma4-shared"), StopRules(20)
     expected = served(built(folder, rules), PROMPTS)
     assert served(built(folder, rules, draft=str(draft)), PROMPTS) == expected
+
+
+@pytest.mark.parametrize("family", ["gemma4-shared", "phi4-long"])
+def test_ropes_tables_are_in_the_memory_plan(family, tmp_path):
+    config = built(tiny.save_model(tmp_path, family), RULES, 480).config
+    groups = cache_spec(config.model, memory.kv_pages(config, 2**30), config.longest).groups
+    tables = [table for group in groups for table in (group.rotary, group.long_rotary) if table is not None]
+    size = sum(table.nbytes for table in tables)
+    assert size == config.model.rotary_bytes(config.longest)
+    config = replace(config, batch_size=1, step_tokens=1)
+    kv = sum(group.pages * group.page_bytes for group in memory._least_groups(config)) / Cpu.kv_share
+    memory.kv_pages(config, int(kv + 1.5 * size))
+    with pytest.raises(InputError, match="there is room for"):
+        memory.kv_pages(config, int(kv + 0.5 * size))
 
 
 def test_layers_that_share_kv_take_no_room_for_it(tmp_path):

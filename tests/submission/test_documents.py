@@ -248,3 +248,13 @@ def test_each_result_keeps_the_code_that_made_it(tree, tmp_path, monkeypatch):
         (kept[0] / name).exists() for name in ("setup.py", "pyproject.toml", "own_sut/vendor/__init__.py")
     )
     assert by_hand.exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "kept"),
+    [("llama", []), ("qwen3_5_moe", ["routers", "shared experts", "delta nets"]), ("gemma4", ["per-layer"])],
+)
+def test_all_that_stays_in_float32_is_named(describe, family, kept):
+    said = describe({"dtype": "int4"}, family=family)[0].weight_transformations
+    exact = [sentence for sentence in said.split(". ") if "held in float32" in sentence]
+    assert all(name in sentence for name, sentence in zip(kept, exact, strict=True))

@@ -36,7 +36,8 @@ _VOCABULARY = (
     "which a tied embedding is read too."
 )
 _SMOOTHING = (
-    "Before they are rounded, the model's layers are smoothed, except pruned layers, latent attention and "
+    "Before they are rounded, the model's layers are smoothed, except pruned layers, latent attention, "
+    "per-layer embeddings, attention's output matrix where values have a norm, and "
     "the down matrices of clamped experts. Each input column of a matrix is multiplied by a scale, and the "
     "norm's gain or the matrix that makes that column is divided by it. Queries and keys without norms of "
     "their own are balanced in the same way. The scales come from the weights, and from the activations of "
@@ -208,6 +209,12 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
     config = read_config(model.settings)
     if config.experts:
         yield "The routers are held in float32."
+    if config.experts and config.experts.shared_gate:
+        yield "The shared experts' gates are held in float32."
+    if config.recurrent_layers:
+        yield "The delta nets' convolutions, a and b projections and states are held in float32."
+    if config.layer_embedding:
+        yield "The input gates of the per-layer embeddings are held in float32."
     if config.latent and dtype in INTEGERS and dtype != "int8":
         yield "The weights that expand attention's latent are int8."
     if result.declarations.speculation not in (None, "ngram") and backend.get("block_size") != 1:
