@@ -271,7 +271,7 @@ def test_running_out_of_memory_names_the_setting(load, gpu, tiny_llama, monkeypa
 
     monkeypatch.setattr(check, "check", lambda kernels, shape: {})
     monkeypatch.setattr(gpu, "capture", exhausted)
-    monkeypatch.setattr(TransformersEngine, "_generate", exhausted)
+    monkeypatch.setattr(TransformersEngine, "serve", exhausted)
     error = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     with pytest.raises(InputError, match="--kv-memory, or lower --batch-size from 8"):
         load(tiny_llama, batch_size=8)
