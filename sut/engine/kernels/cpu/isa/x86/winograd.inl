@@ -36,6 +36,9 @@ INLINE Ints add_word(Ints sum, Words inputs, Words weights) {
   asm volatile("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(inputs), "v"(weights));
   return sum;
 }
+INLINE void add_words(Ints (&sums)[2], Words inputs, const Words* weights) {
+  UNROLL for (int half = 0; half < 2; ++half) sums[half] = add_word(sums[half], inputs, weights[half]);
+}
 INLINE Ints add_pair(Ints sum, Words a0, Words a1, Words w0, Words w1) {
   Words first, second;
   asm volatile("vpaddb %3, %6, %1\n\tvpaddb %4, %5, %2\n\tvpdpbusd %2, %1, %0"
@@ -58,23 +61,27 @@ struct Stored {
   }
 };
 
-template <class Source, int TileRows>
+// The pipes are busiest if pairs and plain words take turns row by row, but that is `Mixed` only where three
+// more registers are free. The plain word is then a distant row's, whose sums are ready.
+template <bool Mixed, class Source, int TileRows>
 INLINE void multiply_winograd_block(const int8_t* inputs, Source& source, Ints (&sums)[TileRows][2]) {
-  UNROLL for (int word = 0; word < kBlockWords; ++word, inputs += 4) {
-    if (ends_pair(word)) continue;
-    Words w[4] = {};
-    source.read(word, w);
-    if (starts_pair(word)) source.read(word + 1, w + 2);
+  UNROLL for (int word = 0; word < kBlockWords; word += 3, inputs += 12) {
+    const bool plain = word + 2 < kBlockWords;
+    Words w[6] = {};
+    UNROLL for (int i = 0; i < 2 + (Mixed && plain); ++i) source.read(word + i, w + 2 * i);
     UNROLL for (int row = 0; row < TileRows; ++row) {
       const Words a0 = broadcast_in_order(inputs + row * kBlock);
-      if (starts_pair(word)) {
-        const Words a1 = broadcast_in_order(inputs + row * kBlock + 4);
-        UNROLL for (int half = 0; half < 2; ++half) sums[row][half] =
-            add_pair(sums[row][half], a0, a1, w[half], w[2 + half]);
-      } else {
-        UNROLL for (int half = 0; half < 2; ++half) sums[row][half] = add_word(sums[row][half], a0, w[half]);
-      }
+      const Words a1 = broadcast_in_order(inputs + row * kBlock + 4);
+      const int other = (row + TileRows / 2) % TileRows;
+      const Words a2 = Mixed && plain ? broadcast_in_order(inputs + other * kBlock + 8) : Words{};
+      UNROLL for (int half = 0; half < 2; ++half) sums[row][half] =
+          add_pair(sums[row][half], a0, a1, w[half], w[2 + half]);
+      if (Mixed && plain) add_words(sums[other], a2, w + 4);
     }
+    if (Mixed || !plain) continue;
+    source.read(word + 2, w);
+    UNROLL for (int row = 0; row < TileRows; ++row)
+        add_words(sums[row], broadcast_in_order(inputs + row * kBlock + 8), w);
   }
 }
 
@@ -87,7 +94,7 @@ void multiply_winograd_tile(const int8_t* inputs, const GroupScale* rows, const 
                           static_cast<size_t>(matmul.ahead_bytes)};
   PRAGMA(GCC unroll 1)
   for (int left = matmul.span_blocks; left > 0; --left)
-    multiply_winograd_block(std::exchange(inputs, inputs + Winograd::kRows * kBlock), weights, sums);
+    multiply_winograd_block<true>(std::exchange(inputs, inputs + Winograd::kRows * kBlock), weights, sums);
   UNROLL for (int i = 0; i < 2 * TileRows; ++i) static_cast<Ints*>(matmul.sums)[i] = sums[i / 2][i % 2];
 }
 
@@ -157,7 +164,7 @@ double burn_winograd(int rounds) {
   Ints sums[Winograd::kRows][2] = {};
   for (int round = 0; round < rounds; round += kBlockWords) {
     Stored<true> weights = {kZeros, kZeros, 0};
-    multiply_winograd_block(reinterpret_cast<const int8_t*>(kZeros), weights, sums);
+    multiply_winograd_block<true>(reinterpret_cast<const int8_t*>(kZeros), weights, sums);
   }
   return 2.0 * rounds * Winograd::kRows * kStepBytes;
 }
@@ -205,7 +212,7 @@ void multiply_expanded_tile(const Weight& weight, const char* panel, Stored<fals
     UNROLL for (int i = 0; i < 2 * TileRows; ++i) sums[i / 2][i % 2] =
         (Ints)(minus_excess[i % 2] + groups[i / 2].pair_start);
     int blocks = group_blocks;
-    do multiply_winograd_block(std::exchange(inputs, inputs + Int4::kRows * kBlock), weights, sums);
+    do multiply_winograd_block<false>(std::exchange(inputs, inputs + Int4::kRows * kBlock), weights, sums);
     while (--blocks);
     UNROLL for (int half = 0; half < 2; ++half) {
       ScalesAndZeros stored = header.scales_and_zeros(half);
