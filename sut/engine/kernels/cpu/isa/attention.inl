@@ -53,7 +53,8 @@ constexpr int kRegisterRows<WithoutOffset<F>> = kRegisterRows<F>;
 // The formats in which softmax's weights meet the values. With int8 values the weights are whole numbers of
 // 14 bits. Where bytes are faster, a query's far segments get 8 bits: all but the first and the latest.
 template <class F>
-using NearFormat = std::conditional_t<F::kPerWord == 4, Int16, F>;
+using NearFormat =
+    std::conditional_t<F::kPerWord == 4, std::conditional_t<kIntoL1<F>, IntoL1<Int16>, Int16>, F>;
 template <class F>
 using FarFormat =
     std::conditional_t<std::is_same_v<typename F::Value, uint8_t>, WithoutOffset<F>, NearFormat<F>>;
@@ -264,7 +265,8 @@ INLINE void score(const Attention& attention, const Queries<F>& queries, const S
 // The weights of the values, and the sums that will normalise them.
 template <class F, class V, bool Edge>
 INLINE void weigh(const Queries<F>& queries, const Segment& segment, const PageScales* const* scales,
-                  const float (*scores)[kSegmentTokens], typename V::Value* weights, Partial* parts) {
+                  const float (*scores)[kSegmentTokens], typename V::Value* weights, Partial* parts,
+                  size_t scales_offset) {
   const int pages = Edge ? segment.count : kSegmentPages;
   for (int query = 0, count = queries.count; query < count; ++query) {
     Partial& part = parts[query];
@@ -276,6 +278,11 @@ INLINE void weigh(const Queries<F>& queries, const Segment& segment, const PageS
       if (page == pages) break;
       UNROLL for (int slot = 0; slot < kPageTokens; slot += kLanes) {
         const Floats x = load<Floats>(scores[query] + page * kPageTokens + slot) - largest;
+        if (kIntoL1<F> && query == std::min(page, count - 1)) {  // memory would be idle meanwhile
+          const char* ahead = segment.ahead[page] + scales_offset + slot * sizeof(PageScales) / kPageTokens;
+          UNROLL for (size_t at = 0; at < kLanes * sizeof(PageScales) / kPageTokens; at += 64)
+              prefetch_for<F>(ahead + at);
+        }
         Floats weight, &sum = sums[slot / kLanes % 2];
         if constexpr (F::kPerWord == 4) {
           // 2^x to 0.2%, which is far less than int8 scores are off by. The largest rounds to at most 255.
@@ -323,14 +330,14 @@ void add_values(const Attention& attention, const Queries<F>& queries, const Seg
   for (int page = 0; page < segment.count && F::kPerWord == 4; ++page)
     scales[page] = &page_scales<F>(attention, segment.pages[page]);
   score<F, Edge>(attention, queries, segment, scales, scores, parts);
-  weigh<F, V, Edge>(queries, segment, scales, scores, weights, parts);
+  weigh<F, V, Edge>(queries, segment, scales, scores, weights, parts, 2 * half);
 
   alignas(64) char turned[kSegmentPages][kPageTokens * kStepBytes / F::kPerWord];
   for (int dim = 0, end = attention.padded_values(); dim < end; dim += kPanel) {
     const size_t offset = half + dim * (kPageTokens * 4 / F::kPerWord);
     Span spans[kSegmentPages];
     for (int page = 0; page < segment.count; ++page) {
-      spans[page] = {segment.pages[page] + offset, segment.ahead[page] + offset};
+      spans[page] = {segment.pages[page] + offset, segment.ahead[page] + offset - (kIntoL1<F> ? half : 0)};
       if (F::kPerWord == 4 || !attention.latent) continue;
       turn_latents<F>(attention, segment.pages[page], dim, turned[page]);
       spans[page] = {turned[page], turned[page]};
@@ -342,7 +349,8 @@ void add_values(const Attention& attention, const Queries<F>& queries, const Seg
 }
 
 // Attention of a tile's queries over one segment. Decode is bound by memory, so all the while it prefetches
-// the same parts of the pages ahead.
+// the same parts of the pages ahead. L1 has room only for half as far: the values with the keys, and the next
+// keys with the values.
 template <class F>
 INLINE void attend_segment(const Attention& attention, const Queries<F>& queries, const Segment& segment,
                            Partial* parts) {
@@ -351,11 +359,11 @@ INLINE void attend_segment(const Attention& attention, const Queries<F>& queries
   for (int key = 0; key < segment.count * kPageTokens; key += kPanel) {
     const char *page = segment.pages[key / kPageTokens], *ahead = segment.ahead[key / kPageTokens];
     const size_t offset = key % kPageTokens * (half / kPageTokens);
-    const Span span = {page + offset, ahead + offset};
+    const Span span = {page + offset, (kIntoL1<F> ? page + half : ahead) + offset};
     multiply_rows<F>(
         queries.count, queries.values,
         {&span, 1, attention.padded_dim / kBlock, kStepBytes, &products[0][key], kSegmentTokens / kLanes});
-    if (F::kPerWord == 4 && !offset) {
+    if (F::kPerWord == 4 && !kIntoL1<F> && !offset) {
       UNROLL for (size_t at = 0; at < sizeof(PageScales); at += 64) prefetch_to_l2(ahead + 2 * half + at);
     }
   }
@@ -484,5 +492,11 @@ void store_kv(const Attention& attention, const PagePiece& piece, int kv_head) {
 }
 
 void attend(const Attention& attention, const QueryTile* tiles, int count, const QueryTile& next) {
+  if constexpr (kMayFetchToL1<Int8>) {
+    constexpr int kMostDim = 128;  // half a segment of larger heads would fill L1
+    const bool few = tiles[0].queries < Int8::kRows && attention.padded_dim <= kMostDim;
+    if (few && attention.format == KvFormat::int8 && has_deep_l1<Int8>())
+      return attend_as<IntoL1<Int8>>(attention, tiles, count, next);
+  }
   FOR_KV_FORMAT(attention.format, attend_as, attention, tiles, count, next);
 }

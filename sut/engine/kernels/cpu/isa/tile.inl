@@ -24,6 +24,21 @@ struct Span {
   const char* ahead;
 };
 
+// The format F, with its prefetches going on to L1.
+template <class F>
+struct IntoL1 : F {
+  static constexpr bool kIntoL1 = true;
+};
+template <class F, class = void>
+constexpr bool kIntoL1 = false;
+template <class F>
+constexpr bool kIntoL1<F, std::enable_if_t<F::kIntoL1>> = true;
+
+template <class F>
+INLINE void prefetch_for(const void* address) {
+  kIntoL1<F> ? __builtin_prefetch(address) : prefetch_to_l2(address);
+}
+
 struct Matmul {
   const Span* spans;
   int span_count, span_blocks;
@@ -65,8 +80,8 @@ void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
       }
       PRAGMA(GCC unroll 2)
       for (const char* input = block; input < block + kBlock * sizeof *inputs; input += kParts * 4) {
-        prefetch_to_l2(ahead);
-        if (kStepBytes > 64) prefetch_to_l2(ahead + 64);
+        prefetch_for<F>(ahead);
+        if (kStepBytes > 64) prefetch_for<F>(ahead + 64);
         ahead += ahead_bytes;
         UNROLL for (int part = 0; part < kParts; ++part) {
           const auto left = F::widen(load<Words>(weights), part);

@@ -234,6 +234,10 @@ constexpr int kFourBitRows = kRegisterRows<F>;  // a tile of 4-bit weights with 
 template <class F>
 constexpr bool kOwnTile = false;  // F::multiply takes the register tile's place
 template <class F>
+constexpr bool kMayFetchToL1 = false;  // attention does, if the processor is one that `has_deep_l1`
+template <class F>
+bool has_deep_l1();
+template <class F>
 struct InLinearLayers {
   using Type = F;
 };

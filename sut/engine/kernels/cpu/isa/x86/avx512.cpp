@@ -15,6 +15,14 @@ BEGIN_TARGET("popcnt,avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx5
 template <>
 constexpr int kFourBitRows<Unsigned> = kTileRows / 2;
 
+// Zen 5 waits on several times as many lines in L1 as other processors. AMD's earlier ones lack VP2INTERSECT.
+template <>
+constexpr bool kMayFetchToL1<Int8> = true;
+template <>
+bool has_deep_l1<Int8>() {
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+}
+
 struct BFloat16 {
   static constexpr int kPerWord = 2, kRows = kTileRows;
   using Value = uint16_t;
