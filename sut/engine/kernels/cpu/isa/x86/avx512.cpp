@@ -7,7 +7,8 @@
 namespace {
 bool supported() { return kAvx512Vnni.supported() && __builtin_cpu_supports("avx512bf16"); }
 
-BEGIN_TARGET("popcnt,avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
+// Without prfchw, a prefetch for writing compiles to one for reading.
+BEGIN_TARGET("popcnt,prfchw,avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
 #include "avx512_shared.inl"
 #include "vnni.inl"
 
