@@ -25,8 +25,8 @@ GROWTH = 1.5  # of the requests from one look to the next. Each look gives chanc
 # A queue forgets its state in about as many requests as the variance of the number in flight. One that grows,
 # or is about to, never gets so many times that.
 MEMORIES = 30
-FEW_STRETCH, WANDER_STRETCH = 1.5, 2  # set on the queues of tests/commands/test_machines.py
-LEAST_SHARE = 0.1  # of a proof's time. Where requests are cheap, a lucky few hundred should not decide
+FEW_STRETCH, WANDER_STRETCH = 0.75, 1.5  # set on the queues of tests/commands/test_machines.py
+LEAST_SHARE = 0.25  # of a proof's time. A lucky half minute may meet none of a server's pauses
 LATER = 1 / 3  # of the requests
 BURST = 100  # so many requests may be late together at a rate that holds
 
