@@ -51,9 +51,10 @@ def options(tiny_llama, tiny_dataset, tmp_path):
         ),
         ({"kv_memory": 1e-4}, "The longest sample"),
         (
-            {"random_weights": True, "config": {"num_hidden_layers": 10**7, "hidden_size": 6144}},
+            {"random_weights": True, "config": {"num_hidden_layers": 4096, "intermediate_size": 10**7}},
             "weights need",
         ),
+        ({"random_weights": True, "config": {"num_hidden_layers": 10**7}}, "at most 4,096 layers"),
         ({"device": "hpu", "dtype": "int8"}, "A Gaudi runs float32, bfloat16 and fp8"),
         ({"device": "endpoint"}, "add --endpoint"),
     ],

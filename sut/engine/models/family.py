@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, NonNegativeFloat, PositiveInt
+from pydantic import BaseModel, NonNegativeFloat, PositiveInt, field_validator
 
 from qsl import InputError
 from sut.engine.models.config import ExpertsConfig, LayerKind, ModelConfig, Unsupported, WeightNames
 from sut.engine.models.rope import ROPE_TYPES, Rope
 
-MAX_HEAD_DIM, MAX_EXPERTS = 256, 2048
+MAX_HEAD_DIM, MAX_EXPERTS, MAX_LAYERS = 256, 2048, 4096
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
@@ -43,6 +43,13 @@ class Family(BaseModel):
     rope_theta: float | None = 10000
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: int | None = None
+
+    @field_validator("num_hidden_layers")
+    @classmethod
+    def _not_endless(cls, layers: int) -> int:
+        if layers > MAX_LAYERS:  # each layer is planned on its own, which would take minutes
+            raise ValueError(f"a model has at most {MAX_LAYERS:,} layers")
+        return layers
 
     def to_config(self) -> ModelConfig:
         raise NotImplementedError
