@@ -3,6 +3,7 @@ from pathlib import Path
 
 import yaml
 
+from sut.submission.edge import EdgeDefinition
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.inference.definition import Definition
 from sut.workloads.benchmark import Benchmark
@@ -24,7 +25,10 @@ def validated(path):
     keys = yaml.safe_load(path.read_bytes())
     if "submitter" not in keys:
         return read_yaml(path, Benchmark, "benchmark")
-    return read_yaml(path, CurveDefinition if keys.get("suite") == "endpoints" else Definition, "submission")
+    of_inference = EdgeDefinition if "client" in keys else Definition
+    return read_yaml(
+        path, CurveDefinition if keys.get("suite") == "endpoints" else of_inference, "submission"
+    )
 
 
 def without_additions(current, released):

@@ -22,7 +22,7 @@ from sut.options.sweep import SweepOptions
 from sut.records.result import POINTS_FILE
 from sut.records.storage import json_line, write_whole
 from sut.records.sweep import Point
-from sut.wording import duration, figure, in_full
+from sut.wording import duration, figure, in_full, rounded
 from sut.workloads.prompts import Chats
 
 HIGHEST_CHOSEN = 4096
@@ -83,8 +83,8 @@ class _Curve:
             turns, asked = fmean(map(len, workload.turns)), in_full(target)
             if turns > 1:
                 reporter.notice(
-                    f"Each turn is a request, so {asked} requests/s are {target / turns:.4g} new chats a "
-                    f"second. For {asked} of those, give --target-qps {target * turns:.4g}."
+                    f"Each turn is a request, so {asked} requests/s are {figure(target / turns)} new chats "
+                    f"a second. For {asked} of those, give --target-qps {rounded(target * turns, 4):.10g}."
                 )
         session.conclude_trial(time.perf_counter() - self._start)
         result.tokens_per_second = result.samples_per_second = None  # a mean over all the loads says nothing
