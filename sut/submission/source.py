@@ -16,6 +16,7 @@ from sut.options.run import DEMO
 from sut.records.result import RunResult
 from sut.records.storage import write_whole
 from sut.redaction import redact_source
+from sut.workloads.rounds import bundled_rounds
 
 PACKAGES = ("sut", "qsl", "accuracy", "user_confs")
 OWN_FOLDER = "own_sut"
@@ -45,6 +46,7 @@ def build_files() -> dict[Path, Path]:
 def _package_files(benchmarks: set[str]) -> dict[Path, Path]:
     """The code, and the definitions of `benchmarks`. Whatever else lies in a clone may be private."""
     definitions = [f"user_confs/{name}/{file}" for name in benchmarks for file in _OF_A_BENCHMARK]
+    definitions += [f"user_confs/rounds/{name}.yaml" for name in bundled_rounds()]
     files = {}
     for package in PACKAGES:
         folder = Path(str(resources.files(package)))
