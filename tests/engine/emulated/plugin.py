@@ -65,7 +65,7 @@ def pytest_collection_modifyitems(items):
             return False
         return all(given[name] in values for name, values in mark.kwargs.items())
 
-    items[:] = [item for item in items if item.callspec.params["isa"] == best]
+    items[:] = [item for item in items if "isa" in item.fixturenames and item.callspec.params["isa"] == best]
     if os.environ.get("SUT_TEST_ARM") != "all":
         items[:] = filter(is_marked, items)
 
