@@ -293,7 +293,7 @@ def test_attention_that_shares_normed_values_under_long_rope(isa, dtype, head_di
     (first,), (own,) = cache_spec().groups, cache_spec(4, 1, head_dim).groups
     shape = CacheSpec([first, replace(own, layers=(1,), table=0, long_rotary=own.rotary.flip(0))])
     spec = AttentionSpec(1, 100, *(random_norm(head_dim) for _ in "qk"), value_norm=random_norm(head_dim))
-    tables = [range(8)], [range(8, 16)]
+    tables = [[*range(8)]], [[*range(8, 16)]]
     steps = [
         [
             Chunk(list(range(140)), 0, tables[0], 2, False),

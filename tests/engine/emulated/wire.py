@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-PLAIN = {int, float, bool, str, bytes, list, tuple, range, dict, type(None)}
+PLAIN = {int, float, bool, str, bytes, list, tuple, dict, type(None)}
 
 
 def send(stream, message, number_of):
