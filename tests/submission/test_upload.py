@@ -73,7 +73,7 @@ def test_the_source_is_all_of_the_code_and_only_the_benchmark_that_ran(tmp_path,
     built = shutil.ignore_patterns("*.so", "__pycache__", ".*")
     for package in source.PACKAGES:
         shutil.copytree(Path(__file__).parents[2] / package, tmp_path / package, ignore=built)
-    benchmarks = ("user_confs/__init__", "user_confs/demo/", "user_confs/llama3.1-8b/")
+    benchmarks = ("user_confs/__init__", "user_confs/demo/", "user_confs/llama3.1-8b/", "user_confs/rounds/")
     wanted = {name for name in contents(tmp_path) if "user_confs" not in name or name.startswith(benchmarks)}
     strays = ["sut/.env", "sut/results/rows.json", "qsl/.ipynb_checkpoints/a.py", "accuracy/report.html"]
     for name in (*strays, "user_confs/mine/benchmark.yaml", "user_confs/llama3.1-8b/rows.pkl"):
