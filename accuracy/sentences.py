@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from typing import Protocol
 
-from qsl.files import digest_of_file, downloads_folder
+from qsl.files import downloads_folder, md5_of
 
 NEED = "NLTK's sentence data, which `sut fetch demo` or `python -m nltk.downloader punkt_tab` installs"
 _PLACE = "raw.githubusercontent.com/nltk/nltk_data/gh-pages"
@@ -22,8 +21,7 @@ def _fetched_folder() -> str | None:
     index, package = (downloads_folder() / url.removeprefix("https://") for url in (INDEX_URL, PACKAGE_URL))
     if not (index.is_file() and package.is_file()):
         return None
-    checksum = digest_of_file(package, hashlib.md5(usedforsecurity=False))
-    return str(package.parents[1]) if checksum.encode() in index.read_bytes().lower() else None
+    return str(package.parents[1]) if md5_of(package).encode() in index.read_bytes().lower() else None
 
 
 def nltk_environment() -> dict[str, str]:

@@ -111,10 +111,15 @@ def downloads_folder() -> Path:
 
 
 def sha256_of(path: Path) -> str:
-    return digest_of_file(path, hashlib.sha256())
+    return _digest_of(path, hashlib.sha256())
 
 
-def digest_of_file(path: Path, digest: hashlib._Hash) -> str:
+def md5_of(path: Path) -> str:
+    """Only to compare with a published checksum."""
+    return _digest_of(path, hashlib.md5(usedforsecurity=False))
+
+
+def _digest_of(path: Path, digest: hashlib._Hash) -> str:
     with path.open("rb") as stream:
         while chunk := stream.read(MIB):
             digest.update(chunk)

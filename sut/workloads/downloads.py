@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from pathlib import Path
 from urllib.parse import unquote
 
 from pydantic import Field, field_validator
 
-from qsl.files import digest_of_file, downloads_folder
+from qsl.files import downloads_folder, md5_of
 from sut.yaml_files import Section
 
 
@@ -28,8 +27,7 @@ class Download(Section):
         return downloads_folder() / unquote(place_of(self.url))
 
     def matches(self, path: Path) -> bool:
-        md5 = hashlib.md5(usedforsecurity=False)
-        return path.is_file() and digest_of_file(path, md5) == self.md5.lower()
+        return path.is_file() and md5_of(path) == self.md5.lower()
 
 
 def place_of(url: str) -> str:
