@@ -38,7 +38,13 @@ def measure_scaling(settings: CheckSettings, findings: Findings) -> None:
 
 def test_cpu_kernels(settings: CheckSettings, findings: Findings) -> None:
     _require_kernels()
-    _pytest(findings, "tests/engine/test_kernels.py", "tests/engine/test_expert_kernels.py")
+    _pytest(
+        findings,
+        "tests/engine/test_kernels.py",
+        "tests/engine/test_matmul_kernels.py",
+        "tests/engine/test_attention_kernels.py",
+        "tests/engine/test_expert_kernels.py",
+    )
 
 
 def test_cuda_kernels(settings: CheckSettings, findings: Findings) -> None:

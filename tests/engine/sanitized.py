@@ -13,12 +13,14 @@ from tests import cache
 
 ROOT, KERNELS = Path(__file__).parents[2], Path("sut/engine/kernels/cpu")
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-strict-aliasing"]
-KERNEL_TESTS = ["-m", "pytest", "--quiet", "--capture=sys"]
-KERNEL_TESTS += [
+KERNEL_TEST_FILES = [
     "tests/engine/test_kernels.py",
+    "tests/engine/test_matmul_kernels.py",
+    "tests/engine/test_attention_kernels.py",
     "tests/engine/test_expert_kernels.py",
     "tests/engine/test_delta_net.py",
 ]
+KERNEL_TESTS = ["-m", "pytest", "--quiet", "--capture=sys", *KERNEL_TEST_FILES]
 
 
 def compile_to(folder, command, source):

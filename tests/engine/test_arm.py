@@ -9,7 +9,7 @@ from pathlib import Path
 import pybind11
 import pytest
 
-from tests.engine.sanitized import FLAGS, KERNELS, ROOT, compile_to
+from tests.engine.sanitized import FLAGS, KERNEL_TEST_FILES, KERNELS, ROOT, compile_to
 
 SYSTEM = Path(sys.prefix, "arm64")
 LIBRARIES = SYSTEM / "usr/lib/aarch64-linux-gnu"
@@ -59,12 +59,8 @@ def test_a_processors_best_kernels_pass_their_tests(built, processor):
     """With SUT_TEST_ARM=all they all run, which takes several minutes for each processor."""
     guest = shlex.join([*python_on(processor, built), "tests/engine/emulated/guest.py"])
     command = [sys.executable, "-m", "pytest", "--quiet", "-p", "tests.engine.emulated.plugin"]
-    files = [
-        "tests/engine/test_kernels.py",
-        "tests/engine/test_expert_kernels.py",
-        "tests/engine/test_delta_net.py",
-    ]
-    subprocess.run([*command, *files], cwd=ROOT, env=os.environ | {"SUT_TEST_GUEST": guest}, check=True)
+    environment = os.environ | {"SUT_TEST_GUEST": guest}
+    subprocess.run([*command, *KERNEL_TEST_FILES], cwd=ROOT, env=environment, check=True)
 
 
 @pytest.mark.parametrize("flag", ["-march=armv8.2-a+crypto", "-mcpu=neoverse-v1"])
