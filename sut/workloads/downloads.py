@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -9,6 +11,8 @@ from pydantic import Field, field_validator
 
 from qsl.files import downloads_folder, md5_of
 from sut.yaml_files import Section
+
+CLOCK_STEP = 2  # seconds, on the file systems with the coarsest times
 
 
 class Download(Section):
@@ -27,7 +31,18 @@ class Download(Section):
         return downloads_folder() / unquote(place_of(self.url))
 
     def matches(self, path: Path) -> bool:
-        return path.is_file() and md5_of(path) == self.md5.lower()
+        if not path.is_file():
+            return False
+        state = path.stat()
+        is_recent = time.time() - state.st_ctime < CLOCK_STEP  # so a further change might not move its time
+        found = md5_of(path) if is_recent else _md5_once(path, state.st_ino, state.st_size, state.st_ctime_ns)
+        return found == self.md5.lower()
+
+
+@cache
+def _md5_once(path: Path, *state: int) -> str:
+    """`state` changes whenever the file does."""
+    return md5_of(path)
 
 
 def place_of(url: str) -> str:

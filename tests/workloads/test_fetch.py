@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import io
 import json
+import os
 import random
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from aiohttp import web
 import sut
 from accuracy.sentences import INDEX_URL, PACKAGE_URL, sentence_splitter
 from sut.cli import main
+from sut.workloads import downloads
 from sut.workloads.benchmark import bundled_benchmarks, load_benchmark
 from sut.workloads.downloads import place_of
 from sut.workloads.workload import find_dataset
@@ -137,6 +140,23 @@ def test_a_corrupt_or_missing_file_is_not_kept(benchmark, mirror, tmp_path):
     assert not list((tmp_path / "cache").rglob("rows*"))
     with pytest.raises(sut.InputError, match="the server answers 404"):
         sut.fetch(file, mirror=f"{mirror.url}/elsewhere")
+
+
+def test_a_fetched_file_is_hashed_once_until_it_changes(benchmark, mirror, monkeypatch):
+    path, hashed = sut.fetch(file := benchmark(), mirror=mirror.url).files["dataset"], []
+    monkeypatch.setattr(
+        downloads, "md5_of", lambda each, md5=downloads.md5_of: hashed.append(each) or md5(each)
+    )
+    monkeypatch.setattr(downloads, "CLOCK_STEP", 0.05)
+    time.sleep(0.06)
+    assert [load_benchmark(file).fetched("dataset") for _ in range(3)] == [path] * 3 and hashed == [path]
+    before = path.stat()
+    path.write_bytes(ROWS.replace(b"3", b"4"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for wait in (0, 0.06):
+        time.sleep(wait)
+        with pytest.raises(sut.InputError, match="is not the published file"):
+            load_benchmark(file).fetched("dataset")
 
 
 def test_a_file_that_changed_in_the_cache_is_neither_used_nor_lost(benchmark, mirror):
