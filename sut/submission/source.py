@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+import yaml
+
 from qsl import InputError
 from qsl.files import sha256_of
 from sut.backends import SUT
@@ -16,7 +18,7 @@ from sut.options.run import DEMO
 from sut.records.result import RunResult
 from sut.records.storage import write_whole
 from sut.redaction import redact_source
-from sut.workloads.rounds import bundled_rounds
+from sut.workloads.rounds import Round, bundled_rounds
 
 PACKAGES = ("sut", "qsl", "accuracy", "user_confs")
 OWN_FOLDER = "own_sut"
@@ -25,6 +27,7 @@ _BUILD_FILES = ("setup.py", "pyproject.toml", "MANIFEST.in", "LICENSE")
 _CODE = ("*.py", "*.pyi", "py.typed", "*.cpp", "*.h", "*.inl", "*.js", "templates/*.html", "templates/*.css")
 _CODE_AS_DATA = ("serving/families.yaml",)
 _OF_A_BENCHMARK = ("benchmark.yaml", "endpoints.yaml", "user.conf")
+_ROUNDS = Path("user_confs/rounds")
 _IN_A_WHEEL = Path(__file__).with_name("build-files")  # setup.py puts them there
 
 
@@ -46,7 +49,7 @@ def build_files() -> dict[Path, Path]:
 def _package_files(benchmarks: set[str]) -> dict[Path, Path]:
     """The code, and the definitions of `benchmarks`. Whatever else lies in a clone may be private."""
     definitions = [f"user_confs/{name}/{file}" for name in benchmarks for file in _OF_A_BENCHMARK]
-    definitions += [f"user_confs/rounds/{name}.yaml" for name in bundled_rounds()]
+    definitions += [f"{_ROUNDS}/{name}.yaml" for name in bundled_rounds()]
     files = {}
     for package in PACKAGES:
         folder = Path(str(resources.files(package)))
@@ -83,22 +86,29 @@ def _own_files(run: RunResult) -> dict[Path, Path]:
 class Source:
     files: dict[Path, Path]  # each one's place in the project, and where it is now
     versions: dict[str, str]  # of the libraries that it ran with
+    texts: dict[Path, str]  # further files, by their places
 
     @classmethod
-    def of(cls, sut_classes: Iterable[type[SUT]], runs: Sequence[RunResult]) -> Source:
+    def of(
+        cls, sut_classes: Iterable[type[SUT]], runs: Sequence[RunResult], round: Round | None = None
+    ) -> Source:
+        """A `round` of the user's own joins the bundled ones, so that the copy knows it by its name."""
         own = {place: path for run in runs for place, path in _own_files(run).items()}
         for sut_class in filter(is_own, sut_classes):  # a run of an earlier release lists no modules
             path = Path(inspect.getfile(sut_class))
             own.setdefault(_place_of(sut_class.__module__, path), path)
         packages = _package_files({DEMO, *(run.benchmark for run in runs)})
-        return cls(
-            build_files() | packages | {OWN_FOLDER / place: own[place] for place in own}, runs[0].versions
-        )
+        files = build_files() | packages | {OWN_FOLDER / place: own[place] for place in own}
+        texts = {}
+        if round and round.name not in bundled_rounds():
+            texts[_ROUNDS / f"{round.name}.yaml"] = yaml.safe_dump(round.model_dump())
+        return cls(files, runs[0].versions, texts)
 
     @property
     def name(self) -> str:
         """It follows the content, so that results of different code in one tree each keep their own."""
         digests = sorted((str(place), sha256_of(path)) for place, path in self.files.items())
+        digests += [(str(place), text) for place, text in self.texts.items()]
         return f"llm-sut-{hashlib.sha256(repr(digests).encode()).hexdigest()[:8]}"
 
     def copy_to(self, folder: Path, further: str) -> None:
@@ -110,6 +120,8 @@ class Source:
                 text = content.decode(errors="surrogateescape")
                 content = redact_source(text).encode(errors="surrogateescape")
             (folder / place).write_bytes(content)
+        for place, text in self.texts.items():
+            write_whole(folder / place, text)
         rows = "".join(f"- {name} {version}\n" for name, version in self.versions.items())
         own = f"`{OWN_FOLDER}/` holds the submitter's own SUT. Put it on `PYTHONPATH`.\n\n"
         write_whole(

@@ -1,3 +1,7 @@
+import re
+import subprocess
+import sys
+
 import pytest
 import yaml
 
@@ -59,6 +63,12 @@ def test_a_submission_runs_in_a_users_round(definition, next_round, tmp_path):  
     assert made.status == "done"
     (detail,) = (tmp_path / "out/open").glob("**/run_1/mlperf_log_detail.txt")
     assert f'"effective_qsl_rng_seed", "value": {2**64 - 1},' in detail.read_text()
+    readme = (detail.parents[2] / "README.md").read_text()
+    assert re.findall(r"--round (\S+)", readme) == ["v7.0"] * 2
+    source = detail.parents[2] / re.search(r"pip install (\S+)", readme)[1]
+    ask = "from sut.workloads.rounds import load_round; print(load_round('v7.0').model_dump_json())"
+    known = subprocess.check_output([sys.executable, "-Bc", ask], cwd=source, text=True)
+    assert known.strip() == load_round(str(next_round())).model_dump_json()
     with pytest.raises(sut.InputError, match=r"confirm the seeds of round v7\.0"):
         sut.submit(definition(round=next_round().name), tmp_path / "out")
     with pytest.raises(sut.InputError, match=r"no benchmark of round v7\.0"):

@@ -13,12 +13,14 @@ from sut.submission.documents import REHEARSAL, plain
 from sut.submission.inference.definition import Definition
 from sut.submission.inference.runs import Measured
 from sut.submission.source import OWN_FOLDER
+from sut.workloads.rounds import load_round
 
 
-def _command(result: RunResult) -> str:
+def _command(result: RunResult, round: str) -> str:
     options: dict[str, Any] = result.options | {
         "model": result.model,
         "dataset": result.dataset["path"],
+        "round": round,
         "user_conf": "user.conf",
         "min_duration": None,  # the user.conf holds it
     }
@@ -81,7 +83,8 @@ def result_readme(definition: Definition, measured: Measured, source: str, rehea
     commands = [f"pip install ../../../../{source}"]
     if ":" in run.device and not run.device.startswith("cuda:"):
         commands.append(f'export PYTHONPATH="$PWD/../../../../{source}/{OWN_FOLDER}"')
-    script = "\n".join([*commands, _command(run), _command(measured.accuracy)])
+    round = load_round(definition.round).name  # the source has its file
+    script = "\n".join([*commands, _command(run, round), _command(measured.accuracy, round)])
     fence = max(["``", *re.findall("`+", script)], key=len) + "`"  # a path may hold backticks
     return (
         f"{summary(f'{run.benchmark}, {run.scenario}', facts, rehearsal)}"
