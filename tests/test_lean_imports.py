@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from qsl.pickles import write_pickle
+from sut.model_files import ModelFiles
 from tests import tiny
 
 LARGE = {
@@ -26,6 +27,18 @@ LARGE = {
 }
 
 
+def imported_by(*words):
+    done = subprocess.run(
+        [sys.executable, "-m", "sut", *words],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"},  # unlike -X importtime, it reaches the worker too
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
+
+
 @pytest.mark.parametrize(
     ("command", "device", "needed"),
     [("check", "cpu", set()), ("run", "tests.suts:Echo", set()), ("run", "cpu", {"torch"})],
@@ -34,17 +47,16 @@ def test_a_prepared_dataset_needs_no_large_library(command, device, needed, tiny
     prompts, dataset = tiny.prompts(4), tmp_path / "rows.pkl"
     write_pickle(dataset, {"tok_input": prompts, "input": list(map(tiny.text, prompts))})
     inputs = ["--model", tiny_llama, "--dataset", dataset, "--device", device]
-    done = subprocess.run(
-        [sys.executable, "-m", "sut", command, *inputs, "--samples", "2", "--out", tmp_path / "out"],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"},  # unlike -X importtime, it reaches the worker too
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    imported = set(re.findall(r"^import time:.*\| +(\w+)", done.stderr, re.MULTILINE))
+    imported = imported_by(command, *inputs, "--samples", "2", "--out", tmp_path / "out")
     assert "mlperf_loadgen" in imported
     assert imported & LARGE == needed
+
+
+def test_a_tokenizer_that_has_loaded_before_needs_no_torch(tiny_llama, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("input,output\nw20,w21\n")
+    assert ModelFiles(str(tiny_llama)).tokenizer
+    imported = imported_by("prepare", rows, "--model", tiny_llama, "--raw", "--out", tmp_path / "rows.pkl")
+    assert imported & {"torch", "transformers"} == {"transformers"}
 
 
 @pytest.mark.parametrize("name", ["sut", "qsl"])

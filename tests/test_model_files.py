@@ -1,4 +1,4 @@
-"""Models that cannot be had, from a stand-in for the hub, and a tokenizer with code of its own."""
+"""Models that cannot be had, from a stand-in for the hub, and tokenizers."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import transformers
 from huggingface_hub import constants
 
 from qsl import InputError
@@ -115,6 +116,28 @@ def test_prepare_and_score_run_a_tokenizers_code_only_when_trusted(tiny_llama, t
         assert (code, "add --trust-remote-code" in text) == (2, True)
         code, text = sut(*command, "--model", model, "--trust-remote-code")
         assert (code, printed in text) == (0, True)
+
+
+def test_a_tokenizer_is_the_one_that_transformers_would_choose_now(smol, tmp_path, monkeypatch):
+    model = shutil.copytree(smol.folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path / "cache"))
+
+    def facts(tokenizer):
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": " In 1984,  é<|im_end|>\n"}])
+        return type(tokenizer), tokenizer.backend_tokenizer.to_str(), tokenizer.special_tokens_map, chat
+
+    def class_of_two_loads():
+        expected = facts(transformers.AutoTokenizer.from_pretrained(model))
+        assert [facts(ModelFiles(str(model)).tokenizer) == expected for _ in range(2)] == [True, True]
+        return expected[0]
+
+    first, settings = class_of_two_loads(), model / "tokenizer_config.json"
+    settings.write_text(settings.read_text().replace("GPT2Tokenizer", "Qwen2Tokenizer"))
+    assert [entry.read_text() for entry in cache.glob("*/*/*")] == [first.__name__]
+    assert class_of_two_loads() is not first
+    for entry in cache.glob("*/*/*"):
+        entry.write_bytes(b"\xff")
+    assert class_of_two_loads() is not first
 
 
 def test_a_type_that_transformers_lacks_still_has_its_eos(tmp_path):

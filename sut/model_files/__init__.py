@@ -11,6 +11,7 @@ from qsl import InputError
 from qsl.files import user_path
 from sut.model_files.facts import first_float, named_dtype, stretched_context, types_in_file, types_on_hub
 from sut.model_files.gguf import HOW_TO_RUN, unpacked
+from sut.model_files.tokenizer import load_tokenizer
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -141,8 +142,6 @@ class ModelFiles:
 
     @cached_property
     def tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
         # Without its files transformers builds an empty tokenizer, which would decode every answer as "".
         if not self.has_tokenizer:
             raise InputError(
@@ -150,7 +149,7 @@ class ModelFiles:
                 + self._gguf_advice
             )
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+            return load_tokenizer(self.folder, self.trust_remote_code)
         except Exception as error:
             raise self._error(f"The tokenizer of {self.name} cannot be loaded", error) from error
 
