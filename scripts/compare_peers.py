@@ -8,7 +8,7 @@ import os
 import statistics
 import sys
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 import platformdirs
 from peers import contestants
 from peers.contestants import Contestant, Lap, Task
-from peers.limit import Peaks, best_tokens_per_second
+from peers.limit import BEATEN, Peaks, best_tokens_per_second, unbeaten
 
 from sut import InputError, RunOptions
 from sut.commands.fidelity import compare
@@ -125,12 +125,6 @@ def summarise(
             "samples_per_second": statistics.median(lap.samples_per_second for lap in runs),
             "peak_memory_bytes": max(lap.peak_memory or 0 for lap in runs) or None,
         }
-        if name in OURS:
-            peaks = Peaks.measure(CpuKernels(OURS[name], task.options.threads or 1))
-            lengths = [(len(a), len(b)) for a, b in zip(task.prompts, runs[0].outputs, strict=True)]
-            shape = read_config(workload.model.settings)
-            limit = best_tokens_per_second(shape, OURS[name], peaks, lengths, task.one_at_a_time)
-            summary[name] |= {"limit": limit, "peaks": asdict(peaks)}
     print("Checking agreement with float32 ...", file=sys.stderr)
     config = EngineConfig(device=Cpu(task.options.threads), dtype="float32", batch_size=1)
     oracle = build_engine(config, ModelFiles(original) if original else workload.model)
@@ -139,6 +133,16 @@ def summarise(
         sums = [compare(oracle.predict(prompt, answer, task.rules), answer) for prompt, answer in pairs]
         summary[name]["agreement"] = sum(row.agreed for row in sums) / sum(row.tokens for row in sums)
     return summary
+
+
+def limit_of(peaks: Peaks, runs: list[Lap], task: Task, workload: Workload) -> dict[str, Any]:
+    lengths = [(len(a), len(b)) for a, b in zip(task.prompts, runs[0].outputs, strict=True)]
+    shape = read_config(workload.model.settings)
+    limit = best_tokens_per_second(shape, peaks.kernels.dtype, peaks, lengths, task.one_at_a_time)
+    return {
+        "limit": unbeaten(limit, max(lap.tokens_per_second for lap in runs)),
+        "peaks": {"operations": peaks.operations, "bandwidth": peaks.bandwidth},
+    }
 
 
 def serve(task: Task, rate: float) -> dict[str, Any]:
@@ -163,11 +167,9 @@ def print_report(report: dict[str, Any]) -> None:
         print(f"| {name} | {' | '.join(cells)} |")
     print()
     for name in OURS.keys() & results.keys():
-        peaks = results[name]["peaks"]
-        print(
-            f"The limit for {name}: {results[name]['limit']:.0f} tokens/s, from "
-            f"{peaks['operations'] / 1e9:.0f} G operations/s and {peaks['bandwidth'] / 1e9:.0f} GB/s."
-        )
+        limit, peaks = results[name]["limit"], results[name]["peaks"]
+        source = f"{peaks['operations'] / 1e9:.0f} G operations/s and {peaks['bandwidth'] / 1e9:.0f} GB/s"
+        print(f"The limit for {name}:", f"{limit:.0f} tokens/s, from {source}." if limit else f"{BEATEN}.")
     if server := report.get("server"):
         print(
             f"Server at {server['target_qps']:.2f} queries/s: {server['status'].upper()}, "
@@ -197,7 +199,14 @@ def main() -> None:
             raise InputError("Not every peer takes stop sequences or a minimum, so they would do other work.")
         prompts = [workload.dataset.prompt(row).tolist() for row in range(len(workload.dataset))]
         task = Task(replace(options, model=workload.model.name), prompts, workload.rules, Path(scratch))
+        peaks = {name: Peaks(CpuKernels(OURS[name], arguments.threads)) for name in OURS if name in field}
+        for each in peaks.values():
+            each.probe()
         laps = race(field, task, arguments.repeats)
+        results = summarise(laps, task, workload, arguments.agreement_rows, arguments.original)
+        for name, each in peaks.items():
+            each.probe()
+            results[name] |= limit_of(each, laps[name], task, workload)
         report: dict[str, Any] = {
             "model": workload.model.name,
             "scenario": options.scenario,
@@ -205,12 +214,10 @@ def main() -> None:
             "hardware": host.describe(),
             "threads": options.threads,
             "isa": chosen_isa(),
-            "results": summarise(laps, task, workload, arguments.agreement_rows, arguments.original),
+            "results": results,
         }
         if arguments.server:
-            report["server"] = serve(
-                task, arguments.server * report["results"]["llm-sut-int8"]["samples_per_second"]
-            )
+            report["server"] = serve(task, arguments.server * results["llm-sut-int8"]["samples_per_second"])
     print_report(report)
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")

@@ -10,13 +10,12 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from peers.contestants import checked_run
-from peers.limit import decode_bytes, kv_values, prefill_operations
+from peers.limit import Peaks, decode_bytes, kv_values, prefill_operations, share_of
 
-from sut import Inbox, Request, RunOptions, StopRules
+from sut import Inbox, Request, RunOptions, RunResult, StopRules
 from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
 from sut.engine.kernels.cpu import CpuKernels
@@ -25,6 +24,7 @@ from sut.engine.models import read_config
 from sut.engine.resolving import Traffic, resolve_config
 from sut.model_files import ModelFiles
 from sut.request import Decoding
+from sut.system import host
 
 SHAPES = Path(__file__).with_name("shapes")
 PROMPT, OUTPUT = 870, 128
@@ -32,30 +32,31 @@ ROUNDS = 3
 SAMPLED_BATCH, SAMPLED_STEPS = 64, 4
 
 
-def one_at_a_time(options: RunOptions, config: str, dtype: str) -> tuple[float, float, dict[str, Any]]:
-    """The median seconds to the first token and for each later one, and what the backend says."""
+def one_at_a_time(options: RunOptions, config: str, dtype: str) -> tuple[float, float, RunResult]:
+    """The median seconds to the first token and for each later one."""
     result = checked_run(replace(options, model=config, dtype=dtype, scenario="SingleStream"))
     requests = [json.loads(line) for line in Path(result.out, "requests.jsonl").read_text().splitlines()]
     ttft, tpot = (statistics.median(each[key] for each in requests) / 1000 for key in ("ttft_ms", "tpot_ms"))
-    return ttft, tpot, result.backend
+    return ttft, tpot, result
 
 
 def real_size(options: RunOptions, config: Path, dtype: str, prompt: int, output: int) -> None:
+    peaks = Peaks(CpuKernels(dtype, host.default_threads()))
+    peaks.probe()
     # In a larger batch the warm-up's samples run together, and theirs would be the peak of KV.
-    measured = replace(options, device="peers.probes:MeasuredCpuSUT", batch_size=1)
-    ttft, tpot, backend = one_at_a_time(measured, str(config), dtype)
+    ttft, tpot, result = one_at_a_time(replace(options, batch_size=1), str(config), dtype)
+    peaks.probe()
+    backend = result.backend
     shape, per_value = read_config(ModelFiles(str(config)).settings), VALUE_BYTES[backend["kv_dtype"]]
-    operations, peak_operations = prefill_operations(shape, prompt) / ttft, backend["peaks"]["operations"]
+    computed = share_of(peaks.operations, prefill_operations(shape, prompt) / ttft, "G operations/s")
     read = (decode_bytes(shape, dtype) + kv_values(shape, prompt + output / 2) * per_value) / tpot
-    bandwidth, least_kv = backend["peaks"]["bandwidth"], kv_values(shape, prompt + output) * per_value
+    least_kv = kv_values(shape, prompt + output) * per_value
     profile = sorted(backend["operation_seconds"].items(), key=lambda each: -each[1])
     print(
         f"{config.stem}, {shape.layers} layers, {dtype}, {prompt} tokens in and {output} out, one at a time\n"
-        f"  prefill: {prompt / ttft:.0f} tokens/s, {operations / 1e9:.0f} of {peak_operations / 1e9:.0f} "
-        f"G operations/s ({operations / peak_operations:.0%})\n"
-        f"  decode: {1 / tpot:.1f} tokens/s, {read / 1e9:.1f} of {bandwidth / 1e9:.1f} "
-        f"GB/s ({read / bandwidth:.0%})\n"
-        f"  memory: {backend['peak_memory_bytes'] / 1e9:.2f} GB at its peak, of which weights "
+        f"  prefill: {prompt / ttft:.0f} tokens/s, {computed}\n"
+        f"  decode: {1 / tpot:.1f} tokens/s, {share_of(peaks.bandwidth, read, 'GB/s')}\n"
+        f"  memory: {(result.peak_memory_bytes or 0) / 1e9:.2f} GB at its peak, of which weights "
         f"{backend['weight_bytes'] / 1e9:.2f} and KV {backend['kv_peak_bytes'] / 1e9:.2f}\n"
         f"  KV in {backend['kv_dtype']}: {backend['kv_peak_bytes'] / least_kv:.3f} times its bare values\n"
         f"  seconds: {', '.join(f'{name} {seconds:.1f}' for name, seconds in profile if seconds >= 0.05)}",
@@ -77,8 +78,8 @@ def precisions(options: RunOptions, dense: Path, prompt: int, scratch: Path, rou
     laps: dict[str, list[tuple[float, float, int]]] = {name: [] for name in forms}
     for _ in range(rounds):
         for name, (config, dtype) in forms.items():
-            ttft, tpot, backend = one_at_a_time(replace(options, device="cpu"), str(config), dtype)
-            laps[name].append((prompt / ttft, 1 / tpot, backend["weight_bytes"]))
+            ttft, tpot, result = one_at_a_time(options, str(config), dtype)
+            laps[name].append((prompt / ttft, 1 / tpot, result.backend["weight_bytes"]))
             print(f"{name}: {1 / tpot:.1f} tokens/s", file=sys.stderr)
     medians = {name: np.median(each, axis=0) for name, each in laps.items()}
     for name, (prefill, decode, size) in medians.items():
@@ -134,7 +135,9 @@ def main() -> None:
     if arguments.repeats < 1:
         parser.error("--repeats must be at least 1")
     with tempfile.TemporaryDirectory() as scratch:
-        options = RunOptions(random_weights=True, out=Path(scratch, "run"), overwrite=True, timeout=3600)
+        options = RunOptions(
+            device="cpu", random_weights=True, out=Path(scratch, "run"), overwrite=True, timeout=3600
+        )
         config, lengths = (
             Path(scratch, f"{arguments.subject}.json"),
             (arguments.input_tokens, arguments.output_tokens),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,17 +11,35 @@ from sut.engine.kernels.cpu import CpuKernels
 from sut.engine.kernels.formats import VALUE_BYTES
 from sut.engine.models.config import ModelConfig
 
+PROBE_SECONDS = 6  # a shared host may give 60% of its speed for several seconds on end
+BEATEN = "withheld, since the run was faster than the probe of this machine's peak"
 
-@dataclass(frozen=True)
+
+@dataclass
 class Peaks:
-    operations: float  # per second, of the dtype's multiply instruction
-    bandwidth: float  # bytes per second
+    """The best that any probe has seen. Probe both before and after a run, which then lies between them."""
 
-    @classmethod
-    def measure(cls, kernels: CpuKernels) -> Peaks:
-        # Twice, some seconds apart: a shared machine may give half its speed for all of one try.
-        operations, bandwidth = kernels.peak_operations(), kernels.peak_bandwidth()
-        return cls(max(operations, kernels.peak_operations()), bandwidth)
+    kernels: CpuKernels
+    operations: float = 0  # per second, of the dtype's multiply instruction
+    bandwidth: float = 0  # bytes per second
+
+    def probe(self) -> None:
+        end = time.monotonic() + PROBE_SECONDS
+        while time.monotonic() < end:
+            self.operations = max(self.operations, self.kernels.peak_operations())
+            self.bandwidth = max(self.bandwidth, self.kernels.peak_bandwidth())
+
+
+def unbeaten(limit: float, reached: float) -> float | None:
+    """What a run has passed is no limit."""
+    return limit if reached <= limit else None
+
+
+def share_of(peak: float, reached: float, unit: str) -> str:
+    share = (
+        f"{reached / peak:.0%} of {peak / 1e9:.1f}" if unbeaten(peak, reached) else f"its share is {BEATEN}"
+    )
+    return f"{reached / 1e9:.1f} {unit} ({share})"
 
 
 def keys_seen(model: ModelConfig, layer: int, context: float) -> float:
