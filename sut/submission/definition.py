@@ -25,7 +25,7 @@ MODEL_KEYS = ("model", "revision", "trust_remote_code")
 
 
 def any_case(*choices: str) -> BeforeValidator:
-    spellings = {spelling.lower(): choice for choice in choices for spelling in (choice, choice.lstrip("v"))}
+    spellings = {choice.lower(): choice for choice in choices}
 
     def choose(value: Any) -> str:
         if (spelling := str(value).lower()) not in spellings:

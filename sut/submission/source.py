@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -89,14 +88,9 @@ class Source:
     texts: dict[Path, str]  # further files, by their places
 
     @classmethod
-    def of(
-        cls, sut_classes: Iterable[type[SUT]], runs: Sequence[RunResult], round: Round | None = None
-    ) -> Source:
+    def of(cls, runs: Sequence[RunResult], round: Round | None = None) -> Source:
         """A `round` of the user's own joins the bundled ones, so that the copy knows it by its name."""
         own = {place: path for run in runs for place, path in _own_files(run).items()}
-        for sut_class in filter(is_own, sut_classes):  # a run of an earlier release lists no modules
-            path = Path(inspect.getfile(sut_class))
-            own.setdefault(_place_of(sut_class.__module__, path), path)
         packages = _package_files({DEMO, *(run.benchmark for run in runs)})
         files = build_files() | packages | {OWN_FOLDER / place: own[place] for place in own}
         texts = {}

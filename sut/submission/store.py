@@ -31,11 +31,7 @@ class RunStore:
         self._newest: RunResult | None = None  # it shows what the backend is now
 
     def find(
-        self,
-        title: str,
-        name: str,
-        expect: Callable[[], Fingerprint],
-        serves: Callable[[RunResult], bool] = lambda _: True,
+        self, title: str, name: str, expect: Callable[[], Fingerprint], serves: Callable[[RunResult], bool]
     ) -> RunResult | None:
         """The newest finished run that is of today's system, and that `serves` accepts."""
         expected = expect()

@@ -232,7 +232,7 @@ def test_each_result_keeps_the_code_that_made_it(tree, tmp_path, monkeypatch):
     def add(system, code):
         (tmp_path / "card.py").write_text(code)
         modules = {"vendor": str(tmp_path / "__init__.py"), "vendor.card": str(tmp_path / "card.py")}
-        place = tree.add_source("llama3.1-8b", source.Source.of([], [result_of(own_modules=modules)]))
+        place = tree.add_source("llama3.1-8b", source.Source.of([result_of(own_modules=modules)]))
         (folder := tree.folder / "results" / system / "model/Offline").mkdir(parents=True, exist_ok=True)
         (folder / "README.md").write_text(f"`{place}`")
         tree.drop_unused_source()

@@ -82,4 +82,4 @@ def test_the_source_is_all_of_the_code_and_only_the_benchmark_that_ran(tmp_path,
     run = SimpleNamespace(
         benchmark="llama3.1-8b", own_modules={}, device="cpu", fingerprint=None, versions={}
     )
-    assert set(map(str, source.Source.of([], [run]).files.keys() - source.build_files())) == wanted
+    assert set(map(str, source.Source.of([run]).files.keys() - source.build_files())) == wanted

@@ -116,7 +116,7 @@ class CurveJob(ClientJob):
     def _write(self, tree: CurveFolder, runs: list[PointRun]) -> None:
         self.watcher.progress("Writing the folder")
         outcome, upload = self.outcome, self.upload
-        source = Source.of([self.sut_class], [run.result for run in runs])
+        source = Source.of([run.result for run in runs])
         tree.write(runs, source, self.deviations if self.rehearsal else None, upload)
         outcome.notes += upload.notes_on(tree.path)
         points = [run.point for run in runs]

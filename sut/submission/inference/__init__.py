@@ -1,1 +1,1 @@
-"""The submission's folder tree, and the documents and source in it."""
+"""`suite: inference`: the runs, the rules and the folder tree of MLPerf Inference."""

@@ -152,9 +152,7 @@ class InferenceJob(Job):
             model_name = definition.model_name or own
             tree.add_mapping(model_name, checker_name)
         tree.add_system(self.system_id, self.system)
-        code = Source.of(
-            [sut_class for _, sut_class in self.suts.values()], runs, load_round(definition.round)
-        )
+        code = Source.of(runs, load_round(definition.round))
         return model_name, tree.add_source(checker_name, code)
 
     def _write(self, results: list[Measured]) -> None:
