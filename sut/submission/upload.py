@@ -6,7 +6,7 @@ import glob
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from qsl.files import sha256_of
@@ -23,6 +23,13 @@ _DESCRIPTIONS = (
     "system_*.json",
     "point.yaml",
 )
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    """`files` go by their names in the folder."""
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
 
 
 class Upload(Folder):

@@ -6,7 +6,6 @@ The client's own files go into it unchanged.
 from __future__ import annotations
 
 import shlex
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +24,7 @@ from sut.submission.endpoints.listing import Listing
 from sut.submission.endpoints.plan import Plan
 from sut.submission.endpoints.points import PointRun
 from sut.submission.source import Source
-from sut.submission.upload import Upload
+from sut.submission.upload import Upload, copy_files
 
 SOURCE, DOCS = "src/llm-sut", "docs"
 POWER_FILE, UPLOADER = "system_power.json", "endpoints-submission-cli"
@@ -102,9 +101,8 @@ class CurveFolder:
 
     def _add_point(self, folder: Path, run: PointRun, highest: int) -> None:
         for name in (CONFIG_FILE, SUMMARY_FILE, *[ACCURACY_FILE] * (run.report.scored or run.report.agentic)):
-            for copy in (folder / name, folder / Path(name).name):  # the uploader's, and the checker's
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(run.report.folder / name, copy)
+            places = name, Path(name).name  # the uploader's, and the checker's
+            copy_files(dict.fromkeys(places, run.report.folder / name), folder)
         heading = {"division": self.definition.division, "max_supported_concurrency": highest}
         system = {"submitter_org_names": self.definition.submitter} | self.system | heading
         write_whole(folder / "system_desc.json", json_text(system) + "\n")

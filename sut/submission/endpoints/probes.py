@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from qsl import InputError
@@ -26,16 +28,19 @@ def template_flags(engine: str, config: ClientConfig) -> list[str]:
     }.get(engine, [])
 
 
+def _ask(http: HttpClient, send: Callable[..., Awaitable[Any]], setup: Setup, *request: Any) -> Any:
+    async def in_session() -> Any:
+        async with http:
+            return await asyncio.wait_for(send(*request), setup.options.timeout)
+
+    return asyncio.run(in_session())
+
+
 def empty_cache(server: Json, setup: Setup) -> None:
     """The client's salts are the same in every run, so an earlier run would have left all its prompts."""
     http, path = HttpClient(server["url"]), _EMPTYING.get(server["protocol"])
-
-    async def ask(path: str) -> str:
-        async with http:
-            return await asyncio.wait_for(http.read(path, {}), setup.options.timeout)
-
     with http.naming_failures("an empty prefix cache"), suppress(BadStatus):
-        if path and not re.search(r'"success":\s*false', asyncio.run(ask(path))):
+        if path and not re.search(r'"success":\s*false', _ask(http, http.read, setup, path, {})):
             return
     raise InputError(
         f"The prefix cache of {server['url']} cannot be emptied, and may hold an earlier run's prompts. "
@@ -46,16 +51,9 @@ def empty_cache(server: Json, setup: Setup) -> None:
 
 def probe_server(server: Json, name: str, config: ClientConfig, setup: Setup) -> None:
     """`server` is as the backend describes it."""
-    url, engine = server["url"], server["protocol"]
-
-    def fetch(path: str, body: Json | None = None) -> Any:
-        async def ask() -> Any:
-            async with http:
-                return await asyncio.wait_for(http.fetch(path, body), setup.options.timeout)
-
-        return asyncio.run(ask())
-
-    with (http := HttpClient(url)).naming_failures("a request like the client's"):
+    url, engine, http = server["url"], server["protocol"], HttpClient(server["url"])
+    fetch = partial(_ask, http, http.fetch, setup)
+    with http.naming_failures("a request like the client's"):
         if engine in SAMPLER_FLAGS and config.samples:
             usual = fetch("/props").get("default_generation_settings", {}).get("params", {})
             if usual.get("top_k", 0) > 0 or usual.get("min_p"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +27,7 @@ from sut.records.folder import Folder, folder_errors
 from sut.records.result import RESULT_FILE, RunResult
 from sut.records.storage import write_whole
 from sut.report.html import add_report
+from sut.submission.upload import copy_files
 from sut.workloads.benchmark import Benchmark, load_benchmark
 from sut.workloads.workload import find_model
 
@@ -208,8 +208,5 @@ def _write(test: str, logs: Path, folder: Folder, findings: list[str]) -> None:
     copies = [name for name in copies if (folder.path / name).parent.resolve() != logs.resolve()]
     with folder_errors(folder.path / test), folder.writing(verdict, *copies):
         folder.delete([verdict, *copies])
-        for name in copies:
-            if (log := logs / Path(name).name).exists():
-                (folder.path / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(log, folder.path / name)
+        copy_files({name: log for name in copies if (log := logs / Path(name).name).exists()}, folder.path)
         write_whole(folder.path / verdict, "\n".join(findings) + "\n")

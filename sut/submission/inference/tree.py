@@ -18,7 +18,7 @@ from sut.submission.inference.compliance import TEXT_LOGS, files_of
 from sut.submission.inference.definition import Definition
 from sut.submission.inference.runs import Measured
 from sut.submission.source import NAME_PATTERN, Source
-from sut.submission.upload import Upload
+from sut.submission.upload import Upload, copy_files
 
 KEPT_BYTES = 4096  # of each end of an accuracy log
 
@@ -77,14 +77,10 @@ class Tree:
     ) -> Path:
         def fill(folder: Path) -> None:
             for place, run in (("performance/run_1", measured.performance), ("accuracy", measured.accuracy)):
-                (folder / place).mkdir(parents=True)
-                for name in TEXT_LOGS:
-                    shutil.copyfile(Path(run.out, name), folder / place / name)
+                copy_files({name: Path(run.out, name) for name in TEXT_LOGS}, folder / place)
             _add_answers(Path(measured.accuracy.out, LOG_NAME), measured.accuracy_txt.encode(), folder)
             for test in measured.compliance:
-                for name in files_of(test.test):
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(Path(test.folder).parent / name, folder / name)
+                copy_files({name: Path(test.folder).parent / name for name in files_of(test.test)}, folder)
                 if test.test != "TEST06":  # TEST06's log of a hundred answers is submitted whole
                     _add_answers(Path(test.folder, "accuracy", LOG_NAME), b"", folder / test.test)
             shutil.copyfile(measured.user_conf, folder / "user.conf")
@@ -100,9 +96,7 @@ class Tree:
         """A result that the Endpoints client measured. `files` are its own, by their names in the tree."""
 
         def fill(folder: Path) -> None:
-            for name, file in files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, folder / name)
+            copy_files(files, folder)
             _describe(folder, measurements, readme)
 
         self._upload.place(result := self.folder / "results" / place, fill)
