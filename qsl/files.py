@@ -95,6 +95,13 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     raise InputError(f"{path}: line {line} is not UTF-8 text; save the file as UTF-8")
 
 
+def read_end(log: Path, size: int) -> str:
+    """Its last `size` bytes, as text. They may begin inside a character."""
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - size, 0))
+        return file.read().decode(errors="replace")
+
+
 def check_size(path: Path, content_bytes: int, limit: int = MAX_BYTES) -> None:
     if content_bytes > limit:
         raise InputError(f"{path} holds more than the limit of {limit / MIB:,g} MiB, uncompressed")

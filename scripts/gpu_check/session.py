@@ -16,6 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from qsl.files import read_end
 from sut import InputError
 from sut.records.folder import Folder
 from sut.system.host import cause_of_death
@@ -128,7 +129,7 @@ class GpuCheck:
     def _summary(self, name: str) -> str:
         outcome, lines = self._outcomes[name], Findings(self._out / name).lines
         if outcome["status"] == "failed":
-            log = _tail(self._out / name / "log.txt").decode(errors="replace").splitlines()
+            log = read_end(self._out / name / "log.txt", LOG_BYTES).splitlines()
             lines += [f"| {line[:200]}" for line in log if line not in lines][-SHOWN_LINES:]
         cause = outcome["cause"] and f": {outcome['cause']}"
         return "\n  ".join([f"{name} {outcome['status']} after {outcome['seconds']} s{cause}", *lines])
@@ -141,16 +142,10 @@ class GpuCheck:
         files = ["summary.txt", STATE_FILE, *(f"{name}/{file}" for name in names for file in ARCHIVED)]
         with tarfile.open(self._archive, "w:gz") as archive:
             for path in filter(Path.exists, map(self._out.joinpath, files)):
-                content = _tail(path) if path.name == "log.txt" else path.read_bytes()
+                content = read_end(path, LOG_BYTES).encode() if path.name == "log.txt" else path.read_bytes()
                 entry = archive.gettarinfo(path, str(path.relative_to(self._out.parent)))
                 entry.size = len(content)
                 archive.addfile(entry, io.BytesIO(content))
-
-
-def _tail(log: Path) -> bytes:
-    with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - LOG_BYTES))
-        return file.read()
 
 
 def _digest() -> str:

@@ -11,19 +11,13 @@ from sut.comparison.load import Run, read_configurations, read_run
 from sut.loadgen.logs.detail import DetailLog
 from sut.loadgen.logs.explain import explain, read_logs
 from sut.loadgen.logs.files import find_logs
+from sut.loadgen.logs.findings import LATENCIES
 from sut.records.claim import RESERVED
 from sut.records.generation import BENCH_FILE
 from sut.records.result import RESULT_FILE, SCORES_FILE, RunResult
 from sut.records.sweep import SWEEP_FILE
 
 _NO_FIGURES = ("error", "unfinished")  # checks of `explain`
-
-
-_LEAST_KEYS = {
-    "ttft": "result_first_token_min_latency_ns",
-    "tpot": "result_time_to_output_token_min",
-    "latency": "result_min_latency_ns",
-}
 
 
 def read_any(path: Path, name: str) -> Run:
@@ -77,10 +71,10 @@ def _add_logs(run: Run, path: Path) -> Path:
         "performance_sample_count": int(log.first("effective_performance_sample_count") or 0),
     }
     result.samples = _least_samples(log)
-    for latency, key in _LEAST_KEYS.items():
+    for latency, (_, _, least, _) in LATENCIES.items():
         logged = {percent: log.percentile_ms(latency, percent) for percent in (50, 90, 95, 97, 99, 99.9)}
         if known := {percent: ms for percent, ms in logged.items() if ms}:
-            run.percentiles[latency] = {0: (log.first(key) or 0) / 1e6, **known}
+            run.percentiles[latency] = {0: (log.first(least) or 0) / 1e6, **known}
     return folder
 
 

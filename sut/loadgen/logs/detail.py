@@ -13,6 +13,7 @@ from typing import Any
 from qsl import InputError
 from qsl.files import MIB, open_bytes
 
+SUMMARY_LOG, DETAIL_LOG = "mlperf_log_summary.txt", "mlperf_log_detail.txt"
 MAX_DETAIL_BYTES = 1024 * MIB
 PREFIX = ":::MLLOG "
 PERCENTILE_KEYS = {
@@ -35,7 +36,7 @@ class DetailLog:
 
     @classmethod
     def read(cls, folder: Path) -> DetailLog:
-        return cls.read_file(folder / "mlperf_log_detail.txt")
+        return cls.read_file(folder / DETAIL_LOG)
 
     @classmethod
     def read_file(cls, path: Path) -> DetailLog:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from accuracy.log import LOG_NAME
 from qsl import InputError
-from qsl.files import require_file
-from sut.loadgen.logs.detail import PREFIX, DetailLog
+from qsl.files import read_end, require_file
+from sut.loadgen.logs.detail import DETAIL_LOG, PREFIX, SUMMARY_LOG, DetailLog
 from sut.loadgen.logs.summary import LAST_LINE
 from sut.records.result import RESULT_FILE
 from sut.system.failure import RunFailure
@@ -28,8 +28,8 @@ def find_logs(path: Path) -> tuple[Path, dict[str, Path]]:
         kind = _kind(path)
         named = _NAME.fullmatch(path.name)
         return path.parent, (_family(path) if named and named[2] == kind else {}) | {kind: path}
-    if (path / RESULT_FILE).exists() or (path / "mlperf_log_summary.txt").exists():
-        return path, _family(path / "mlperf_log_summary.txt")
+    if (path / RESULT_FILE).exists() or (path / SUMMARY_LOG).exists():
+        return path, _family(path / SUMMARY_LOG)
     for depths in ([""], ["*/", "*/*/"]):  # a submission keeps a scenario's logs in performance/run_1
         found = [log for depth in depths for log in path.glob(f"{depth}*mlperf_log_*")]
         families = {min(logs.values()): logs for log in found if (logs := _family(log))}
@@ -39,7 +39,7 @@ def find_logs(path: Path) -> tuple[Path, dict[str, Path]]:
             )
         for first, logs in families.items():
             return first.parent, logs
-    raise InputError(f"{path} holds no logs of LoadGen's, such as mlperf_log_summary.txt.")
+    raise InputError(f"{path} holds no logs of LoadGen's, such as {SUMMARY_LOG}.")
 
 
 def _family(path: Path) -> dict[str, Path]:
@@ -69,19 +69,13 @@ def _kind(path: Path) -> str:
 
 def require_whole_logs(folder: Path) -> None:
     """After a failed write, as on a full disk, LoadGen says nothing, and leaves that log without its end."""
-    detail, summary = folder / "mlperf_log_detail.txt", folder / "mlperf_log_summary.txt"
+    detail, summary = folder / DETAIL_LOG, folder / SUMMARY_LOG
     values = DetailLog.read_file(detail).values
     last_key = "power_end" if values.get("effective_test_mode") == "AccuracyOnly" else "num_errors"
     whole = {
         detail: last_key in values,
-        summary: LAST_LINE.search(_tail(summary)),
-        folder / LOG_NAME: _tail(folder / LOG_NAME).endswith("]\n"),
+        summary: LAST_LINE.search(read_end(summary, _TAIL_BYTES)),
+        folder / LOG_NAME: read_end(folder / LOG_NAME, _TAIL_BYTES).endswith("]\n"),
     }
     if cut := [path.name for path, is_whole in whole.items() if not is_whole]:
         raise RunFailure(f"LoadGen could not write all of {' and '.join(cut)}. Is the disk of {folder} full?")
-
-
-def _tail(path: Path) -> str:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        return file.read().decode(errors="replace")

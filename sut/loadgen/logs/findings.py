@@ -40,7 +40,7 @@ _CHECKS = {
     "early_stopping_met": "early_stopping",
 }
 # For each latency: its name, and the keys of its limit, its least and its greatest value.
-_LATENCIES = {
+LATENCIES = {
     "ttft": (
         "TTFT",
         "requested_server_ttft_latency",
@@ -219,8 +219,8 @@ def limits_ms(log: DetailLog) -> dict[str, float]:
     """The limits that LoadGen held the test to."""
     if log.values.get("effective_scenario") != "Server":
         return {}
-    names = ("ttft", "tpot") if _LATENCIES["ttft"][2] in log.values else ("latency",)
-    return {name: log.values[key] / 1e6 for name in names if (key := _LATENCIES[name][1]) in log.values}
+    names = ("ttft", "tpot") if LATENCIES["ttft"][2] in log.values else ("latency",)
+    return {name: log.values[key] / 1e6 for name in names if (key := LATENCIES[name][1]) in log.values}
 
 
 def _missed_limits(log: DetailLog, percentile: float) -> list[str]:
@@ -243,7 +243,7 @@ def _hopeless(log: DetailLog, name: str) -> bool:
     For TTFT that needs no check, since the first query meets an idle SUT.
     """
     overlap = log.values["effective_target_qps"] * rerun.query_seconds(log)
-    return log.values[_LATENCIES[name][2]] / 1e6 > limits_ms(log)[name] and (name == "ttft" or overlap < 1)
+    return log.values[LATENCIES[name][2]] / 1e6 > limits_ms(log)[name] and (name == "ttft" or overlap < 1)
 
 
 def _kept_up(log: DetailLog, missed: list[str]) -> float | None:
@@ -259,7 +259,7 @@ def _lower_rate(log: DetailLog, missed: list[str], percentile: float) -> float:
 
 
 def _missed_limit(log: DetailLog, name: str, percentile: float, rate: float | None) -> Finding:
-    title, _, fastest, _ = _LATENCIES[name]
+    title, _, fastest, _ = LATENCIES[name]
     limit, excess = limits_ms(log)[name], _excess(log, name, percentile)
     measured = log.percentile_ms(name, 100 * percentile) if excess > 1 else None
     if measured is None:
@@ -319,7 +319,7 @@ def _early_stopping(log: DetailLog, percentile: float, missed: list[str]) -> Ite
     room = f"that many queries allow {allowed:,}" if allowed >= 0 else f"that takes {queries(needed)}"
     reason = (
         f"Early stopping failed: {bound}{late[worst]:,} of {queries(count)} were late on "
-        f"{_LATENCIES[worst][0]}, and {room}."
+        f"{LATENCIES[worst][0]}, and {room}."
     )
     changes = _outlast(log, count, late[worst], percentile)
     yield Finding(
@@ -334,7 +334,7 @@ def _late_at_least(log: DetailLog, name: str, count: int) -> int:
         for percent in (50, 90, 95, 97, 99, 99.9)
         if (log.percentile_ms(name, percent) or 0) > limit
     ]
-    return max([*beyond, int(log.values[_LATENCIES[name][3]] / 1e6 > limit)])
+    return max([*beyond, int(log.values[LATENCIES[name][3]] / 1e6 > limit)])
 
 
 def _outlast(log: DetailLog, count: int, late: int, percentile: float) -> dict[str, float]:

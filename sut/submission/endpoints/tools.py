@@ -15,6 +15,7 @@ import yaml
 
 from accuracy.sentences import nltk_environment
 from qsl import InputError
+from qsl.files import read_end
 from sut.backends.loaded_code import digest_of
 from sut.harness.fingerprint import text_digest
 from sut.progress import Watcher
@@ -24,7 +25,7 @@ from sut.submission.endpoints.config import ClientConfig, Json
 from sut.submission.endpoints.published import Published, SeedSet
 from sut.system.programs import KeptProgram
 
-LOOK_SECONDS = 0.5
+LOOK_SECONDS, TAIL_BYTES = 0.5, 4096
 REPORT_FOLDER = "client"
 # Each with its mark in the source of a client that has it.
 _SETTINGS = {
@@ -147,26 +148,20 @@ class Client:
             while (code := program.exit_code(LOOK_SECONDS)) is None:
                 if not server_is_up():
                     return "The server has ended."
-                if lost := _LOST_TURN.search(_tail(log, size)):
+                if added := log.stat().st_size - size:
+                    size, heard_at = size + added, time.monotonic()
+                if lost := _LOST_TURN.search(latest := read_end(log, added + TAIL_BYTES)):
                     return f"The client lost a turn, which voids the run: {lost[0].strip()}. See {log}."
-                if size != (size := log.stat().st_size):
-                    heard_at = time.monotonic()
                 if time.monotonic() - heard_at > self._timeout:
                     return f"The client finished no request for {self._timeout:g} s (`client_timeout:`)."
-                counts = re.findall(r"\| (\d+)/(\d+) \[", _tail(log))  # of its own progress bar
+                counts = re.findall(r"\| (\d+)/(\d+) \[", latest)  # of its own progress bar
                 done, total = map(int, counts[-1] if counts else (0, 0))
                 watcher.progress(run.title, done, total or None)
         finally:
             program.end()
-        last_words = " ".join(" ".join(redact_output(_tail(log)).splitlines()[-6:]).split())[-600:]
+        last_lines = redact_output(read_end(log, TAIL_BYTES)).splitlines()[-6:]
+        last_words = " ".join(" ".join(last_lines).split())[-600:]
         return None if code == 0 else f"The client ended with exit code {code}. {log} ends: {last_words}"
-
-
-def _tail(log: Path, read: int | None = None) -> str:
-    """From a little before its end, or before the bytes that were not yet `read`."""
-    with log.open("rb") as file:
-        file.seek(max((log.stat().st_size if read is None else read) - 4096, 0))
-        return file.read().decode(errors="replace")
 
 
 class Checker:

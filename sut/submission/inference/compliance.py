@@ -17,7 +17,7 @@ from qsl.files import user_path
 from sut.commands.score import score
 from sut.harness.job import one_test, run_in_session
 from sut.loadgen.logs.audit import LOG_SEED
-from sut.loadgen.logs.detail import DetailLog
+from sut.loadgen.logs.detail import DETAIL_LOG, SUMMARY_LOG, DetailLog
 from sut.loadgen.logs.findings import error_reasons
 from sut.loadgen.settings.conf import Line, conf_text
 from sut.options import RunOptions, choose
@@ -32,8 +32,7 @@ from sut.workloads.benchmark import Benchmark, load_benchmark
 from sut.workloads.workload import find_model
 
 TESTS = ("TEST06", "TEST07", "TEST09")
-DETAIL_LOG = "mlperf_log_detail.txt"
-TEXT_LOGS = ("mlperf_log_summary.txt", DETAIL_LOG)
+TEXT_LOGS = (SUMMARY_LOG, DETAIL_LOG)
 _SHARED = {
     "mode": 2,
     "accuracy_log_rng_seed": LOG_SEED,

@@ -13,7 +13,7 @@ from sut.engine.weights.compression import states_pruning
 from sut.harness.division import FREE_IN_OPEN, forbidden, forbidden_in_closed
 from sut.harness.inputs import Inputs
 from sut.harness.loads.loadgen import UNPROVEN_TPOT
-from sut.loadgen.logs.detail import DetailLog
+from sut.loadgen.logs.detail import DETAIL_LOG, DetailLog
 from sut.loadgen.logs.findings import error_reasons, invalid_reasons
 from sut.model_files import ModelFiles
 from sut.progress import Watcher
@@ -145,7 +145,7 @@ def run_violations(definition: Definition, benchmark: Benchmark, result: RunResu
     again = f"Mend the cause, or delete {folder} to have it run again."
     if result.status == "trial" or result.random_weights or result.traffic:
         yield f"{title} is a trial, or has random weights or synthetic traffic. Delete {folder}."
-    elif not (folder / "mlperf_log_detail.txt").exists():
+    elif not (folder / DETAIL_LOG).exists():
         yield f"{title} left no logs. {' '.join(result.reasons)} {again}"
     else:
         log = DetailLog.read(folder)

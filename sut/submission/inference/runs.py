@@ -17,7 +17,7 @@ from sut.harness import fingerprint
 from sut.harness.inputs import Inputs
 from sut.harness.job import one_test, run_in_session
 from sut.harness.scores import wrote
-from sut.loadgen.logs.detail import DetailLog
+from sut.loadgen.logs.detail import DETAIL_LOG, DetailLog
 from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.fingerprint import Fingerprint
@@ -25,7 +25,7 @@ from sut.records.folder import Folder
 from sut.records.result import REPORT_FILE, RunResult
 from sut.records.tune import CONF_FILE
 from sut.report.html import write_report
-from sut.submission.inference.compliance import DETAIL_LOG, TESTS, Compliance, audited, run_compliance
+from sut.submission.inference.compliance import TESTS, Compliance, audited, run_compliance
 from sut.submission.store import RunStore
 from sut.system import host
 from sut.workloads.benchmark import load_benchmark
