@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,24 @@ def test_test07_holds_the_score_to_its_threshold(verify, smol, tmp_path, right, 
         "TEST07", answers, benchmark="gpt-oss-120b", model=smol.name, dataset=tmp_path / "gpqa.json"
     )
     assert (verdict.passed, verdict.findings[0]) == (passed, f"Accuracy score: {10.0 * right}")
+
+
+def test_test07_finds_its_tokenizer_as_the_options_say(verify, tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\nclass Own(PreTrainedTokenizerFast):\n    pass\n"
+    )
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    rows = tmp_path / "gpqa.json"
+    rows.write_text(json.dumps([{"tok_input": [20], "dataset": "gpqa_diamond", "ground_truth": "B"}]))
+    options = {"benchmark": "gpt-oss-120b", "model": model, "dataset": rows}
+
+    with pytest.raises(sut.InputError, match="add --trust-remote-code"):
+        verify("TEST07", [[20]], **options)
+    with pytest.raises(sut.InputError, match="--revision is for a model on the hub"):
+        verify("TEST07", [[20]], **options, revision="main")
+    assert verify("TEST07", [[20]], **options, trust_remote_code=True).findings[0] == "Accuracy score: 0.0"
 
 
 def test_a_test_that_the_benchmark_lacks_is_refused(verify):

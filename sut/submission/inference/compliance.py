@@ -170,7 +170,9 @@ def _test07(
         dataset=options.dataset if (logs / RESULT_FILE).exists() else dataset_of("TEST07", options),
         model=options.model,
         benchmark=options.benchmark,
+        revision=options.revision,
         trust_pickle=options.trust_pickle,
+        trust_remote_code=options.trust_remote_code,
         watcher=watcher,
     )
     value, threshold = scored.scores.get("exact_match"), settings["test07_accuracy_threshold"]
