@@ -13,13 +13,13 @@ from sut.options import BenchOptions
 from sut.request import StopRules
 from sut.workloads.benchmark import Benchmark
 from sut.workloads.synthetic import prompt_lengths, random_prompts
-from sut.workloads.workload import Workload, find_model
+from sut.workloads.workload import Workload, model_of
 
 MOST_WINDOWS = 4096
 
 
 def load_windows(benchmark: Benchmark, options: BenchOptions) -> Workload:
-    model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
+    model = model_of(benchmark, options)
     rows = options.samples or min(options.batch_size * (options.warmup + options.iterations), MOST_WINDOWS)
     rows = max(rows, options.batch_size)  # a batch holds no row twice
     if options.text:

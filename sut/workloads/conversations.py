@@ -16,13 +16,13 @@ from sut.options.sweep import SweepOptions
 from sut.workloads.benchmark import Benchmark
 from sut.workloads.prompts import Chats, first_turns
 from sut.workloads.synthetic import random_prompts, words
-from sut.workloads.workload import RANDOM_ROWS, Workload, find_model, load_workload
+from sut.workloads.workload import RANDOM_ROWS, Workload, load_workload, model_of
 
 MOST_CHATS = 1024  # tokenising all of ShareGPT would take minutes for each configuration
 
 
 def load_traffic(benchmark: Benchmark, options: SweepOptions) -> Workload:
-    model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
+    model = model_of(benchmark, options)
     if options.shared_prefix:
         return load_workload(benchmark, options, model, _with_prefix(options, model))
     columns = benchmark.dataset.columns

@@ -17,7 +17,7 @@ from sut.options import flags_of
 from sut.options.generation import SAMPLING, GenerateOptions
 from sut.request import Decoding, StopRules
 from sut.workloads.benchmark import Benchmark
-from sut.workloads.workload import Workload, find_model, load_workload
+from sut.workloads.workload import Workload, load_workload, model_of
 
 # An answer goes back into its chat as text, which can take more tokens than the model gave.
 ANSWER_GROWTH = 2
@@ -51,7 +51,7 @@ class Chats(Workload):
 
 def load_prompts(benchmark: Benchmark, options: GenerateOptions) -> Workload:
     if options.has_text:
-        model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
+        model = model_of(benchmark, options)
         chats, notes = _read_chats(options)
         source = options.prompts_file or Path("the prompts")
         openings = first_turns(chats, model, source, options.raw, options.thinking, options.max_input_tokens)

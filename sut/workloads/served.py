@@ -10,7 +10,7 @@ import numpy as np
 from qsl import Dataset, InputError
 from sut.options.serve import ServeOptions
 from sut.workloads.benchmark import Benchmark
-from sut.workloads.workload import Workload, find_model, load_workload
+from sut.workloads.workload import Workload, load_workload, model_of
 
 UNSTATED_CONTEXT = 4096  # for a model that names none
 WARM_UP_PROMPT = 32  # tokens
@@ -29,7 +29,7 @@ class Served(Workload):
 
 
 def load_served(benchmark: Benchmark, options: ServeOptions) -> Served:
-    model = find_model(benchmark, options.model, options.trust_remote_code, options.revision)
+    model = model_of(benchmark, options)
     context = options.max_model_len or model.context or UNSTATED_CONTEXT
     if context > (model.context or context):
         raise InputError(f"--max-model-len {context} exceeds the model's context of {model.context}.")

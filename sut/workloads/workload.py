@@ -62,6 +62,10 @@ def find_model(
     return ModelFiles(name, revision or pinned, trust_remote_code)
 
 
+def model_of(benchmark: Benchmark, options: RunOptions) -> ModelFiles:
+    return find_model(benchmark, options.model, options.trust_remote_code, options.revision)
+
+
 def find_dataset(benchmark: Benchmark, path: Path | None, model: ModelFiles) -> Path:
     if path := path or benchmark.dataset.path:
         return path
@@ -84,7 +88,7 @@ def load_workload(
 ) -> Workload:
     """`prompts` take the place of the benchmark's dataset."""
     benchmark = benchmark.for_mode(options.accuracy)
-    model = model or find_model(benchmark, options.model, options.trust_remote_code, options.revision)
+    model = model or model_of(benchmark, options)
     generation = benchmark.generation
     rules = StopRules(
         options.max_new_tokens or generation.max_new_tokens,

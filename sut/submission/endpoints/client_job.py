@@ -16,7 +16,7 @@ from sut.submission.endpoints.scorers import missing_scorers
 from sut.submission.endpoints.tools import Client
 from sut.submission.job import Job
 from sut.submission.outcome import refuse, stop_at
-from sut.workloads.workload import find_model
+from sut.workloads.workload import model_of
 
 NO_COMMIT = "The client will not record its commit, which the rules want. Install it with `pip install -e`."
 NO_CALLS = (
@@ -42,9 +42,7 @@ class ClientJob(Job):
             definition.serving.prefix_cache = benchmark.kv_reuse
         self.options = definition.serve_options()
         self.device, self.sut_class = choose_sut(self.options)
-        self.model = model = find_model(
-            benchmark, definition.model, definition.trust_remote_code, definition.revision
-        )
+        self.model = model = model_of(benchmark, self.options)
         if not model.has_tokenizer:
             raise InputError(
                 f"The client counts tokens with the model's tokenizer, which {model.name} lacks."

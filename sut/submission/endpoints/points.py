@@ -30,7 +30,7 @@ from sut.system import host
 from sut.system.failure import RunFailure
 from sut.wording import duration
 from sut.workloads.benchmark import Benchmark
-from sut.workloads.workload import find_model
+from sut.workloads.workload import model_of
 
 MODE, CLIENT = "endpoints", "MLCommons' client"
 MOST_TRIES = 4  # of one point, each with more passes
@@ -132,7 +132,7 @@ class Points:
 
     def _expected(self, concurrency: int, scored: bool) -> Fingerprint:
         options, config = self._definition.serve_options(), self._config
-        model = find_model(self._benchmark, options.model, options.trust_remote_code, options.revision)
+        model = model_of(self._benchmark, options)
         data = sha256_of(config.file) if config.file else config.listing.dataset
         ours = fingerprint.before_loading(options, self._benchmark, model, data, host.identity())
         settings = config.fingerprinted(concurrency, scored)

@@ -29,7 +29,7 @@ from sut.records.storage import write_whole
 from sut.report.html import add_report
 from sut.submission.upload import copy_files
 from sut.workloads.benchmark import Benchmark, load_benchmark
-from sut.workloads.workload import find_model
+from sut.workloads.workload import model_of
 
 TESTS = ("TEST06", "TEST07", "TEST09")
 TEXT_LOGS = (SUMMARY_LOG, DETAIL_LOG)
@@ -110,7 +110,7 @@ def verify_compliance(
     detail = DetailLog.read(logs) if (logs / DETAIL_LOG).exists() else DetailLog({}, {})
     eos = frozenset[int]()
     if test == "TEST06":
-        eos = find_model(benchmark, options.model, options.trust_remote_code, options.revision).eos
+        eos = model_of(benchmark, options).eos
     reasons, findings = error_reasons(detail), list[str]()
     if detail.values.get("effective_test_mode", "PerformanceOnly") != "PerformanceOnly":
         reasons.append("This was no performance run, so the test's audit.config was not in effect.")

@@ -35,7 +35,7 @@ from sut.wording import duration
 from sut.workloads.benchmark import BUNDLED
 from sut.workloads.demo import demo_dataset
 from sut.workloads.rounds import bundled_rounds, load_round
-from sut.workloads.workload import find_model
+from sut.workloads.workload import model_of
 
 LOGGED_BYTES = 8  # of a token in an accuracy log
 
@@ -89,9 +89,7 @@ class InferenceJob(Job):
             definition.accuracy_dataset = definition.accuracy_dataset or benchmark.fetched("accuracy_dataset")
         self.tree = Tree(self.upload, definition, self.rehearsal)
         self.suts = {scenario: choose_sut(definition.options(scenario)) for scenario in definition.scenarios}
-        self.model = find_model(
-            benchmark, definition.model, definition.trust_remote_code, definition.revision
-        )
+        self.model = model_of(benchmark, definition.options(definition.scenarios[0]))
         if self.rehearsal and not definition.dataset:
             definition.dataset = demo_dataset(self.model)
         self.inputs: dict[tuple[str, bool], Inputs] = {}
