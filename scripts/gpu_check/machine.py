@@ -18,6 +18,7 @@ from sut.system import host
 from .devices import open_gpu
 from .plan import CheckSettings, Findings
 
+MATMULS = ("qkv", "out", "gate and up", "down")
 COPY_SHARE = 1 / 64  # of the GPU's memory, which is far more than its caches hold
 
 
@@ -38,12 +39,7 @@ def describe(settings: CheckSettings, findings: Findings) -> None:
     findings.add(f"A copy reads and writes {rate / 1e9:,.0f} GB/s", {"copy_bytes_per_second": rate})
 
     model, rows = read_config(ModelFiles(settings.model).settings), settings.step_tokens
-    for name, (channels, width) in {
-        "qkv": (model.qkv_width, model.hidden),
-        "out": (model.hidden, model.heads * model.head_dim),
-        "gate and up": (2 * model.intermediate, model.hidden),
-        "down": (model.hidden, model.intermediate),
-    }.items():
+    for name, (channels, width) in zip(MATMULS, model.layer_matrices, strict=True):
         left, right = (torch.randn(count, width, device=gpu.device) for count in (rows, channels))
         ways = {"bfloat16": partial(torch.mm, left.bfloat16(), right.bfloat16().t())}
         if device.multiplies("fp8"):

@@ -2,17 +2,6 @@
 
 from sut.options.flag import Flag, choose, flags_of
 from sut.options.generation import BenchOptions, GenerateOptions
-from sut.options.run import DTYPES, ENGINES, KV_DTYPES, SCENARIOS, RunOptions
+from sut.options.run import SCENARIOS, RunOptions
 
-__all__ = [
-    "DTYPES",
-    "ENGINES",
-    "KV_DTYPES",
-    "SCENARIOS",
-    "BenchOptions",
-    "Flag",
-    "GenerateOptions",
-    "RunOptions",
-    "choose",
-    "flags_of",
-]
+__all__ = ["SCENARIOS", "BenchOptions", "Flag", "GenerateOptions", "RunOptions", "choose", "flags_of"]

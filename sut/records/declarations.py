@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 DESCRIBE_ERROR = "describe_error"  # the key that stands in for the facts if `describe()` failed
@@ -33,21 +33,13 @@ class Declarations:
         """A user's SUT may give any type, such as the share of zeros for `pruned`. Any true value counts."""
         speculation, drafted = facts.get("speculation"), facts.get("draft_tokens")
         counts = map(_count, drafted if isinstance(drafted, list) else [drafted])
+        facts = {**facts, "unknown": facts.get(DESCRIBE_ERROR)}
         return cls(
-            pruned=bool(facts.get("pruned")),
-            retraining=bool(facts.get("retraining")),
+            **{each.name: bool(facts.get(each.name)) for each in fields(cls) if each.default is False},
             speculation=str(speculation) if speculation else None,
-            speculation_is_unseen=bool(facts.get("speculation_is_unseen")),
-            draft_is_unnamed=bool(facts.get("draft_is_unnamed")),
             draft_tokens=tuple(filter(None, counts)),
             draft_top_k=_count(facts.get("draft_top_k")),
-            draft_lookup=bool(facts.get("draft_lookup")),
-            draft_is_adaptive=bool(facts.get("draft_is_adaptive")),
-            draft_is_rounded=bool(facts.get("draft_is_rounded")),
-            text_only=bool(facts.get("text_only")),
-            kv_reuse=bool(facts.get("kv_reuse")),
             gpus_used=_count(facts.get("gpus_used")),
-            unknown=bool(facts.get(DESCRIBE_ERROR)),
         )
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import logging
 import pkgutil
-import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +19,7 @@ from typing import Any, NoReturn
 
 from qsl import InputError
 from sut.system.child import Parent
+from sut.system.host import cause_of_death
 from sut.system.messages import Failed
 from sut.system.parent import receive, send, start
 from sut.system.streams import print_error
@@ -104,8 +104,7 @@ class Ranks:
     def _raise_if_any_died(self) -> None:
         for rank, child in enumerate(self._children):
             if (code := child.exit_code()) is not None:
-                cause = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
-                raise RankFailed(f"{self._name(rank)} died with {cause}")
+                raise RankFailed(f"{self._name(rank)} died: {cause_of_death(code)}")
 
 
 def _serve(target: str, parent: Parent) -> None:

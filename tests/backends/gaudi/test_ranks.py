@@ -13,7 +13,7 @@ TARGET = "tests.backends.gaudi.rank_targets:Target"
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (["fail_while_the_other_hangs", "exit"], "rank 1 died with exit code 7"),
+        (["fail_while_the_other_hangs", "exit"], "rank 1 died: it exited with code 7"),
         (["fail_while_the_other_hangs", "raise"], "rank 1 raised MemoryError: no room"),
         (["disagree"], "rank 1 and rank 0 chose different tokens"),
     ],

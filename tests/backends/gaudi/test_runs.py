@@ -125,7 +125,7 @@ def test_a_rank_that_dies_fails_the_run_by_name(gaudi):
     (gaudi.folder / "measure_hooks_maxabs_0_2.npz").touch()
     flags = f"--tensor-parallel 2 --quant-config {quant_config(gaudi, 'QUANTIZE')}"
     result = gaudi.sut(f"run --samples 1 --max-new-tokens 4 {flags}", exit_code=3, STAND_IN_KILL_RANK="1")
-    assert "tensor-parallel rank 1 died with signal 9" in result["reasons"][0]
+    assert "tensor-parallel rank 1 died: signal 9" in result["reasons"][0]
     assert result["tokens_per_second"] is None
     assert_the_ranks_end(gaudi)
     loading = ["init_distributed", "OnDevice", "init_inference", "wrap_in_hpu_graph"]

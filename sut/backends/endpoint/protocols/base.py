@@ -16,6 +16,7 @@ from sut.system.failure import RunFailure
 Json = dict[str, Any]
 SERVERS_LOG = "log"  # among a server's pages, the start of its log if it was started here
 MODEL_CARD = "card"  # its entry in /v1/models
+UNADJUSTED = {"min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 class ServerFailure(RunFailure):
@@ -119,10 +120,7 @@ def sampling(completion: CompletionRequest) -> Json:
         "temperature": completion.decoding.temperature,
         "top_p": completion.decoding.top_p,
         "top_k": completion.decoding.top_k or -1,
-        "min_p": 0,
-        "repetition_penalty": 1,
-        "presence_penalty": 0,
-        "frequency_penalty": 0,
+        **UNADJUSTED,
         "stop_token_ids": completion.eos,
         "ignore_eos": not completion.eos,
     }

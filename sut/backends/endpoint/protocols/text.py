@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 
 from sut.backends.endpoint.protocols.base import (
+    UNADJUSTED,
     CompletionRequest,
     Json,
     Protocol,
@@ -83,10 +84,7 @@ def _extensions(completion: CompletionRequest) -> Json:
     return {
         "top_p": completion.decoding.top_p,
         **({"top_k": completion.decoding.top_k} if completion.decoding.top_k else {}),
-        "min_p": 0,
-        "repetition_penalty": 1,
-        "presence_penalty": 0,
-        "frequency_penalty": 0,
+        **UNADJUSTED,
         "min_tokens": completion.min_tokens,
         "ignore_eos": completion.bans_eos,
         "skip_special_tokens": False,  # they are counted, so they must arrive
