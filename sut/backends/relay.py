@@ -13,24 +13,15 @@ from sut.system.messages import Failed
 FLUSH_SECONDS = 0.1
 
 
+# A request's id, its new tokens, and whether it has ended. Then the tokens' Logprobs, if it asked for them,
+# and how much of its prompt came from a prefix cache. A plain tuple, since one is pickled for each token.
+Update = tuple[int, list[int], bool, list[Logprobs], int | None]
+
+
 class Tokens(NamedTuple):
     """With no answers in it, it only shows that the SUT is at work."""
 
-    answers: list[tuple[int, list[int], bool]]  # a request's id, its new tokens, and whether it has ended
-
-
-class CachedTokens(NamedTuple):
-    """How much of a prompt came from a prefix cache. It precedes the request's first token."""
-
-    request_id: int
-    tokens: int
-
-
-class NewLogprobs(NamedTuple):
-    """They precede their tokens."""
-
-    request_id: int
-    logprobs: list[Logprobs]
+    answers: list[Update]
 
 
 class RequestFailed(NamedTuple):
@@ -55,7 +46,7 @@ class Relay(Listener):
         self._by_id: dict[int, Request] = {}
         self._open: dict[Request, tuple[int, int, int]] = {}  # its id, and the tokens and logprobs sent
         self._lock = threading.Lock()
-        self._ended: list[tuple[int, list[int], bool]] = []  # finished answers that wait for a flush
+        self._ended: list[Update] = []  # finished answers that wait for a flush
         self._active = threading.Event()
         self.unhurried = False  # if true, first and last tokens are sent in bulk too
 
@@ -68,25 +59,21 @@ class Relay(Listener):
         """None once it has ended."""
         return self._by_id.get(request_id)
 
-    def _unsent(self, request: Request) -> tuple[int, list[int]]:
+    def _unsent(self, request: Request, ended: bool = False) -> Update:
         request_id, sent, scored = self._open[request]
         tokens, logprobs = request.output[sent:], request.logprobs[scored:]
         self._open[request] = request_id, sent + len(tokens), scored + len(logprobs)
-        if logprobs:
-            self._send(NewLogprobs(request_id, logprobs))
-        if tokens and not sent and request.cached_tokens is not None:
-            self._send(CachedTokens(request_id, request.cached_tokens))
-        return request_id, tokens
+        return request_id, tokens, ended, logprobs, request.cached_tokens
 
     def first_token(self, request: Request) -> None:
         if not self.unhurried:
             with self._lock:
                 if request in self._open:  # another thread may have just cancelled it
-                    self._send(Tokens([(*self._unsent(request), False)]))
+                    self._send(Tokens([self._unsent(request)]))
 
     def finished(self, request: Request) -> None:
         with self._lock:
-            answer = *self._unsent(request), True
+            answer = self._unsent(request, ended=True)
             del self._open[request], self._by_id[answer[0]]
             if self.unhurried:
                 self._ended.append(answer)
@@ -113,10 +100,8 @@ class Relay(Listener):
 
     def flush(self) -> None:
         with self._lock:
-            unsent = [
-                (request_id, tokens, False) for request_id, tokens in map(self._unsent, self._open) if tokens
-            ]
-            self._send(Tokens(self._ended + unsent))
+            grown = [request for request, (_, sent, _) in self._open.items() if len(request.output) > sent]
+            self._send(Tokens([*self._ended, *map(self._unsent, grown)]))
             self._ended = []
 
     def keep_flushing(self) -> NoReturn:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import cast
 
 from sut.backends.occupancy import Occupancy
-from sut.backends.relay import CachedTokens, Cancel, NewLogprobs, RequestFailed, Tokens
+from sut.backends.relay import Cancel, RequestFailed, Tokens
 from sut.serving.choices import Choice
 from sut.serving.errors import ApiError
 from sut.serving.messages import NewRequests, ServerLimits
@@ -46,20 +46,12 @@ class Backend(asyncio.Protocol):
             self._hear(pickle.loads(unread[LENGTH.size : end]))
             del unread[:end]
 
-    def _hear(
-        self, message: Tokens | CachedTokens | NewLogprobs | RequestFailed | Occupancy | ServerLimits
-    ) -> None:
+    def _hear(self, message: Tokens | RequestFailed | Occupancy | ServerLimits) -> None:
         if isinstance(message, Tokens):
-            for request_id, tokens, last in message.answers:
+            for request_id, tokens, last, logprobs, cached in message.answers:
                 if entry := (self._open.pop if last else self._open.get)(request_id, None):
-                    entry[0].receive(tokens)
+                    entry[0].receive(tokens, logprobs, cached)
                     entry[1].set()
-        elif isinstance(message, CachedTokens):
-            if entry := self._open.get(message.request_id):
-                entry[0].cached_tokens = message.tokens
-        elif isinstance(message, NewLogprobs):
-            if entry := self._open.get(message.request_id):
-                entry[0].logprobs += message.logprobs
         elif isinstance(message, RequestFailed):
             self._fail(message.request_id, ApiError(f"The backend failed: {message.error.cause}", status=500))
         elif isinstance(message, Occupancy):

@@ -48,8 +48,10 @@ class Choice:
         if asked.include_stop_str_in_output:
             self._unspoken.clear()
 
-    def receive(self, tokens: list[int]) -> None:
+    def receive(self, tokens: list[int], logprobs: list[Logprobs], cached_tokens: int | None) -> None:
         self._unread += tokens
+        self.logprobs += logprobs
+        self.cached_tokens = cached_tokens
 
     def read(self) -> Iterator[tuple[str, list[int]]]:
         """Each new token's text, with that token. `finish_reason` is set before the last is given."""

@@ -12,7 +12,7 @@ from qsl import InputError
 from sut.backends.base import SUT, Setup
 from sut.backends.loaded_code import LoadedCode
 from sut.backends.occupancy import KnowsOccupancy, Occupancy
-from sut.backends.relay import CachedTokens, NewLogprobs, RequestFailed, Tokens
+from sut.backends.relay import RequestFailed, Tokens
 from sut.backends.replicas.affinity import Affinity
 from sut.backends.replicas.fleet import LOOK_SECONDS, Fleet
 from sut.backends.replicas.handle import ReplicaHandle
@@ -99,12 +99,6 @@ class ReplicatedSUT(SUT, KnowsOccupancy):
                     router.record(replica, message)
                 elif isinstance(message, Ask):
                     router.grant(replica, message)
-                elif isinstance(message, CachedTokens):
-                    if request := replica.open.get(message.request_id):
-                        request.cached_tokens = message.tokens
-                elif isinstance(message, NewLogprobs):
-                    if request := replica.open.get(message.request_id):
-                        request.logprobs += message.logprobs
                 elif isinstance(message, RequestFailed):
                     router.fail(replica, message)
                 elif isinstance(message, ProgressUpdate):  # while it closes, as when writing a trace
