@@ -56,13 +56,10 @@ def sweep(
             outcomes.append(sut.sweep(options, lists, display, on_stop=outcomes.append))
     finally:
         for outcome in outcomes:
-            print(
-                outcome.to_csv().rstrip("\n")
-                if csv
-                else outcome.to_json()
-                if json
-                else sweep_summary(outcome)
-            )
+            if csv:
+                print(outcome.to_csv(), end="")
+            else:
+                print(outcome.to_json() if json else sweep_summary(outcome))
     raise Exit(outcomes[0].exit_code)
 
 

@@ -127,9 +127,7 @@ def run_each(
                 else:
                     own = replace(options, out=part.path)
                     result = held.enter_context(run_in_session(work, own, watcher, claim=part))
-            except (
-                InputError
-            ) as error:  # an engine may lack one of the precisions, and the rest is still wanted
+            except InputError as error:  # an engine may lack one precision, and the rest is still wanted
                 refusals += 1
                 if isinstance(error, FolderError) or refusals == len(configurations):
                     raise

@@ -290,13 +290,8 @@ class RunOptions:
         check_launch(self.engine, self.launch, self.engine_args, bool(self.endpoint))
         if self.endpoint or self.starts_server:
             if self.device.lower() not in ("auto", "endpoint"):
-                cause = (
-                    "--endpoint"
-                    if self.endpoint
-                    else "--launch"
-                    if self.launch
-                    else f"--engine {self.engine}"
-                )
+                starter = "--launch" if self.launch else f"--engine {self.engine}"
+                cause = "--endpoint" if self.endpoint else starter
                 raise InputError(f"{cause} drives a server, so it cannot go with --device {self.device}.")
             if self.dtype == "int7":
                 raise InputError("--dtype int7 is the native CPU engine's own. For a server, try int8.")

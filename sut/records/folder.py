@@ -43,9 +43,7 @@ class Record:
     """Names are relative, so that the folder may be moved."""
 
     files: dict[str, str] = field(default_factory=dict)  # each one's SHA-256
-    pending: list[str] = field(
-        default_factory=list
-    )  # globs of files being written, or whose writer was killed
+    pending: list[str] = field(default_factory=list)  # globs of files being written, or left by a kill
     command: str | None = None  # the id of the command that claimed the folder
     parts: list[str] = field(default_factory=list)  # the folders of that command's further runs
     is_part: bool = False

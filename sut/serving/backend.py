@@ -40,9 +40,9 @@ class Backend(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         unread = self._unread
         unread += data
-        while len(unread) >= LENGTH.size and len(unread) >= (
-            end := LENGTH.size + LENGTH.unpack_from(unread)[0]
-        ):
+        while len(unread) >= LENGTH.size:
+            if len(unread) < (end := LENGTH.size + LENGTH.unpack_from(unread)[0]):
+                return
             self._hear(pickle.loads(unread[LENGTH.size : end]))
             del unread[:end]
 

@@ -97,10 +97,8 @@ def _host(root: Path) -> dict[str, str]:
 
 
 def detect(device: str, hardware: Hardware, root: Path = host.ROOT) -> dict[str, str]:
-    if (
-        hardware.chosen_engine in SERVER_ENGINES and not hardware.launch
-    ):  # its cards and other nodes are unseen
-        return _host(root)
+    if hardware.chosen_engine in SERVER_ENGINES and not hardware.launch:
+        return _host(root)  # its cards and other nodes are unseen
     if device == "endpoint" or hardware.ray_address:  # the model may run on another machine
         return {}
     ours, *others = (f"{name} {version}" for name, version in host.versions().items())

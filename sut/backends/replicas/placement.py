@@ -164,10 +164,7 @@ def place_replicas(
                 )
             )
         threads = sum(placement.threads for placement in placements[first:])
-        if (
-            0
-            < (available := len({cpu for placement in placements[first:] for cpu in placement.cpus}))
-            < threads
-        ):
+        available = len({cpu for placement in placements[first:] for cpu in placement.cpus})
+        if 0 < available < threads:
             watcher.notice(f"On {machine.name}, the replicas' {threads} threads share {available} CPUs.")
     return placements

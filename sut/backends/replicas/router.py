@@ -55,9 +55,8 @@ class Router:
                     for replica in self._replicas
                     if not replica.notified and self._warm_up_room(replica)
                 ]
-                for replica in sorted(unaware, key=lambda replica: (len(replica.open), replica.given))[
-                    :waiting
-                ]:
+                unaware.sort(key=lambda replica: (len(replica.open), replica.given))
+                for replica in unaware[:waiting]:
                     replica.notified = True
                     replica.send(Command.NOTIFY)
             if waiting:

@@ -53,9 +53,8 @@ class LoadGenTest:
         logs.enable_trace = False
         logs.log_output.outdir = os.fsencode(out)  # as text, LoadGen takes only UTF-8
         sut = loadgen.ConstructSUT(self._issue, lambda: None)
-        qsl = loadgen.ConstructQSL(
-            self._rows, self._rows, lambda _: None, lambda _: None
-        )  # all are in memory
+        # All rows are in memory, so there is nothing to load or unload.
+        qsl = loadgen.ConstructQSL(self._rows, self._rows, lambda _: None, lambda _: None)
         # A line at a time, so that a killed process loses no finished sample.
         with (
             (out / REQUESTS_FILE).open("w", buffering=1) as self._log,

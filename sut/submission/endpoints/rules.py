@@ -139,9 +139,7 @@ def shortcuts(definition: ClientDefinition, config: ClientConfig) -> Iterator[st
     stated, prescribed = definition.client_settings, config.prescribed
     sections = {"settings": prescribed.get("settings", {}), "datasets": prescribed["datasets"]}
     keys = [key for key, _ in changed_keys(sections, stated)]
-    if isinstance(
-        own := stated.get("model_params"), dict
-    ):  # an added one counts too, such as a thinking flag
+    if isinstance(own := stated.get("model_params"), dict):  # an added key counts too, as a thinking flag
         usual = _NEUTRAL | prescribed["model_params"]
         asked = _NEUTRAL | merged(usual, own)
         free = {"tokenizer_name", *config.fixed(0, 0, [], "", Path())["model_params"]}

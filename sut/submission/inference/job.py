@@ -83,9 +83,7 @@ class InferenceJob(Job):
         refuse(rules.definition_violations(definition, benchmark))
         if "TEST07" in rules.compliance_tests(definition, benchmark):
             definition.test07_dataset = definition.test07_dataset or benchmark.fetched("test07_dataset")
-        if (
-            "accuracy_dataset" in benchmark.downloads and not self.rehearsal
-        ):  # or `dataset:` would serve for both
+        if "accuracy_dataset" in benchmark.downloads and not self.rehearsal:  # or `dataset:` would serve both
             definition.accuracy_dataset = definition.accuracy_dataset or benchmark.fetched("accuracy_dataset")
         self.tree = Tree(self.upload, definition, self.rehearsal)
         self.suts = {scenario: choose_sut(definition.options(scenario)) for scenario in definition.scenarios}
