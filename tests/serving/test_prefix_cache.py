@@ -41,6 +41,16 @@ def test_a_salt_is_never_dropped(serving):
             cached(front, cache_salt="a")
 
 
+def test_a_count_that_comes_with_an_answers_end_reaches_the_client(serving):
+    """As it does from a server behind this one."""
+    with (
+        serving(f"{__name__}:Caching", prefix_cache=True) as server,
+        serving("auto", endpoint=server.url, prefix_cache=True) as front,
+    ):
+        assert [cached(front), cached(front)] == [0, 1]
+    assert front.wait().backend["cached_prompt_tokens"] == 1
+
+
 def test_clients_are_told_what_came_from_the_cache(serving, chat_model, tiny_dataset, tmp_path):
     with serving("cpu", threads=1, prefix_cache=True) as server:
         assert cached(server, list(range(40))) == 0  # it begins as the warm-up's prompt does
