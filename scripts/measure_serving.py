@@ -77,7 +77,7 @@ def server(command: Sequence[str]) -> Iterator[tuple[str, psutil.Process]]:
                 if process.poll() is not None:
                     log.seek(0)
                     sys.exit(log.read())
-                time.sleep(0.2)
+                time.sleep(0.02)
             yield url, process
         finally:
             with suppress(psutil.NoSuchProcess):

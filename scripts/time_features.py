@@ -16,17 +16,20 @@ import threading
 import time
 import urllib.request
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
+
+from tokenizers import Tokenizer
 
 import sut
 
 PYTHON, SCRIPTS = sys.executable, Path(__file__).absolute().parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEAD = "| Row | Input | Wall, s | CPU, s | Peak, MB | Python, s | Peer or floor, s | Growth: time, memory |"
+SLOW_SECONDS = 3  # a large input that takes longer is not repeated through Python
 # A child inherits its parent's peak memory, so a small parent stands between.
 METER = """import resource, subprocess, sys, time
 start, code = time.perf_counter(), subprocess.call(sys.argv[1:], stdout=2)
@@ -75,6 +78,8 @@ def write_settings(count: int) -> None:
     keys = {"submitter": "Example", "division": "open", "benchmark": "llama3.1-8b", "scenarios": ["Offline"]}
     keys |= {"model": "model", "dataset": f"{count}.pkl"}
     Path(f"{count}.yaml").write_text(json.dumps(keys | {"hardware": {"device": "time_features:Echo"}}))
+    for earlier in ("own", "tree"):
+        shutil.rmtree(earlier, ignore_errors=True)
 
 
 def write_download(megabytes: int) -> None:
@@ -115,30 +120,46 @@ def write_checkpoint(layers: int) -> None:
     Path("8b/model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
 
 
-def chat_cost(tokens: int, command: str) -> Cost:
-    """Of one request, to a server that is already up."""
-    from measure_serving import server
-    from tokenizers import Tokenizer
-
+def prose_tokens(count: int) -> tuple[Tokenizer, list[int]]:
     tokenizer = Tokenizer.from_file("model/tokenizer.json")
-    ids = tokenizer.encode(prose()).ids
+    return tokenizer, tokenizer.encode(prose()).ids[:count]
+
+
+def write_chat(tokens: int) -> None:
+    tokenizer, ids = prose_tokens(tokens)
     turns = [tokenizer.decode(ids[at : at + 295]) for at in range(0, tokens, 300)]  # the template adds 5
     messages = [
         {"role": ("assistant", "user")[(len(turns) - at) % 2], "content": text}
         for at, text in enumerate(turns)
     ]
-    Path("chat.json").write_text(body := json.dumps({"messages": messages, "max_tokens": 1}))
-    with server([PYTHON, "-m", "sut", *command.split(), f"--model={Path.cwd()}/long"]) as (url, process):
+    Path("request.json").write_text(json.dumps({"messages": messages, "max_tokens": 1}))
+
+
+def write_completion(tokens: int, **keys: object) -> None:
+    ids = prose_tokens(tokens)[1]
+    Path("request.json").write_text(json.dumps({"prompt": ids} | keys))
+    Path("prompt.jsonl").write_text(json.dumps({"tok_input": ids}))
+
+
+def http_cost(command: str, with_request: bool) -> Cost:
+    """Of request.json to a server that is already up, or else of getting it up."""
+    from measure_serving import server
+
+    start, used = time.perf_counter(), 0.0
+    with server([PYTHON, "-m", "sut", *command.split()]) as (url, process):
         processes = [process, *process.children(recursive=True)]
-        start, used = time.perf_counter(), sum(sum(each.cpu_times()[:2]) for each in processes)
-        urllib.request.urlopen(f"{url}/v1/chat/completions", body.encode()).read()
+        if with_request:
+            body = Path("request.json").read_bytes()
+            route = "chat/completions" if "messages" in json.loads(body) else "completions"
+            start, used = time.perf_counter(), sum(sum(each.cpu_times()[:2]) for each in processes)
+            urllib.request.urlopen(f"{url}/v1/{route}", body).read()
         seconds = time.perf_counter() - start
         used = sum(sum(each.cpu_times()[:2]) for each in processes) - used
         status = "".join(Path(f"/proc/{each.pid}/status").read_text() for each in processes)
     return Cost(seconds, used, max(map(int, re.findall(r"VmHWM:\s*(\d+)", status))) * 1024 / 1e6)
 
 
-# In the programs and commands below, $N stands for the size.
+# In the programs and commands below, $N stands for the size, and $PWD for the scratch folder.
 TOKENIZER = "import tokenizers; t = tokenizers.Tokenizer.from_file('model/tokenizer.json')\n"
 READ = "for name in glob.glob('{}'):\n file = open(name, 'rb')\n while file.read(2**20): pass".format
 DECODE = f"""{TOKENIZER}import array
@@ -149,7 +170,7 @@ FLOORS = {
     "Python alone": "",
     "tokenising": TOKENIZER + "t.encode_batch_fast([json.loads(line)['text'] for line in open('$N.jsonl')])",
     "tokenising it": f"""{TOKENIZER}start = time.perf_counter()
-t.encode("".join(each["content"] for each in json.load(open("chat.json"))["messages"]))
+t.encode("".join(each["content"] for each in json.load(open("request.json"))["messages"]))
 seconds = time.perf_counter() - start""",
     "unpickling": "import pickle; pickle.load(open('$N.pkl', 'rb'))",
     "decoding": DECODE,
@@ -181,12 +202,21 @@ hashlib.md5(data)""",
 shape = dict(input_tokens=$N, max_new_tokens=1, iterations=1)
 bench = sut.bench(sut.BenchOptions(model="long", dtype="int8", random_weights=True, **shape))
 seconds = bench.timings[0].prefill_ms.median / 1000""",
+    "generating": """import sut
+rows = dict(model="model", dataset="prompt.jsonl", output_tokens=64, dtype="int8", draft="ngram")
+seconds = sut.generate(sut.GenerateOptions(**rows))[1].seconds""",
+    "its batches": "seconds = json.load(open('own/bench.json'))['timings'][0]['result']['seconds']",
+    "its probes": "seconds = sum(each['seconds'] for each in json.load(open('own/tune.json'))['probes'])",
+    "its point": "seconds = json.load(open('own/sweep.json'))['answer']['point']['seconds']",
+    "its runs": """results = [json.load(open(name)) for name in glob.glob("tree/runs/*/result.json")]
+seconds = sum(each["seconds"] for each in results)""",
     "generating in both": """import sut
 rows = dict(model="model", dataset="2458.pkl", samples=$N, max_new_tokens=16)
 for dtype in ("float32", "int8"):
     seconds += sut.generate(sut.GenerateOptions(dtype=dtype, **rows))[1].seconds""",
 }
-OPTIONS = {"run": "Run", "check": "Run", "generate": "Generate", "bench": "Bench", "fidelity": "Fidelity"}
+OPTIONS = dict.fromkeys(["run", "check", "tune"], "Run")
+OPTIONS |= {name: name.title() for name in ("generate", "bench", "fidelity", "sweep")}
 # Those that do not follow from the command's words.
 CALLS = {
     "start": "sut.run",
@@ -195,8 +225,11 @@ CALLS = {
     "qsl.prepare('$N.jsonl', 'own.pkl', tokenizer, prompt='{text}', reference=None, chat_template=False)",
     "report": "sut.write_report(['run-$N'], 'page.html')",
     "server-log": "import pathlib, sut.redaction; sut.redaction.redact_file(pathlib.Path('$N.log'))",
-    "http": "",
-    "serve": "",
+    "first-prepare": "",
+    "compliance": "rows = dict(benchmark='llama3.1-8b', model='model', dataset='$N.pkl')\n"
+    "sut.run_compliance('TEST06', sut.RunOptions(device='time_features:Echo', out='own', **rows))",
+    "serve-start": "options = sut.ServeOptions(model='model', device='time_features:Echo', port=0)\n"
+    "with sut.serve(options): pass",
 }
 
 
@@ -215,10 +248,24 @@ PREPARE = "prepare $N.jsonl --model model --prompt {text} --raw --out $N.pkl --o
 RUN = f"run {FIXED} {ECHO} --user-conf $N.conf --out run-$N --overwrite"
 FIDELITY = f"fidelity {FIXED} --samples $N --max-new-tokens 16 --dtype int8"
 LOAD = "bench --model 8b --dtype int8 --input-tokens 8 --max-new-tokens 1 --iterations 1"
+STEPPER = f"{FIXED} --device tests.simulated:Stepper --out own"
+LIMITS = "--scenario Server --ttft 50 --tpot 20"
+TUNE = f"tune {STEPPER} {LIMITS} --batch-size 24 --max-new-tokens 2 --user-conf $N.conf"
+SWEEP = f"sweep {STEPPER} --max-new-tokens 16 --concurrency $N --batch-size $N --min-duration 1"
+BENCH = "bench --model model --dtype int8 --random-weights --max-new-tokens 8 --iterations $N --out own"
+COMPLIANCE = f"compliance TEST06 --benchmark llama3.1-8b {OWN} --out own"
+REHEARSE = "submit $N.yaml --rehearsal --min-duration 1 --out tree"
+LONG = "serve --model $PWD/long --dtype int8 --random-weights"
+DRAFT = "serve --model $PWD/model --dtype int8 --draft ngram"
+write_drafted = partial(write_completion, max_tokens=64, ignore_eos=True)
+write_scored = partial(write_completion, max_tokens=0, echo=True, logprobs=5)
 TABLE = {
     "start": Row("1 call", "--help", "Python alone"),
     "benchmarks": Row("1 call", "benchmarks", "Python alone"),
     "prepare": Row(ROWS, PREPARE, "tokenising", write=write_rows),
+    "first-prepare": Row(
+        "2458 rows", PREPARE.replace("model model", "model long"), "tokenising", write=write_rows
+    ),
     "check": Row(ROWS, f"check {OWN}", "unpickling", "prepare:$N"),
     "trial": Row("16 samples", f"run {FIXED} {ECHO} --samples $N", "LoadGen alone", "prepare:2458"),
     "run": Row(SAMPLES, RUN, "LoadGen alone", "prepare:2458"),
@@ -229,13 +276,23 @@ TABLE = {
     "score": Row(ROWS, "score accuracy-$N", "rouge_score", "accuracy:$N"),
     "compare-answers": Row(ROWS, "compare accuracy-$N accuracy-$N", "parsing one set", "accuracy:$N"),
     "generate": Row(ROWS, f"generate {OWN}", "decoding", "accuracy:$N"),
-    "submit": Row(ROWS, "submit $N.yaml --rehearsal --dry-run", "unpickling", "prepare:$N"),
+    "bench": Row("3 30 iterations", BENCH, "its batches"),
+    "tune": Row("500 5000 samples", TUNE, "its probes", "prepare:2458"),
+    "sweep": Row("32 320 users", SWEEP, "its point", "prepare:2458"),
+    "compliance": Row(ROWS, COMPLIANCE, "unpickling", "prepare:$N"),
+    "dry-run": Row(ROWS, "submit $N.yaml --rehearsal --dry-run", "unpickling", "prepare:$N"),
+    "submit": Row("246 2458 rows", REHEARSE, "its runs", "prepare:$N"),
     "fetch": Row("50 500 MB", "fetch download-$N.yaml --mirror $URL", "urllib and MD5", write=write_download),
     "server-log": Row("5 50 MB", "", "reading the log", write=write_server_log),
     "fidelity": Row("2 20 rows", FIDELITY, "generating in both", "prepare:2458"),
     "load": Row("1 4 of-32-layers", LOAD, "reading the weights", write=write_checkpoint),
-    "http": Row(CHAT, f"serve {ECHO} --max-new-tokens 16", "tokenising it"),
-    "serve": Row(CHAT, "serve --dtype int8 --random-weights", "the engine alone"),
+    "serve-start": Row("1 call", f"serve --model $PWD/model {ECHO}", "Python alone"),
+    "http": Row(
+        CHAT, f"serve --model $PWD/long {ECHO} --max-new-tokens 16", "tokenising it", write=write_chat
+    ),
+    "chat": Row(CHAT, LONG, "the engine alone", write=write_chat),
+    "logprobs": Row(CHAT, LONG, "the engine alone", write=write_scored),
+    "draft": Row("400 4000 tokens", DRAFT, "generating", write=write_drafted),
 }
 
 
@@ -249,16 +306,17 @@ def call_of(command: str) -> str:
     listed = (
         f"sut.{OPTIONS[function]}Options({', '.join(given)})" if function in OPTIONS else ", ".join(given)
     )
-    outcome = f"sut.{function}({listed})" + "[1]" * (function == "generate")
+    outcome = f"sut.{function}({listed})" + "[1]" * (function in ("generate", "tune"))
     return f"raise SystemExit(getattr({outcome}, 'exit_code', 0))"
 
 
 class Timer:
     def __init__(self, url: str) -> None:
         self.url, self.done = url, set[str]()
+        self.floor = cache(self.time_floor)  # several rows share one
 
     def filled(self, text: str, size: int) -> str:
-        return text.replace("$N", str(size)).replace("$URL", self.url)
+        return text.replace("$N", str(size)).replace("$URL", self.url).replace("$PWD", str(Path.cwd()))
 
     def ours(self, name: str, size: int, by_call: bool = False) -> Cost:
         command, needs = (self.filled(text, size) for text in (TABLE[name].command, TABLE[name].needs))
@@ -268,13 +326,11 @@ class Timer:
         TABLE[name].write(size)
         if by_call or not command:
             return cost_of("-c", f"import sut\n{self.filled(CALLS.get(name) or call_of(command), size)}")
-        return (
-            chat_cost(size, command)
-            if command.startswith("serve")
-            else cost_of("-m", "sut", *command.split())
-        )
+        if command.startswith("serve"):
+            return http_cost(command, with_request=name not in CALLS)
+        return cost_of("-m", "sut", *command.split())
 
-    def floor(self, name: str, size: int) -> float:
+    def time_floor(self, name: str, size: int) -> float:
         code = f"import glob, json, time\nseconds = 0\n{self.filled(FLOORS[name], size)}"
         whole = cost_of("-c", f"{code}\nprint(seconds, file=open('seconds', 'w'))").seconds
         return float(Path("seconds").read_text()) or whole
@@ -286,10 +342,11 @@ class Timer:
             cost, call, growth = self.ours(name, size), "", ""
             if small:
                 growth = f"{cost.seconds / small.seconds:.1f}x, {cost.megabytes / small.megabytes:.1f}x"
-            elif row.command and CALLS.get(name) != "":
-                call = f"{self.ours(name, size, by_call=True).seconds:.2f}"
             takes_minutes = small and row.floor == "rouge_score"
             floor = "not run" if takes_minutes else f"{self.floor(row.floor, size):.3f}"
+            if row.command and CALLS.get(name, not row.command.startswith("serve")):
+                repeats_too_much = small and cost.seconds > SLOW_SECONDS
+                call = "not run" if repeats_too_much else f"{self.ours(name, size, by_call=True).seconds:.2f}"
             figures = "{:.2f} | {:.2f} | {:,.0f}".format(*cost)
             print(
                 f"| {name} | {size:,} {unit} | {figures} | {call} | {floor}, {row.floor} | {growth} |",
@@ -302,6 +359,7 @@ def set_up() -> None:
     """In the current folder: `model`, and `long`, which is four of its layers with room for the chat."""
     from accuracy.sentences import nltk_environment
     from sut.model_files import ModelFiles
+    from sut.model_files.tokenizer import load_tokenizer
 
     Path("model").symlink_to(ModelFiles(MODEL).weight_files[0].parent)
     shutil.copytree("model", "long", ignore=lambda _, names: [name for name in names if "token" not in name])
@@ -311,9 +369,10 @@ def set_up() -> None:
     )
     # Without NLTK's own sentence data, both scorers split with the tests' untrained data.
     sentences = os.pathsep.join([nltk_environment()["NLTK_DATA"], str(SCRIPTS.parent / "tests/nltk_data")])
-    os.environ.update(
-        NLTK_DATA=sentences, XDG_CACHE_HOME=str(Path("cache").absolute()), PYTHONPATH=str(SCRIPTS)
-    )
+    os.environ.update(NLTK_DATA=sentences, XDG_CACHE_HOME=str(Path("cache").absolute()))
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (SCRIPTS, SCRIPTS.parent)))
+    for folder in (Path("model"), Path("model").absolute(), Path("long").absolute()):
+        load_tokenizer(folder, False)  # so that only `first-prepare` pays for a tokenizer's first use
 
 
 def main() -> None:
