@@ -203,7 +203,7 @@ shape = dict(input_tokens=$N, max_new_tokens=1, iterations=1)
 bench = sut.bench(sut.BenchOptions(model="long", dtype="int8", random_weights=True, **shape))
 seconds = bench.timings[0].prefill_ms.median / 1000""",
     "generating": """import sut
-rows = dict(model="model", dataset="prompt.jsonl", output_tokens=64, dtype="int8", draft="ngram")
+rows = dict(model="model", dataset="prompt.jsonl", max_new_tokens=64, dtype="int8", draft="ngram")
 seconds = sut.generate(sut.GenerateOptions(**rows))[1].seconds""",
     "its batches": "seconds = json.load(open('own/bench.json'))['timings'][0]['result']['seconds']",
     "its probes": "seconds = sum(each['seconds'] for each in json.load(open('own/tune.json'))['probes'])",
@@ -257,7 +257,7 @@ COMPLIANCE = f"compliance TEST06 --benchmark llama3.1-8b {OWN} --out own"
 REHEARSE = "submit $N.yaml --rehearsal --min-duration 1 --out tree"
 LONG = "serve --model $PWD/long --dtype int8 --random-weights"
 DRAFT = "serve --model $PWD/model --dtype int8 --draft ngram"
-write_drafted = partial(write_completion, max_tokens=64, ignore_eos=True)
+write_drafted = partial(write_completion, max_tokens=64)
 write_scored = partial(write_completion, max_tokens=0, echo=True, logprobs=5)
 TABLE = {
     "start": Row("1 call", "--help", "Python alone"),

@@ -69,7 +69,7 @@ def time_batches(session: Session) -> None:
     def iterate(counts: bool) -> Iteration:
         prompts = {row: dataset.prompt(row) for row in itertools.islice(rows, options.batch_size)}
         batch = list(answer_batch(session.dispatcher, prompts, is_warm_up=not counts))
-        if short := [query for query in batch if len(query.output) < query.rules.max_new_tokens]:
+        if short := [query for query in batch if not query.rules.ends(query.output)]:
             raise RuntimeError(
                 f"an answer ended after {len(short[0].output)} tokens, so the shape is another"
             )

@@ -132,7 +132,8 @@ def bench_title(bench: Bench) -> str:
     result = bench.timings[0].result
     options = result.options
     answers = options.get("output_tokens") or options["max_new_tokens"]
-    shape = f"{Lengths.parse(options['input_tokens'])} tokens in, {Lengths.parse(answers)} out"
+    most = "at most " if options.get("draft") else ""
+    shape = f"{Lengths.parse(options['input_tokens'])} tokens in, {most}{Lengths.parse(answers)} out"
     return f"{model_text(result)}, {shape}, on {result.device}"
 
 

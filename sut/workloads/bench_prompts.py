@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from sut.options import BenchOptions
 from sut.request import StopRules
 from sut.workloads.benchmark import Benchmark
 from sut.workloads.synthetic import prompt_lengths, random_prompts
-from sut.workloads.workload import Workload, model_of
+from sut.workloads.workload import Workload, eos_of, model_of
 
 MOST_WINDOWS = 4096
 
@@ -26,7 +27,12 @@ def load_windows(benchmark: Benchmark, options: BenchOptions) -> Workload:
         windows = _windows(options.text, model, prompt_lengths(options, rows))
     else:
         windows = random_prompts(options, rows, model)
-    return Workload.synthetic(model, windows, StopRules(options.max_new_tokens), options)
+    rules = StopRules(options.max_new_tokens)
+    # Past EOS a model repeats itself, which flatters any draft.
+    if options.draft and not (options.random_weights or options.output_tokens):
+        windows.check(vocab_size=model.vocab_size, context=model.context, max_new_tokens=rules.max_new_tokens)
+        return Workload(model, windows, replace(rules, eos=eos_of(model)))
+    return Workload.synthetic(model, windows, rules, options)
 
 
 def _windows(path: Path, model: ModelFiles, lengths: np.ndarray) -> Dataset:

@@ -108,6 +108,11 @@ def with_answer_lengths(
     prompts: Dataset, answers: int | str, options: RunOptions, model: ModelFiles
 ) -> tuple[Dataset, NDArray[np.int64]]:
     """The length of each row's answer, and the prompts under a hash that covers those lengths."""
+    if options.draft and not options.random_weights:
+        raise InputError(
+            "--output-tokens runs past an answer's end, where a model repeats itself, so --draft would show "
+            "a false gain. Use --max-new-tokens."
+        )
     asked = Lengths.parse(answers)
     # LoadGen logs an error for an answer of one token.
     lengths = _draw(asked, len(prompts), ANSWER_STEP, least=min(2, asked.mean))

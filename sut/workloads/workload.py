@@ -66,6 +66,10 @@ def model_of(benchmark: Benchmark, options: RunOptions) -> ModelFiles:
     return find_model(benchmark, options.model, options.trust_remote_code, options.revision)
 
 
+def eos_of(model: ModelFiles) -> frozenset[int]:
+    return frozenset(token for token in model.eos if 0 <= token < model.vocab_size)
+
+
 def find_dataset(benchmark: Benchmark, path: Path | None, model: ModelFiles) -> Path:
     if path := path or benchmark.dataset.path:
         return path
@@ -99,8 +103,7 @@ def load_workload(
     if rules.min_new_tokens > rules.max_new_tokens:
         raise InputError(f"{benchmark.name} needs {rules.min_new_tokens} new tokens, more than the maximum.")
     if not options.random_weights:
-        eos = frozenset(token for token in model.eos if 0 <= token < model.vocab_size)
-        rules = _stopping_at(generation.stop_sequences, replace(rules, eos=eos))
+        rules = _stopping_at(generation.stop_sequences, replace(rules, eos=eos_of(model)))
         for kind, sequences in generation.stop_sequences_by_kind.items():
             rules_by_kind[kind.lower()] = _stopping_at(sequences, rules)
 

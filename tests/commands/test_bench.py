@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -29,6 +30,26 @@ def test_windows_cover_the_text_and_never_stop_early(tiny_llama, text):
 def test_a_draft_is_not_timed_on_random_prompts(tiny_llama):
     with pytest.raises(InputError, match="add --text"):
         load_windows(load_benchmark("demo"), BenchOptions(model=tiny_llama, draft="ngram"))
+
+
+def test_a_draft_is_not_timed_past_the_end_of_an_answer(tiny_llama, text):
+    shape = {"model": tiny_llama, "text": text, "input_tokens": 10, "draft": "ngram"}
+    workload = load_windows(load_benchmark("demo"), BenchOptions(**shape))
+    assert workload.rules_for(0).eos == workload.model.eos != set()
+    with pytest.raises(InputError, match=r"false gain\. Use --max-new-tokens"):
+        load_windows(load_benchmark("demo"), BenchOptions(output_tokens=20, **shape))
+
+
+@pytest.mark.slow
+def test_a_draft_and_its_baseline_are_timed_on_the_same_short_answers(tiny_llama, text, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 1000, 3))}))
+    shape = {"input_tokens": 10, "max_new_tokens": 60, "iterations": 3, "warmup": 0}
+    plain, drafted = bench(
+        BenchOptions(model=model, text=text, draft="ngram", out=tmp_path / "out", **shape)
+    ).timings
+    assert 3 * 2 <= plain.result.output_tokens == drafted.result.output_tokens < 3 * 60
+    assert drafted.speed_up
 
 
 def test_the_time_per_token_is_of_steps_that_were_seen(tiny_llama, tmp_path):
