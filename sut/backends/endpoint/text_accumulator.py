@@ -44,6 +44,11 @@ class TextAccumulator(Accumulator):
         ids = self._protocol.model.tokenizer.encode(text, add_special_tokens=False)
         return [token for token in ids if token not in self._rules.eos]  # the text may spell one out
 
+    def _unspoken(self) -> list[int]:
+        """An id that neither leaves text nor ends the answer, if the tokenizer has one."""
+        reserved = self._rules.eos.union(*self._rules.stop_sequences)
+        return [each for each in self._protocol.model.tokenizer.all_special_ids if each not in reserved][:1]
+
     def settle(self, protocol: Protocol) -> None:
         told, rules, request, prompt = self.told, self._rules, self.request, self._completion.prompt
         ids = self._ids_of(text := self._reasoning + self._content)
@@ -66,6 +71,8 @@ class TextAccumulator(Accumulator):
         if self._is_read and eos:
             if self._reasoning:  # its marks must not push the answer's end past the maximum
                 ids = self._ids_of(self._marked())[-rules.max_new_tokens if self._content else 0 :]
+            if told.end == "length":  # an EOS would pass it off as whole, and its reasoning as an answer
+                ids += self._unspoken() * (rules.max_new_tokens - len(ids))
         else:
             eos = eos if told.end == "stop" else []
             if told.generated:

@@ -54,6 +54,16 @@ def test_an_answer_at_the_maximum_has_that_length(start, load, counts):
     assert tiny.answers(sut, [[20, 21, 22, 23]]) == [[20, 21, 22]]
 
 
+def test_a_cut_off_answer_whose_text_has_fewer_tokens_gets_no_eos(start, load, tiny_files, monkeypatch):
+    class Unfinished(OpenAi):
+        def _reply(self, body, tokens, end, first):  # 22 stands for the first bytes of a character
+            return super()._reply(body, [token for token in tokens if token != 22], end, first)
+
+    monkeypatch.setattr(type(tiny_files.tokenizer), "all_special_ids", [tiny.EOS[0], 1])
+    sut = load(start(Unfinished()), accuracy=True, rules=replace(RULES, max_new_tokens=3))
+    assert tiny.answers(sut, [[20, 21, 22, 23], [20]]) == [[20, 21, 1], [20, tiny.EOS[0]]]
+
+
 def test_a_server_that_cannot_be_held_to_a_length_says_so(start, load):
     with pytest.raises(ServerFailure, match=r"after 3 tokens, and the minimum is 9\. It follows neither"):
         tiny.answers(load(start(OpenAi()), rules=StopRules(9, 9)), [[20, 21]])
