@@ -14,10 +14,12 @@ from typing_extensions import Self
 
 from qsl import InputError
 from qsl.files import user_path
+from sut.backends.base import SUT
 from sut.options import Flag, RunOptions, flags_of
 from sut.options.flag import Pairs
 from sut.options.launch import SERVER_ENGINES, split_command
 from sut.options.run import BUILT_IN_DRAFTS
+from sut.submission.questions import NOT_STATED
 from sut.yaml_files import Section, read_yaml
 
 FOLDER_NAME = r"^[A-Za-z0-9][\w.-]*$"
@@ -99,6 +101,14 @@ class Techniques(Section):
     retraining: Declared = None
     quantisation: Declared = None  # how the weights were made, if not at load
     weight_dtype: str | None = None  # of a server or a SUT that does not report it
+
+    def precision(self, run_dtype: str | None) -> str:
+        """What the submitter states never hides what the run records."""
+        stated = None if self.weight_dtype == NOT_STATED else self.weight_dtype
+        reported = None if run_dtype == SUT.dtype else run_dtype
+        if stated and reported and stated.lower() != reported.lower():
+            return f"{stated} (the run records {reported})"
+        return stated or reported or NOT_STATED
 
 
 Suite = Annotated[str, any_case("inference", "endpoints")]

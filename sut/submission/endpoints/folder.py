@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from sut.backends.base import SUT, WARM_UP_SAMPLES
+from sut.backends.base import WARM_UP_SAMPLES
 from sut.records.endpoints import ACCURACY_FILE, CONFIG_FILE, SUMMARY_FILE
 from sut.records.storage import json_text, write_whole
 from sut.submission.documents import MARKER, plain, rehearsal_marker
@@ -120,7 +120,7 @@ class CurveFolder:
             "dataset_name": self.listing.dataset if self.listing else STAND_IN,
             "dataset_type": "Performance",
             "dataset_link": self.listing.dataset_link if self.listing else "none",
-            "model_precision": self._precision(run),
+            "model_precision": self.definition.techniques.precision(run.result.dtype),
             "link_to_model": self.link_to_model,
             "warmup": no_warm_up | {"data_source": "none", "initialization_steps": steps},
         }
@@ -146,15 +146,11 @@ class CurveFolder:
             },
         }
 
-    def _precision(self, run: PointRun) -> str | None:
-        reported = None if run.result.dtype == SUT.dtype else run.result.dtype
-        return self.definition.techniques.weight_dtype or reported
-
     def _method(self, run: PointRun) -> str:
         result, techniques = run.result, self.definition.techniques
         facts = {
             "Engine": f"{result.engine}, on {result.device}",
-            "Precision": self._precision(run),
+            "Precision": techniques.precision(result.dtype),
             "Settings": self.definition.hardware.model_dump(mode="json", exclude_defaults=True) or None,
             "Quantisation": techniques.quantisation,
             "Prefix cache": "on, and empty at the start of each point" * result.declarations.kv_reuse,

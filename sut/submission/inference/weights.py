@@ -115,7 +115,7 @@ class Weights:
         stated = self.definition.techniques.weight_dtype
         reported = None if result.dtype == SUT.dtype else result.dtype
         if stated and (self.own_sut or self.definition.hardware.is_served):
-            return stated if reported in (None, stated) else f"{stated} (the run records {reported})"
+            return self.definition.techniques.precision(result.dtype)
         if self.loaded_by_us and result.engine in _LIBRARIES and is_compressed(self.model.settings):
             return f"as stored by {quant_method(self.model.settings)}, and otherwise {reported}"
         if self.loaded_by_us and result.engine == "native" and quant_method(self.model.settings) == MXFP4:

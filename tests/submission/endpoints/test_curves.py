@@ -155,7 +155,8 @@ def test_a_given_server_is_driven_directly(curve, tiny_llama, checker, tmp_path,
     monkeypatch.setenv("STAND_IN_VERDICT", json.dumps(verdict))  # long enough only up to concurrency 32
     options = {"device": "tests.serving.backends:Parrot", "allow_chat_template": True, "max_new_tokens": 128}
     with sut.serve(sut.ServeOptions(model=tiny_llama, port=0, out=tmp_path / "server", **options)) as server:
-        path = curve(hardware={"endpoint": server.url}, division="rdi", power=None, min_duration=0)
+        keys = {"hardware": {"endpoint": server.url, "dtype": "int8"}, "techniques": {"weight_dtype": "fp8"}}
+        path = curve(**keys, division="rdi", power=None, min_duration=0)
         command = [
             sys.executable,
             "-m",
@@ -175,3 +176,5 @@ def test_a_given_server_is_driven_directly(curve, tiny_llama, checker, tmp_path,
         yaml.safe_load(each.read_text()) for each in tmp_path.glob("rehearsal/Example/**/r*/config.yaml")
     ]
     assert [each["endpoint_config"]["endpoints"] for each in configs] == [[server.url]] * 7
+    point = yaml.safe_load(next(tmp_path.glob("rehearsal/Example/**/point.yaml")).read_text())
+    assert point["model_precision"] == "fp8 (the run records int8)"
