@@ -72,6 +72,8 @@ def answer_length(run: Run) -> float | None:
             *((each.mean_output_tokens, each.requests) for each in run.points), strict=True
         )
         return float(np.average(lengths, weights=requests))
+    if result.output_tokens and result.samples:  # Server's samples/s leaves one out, which skews a short run
+        return result.output_tokens / result.samples
     tokens, samples = result.tokens_per_second, result.samples_per_second
     return tokens / samples if tokens and samples else None
 

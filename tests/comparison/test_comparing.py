@@ -120,6 +120,13 @@ def test_different_work_is_refused(folder, changes, named):
         sut.compare(folder("old", **same), folder("new", **same | changes))
 
 
+def test_an_answers_length_comes_from_the_totals(folder):
+    """LoadGen's Server leaves one sample out of its rate, so the two rates would give 151."""
+    short = {"output_tokens": 454, "tokens_per_second": 69.8, "samples_per_second": 0.461}
+    with pytest.raises(InputError, match=r"tokens an answer \(114 against 50\)"):
+        sut.compare(folder("old", **short), folder("new", **short | {"output_tokens": 200}))
+
+
 def test_the_same_work_is_known_however_it_was_asked_for(folder):
     known = Fingerprint(settings={"max_new_tokens": "128"})
     old = folder("old", fingerprint=known, dtype="int8")
