@@ -3,9 +3,10 @@
 import importlib
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from qsl import InputError
 from sut.cli.bench import bench
@@ -29,7 +30,26 @@ from sut.cli.tune import tune
 from sut.cli.verbose import Verbose, debug_logging, with_verbose
 from sut.system.streams import print_error
 
+
+class _PlainSwitches:
+    """typer's help would show `--accuracy <bool>`, as if a switch took a value."""
+
+    def get_params(self, context: Any) -> list[Any]:
+        params = super().get_params(context)  # type: ignore[misc]
+        for each in params:
+            if getattr(each, "is_flag", False):
+                each.metavar = ""
+        return params
+
+
+class _Command(_PlainSwitches, TyperCommand): ...
+
+
+class _Group(_PlainSwitches, TyperGroup): ...
+
+
 app = typer.Typer(
+    cls=_Group,
     help="Run a language model under MLPerf Inference's LoadGen, and score it.",
     no_args_is_help=True,
     add_completion=False,
@@ -43,7 +63,7 @@ _WITH_LOADGEN = (run, check, tune, submit, compliance)
 _WITHOUT_LOADGEN = (sweep, serve, generate, bench, fidelity)
 _WITHOUT_A_MODEL = (explain, compare, report, score, prepare, fetch, benchmarks)
 for command in (*_WITH_LOADGEN, *_WITHOUT_LOADGEN, *_WITHOUT_A_MODEL):
-    app.command()(with_verbose(command))
+    app.command(cls=_Command)(with_verbose(command))
 
 
 def _print_version(asked: bool) -> None:

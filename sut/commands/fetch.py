@@ -118,7 +118,7 @@ class _Source:
                 cause = f"the server answers {status}" if status else first_line(error)
                 raise InputError(
                     f"{self._address(url)} could not be downloaded: {cause}. Repeat the command to go on "
-                    "from where it stopped, or name a --mirror."
+                    f"from where it stopped, or name {'another' if self.mirror else 'a'} --mirror."
                 ) from error
 
     def _set_aside(self, path: Path) -> None:

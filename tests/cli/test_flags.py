@@ -14,7 +14,7 @@ import pytest
 import typer
 
 import sut
-from sut.cli import app
+from sut.cli import app, main
 from sut.options import flags_of
 from sut.submission.definition import Hardware
 from sut.submission.inference.definition import Definition
@@ -121,3 +121,12 @@ def test_a_subclass_with_another_default_keeps_the_check():
         note: "NotImportedHere" = None  # noqa: F821
 
     assert Mine().dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_no_help_shows_a_value_after_a_switch(command, capsys):
+    with pytest.raises(SystemExit):
+        main([*command, "--help"])
+    shown = capsys.readouterr().out
+    assert "verbose" in shown
+    assert "<bool>" not in shown

@@ -27,7 +27,7 @@ class Schedule:
 
     @property
     def plan(self) -> str:
-        count = counted(self.samples, "sample") + ("" if self.exact else ", or as many as its time takes")
+        count = counted(self.samples, "sample") + ("" if self.exact else ", or more to fill the duration")
         if self.seconds is None:
             return count
         return f"{count}, for {timedelta(seconds=round(self.seconds))} at the target rate"
@@ -106,7 +106,8 @@ def _condition(settings: Settings, samples: int) -> str:
     if settings.scenario == "Server":
         limits = " and ".join(f"{name.upper()} {in_full(1000 * s)} ms" for name, s in settings.limits.items())
         late = max(most_late(samples, settings.percentile), 0)
-        return f"each limit is missed by at most {queries(late)}: {limits}"
+        allowed = f"each limit is missed by at most {queries(late)}" if late else "no query misses a limit"
+        return f"{allowed}: {limits}"
     if not duration:
         return ""
     if settings.scenario == "SingleStream" and settings.timed:

@@ -101,6 +101,7 @@ def test_an_obstacle_is_named_exactly_when_loadgen_fails_the_run(settle, tmp_pat
 
 def test_a_plan_of_one_sample():
     assert Schedule(1, True, None, [], "").plan == "1 sample"
+    assert Schedule(1, False, None, [], "").plan == "1 sample, or more to fill the duration"
     assert Schedule(1000, True, 61, [], "").plan == "1,000 samples, for 0:01:01 at the target rate"
 
 
