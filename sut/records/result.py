@@ -84,6 +84,11 @@ class RunResult:
         return title_of(self.benchmark, self.options.get("benchmark"), self.options.get("dataset"))
 
     @property
+    def precision(self) -> str | None:
+        """For a line in which nothing else says what the word is about."""
+        return "unknown precision" if self.dtype == "unknown" else self.dtype
+
+    @property
     def standing(self) -> str:
         """What the result is worth to MLPerf. One of release 0.1.0 that is submittable names no division."""
         names = {"closed": "could enter the closed division", "open": "could enter only the open division"}

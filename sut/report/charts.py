@@ -65,7 +65,8 @@ def _distribution(runs: Sequence[Run], name: str) -> Chart | None:
 
 
 def _height(title: str, series: Sequence[Series]) -> Axis:
-    return Axis.from_zero(title, max(y for one in series for _, y in one.points))
+    """At least 1, so that a queue of a hundredth of a sample looks as empty as it is."""
+    return Axis.from_zero(title, max(1, *(y for one in series for _, y in one.points)))
 
 
 def mean_count(start: np.ndarray, end: np.ndarray, edges: np.ndarray) -> np.ndarray:
@@ -135,7 +136,7 @@ def _against_load(runs: Sequence[Run], name: str) -> Chart | None:
             if limit := getattr(tuning, f"{name}_ms"):
                 rules.append(Rule("y", limit, "limit", f"limit {figure(limit)}"))
             if tuning.target_qps:
-                rules.append(Rule("x", tuning.target_qps, "mark", f"{figure(tuning.target_qps)} QPS"))
+                rules.append(Rule("x", tuning.target_qps, "mark", f"{in_full(tuning.target_qps)} QPS"))
     if not series:
         return None
     x, y = (

@@ -87,6 +87,15 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Label:
+    text: str
+    colour: int
+    x: float
+    y: float
+    side: int  # 1 is right of that place, and -1 left
+
+
+@dataclass(frozen=True)
 class Chart:
     title: str
     x: Axis
@@ -96,21 +105,25 @@ class Chart:
     captions: list[str] = field(default_factory=list)
     wide: bool = False
 
-    def labelled(self) -> list[Dot]:
-        """The dots that show their labels. Where two would run together, a large or an earlier dot wins."""
-        dots, kept = (dot for series in self.series for dot in series.dots if dot.label), list[Dot]()
-        for dot in sorted(dots, key=lambda dot: not dot.large):
-            if not any(self._labels_touch(dot, other) for other in kept):
-                kept.append(dot)
-        return kept
+    def labels(self) -> list[Label]:
+        """Each goes right of its dot, or else left, where it covers no dot and no other label.
 
-    def _labels_touch(self, *dots: Dot) -> bool:
-        left, right = sorted(dots, key=lambda dot: dot.x)
-        across, up = (
-            self.x.place(right.x) - self.x.place(left.x),
-            self.y.place(right.y) - self.y.place(left.y),
-        )
-        return across < DIGIT_WIDTH * (len(left.label) + 1) and abs(up) < LABEL_HEIGHT
+        If both sides are taken it is left out. A large or an earlier dot chooses first.
+        """
+        dots = [(series.colour, dot) for series in self.series for dot in series.dots]
+        places = {dot: (self.x.place(dot.x), self.y.place(dot.y)) for _, dot in dots}
+        taken = [(x - DIGIT_WIDTH, x + DIGIT_WIDTH, y) for x, y in places.values()]  # left, right and height
+        labels = []
+        for colour, dot in sorted(dots, key=lambda each: not each[1].large):
+            (x, y), reach = places[dot], DIGIT_WIDTH * (len(dot.label) + 1)
+            for side in (1, -1) if dot.label else ():
+                left, right = sorted([x + side * DIGIT_WIDTH, x + side * reach])
+                level = [(start, end) for start, end, at in taken if 0 < at - y < 2 * LABEL_HEIGHT]
+                if left > 0 and right < 100 and not any(left < end and start < right for start, end in level):
+                    taken.append((left, right, y + LABEL_HEIGHT))
+                    labels.append(Label(dot.label, colour, x, y, side))
+                    break
+        return labels
 
     def outline(self, series: Series) -> str:
         return " ".join(f"{self.x.place(x):g},{100 - self.y.place(y):.4g}" for x, y in series.points)

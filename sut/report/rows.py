@@ -98,6 +98,11 @@ def device_text(result: RunResult) -> str:
     return result.device + (f" ({result.backend['isa']})" if "isa" in result.backend else "")
 
 
+def host_label(result: RunResult, fact: str) -> str:
+    """The facts of a host are this machine's, and a server may run on another."""
+    return f"Client's {fact}" if result.device == "endpoint" else fact.capitalize()
+
+
 def grid_of(rows: Sequence[Mapping[str, str]]) -> Grid:
     header = list(dict.fromkeys(name for row in rows for name in row))
     return [header, *([row.get(name, "-") for name in header] for row in rows)]
@@ -111,13 +116,13 @@ def _timing_cells(timing: Timing) -> dict[str, str]:
     result = timing.result
     cells = {
         "": timing.label,
-        "Ran as": f"{result.engine}, {result.dtype}",
+        "Ran as": f"{result.engine}, {result.precision}",
         "Tokens/s": figure(result.tokens_per_second) if result.tokens_per_second else "FAILED",
         "Prefill, ms": _spread(timing.prefill_ms),
         "Per token, ms": _spread(timing.per_token_ms),
     }
     sizes = {
-        "Peak memory": result.peak_memory_bytes,
+        host_label(result, "peak memory"): result.peak_memory_bytes,
         "On the device": result.backend.get("device_peak_bytes"),
     }
     cells |= {name: f"{size / 1e9:.2f} GB" for name, size in sizes.items() if size}

@@ -12,7 +12,7 @@ from sut.comparison.load import Run
 from sut.comparison.outcome import Comparison
 from sut.comparison.verdict import judge
 from sut.records.samples import AnswerRecord
-from sut.report.rows import Headline, device_text, model_text, samples_headline, speed_headlines
+from sut.report.rows import Headline, device_text, host_label, model_text, samples_headline, speed_headlines
 from sut.wording import figure, in_full
 
 ANSWERS_SHOWN = 3  # of the best and of the worst, for each metric
@@ -69,9 +69,9 @@ def facts(run: Run) -> dict[str, dict[str, str]]:
         "Engine": result.engine,
         "Precision": result.dtype,
         "Device": device_text(result),
-        "Processor": result.hardware.get("processor"),
+        host_label(result, "processor"): result.hardware.get("processor"),
         "Target QPS": result.settings.get("target_qps"),
-        "Peak memory": result.peak_memory_bytes and _gibibytes(result.peak_memory_bytes),
+        host_label(result, "peak memory"): result.peak_memory_bytes and _gigabytes(result.peak_memory_bytes),
         "Started": result.started,
     }
     groups = {
@@ -89,13 +89,13 @@ def facts(run: Run) -> dict[str, dict[str, str]]:
     }
 
 
-def _gibibytes(count: float) -> str:
-    return f"{figure(count / 2**30)} GiB"
+def _gigabytes(count: float) -> str:
+    return f"{figure(count / 1e9)} GB"
 
 
 def _text(name: str, value: Any) -> str:
     if isinstance(value, int) and name.endswith("_bytes"):
-        return f"{value} ({_gibibytes(value)})"
+        return f"{value} ({_gigabytes(value)})"
     if isinstance(value, float):
         return f"{value:.10g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -94,7 +94,7 @@ def run_rows(result: RunResult) -> list[tuple[str, str]]:
     if result.engine:
         rows.append(("Model", model_text(result)))
         rows += [("Traffic", f"SYNTHETIC: {result.traffic}")] if result.traffic else []
-        rows.append(("Engine", f"{result.engine}, {result.dtype}, on {device_text(result)}"))
+        rows.append(("Engine", f"{result.engine}, {result.precision}, on {device_text(result)}"))
     rows += [("Not closed" if result.division else "Not official", why) for why in result.division_reasons]
     return [*rows, ("Files", result.out)]
 

@@ -7,7 +7,7 @@ import pytest
 
 import sut
 from sut.comparison.load import read_run
-from sut.report.charts import load_charts, mean_count, token_rate
+from sut.report.charts import load_charts, mean_count, time_charts, token_rate
 from sut.report.plot import MOST_TICKS, Axis, Chart, Dot, Series
 from sut.wording import duration, figure, in_full
 
@@ -23,12 +23,25 @@ def test_throughput_and_queue_over_time(folder):
     assert mean_count(read.taken, read.finished, seconds) == pytest.approx([0.5, 1, 1, 1])
 
 
-def test_labels_never_run_together():
-    places = {"4": (50, 40), "8": (50, 80), "16": (51, 81), "32": (90, 80)}
+@pytest.mark.parametrize(
+    ("places", "sides"),
+    [
+        ({"4": (50, 40), "8": (50, 80), "16": (51, 81), "32": (50, 81)}, {"16": 1, "4": 1, "8": -1}),
+        ({"4": (50, 40), "8": (54, 45)}, {"4": -1, "8": 1}),
+        ({"154/s": (98, 40)}, {"154/s": -1}),
+    ],
+    ids=["other labels", "a dot", "the edge"],
+)
+def test_labels_avoid(places, sides):
     dots = [Dot(x, y, "measured", "", large=label == "16", label=label) for label, (x, y) in places.items()]
     axis = Axis.from_zero("", 100)
     chart = Chart("", axis, axis, [Series(0, [], dots=dots)])
-    assert [dot.label for dot in chart.labelled()] == ["16", "4", "32"]
+    assert {label.text: label.side for label in chart.labels()} == sides
+
+
+def test_an_almost_empty_queue_is_drawn_low(folder):
+    _, waiting, _ = time_charts([read_run(folder(requests=[{"queue_ms": 0.01}]), "")])
+    assert waiting.y.end == 1
 
 
 def test_only_probes_that_ran_to_their_end_are_joined(folder):

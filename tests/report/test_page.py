@@ -90,6 +90,33 @@ def test_random_weights_and_unofficial_results_are_marked(folder, page, official
     assert ("Random weights" in text) == ("No official MLPerf result" in text) == (not official)
 
 
+def test_a_page_says_what_its_verdict_and_reasons_are_about(folder, page):
+    unofficial = {"division_reasons": ["It is short.", "It is small."], "dtype": "unknown"}
+    text = page(
+        folder(options={"audit_conf": "audit.config"}, peak_memory_bytes=2 * 10**9, **unofficial)
+    ).text
+    assert "VALID is not the test's verdict" in text
+    assert "Why it is not official: It is short. It is small." in text
+    assert "a-model · unknown precision · cpu" in text
+    assert "Peak memory 2 GB" in text
+    text = page(folder("open", division="open", **unofficial)).text
+    assert "Why it is not for the closed division: It is short." in text
+    assert "compliance" not in text
+
+
+def test_the_clients_machine_is_not_given_as_a_servers(folder, page):
+    text = page(folder(device="endpoint", hardware={"processor": "Zen"}, peak_memory_bytes=10**9)).text
+    assert "Client's processor Zen" in text
+    assert "Client's peak memory 1 GB" in text
+
+
+@pytest.mark.parametrize(("rate", "anchor"), [(1.234, "end"), (7.654, "start")])
+def test_a_limits_label_is_on_the_side_away_from_the_tuned_rates(folder, page, rate, anchor):
+    source = page(folder(tuning=tuning(rate))).source
+    assert f'dy="-5" text-anchor="{anchor}">limit 350<' in source
+    assert f">{rate} QPS</text>" in source
+
+
 def test_the_best_and_worst_answers_of_each_metric_are_shown(folder, page):
     scores = [50, 90, 10, None, 70, 0, 100, 30, 60]
     answers = [{"score": score} for score in scores] + [{"score": 100, "metric": "gsm8k"}]
