@@ -89,7 +89,7 @@ def _changes(part: Folder, options: RunOptions | None) -> list[str]:
 
     if not options:
         return ["being none of these configurations"]
-    if edited := [name for name, is_ours in written_in(part) if not is_ours]:
+    if edited := [name for name, is_ours in written_in(part) if not is_ours()]:
         return [f"your edits to {listed(edited)}"]
     result = RunResult.load(part.path)
     if result.status == "failed" and result.load_seconds is None:  # nothing was measured

@@ -6,10 +6,11 @@ import glob
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from sut.records.folder import (
 from sut.records.result import RunResult, title_of
 from sut.records.storage import read_json
 
+Unedited = Callable[[], bool]  # whether a file is as we left it. To ask is to read all of it
 _ACCURACY_LOG, _CONF = "mlperf_log_accuracy.json", "user.conf"
 _LOGS = ("mlperf_log_summary.txt", "mlperf_log_detail.txt", _ACCURACY_LOG, "mlperf_log_trace.json")
 _OF_A_TEST = (*_LOGS, files.REQUESTS_FILE, files.SCORES_FILE, files.ANSWERS_FILE)
@@ -117,10 +119,12 @@ class Claim:
         if (earlier := folder.record).command == self.id:
             return
         with folder_errors(self.path):
-            ours, unproven = self._survey(folder)
+            # Again, since much may have changed while the model was loading.
+            going, unrecorded = self._survey(folder)
+            is_ours = {name: test() for name, test in going.items()}
             folder.save(earlier)  # so that a full disk costs no earlier result
-            folder.set_aside(unproven)
-            folder.delete(ours)
+            folder.set_aside([name for name in going if not is_ours[name]] + unrecorded)
+            folder.delete(name for name in going if is_ours[name])
             record = Record(
                 files={name: digest for name, digest in earlier.files.items() if self._is_input(name)},
                 pending=[*self.writes, ".*.sut-part"],
@@ -137,8 +141,8 @@ class Claim:
         with folder_errors(self.path):
             folder.save(replace(record, parts=[*record.parts, name]))
 
-    def _survey(self, folder: Folder) -> tuple[list[str], list[str]]:
-        """What to delete, and what to set aside."""
+    def _survey(self, folder: Folder) -> tuple[dict[str, Unedited], list[str]]:
+        """What must go: our files, and those that no record proves to be."""
         record, in_the_way = folder.record, folder.find((*self.reserved, *self.writes))
         if self.whole and (self.path.is_symlink() or (record.command and not record.is_part)):
             raise FolderError(
@@ -148,7 +152,9 @@ class Claim:
             if read := self.inputs.get(os.path.realpath(path)):
                 raise FolderError(f"This would write over its own {read}, {path}. Choose another --out.")
         written = dict(written_in(folder, self.kept_parts))
-        earlier = {name: True for name in in_the_way if name in written or folder.is_ours(name, record)}
+        earlier: dict[str, Unedited] = {
+            name: lambda: True for name in in_the_way if name in written or folder.is_ours(name, record)
+        }
         earlier |= written
         unrecorded = [
             name for name in _without_record(folder) if not (name in earlier or self._is_input(name))
@@ -162,29 +168,28 @@ class Claim:
                 f"{self.path} already holds {listed(theirs)}, which llm-sut did not write. "
                 "Even --overwrite leaves that alone: move it away, or choose another --out."
             )
-        if earlier.get(_CONF) is False and _CONF not in in_the_way:  # it is the user's now, and no verdict
+        if _CONF in earlier and _CONF not in in_the_way and not earlier[_CONF]():  # it is the user's now
             del earlier[_CONF]
         going = [name for name in earlier if not (self._is_input(name) or Path(name).parts[0] in unrecorded)]
         if not self.overwrite and (held := sorted({Path(name).parts[0] for name in (*going, *unrecorded)})):
             raise FolderError(
                 f"{self.path} already holds {listed(held)}. Choose another --out, or add --overwrite."
             )
-        edited = [name for name in going if not earlier[name]]
-        return [name for name in going if earlier[name]], edited + unrecorded
+        return {name: earlier[name] for name in going}, unrecorded
 
     def _is_input(self, name: str) -> bool:
         return os.path.realpath(self.path / name) in self.inputs
 
 
-def written_in(folder: Folder, but_parts: tuple[str, ...] = ()) -> Iterator[tuple[str, bool]]:
-    """Each file that we wrote here or in a part, and whether it is as we left it."""
+def written_in(folder: Folder, but_parts: tuple[str, ...] = ()) -> Iterator[tuple[str, Unedited]]:
+    """Each file that we wrote here or in a part."""
     record = folder.record
     for name in folder.find([*map(glob.escape, record.files), *record.pending]):
         if folder.encloses(str(Path(name).parent)):
-            yield name, folder.is_ours(name, record)
+            yield name, partial(folder.is_ours, name, record)
     for page in (folder.path / name for name in _PAGES):
         if page.is_file() and PAGE_STAMP.encode() in page.read_bytes():
-            yield page.name, is_our_page(page)
+            yield page.name, partial(is_our_page, page)
     for name in record.parts:
         part = Folder(folder.path / name)
         if (
@@ -194,7 +199,10 @@ def written_in(folder: Folder, but_parts: tuple[str, ...] = ()) -> Iterator[tupl
             and part.record.is_part
         ):
             yield from ((f"{name}/{each}", is_ours) for each, is_ours in written_in(part))
-            yield f"{name}/{RECORD_FILE}", True  # last, so that a kill before it leaves the rest known
+            yield (
+                f"{name}/{RECORD_FILE}",
+                lambda: True,
+            )  # last, so that a kill before it leaves the rest known
 
 
 def _without_record(folder: Folder) -> list[str]:

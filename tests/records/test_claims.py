@@ -98,6 +98,19 @@ def test_a_file_of_the_users_that_is_in_the_way_costs_nothing(tmp_path, name):
     assert contents(tmp_path) == before
 
 
+def test_files_are_read_only_when_they_go_so_a_late_edit_is_kept(tmp_path, monkeypatch):
+    tuned(tmp_path)
+    claim = Claim.of(sut.RunOptions(out=tmp_path, overwrite=True))
+    with monkeypatch.context() as patch:
+        read = []
+        patch.setattr("sut.records.folder.sha256_of", lambda path: read.append(path.name))
+        claim.check()
+    assert set(read) <= {"user.conf"}
+    put(tmp_path / LOG)
+    claim.begin(sut.Watcher())
+    assert (tmp_path / "set-aside/1" / LOG).read_text() == "mine"
+
+
 def test_an_edited_conf_stays(tmp_path):
     tuned(tmp_path)
     put(tmp_path / "user.conf")
