@@ -16,8 +16,10 @@ LEAST_RATE, MOST_RATE = 0.001, 100_000
 LEAST_SECONDS = 10  # for which a point is held, unless a flag says otherwise
 PROOF_TIMES = 60  # as long as that may the best point be held
 LEAST_SECONDS_BEFORE_A_SEARCH = 3  # that curve only shows at which rate to begin
-# A trial may take this share of a proof's time, or so many requests for each of up to so many machines.
-TRIAL_SHARE, TRIAL_REQUESTS, MANY_MACHINES = 0.4, 1000, 40
+# A trial may take this share of a proof's time, or so many requests. Those grow as the square of the
+# machines, up to so many, since the rates of one count and the next come closer and closer.
+TRIAL_SHARE, TRIAL_REQUESTS, MANY_MACHINES = 0.4, 1000, 20
+TRIAL_PROOFS = 36  # times a proof's time is the longest trial
 TRIAL_ANSWERS = 100  # or as long as so many answers in a row, since a wide batch settles slowly
 _DAY = 24 * 3600
 _sizing = partial(Flag, panel="Sizing")
@@ -89,11 +91,16 @@ class SweepOptions(RunOptions):
         """The most for the point that the sweep would recommend."""
         return self.max_duration or PROOF_TIMES * (self.min_duration or LEAST_SECONDS)
 
+    @property
+    def longest_trial(self) -> float:
+        return self.max_duration or TRIAL_PROOFS * self.proof_seconds
+
     def trial_seconds(self, rate: float, answer_seconds: float) -> float:
         """The most for a proof under random arrivals. Few machines need the rate only roughly."""
-        machines, most = min(math.ceil((self.target_qps or rate) / rate), MANY_MACHINES), self.proof_seconds
-        wanted = max(TRIAL_SHARE * most, TRIAL_REQUESTS * machines / rate, TRIAL_ANSWERS * answer_seconds)
-        return self.max_duration or min(wanted, most)
+        machines = min(math.ceil((self.target_qps or rate) / rate), MANY_MACHINES)
+        requests = TRIAL_REQUESTS * max(machines, machines**2 / 2)
+        wanted = max(TRIAL_SHARE * self.proof_seconds, requests / rate, TRIAL_ANSWERS * answer_seconds)
+        return self.max_duration or min(wanted, self.longest_trial)
 
     def _check_combination(self) -> None:
         if self.accuracy or self.audit_conf or self.samples or self.scenario != "Server":

@@ -11,7 +11,7 @@ from accuracy.stats import Interval
 from sut.records.folder import Folder
 from sut.records.result import RunResult
 from sut.records.storage import json_text, read_json
-from sut.wording import figure
+from sut.wording import figure, in_full
 
 FORMAT = 1
 SWEEP_FILE, SWEEP_TABLE, SWEEP_PAGE = "sweep.json", "sweep.csv", "sweep.html"
@@ -52,6 +52,8 @@ class Point:
     intervals: dict[str, Interval] = field(default_factory=dict)
     rate: float | None = None  # of random arrivals. None if users waited for their answers
     cached_share: float | None = None  # of the prompts' tokens, if the backend tells
+    refuted: bool = False  # random arrivals missed a limit so often that no single burst explains it
+    mean_turns: float | None = None  # of a chat, if the requests were the turns of chats
 
     @property
     def load(self) -> str:
@@ -95,6 +97,10 @@ class Curve:
     def results(self) -> list[RunResult]:
         return [self.result, *filter(None, [self.arrivals])]
 
+    @property
+    def has_failed(self) -> bool:
+        return any(result.status == "failed" for result in self.results)
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -129,6 +135,7 @@ class Sizing:
     text: str
     point: Point | None = None
     candidate: Point | None = None  # a faster one, or the only one, that is not proven
+    least_machines: int | None = None  # if the count is not settled: it is from this to the point's
     gains: list[Gain] = field(default_factory=list)
     tune_command: str | None = None
     accuracy_commands: list[str] = field(default_factory=list)
@@ -154,6 +161,12 @@ class Sweep:
     def points_of(self, configuration: str) -> list[Point]:
         return [point for point in self.points if point.configuration == configuration]
 
+    def service(self, point: Point) -> str:
+        target = self.target_qps or 0
+        if not point.mean_turns:
+            return f"{in_full(target)} requests/s"
+        return f"{in_full(target)} turns/s ({figure(target / point.mean_turns)} new chats/s)"
+
     def loss(self, configuration: str) -> Loss | None:
         return next((loss for loss in self.losses if loss.configuration == configuration), None)
 
@@ -175,7 +188,11 @@ class Sweep:
     def to_csv(self) -> str:
         """A row for each point, the answer's first."""
         last = ["unproven", "rate", "cached_share"]  # readers may count the columns before these
-        names = [each.name for each in fields(Point) if each.name not in ("intervals", *last)]
+        names = [
+            each.name
+            for each in fields(Point)
+            if each.name not in ("intervals", "refuted", "mean_turns", *last)
+        ]
         ends = [f"{name}_{end}" for name in WITH_INTERVALS for end in ("low", "high")]
         table = csv.writer(text := io.StringIO(), lineterminator="\n")
         table.writerow(["answer", *names, *ends, *last, "agreement"])

@@ -55,9 +55,10 @@ def headlines(sweep: Sweep) -> list[Headline]:
         return []
     figures = []
     if best.machines and sweep.target_qps:
-        basis = f"at full load, for {in_full(sweep.target_qps)} requests/s"
-        proof = f"for {in_full(sweep.target_qps)} requests/s, since one holds {best.load} at random"
-        figures.append(Headline("Machines", f"{best.machines:,}", proof if best.rate else basis))
+        basis = f"at full load, for {sweep.service(best)}"
+        proof = f"for {sweep.service(best)}, since one holds {best.load} at random"
+        least = f"{sweep.answer.least_machines:,} to " if sweep.answer.least_machines else ""
+        figures.append(Headline("Machines", f"{least}{best.machines:,}", proof if best.rate else basis))
     if best.cost_per_million_tokens and (price := sweep.price_per_hour):
         hourly = f"{in_full(price * best.machines)} an hour in all" if best.machines else None
         basis = f"for a million output tokens, at {hourly or f'{in_full(price)} an hour'}"
@@ -107,7 +108,7 @@ def _machine_cells(curve: Curve, sweep: Sweep) -> dict[str, str]:
     is_beaten = bool(sweep.answer.point) and not sweep.stopped
     if counts:
         proven = f"{min(counts):,}"
-    elif any(result.status == "failed" for result in curve.results):
+    elif curve.has_failed:
         proven = "none, since it failed"
     elif curve.arrivals:
         proven = "none" + " that would beat the answer" * is_beaten

@@ -68,11 +68,11 @@ def table(times, firsts, ends, tokens):
     return np.column_stack([times, ends, ttft, tpot, tokens, tokens, 0 * tokens])
 
 
-def true_rate(server, limits_ms, requests=200_000):
+def true_rate(server, limits_ms, requests=60_000):
     """The highest at which 99% of very many requests keep each limit."""
     low, high = server.capacity / 2, server.capacity
     for _ in range(8):
-        rate, random = (low + high) / 2, np.random.default_rng(0)
+        rate, random = (low + high) / 2, np.random.default_rng(1)  # 0 gives the lengths
         answers = server.answer(random.exponential(1 / rate, requests).cumsum(), 0)
         late = [np.mean(answers[:, 2 + (name == "tpot")] > limit) for name, limit in limits_ms.items()]
         low, high = (rate, high) if max(late) <= 0.01 else (low, rate)

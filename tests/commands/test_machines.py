@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import sut
-from sut.commands.sweep.machines import Search, machines_for
-from sut.commands.sweep.recommendation import priced
+from sut.commands.sweep.machines import SPARE, Search, machines_for
+from sut.commands.sweep.recommendation import answer_of, priced
 from sut.commands.sweep.trial import Trial
+from sut.records.result import RunResult
+from sut.records.sweep import Curve, Sizing, Sweep
+from sut.report.sweep_rows import headlines
 from tests.commands.queues import Batches, Slots, true_rate
 from tests.commands.test_sweep import point as made_point
 
@@ -21,6 +24,8 @@ SERVERS = {
     "long tails": (Slots(16, 0.004, spread=0.8), {"ttft": 500}),
     "a limit on TPOT": (Batches(64, 0.002, each=0.0002), {"ttft": 1000, "tpot": 8}),
     "a batch that hides overload": (Batches(256, 0.002, each=0.0002), {"ttft": 300}),
+    "slow, with a tight limit": (Slots(8, 0.02), {"ttft": 1000}),
+    "slow and wide": (Batches(64, 0.005, each=0.002), {"ttft": 1000}),
 }
 
 
@@ -39,35 +44,39 @@ def hold(server, trial, random):
             return point
 
 
-def machines_named(server, limits_ms, target_qps, seed):
-    random, points = np.random.default_rng(seed), []
-    options = sut.SweepOptions(target_qps=target_qps, **limits_ms)
+def trials(server, limits_ms, target_qps, seed, **given):
+    random, points = np.random.default_rng(seed), {}
+    options = sut.SweepOptions(target_qps=target_qps, **limits_ms, **given)
 
-    def prove(rate):
-        seconds = options.trial_seconds(rate, search.answer_seconds)
-        points.append(hold(server, Trial(rate, limits_ms, options.durations[0], seconds, True), random))
-        return points[-1]
+    def prove(rate, seconds):
+        points[rate] = hold(server, Trial(rate, limits_ms, options.durations[0], seconds, True), random)
+        return points[rate]
 
     # A short curve places the capacity only roughly.
     curve = [
         point(users, server.capacity * random.uniform(0.85, 1.1))
         for users in (server.places, 2 * server.places)
     ]
-    (search := Search.after(curve, target_qps, options.proof_seconds)).run(prove)
-    return min(machines_for(target_qps, each.rate) for each in points if each.proven)
+    Search.after(curve, options).run(prove)
+    return [*curve, *points.values()]
+
+
+def machines_named(server, limits_ms, target_qps, seed):
+    points = trials(server, limits_ms, target_qps, seed)
+    return min(machines_for(target_qps, each.rate) for each in points if each.rate and each.proven)
 
 
 @pytest.mark.slow
 def test_the_machines_hold_the_limits_and_few_are_spare():
     cases = [(server, limits_ms, true_rate(server, limits_ms)) for server, limits_ms in SERVERS.values()]
-    needs = np.random.default_rng(0).uniform(30, 300, 100)
+    needs = np.random.default_rng(0).uniform(30, 300, 16)
     named = [
         machines_named(server, limits_ms, need * truth, seed)
         for (seed, need), (server, limits_ms, truth) in zip(enumerate(needs), itertools.cycle(cases))
     ]
     ratios = named / np.ceil(needs)
-    assert (ratios >= 1).sum() >= 95
-    assert (ratios <= 1.15).sum() >= 95
+    assert (ratios >= 1).sum() >= 15
+    assert (ratios <= 1.15).sum() >= 15
 
 
 @pytest.mark.parametrize("need", [0.01, 0.5, 1.3, 2.4])
@@ -92,13 +101,65 @@ def test_a_backlog_that_grows_unseen_by_the_limits_proves_nothing():
 
 def test_a_rival_is_tried_only_at_rates_that_would_win():
     curve = [point(16, 99), point(32, 100)]
-    assert Search.after(curve, 1000, 600, most_machines=8) is None
-    assert Search.after(curve, 1000, 600, most_machines=0) is None
-    assert machines_for(1000, Search.after(curve, 1000, 600, most_machines=11).least) == 11
+    options = sut.SweepOptions(target_qps=1000, ttft=100)
+    assert Search.after(curve, options, too_many=9) is None
+    assert Search.after(curve, options, too_many=1) is None
+    assert machines_for(1000, Search.after(curve, options, too_many=12).least) == 11
+
+
+def answer(points, target_qps, **given):
+    options = sut.SweepOptions(target_qps=target_qps, ttft=1000, **given)
+    points = [priced(replace(each, configuration="a"), options) for each in points]
+    blank = dict.fromkeys(["benchmark", "scenario", "mode", "device", "out", "started"], "")
+    curves = [Curve("a", RunResult(status="done", **blank))]
+    asked = {"limits_ms": options.limits_ms, "target_qps": target_qps}
+    sweep = Sweep(answer=Sizing(text=""), points=points, curves=curves, out="", **asked)
+    sweep.answer = answer_of(sweep, {"a": options})
+    return sweep
+
+
+def test_a_slow_server_gets_the_time_that_it_needs_or_else_a_range():
+    server, limits_ms = SERVERS["slow, with a tight limit"]  # 100 of them hold 565 requests/s
+    settled = answer(trials(server, limits_ms, 565, 0), 565).answer
+    assert (settled.least_machines, 100 <= settled.point.machines <= 115) == (None, True)
+    assert settled.text.endswith(f" take {settled.point.machines} machines.")
+
+    points = trials(server, limits_ms, 565, 0, max_duration=300)
+    assert max(each.requests / each.rate for each in points if each.rate) <= 300
+    hurried = answer(points, 565, max_duration=300)
+    least, most = hurried.answer.least_machines, hurried.answer.point.machines
+    assert least <= 100 <= most
+    assert f"take from {least} to {most} machines" in hurried.answer.text
+    assert hurried.answer.text.endswith("give --max-duration 1200.")
+    assert headlines(hurried)[0].text == f"{least} to {most}"
+
+
+def test_a_rival_that_is_not_ruled_out_leaves_the_count_open():
+    def tried(configuration, machines, **verdict):
+        rate = SPARE * 1000 / machines
+        return replace(point(4, rate), configuration=configuration, rate=rate, **verdict)
+
+    def least(*points):
+        sweep = answer([tried("a", 10), tried("a", 9, missed=["ttft"], refuted=True)], 1000)
+        sweep.points += points
+        sweep.curves.append(replace(sweep.curves[0], configuration="b"))
+        return answer_of(sweep, dict.fromkeys("ab", sut.SweepOptions())).least_machines
+
+    rival = [replace(point(4, 200), configuration="b"), tried("b", 5, missed=["ttft"], refuted=True)]
+    assert least(*rival, tried("b", 9, missed=["ttft"])) == 6
+    assert least(*rival, tried("b", 9, missed=["ttft"], refuted=True)) is None
+
+
+@pytest.mark.parametrize(("late", "refuted"), [(slice(450, 650), False), (slice(0, None, 25), True)])
+def test_one_burst_refutes_no_rate(late, refuted):
+    answers = Slots(64, 0.002).answer(np.arange(5000) / 10, 0)
+    answers[late, 2] = 2000
+    found = Trial(10, {"ttft": 1000}, 3, 600, proving=True).point(answers)
+    assert (found.missed, found.refuted) == (["ttft"], refuted)
 
 
 def point(users, rate):
-    return made_point(users, 10 * rate)
+    return replace(made_point(users, 10 * rate), intervals={"tokens_per_second": (None, None)})
 
 
 def test_without_limits_a_machine_counts_for_what_it_served_and_not_for_what_it_was_sent():

@@ -102,7 +102,9 @@ def test_a_few_broken_conversations_are_counted_and_many_are_refused(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("traffic", "share"), [("prefix", 0.75), ("repeats", 0.02)])
 def test_a_cache_gains_what_is_shared_and_nothing_from_repeats(traffic, share, tiny_llama, tmp_path):
-    rows = write(tmp_path / "rows.jsonl", [{"tok_input": [row] * size} for row, size in ((20, 90), (21, 99))])
+    rows = write(
+        tmp_path / "rows.jsonl", [{"tok_input": [row, 30] * size} for row, size in ((20, 45), (21, 50))]
+    )
     flags = f"--dataset {rows}" if traffic == "repeats" else "--input-tokens 50 --shared-prefix 150"
     flags += " --device tests.simulated:Remembers --output-tokens 10 --concurrency 1 --min-duration 0.2"
     flags += " --prefix-cache off,on --max-duration 0.4"
@@ -210,7 +212,9 @@ def test_the_answer_tells_turns_from_chats(chat_model, tmp_path):
     found = sut.sweep(
         sut.SweepOptions(model=chat_model, dataset=chats, concurrency=[2], out=tmp_path / "out", **given)
     )
-    assert "2 new chats a second. For 5 of those, give --target-qps 12.5." in found.answer.notes[-1]
+    note = "--target-qps counts turns, so 5 is 2 new chats a second. For 5 of those, give --target-qps 12.5."
+    assert note in found.answer.notes
+    assert found.service(found.points[0]) == "5 turns/s (2 new chats/s)"
 
 
 def test_a_loss_that_failed_rules_nothing_out(tiny_llama, tmp_path, monkeypatch):

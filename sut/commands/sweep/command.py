@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,6 @@ from sut.workloads.benchmark import load_benchmark
 
 ARRIVALS = ", random arrivals"  # ends the label of a configuration's second run, which counts its machines
 # For the estimate of the time. A point also has an opening burst, and answers to wait for at its end.
-MANY_TRIALS = 5  # that a search for dozens of machines makes
 USUAL_POINTS, USUAL_SIZING_POINTS, POINT_TIMES, LOAD_SECONDS, LOSS_SECONDS = 8, 4, 2.5, 5, 20
 
 
@@ -76,8 +76,8 @@ def _plan(options: SweepOptions, configurations: Mapping[str, SweepOptions]) -> 
     if options.counts_machines:
         steps["random arrivals"] = options.max_duration or options.proof_seconds * TRIAL_SHARE
         longer = (
-            f" if one machine is enough. More machines take up to about {MANY_TRIALS} trials of up to "
-            f"{duration(options.proof_seconds)} each, for each configuration that may win"
+            " if one machine is enough. More take longer, and dozens of slow ones take hours. "
+            "It says how long once the curves are measured"
         )
     elif options.limits_ms:
         steps["the proofs"] = count * options.proof_seconds / 5
@@ -144,10 +144,10 @@ class _Stages:
         bests.sort(key=lambda best: -best.tokens_per_second)
         bests.sort(key=lambda best: (likely_machines(best, target), -agreement(best.configuration)))
         for label in (best.configuration for best in bests):
-            most = None
+            too_many = math.inf
             if (leader := fewest_machines(outcome)) and leader.machines:
-                most = leader.machines - (agreement(label) <= agreement(leader.configuration))
-            if search := Search.after(curves[label], target, options.proof_seconds, most):
+                too_many = leader.machines + (agreement(label) > agreement(leader.configuration))
+            if search := Search.after(curves[label], options, too_many):
                 yield label, search
 
     def _run(self, work: Work, parts: Mapping[str, SweepOptions]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import cast
@@ -38,6 +39,14 @@ class _Curve:
         session.claim_folder()
         if shared := self.options.shared_prefix:
             session.result.traffic = f"{shared:,} shared and {session.result.traffic}"
+        turns = fmean(map(len, session.workload.turns)) if isinstance(session.workload, Chats) else 1
+        self._turns = turns if turns > 1 else None
+        if self._turns and (target := self.options.target_qps):
+            session.reporter.notice(
+                f"--target-qps counts turns, so {in_full(target)} is {figure(target / turns)} new chats "
+                f"a second. For {in_full(target)} of those, give --target-qps "
+                f"{rounded(target * turns, 4):.10g}."
+            )
         self._evenly, self._at_random = (
             Traffic(session.dispatcher, self.options, each) for each in (False, True)
         )
@@ -60,7 +69,7 @@ class _Curve:
         return self._hold(ArrivalMeter(self.session.dispatcher, self._at_random, trial, max(most, 1)))
 
     def _hold(self, meter: PointMeter | ArrivalMeter) -> Point:
-        point, result = meter.hold(), self.session.result
+        point, result = replace(meter.hold(), mean_turns=self._turns), self.session.result
         self.points[:] = [*(each for each in self.points if each.load != point.load), point]
         write_whole(Path(result.out, POINTS_FILE), "".join(map(json_line, self.points)))  # a stop loses none
         self.session.reporter.inform(
@@ -79,13 +88,6 @@ class _Curve:
             reporter.notice(WHOLE_ANSWERS)
         if self._evenly.outgrown or self._at_random.outgrown:
             reporter.notice("Some conversations ended early, when they had outgrown the model's context.")
-        if isinstance(workload := session.workload, Chats) and (target := self.options.target_qps):
-            turns, asked = fmean(map(len, workload.turns)), in_full(target)
-            if turns > 1:
-                reporter.notice(
-                    f"Each turn is a request, so {asked} requests/s are {figure(target / turns)} new chats "
-                    f"a second. For {asked} of those, give --target-qps {rounded(target * turns, 4):.10g}."
-                )
         session.conclude_trial(time.perf_counter() - self._start)
         result.tokens_per_second = result.samples_per_second = None  # a mean over all the loads says nothing
         room = result.backend.get("batch_size")
@@ -110,10 +112,11 @@ def measure_curve(session: Session) -> None:
         curve.hold_rate(rate)
     for best in () if options.counts_machines else points_to_prove(points, options.proof_seconds):
         if best.rate:
-            curve.hold_rate(best.rate, options.trial_seconds(best.rate, best.answer_seconds))
+            seconds = min(options.trial_seconds(best.rate, best.answer_seconds), options.proof_seconds)
+            curve.hold_rate(best.rate, seconds)
         else:
-            seconds = duration(options.proof_seconds)
-            session.reporter.inform(f"Measuring on at {best.load}, for up to {seconds}.")
+            most = duration(options.proof_seconds)
+            session.reporter.inform(f"Measuring on at {best.load}, for up to {most}.")
             curve.hold_users(best.concurrency, proving=True)
     curve.conclude()
 
@@ -121,10 +124,12 @@ def measure_curve(session: Session) -> None:
 def search_rate(search: Search, session: Session) -> None:
     curve = _Curve(session)
 
-    def hold(rate: float) -> Point:
+    def hold(rate: float, seconds: float) -> Point:
         session.reporter.inform(f"Trying {counted(machines_for(search.target_qps, rate), 'machine')}.")
-        return curve.hold_rate(rate, curve.options.trial_seconds(rate, search.answer_seconds))
+        return curve.hold_rate(rate, seconds)
 
+    usual = duration(rounded(search.usual_seconds, 2))
+    session.reporter.inform(f"Counting should take about {usual}, or a few times that if it is a close call.")
     search.run(hold)
     curve.conclude()
 

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from sut.commands.sweep.choice import SMALL_GAIN, best_point, gain
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF
+from sut.commands.sweep.trial import LEAST_SHARE
 from sut.commands.tune.search import highest_passing
+from sut.options.sweep import TRIAL_REQUESTS, SweepOptions
 from sut.records.sweep import Point
 
-CLOSE_ENOUGH = 1.03  # closer than a tuning, since the proof and the spare have their share of 15%
 SPARE = 1.03  # a machine is tried at this much over its share, since no trial sees a smaller overload
+SETTLED = 1.15  # the proven machines over the fewest that may do
+# So many times the likely count are soon proven, or soon refuted.
+TO_PROVE, TO_REFUTE = 1.06, 0.955
+STEEP, MOST_OFF = 5, 1.1  # to guess the true rate: a p99 grows about as this power of the rate, nearby
+LONG = 12_000  # requests, which a trial may take once the first search has ended
+MOST_UNDECIDED = 3  # trials that may use up their whole time
 FIRST_SHARE = 0.8  # of the best rate of users who wait for their answers
 EASY_SHARE = 0.4  # of that. If one machine is plenty, this proves it sooner than the service's own rate
 BACK_OFFS = (1.15, 1.2, 1.3, 1.5)  # small at first, since a lower rate takes longer to prove
+USUAL_TRIALS, USUAL_MACHINES = 6, 40  # for the estimate of the time, which more machines do not add to
 
 
 def machines_for(target_qps: float, rate: float) -> int:
@@ -24,6 +33,24 @@ def machines_for(target_qps: float, rate: float) -> int:
 
 def likely_machines(best: Point, target_qps: float) -> int:
     return machines_for(target_qps, _likely_rate(best))
+
+
+def least_machines(points: Sequence[Point], target_qps: float) -> int:
+    """The fewest that one configuration's points do not rule out. The spare adds at most half of one."""
+    need = target_qps / _too_high(points)
+    return math.floor(round(min(SPARE * need, need + 0.5), 6)) + 1
+
+
+def is_settled(least: int, proven: float) -> bool:
+    return proven <= SETTLED * least
+
+
+def _too_high(points: Sequence[Point]) -> float:
+    """The lowest rate that is known not to hold."""
+    proven = max((point.rate for point in points if point.rate and point.proven), default=0)
+    rates = [point.rate or 0 for point in points if point.refuted]
+    rates.append(_ceiling([point for point in points if not point.rate]))
+    return min((rate for rate in rates if rate > proven), default=math.inf)
 
 
 def _likely_rate(best: Point) -> float:
@@ -44,40 +71,104 @@ def _ceiling(users: Sequence[Point]) -> float:
 class Search:
     """In requests per second of one machine."""
 
+    options: SweepOptions
+    curve: Sequence[Point]
     target_qps: float
     start: float
     least: float
     most: float
     answer_seconds: float
+    too_many: float  # machines, since another configuration is as good
 
     @classmethod
     def after(
-        cls, curve: Sequence[Point], target_qps: float, seconds: float, most_machines: int | None = None
+        cls, curve: Sequence[Point], options: SweepOptions, too_many: float = math.inf
     ) -> Search | None:
-        """None if this curve shows that no rate can be proven in `seconds`, or on so few machines."""
-        best = best_point(curve)
-        if not best or best.lacks_tpot or most_machines == 0:
+        """None if this curve shows that no rate can be proven in time, or on so few machines."""
+        best, target = best_point(curve), options.target_qps
+        if not (best and target) or best.lacks_tpot or too_many == 1:
             return None
-        whole, users = SPARE * target_qps, [point for point in curve if not point.rate]
-        least = max(FEWEST_FOR_A_PROOF / seconds, whole / (most_machines or math.inf))
+        whole, users = SPARE * target, [point for point in curve if not point.rate]
+        least = min(FEWEST_FOR_A_PROOF / options.proof_seconds, EASY_SHARE * best.requests_per_second)
+        least = max(least, FEWEST_FOR_A_PROOF / options.longest_trial, whole / (too_many - 1))
         most = min(max(whole, least, EASY_SHARE * best.requests_per_second), _ceiling(users))
         start = min(max(_likely_rate(best), least), most)
-        return cls(target_qps, start, least, most, best.answer_seconds) if least <= most else None
+        search = cls(options, curve, target, start, least, most, best.answer_seconds, too_many)
+        return search if least <= most else None
 
-    def run(self, hold: Callable[[float], Point]) -> None:
-        """Only a whole number of machines can be bought, so other rates are not worth a trial."""
-        tried: dict[float, bool] = {}
+    @property
+    def usual_seconds(self) -> float:
+        machines = machines_for(self.target_qps, self.start)
+        first = min(self.options.trial_seconds(self.start, self.answer_seconds), self.options.proof_seconds)
+        requests = min(machines, USUAL_MACHINES) * TRIAL_REQUESTS
+        seconds = min(machines, USUAL_TRIALS) * LEAST_SHARE * first + requests / self.start
+        return min(seconds, USUAL_TRIALS * self.options.longest_trial)
+
+    def run(self, hold: Callable[[float, float], Point]) -> None:
+        """`hold` takes a rate and its most seconds. Longer trials follow until the count is settled."""
+        points: dict[float, Point] = {}
+        given: dict[float, float] = {}  # each rate's seconds
+        patience, requests, undecided = self.options.proof_seconds, 2 * FEWEST_FOR_A_PROOF, 0
+
+        def most(rate: float) -> float:
+            return self.options.trial_seconds(rate, self.answer_seconds)
+
+        def seconds(rate: float) -> float:
+            return min(max(patience, requests / rate), most(rate))
+
+        def attempt(rate: float) -> Point:
+            given[rate] = seconds(rate)
+            points[rate] = hold(rate, given[rate])
+            return points[rate]
 
         def passes(near: float) -> bool:
+            """Only a whole number of machines can be bought, so other rates are not worth a trial."""
             near = next(
                 (end for end in (self.least, self.most) if math.isclose(near, end, rel_tol=1e-3)), near
             )
             machines = machines_for(self.target_qps, near)
-            if any(machines_for(self.target_qps, rate) <= machines for rate in tried if tried[rate]):
+            if machines >= self._proven(points):
                 return True
             rate = near if machines == 1 else max(SPARE * self.target_qps / machines, self.least)
-            if all(tried[each] or each > rate for each in tried):
-                tried[rate] = hold(rate).proven
-            return tried.get(rate, False)
+            return all(points[each].proven or each > rate for each in points) and attempt(rate).proven
 
-        highest_passing(passes, self.start, self.least, self.most, BACK_OFFS, CLOSE_ENOUGH)
+        highest_passing(passes, self.start, self.least, self.most, BACK_OFFS)
+        patience, requests = 2 * patience, LONG
+        while undecided < MOST_UNDECIDED:
+            # Of so many trials one may pass by luck, so the answer must not rest on a short one.
+            best = max((rate for rate in points if points[rate].proven), default=0)
+            is_short = best and points[best].requests < int(LEAST_SHARE * min(LONG, best * most(best)))
+            rate = self._open_rate(points) or (best if is_short else 0)
+            if not rate or seconds(rate) <= given.get(rate, 0):
+                return
+            if not ((point := attempt(rate)).proven or point.refuted):
+                undecided += given[rate] == most(rate)
+                patience, requests = 2 * patience, 2 * requests
+
+    def _proven(self, points: Mapping[float, Point]) -> float:
+        counts = [machines_for(self.target_qps, rate) for rate in points if points[rate].proven]
+        return min(counts, default=math.inf)
+
+    def _excess(self, point: Point) -> float:
+        """About how many times the true rate an undecided trial had."""
+        load = max(point.p99_ms(name) / ms for name, ms in self.options.limits_ms.items())
+        return min(max(float(load ** (1 / STEEP)), 1 / (MOST_OFF if point.steady else SPARE)), MOST_OFF)
+
+    def _open_rate(self, points: Mapping[float, Point]) -> float | None:
+        """The next to try, until the count is settled. One near the true rate would never be decided."""
+        known, whole = [*self.curve, *points.values()], SPARE * self.target_qps
+        least = least_machines(known, self.target_qps)
+        high = min(self._proven(points), self.too_many, math.floor(round(whole / self.least, 6)) + 1)
+        if is_settled(least, high):
+            return None
+        low = math.floor(round(whole / _too_high(known), 6)) + 1  # with the spare, as the others are
+        near = [rate for rate in points if low <= machines_for(self.target_qps, rate) < high]
+        counts = [whole / rate * self._excess(points[rate]) for rate in near]
+        likely = min(math.sqrt(low * high), low * MOST_OFF)
+        if near:
+            likely = fmean(counts, [points[rate].requests for rate in near])
+        if high / (likely * TO_PROVE) > likely * TO_REFUTE / low:
+            count = max(round(likely * TO_PROVE), math.floor(SETTLED * least))
+        else:
+            count = min(round(likely * TO_REFUTE), round(SPARE * (math.ceil(high / SETTLED) - 1)))
+        return whole / min(max(count, low), high - 1)

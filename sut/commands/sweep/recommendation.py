@@ -10,12 +10,10 @@ from dataclasses import replace
 from qsl.wording import counted
 from sut.commands.sweep.choice import AS_FAST, best_point, fewest_machines, gain
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
-from sut.commands.sweep.machines import machines_for
+from sut.commands.sweep.machines import is_settled, least_machines, machines_for
 from sut.options.sweep import SweepOptions
 from sut.records.sweep import Gain, Point, Sizing, Sweep
 from sut.wording import figure, in_full
-
-FEW_MORE = 1.15  # times the machines that may do; not worth a longer sweep
 
 
 def priced(point: Point, options: SweepOptions) -> Point:
@@ -63,8 +61,7 @@ def _choice(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizing:
         has = " and ".join(f"a {name.upper()} of {figure(near.p99_ms(name))} ms" for name in near.missed)
         return Sizing(text=f"Nothing stays within {asked}. Nearest is {named(near)}, with {has}.")
     if limits and sweep.target_qps:
-        service = f"{in_full(sweep.target_qps)} requests/s within {asked}"
-        return _machines(sweep, service, fastest, configurations)
+        return _machines(sweep, f"{sweep.service(fastest)} within {asked}", fastest, configurations)
     proven = best_point([point for point in sweep.points if point.proven])
     doubted = not proven or proven.tokens_per_second < AS_FAST * fastest.tokens_per_second
     within, sentences = f" within {asked}" if limits else "", []
@@ -86,15 +83,22 @@ def _machines(
         count = counted(machines_for(sweep.target_qps or 0, point.rate or math.inf), "machine")
         return count + f" with {point.configuration}" * (len(configurations) > 1)
 
+    if (proven := fewest_machines(sweep)) and proven.machines and proven.rate:
+        curves = [
+            sweep.points_of(each.configuration)
+            for each in sweep.curves
+            if sweep.stopped or not each.has_failed
+        ]
+        curves = [points for points in curves if (best := best_point(points)) and not best.lacks_tpot]
+        counts = (least_machines(points, sweep.target_qps or 0) for points in curves)
+        if is_settled(least := min(counts, default=1), proven.machines):
+            return Sizing(text=f"{service} take {'at most ' * sweep.stopped}{named(proven)}.", point=proven)
+        seconds = configurations[proven.configuration].trial_seconds(proven.rate, proven.answer_seconds)
+        remedy = "let it run to its end" if sweep.stopped else f"give --max-duration {math.ceil(4 * seconds)}"
+        text = f"{service} take from {least:,} to {named(proven)}. Only the larger count is proven."
+        return Sizing(text=f"{text} To narrow that, {remedy}.", point=proven, least_machines=least)
     undecided = [point for point in sweep.points if point.rate and not (point.missed or point.proven)]
     hope = max(undecided, key=lambda point: point.order, default=None)
-    if proven := fewest_machines(sweep):
-        text = f"{service} take {'at most ' * sweep.stopped}{named(proven)}."
-        if hope and FEW_MORE * machines_for(sweep.target_qps or 0, hope.rate or 0) < (proven.machines or 0):
-            return Sizing(
-                text=f"{text} {named(hope)} may do, but {_doubt(hope)}.", point=proven, candidate=hope
-            )
-        return Sizing(text=text, point=proven)
     text = f"No number of machines is proven for {service}."
     if sweep.stopped:
         return Sizing(text=text, candidate=hope or fastest)

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from accuracy import stats
 from sut.commands.sweep.estimates import (
     FEWEST_FOR_A_PROOF,
     HELD,
@@ -27,6 +28,7 @@ GROWTH = 1.5  # of the requests from one look to the next. Each look gives chanc
 MEMORIES = 30
 FEW_STRETCH, WANDER_STRETCH = 0.75, 1.5  # set on the queues of tests/commands/test_machines.py
 LEAST_SHARE = 0.25  # of a proof's time. A lucky half minute may meet none of a server's pauses
+DOUBT = 0.2  # on both sides, of a refutation. A wrong one costs a few machines, and never a limit
 LATER = 1 / 3  # of the requests
 BURST = 100  # so many requests may be late together at a rate that holds
 
@@ -57,6 +59,8 @@ class Trial:
 
     def allows(self, late: int, sent: int) -> bool:
         """Whether, with so many late, it may yet pass."""
+        if self._proving:  # which goes on until more than one burst has been late
+            return late <= max(BURST, self.looks[0] / MOST_BLOCKS) + LATER * sent
         return late <= min(max((1 - HELD) * self.looks[-1], FEWEST / 2), BURST + 2 * (1 - HELD) * sent)
 
     def point(self, answers: Sequence[Answered] | np.ndarray) -> Point:
@@ -72,6 +76,8 @@ class Trial:
         return replace(
             point,
             rate=self.rate,
+            refuted=self._proving
+            and any(_is_often(observed[name] > self.limits_ms[name]) for name in point.missed),
             unproven=[
                 name for name in self.limits_ms if name in {*point.unproven, *doubtful} - {*point.missed}
             ],
@@ -81,17 +87,29 @@ class Trial:
     def is_settled(self, point: Point) -> bool:
         if point.requests >= self.looks[-1] or point.proven or (point.steady and not self._proving):
             return True
-        return any(self._is_out_of_reach(point, name) for name in point.missed + point.unproven)
+        return point.refuted or any(
+            self._is_out_of_reach(point, name) for name in point.missed + point.unproven
+        )
 
     def _is_out_of_reach(self, point: Point, name: str) -> bool:
-        """Early on, by the low end of its p99. Later, if even an exact p99 would not pass the last look."""
+        """If even an exact p99 would not pass the last look. One that misses may yet be refuted."""
         if f"{name}_p99_ms" not in point.intervals:
             return True
-        least = point.intervals[f"{name}_p99_ms"][0] or 0
-        if point.requests >= LATER * self.looks[-1]:
-            tail = point.p99_ms(name) - getattr(point, f"{name}_p50_ms")
-            least = point.p99_ms(name) + tail * FEW_STRETCH * FEWEST_FOR_A_PROOF / self.looks[-1]
-        return least > self.limits_ms[name]
+        tail = point.p99_ms(name) - getattr(point, f"{name}_p50_ms")
+        least = point.p99_ms(name) + tail * FEW_STRETCH * FEWEST_FOR_A_PROOF / self.looks[-1]
+        return (
+            name in point.unproven
+            and point.requests >= LATER * self.looks[-1]
+            and least > self.limits_ms[name]
+        )
+
+
+def _is_often(late: np.ndarray) -> bool:
+    """Whether too many are late, by the scatter between blocks."""
+    shares = [block.mean() for block in np.array_split(late, MOST_BLOCKS)]
+    return bool(
+        late.mean() - stats.student_t(MOST_BLOCKS - 1, DOUBT) * stats.standard_error(shares) > 1 - HELD
+    )
 
 
 def _in_flight(table: np.ndarray) -> np.ndarray:
