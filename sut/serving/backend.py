@@ -48,7 +48,7 @@ class Backend(asyncio.Protocol):
 
     def _hear(self, message: Tokens | RequestFailed | Occupancy | ServerLimits) -> None:
         if isinstance(message, Tokens):
-            for request_id, tokens, last, logprobs, cached in message.answers:
+            for request_id, tokens, last, logprobs, cached, _ in message.answers:
                 if entry := (self._open.pop if last else self._open.get)(request_id, None):
                     entry[0].receive(tokens, logprobs, cached)
                     entry[1].set()

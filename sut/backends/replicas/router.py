@@ -117,7 +117,7 @@ class Router:
         return max(len(replica.open) - done, 0)
 
     def record(self, replica: ReplicaHandle, message: Tokens) -> None:
-        for request_id, tokens, last, logprobs, cached in message.answers:
+        for request_id, tokens, last, logprobs, cached, whole in message.answers:
             if (request := replica.open.get(request_id)) is None:  # it was cancelled
                 continue
             if request.done and not last:
@@ -132,7 +132,7 @@ class Router:
                 replica.finished_at = time.monotonic()
                 self._answers, self._answer_tokens = self._answers + 1, self._answer_tokens + length
             request.logprobs += logprobs
-            request.cached_tokens = cached
+            request.cached_tokens, request.in_one_piece = cached, whole
             request.extend(tokens)
             if last:
                 request.finish()

@@ -164,3 +164,9 @@ class LosesTheOtherNode(Lingers):
             raylet for raylet in raylets if raylet.name() == "raylet" and "--head" not in raylet.cmdline()
         ).kill()
         time.sleep(600)
+
+
+class GivesWhole(Echo):
+    def answer(self, request):
+        time.sleep(0.005)
+        request.extend([20] * request.rules.max_new_tokens)

@@ -42,7 +42,7 @@ class Bench:
 
     def generate(self, replica, tokens):
         handle = self.handles[replica]
-        answers = [(request_id, [5] * tokens, tokens == LENGTH, [], None) for request_id in handle.open]
+        answers = [(each, [5] * tokens, tokens == LENGTH, [], None, False) for each in handle.open]
         self.router.record(handle, Tokens(answers))
 
 

@@ -50,6 +50,12 @@ def test_tokens_equal_a_single_suts(run, tiny_llama, ray_address, scenario):
     assert result.peak_memory_bytes > sum(each["peak_memory_bytes"] for each in result.backend["replicas"])
 
 
+def test_answers_in_one_piece_have_no_tpot(run):
+    result = run(device=OURS + "GivesWhole", replicas=1, scenario="SingleStream", samples=8)
+    assert (result.status, "ttft_p50" in result.latency_ms) == ("trial", True)
+    assert "tpot_p50" not in result.latency_ms
+
+
 def test_a_replicas_logs_reach_the_caller_through_the_worker(run, ray_address, caplog):
     caplog.set_level(logging.INFO, "sut")
     assert run(device=OURS + "Logs", replicas=2, ray_address=ray_address, samples=4).status == "trial"
