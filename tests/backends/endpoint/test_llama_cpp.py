@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sut import InputError, StopRules
+from sut import InputError, ServeOptions, StopRules, serve
 from sut.backends.endpoint.protocols import ServerFailure
 from sut.model_files import ModelFiles
 from sut.records.result import SERVER_LOG_FILE
@@ -23,6 +23,7 @@ from tests import tiny
 from tests.backends.endpoint import scripted_model
 from tests.backends.endpoint.scripted_model import ANSWERS, EOS
 from tests.packages import conda_program
+from tests.serving.calls import call
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("llama-cpp")]
 RULES = StopRules(20, eos=frozenset([EOS]))
@@ -96,6 +97,13 @@ def test_the_stream_drops_ids_and_the_counts_stay_exact(connect, most):
     assert list(map(len, answers)) == [len(expected(key)[:most]) for key in keys]
     assert answers[0] == expected(ASCII)[:most]
     assert sut.describe()["tokens_without_ids"] == {20: 7, 5: 4}[most]
+
+
+def test_a_server_in_front_of_it_passes_on_every_character(server, model, tmp_path):
+    with serve(ServeOptions(endpoint=server.url, model=model.name, port=0, out=tmp_path)) as front:
+        for key in (WIDE, WIDE_FIRST):
+            _, reply = call(front.url, "/v1/completions", {"prompt": prompt(key), "max_tokens": 20})
+            assert reply["choices"][0]["text"] == ANSWERS[key]
 
 
 @pytest.mark.parametrize("scenario", ["Offline", "Server"])
