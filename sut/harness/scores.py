@@ -122,7 +122,7 @@ def scoring_advice(benchmark: Benchmark, log: Path, dataset: Path, model: ModelF
     if scorer is None:
         return ""
     log = _log_file(log)
-    arguments = scorer.arguments_for(log=log, dataset=dataset.absolute(), model=model.name, folder=log.parent)
+    arguments = scorer.arguments_for(log=log, dataset=dataset, model=model.folder, folder=log.parent)
     command = shlex.join(["python", scorer.script, *arguments])
     return f"Then run `sut score` on the log. Or, in a clone of mlcommons/inference, run: {command}"
 

@@ -91,8 +91,9 @@ class OfficialScorer(Section):
     script: str  # its path inside mlcommons/inference
     arguments: list[str]  # with {log}, {dataset}, {model} and, for scratch files, {folder}
 
-    def arguments_for(self, *, log: Path, dataset: Path, model: str, folder: Path) -> list[str]:
-        values = {"log": log, "dataset": dataset, "model": model, "folder": folder}
+    def arguments_for(self, *, log: Path, dataset: Path, model: Path, folder: Path) -> list[str]:
+        """`model` is the tokenizer's folder. A hub id would lose the revision, and a GGUF file not load."""
+        values = {"log": log, "dataset": dataset.absolute(), "model": model.absolute(), "folder": folder}
         field = re.compile(rf"\{{({'|'.join(values)})\}}")
         return [field.sub(lambda found: str(values[found[1]]), argument) for argument in self.arguments]
 

@@ -84,7 +84,7 @@ def test_the_official_script_agrees(name, sentences, model, write_log, tmp_path,
     dataset, log = made_up_run(tmp_path, name, write_log)
     score = sut.score(log, dataset=dataset, model=str(model), benchmark=name, trust_log=True)
     scorer = benchmark.official_scorer
-    arguments = scorer.arguments_for(log=log, dataset=dataset, model=str(model), folder=tmp_path)
+    arguments = scorer.arguments_for(log=log, dataset=dataset, model=model, folder=tmp_path)
     command = [
         sys.executable,
         "-B",

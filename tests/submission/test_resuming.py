@@ -190,7 +190,7 @@ def test_a_scorers_output_is_kept_until_it_is_edited(definition, tmp_path):
         load_benchmark("llama3.1-8b").official_scorer,
     )
     run = sut.RunResult(benchmark="", scenario="", mode="", device="", out=str(tmp_path), started="")
-    run.model, run.dataset = "model", {"path": "rows.json"}
+    run.model, run.dataset = str(tmp_path), {"path": "rows.json"}
 
     def score():
         assert official.official_accuracy_txt(stated, scorer, run) == "Results\n"
@@ -201,3 +201,14 @@ def test_a_scorers_output_is_kept_until_it_is_edited(definition, tmp_path):
     assert score() == 2
     (tmp_path / "its_helper.py").touch()
     assert score() == 3
+
+
+def test_a_scorer_gets_the_tokenizer_of_the_revision_that_ran(definition, tmp_path, monkeypatch):
+    snapshots = tmp_path / "snapshots"
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda _, revision, **__: snapshots / revision)
+    (tmp_path / "scorer.py").write_text("import sys; print(sys.argv[sys.argv.index('--model-name') + 1])")
+    (tmp_path / "mlperf_log_accuracy.json").write_text("[]")
+    run = sut.RunResult(benchmark="", scenario="", mode="", device="", out=str(tmp_path), started="")
+    run.model, run.revision, run.dataset = "org/model", "c0ffee", {"path": "rows.json"}
+    stated, benchmark = Definition.read(definition(scorer="scorer.py")), load_benchmark("llama3.1-8b")
+    assert official.official_accuracy_txt(stated, benchmark.official_scorer, run) == f"{snapshots}/c0ffee\n"

@@ -14,6 +14,7 @@ from accuracy.log import LOG_NAME
 from accuracy.sentences import nltk_environment
 from qsl import InputError
 from qsl.files import sha256_of
+from sut.model_files import ModelFiles
 from sut.progress import Watcher
 from sut.records.folder import Folder
 from sut.records.result import SCORES_FILE, RunResult
@@ -92,7 +93,7 @@ def official_accuracy_txt(
     arguments = scorer.arguments_for(
         log=Path(result.out, LOG_NAME),
         dataset=Path(result.dataset["path"]),
-        model=result.model,
+        model=ModelFiles(result.model, result.revision).folder,
         folder=folder,
     )
     command = [python, str(definition.scorer), *arguments]
