@@ -43,6 +43,7 @@ def compare(
     model: Annotated[str | None, Option(help="Gives the tokenizer.", rich_help_panel=_SCORING)] = None,
     dataset: Annotated[Path | None, Option(help="Gives the references.", rich_help_panel=_SCORING)] = None,
     trust_pickle: flags.TrustPickle = False,
+    trust_remote_code: flags.TrustRemoteCode = False,
     json: flags.Json = False,
     csv: flags.Csv = False,
 ) -> None:
@@ -59,6 +60,7 @@ def compare(
             model=model,
             dataset=dataset,
             trust_pickle=trust_pickle,
+            trust_remote_code=trust_remote_code,
             watcher=display,
         )
     if csv:

@@ -32,6 +32,7 @@ def compare(
     model: str | None = None,
     dataset: Path | str | None = None,
     trust_pickle: bool = False,
+    trust_remote_code: bool = False,
     watcher: Watcher | None = None,
 ) -> Comparison:
     """Each run is a folder, or a log in it. Tolerances are in percent. Different work raises InputError.
@@ -42,7 +43,7 @@ def compare(
     paths = [user_path(old), user_path(new)]
     watcher.progress("Reading the runs")
     runs = [read_any(path, name) for path, name in zip(paths, names_of(paths), strict=True)]
-    scorer = partial(score, trust_pickle=trust_pickle, watcher=watcher)
+    scorer = partial(score, trust_pickle=trust_pickle, trust_remote_code=trust_remote_code, watcher=watcher)
     for run, other in (runs, runs[::-1]):
         if run.ours or not run.log:
             continue

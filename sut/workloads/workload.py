@@ -115,7 +115,7 @@ def load_workload(
     elif options.random_weights and not model.has_tokenizer:
         # A bare config has no tokenizer. That of the benchmark's model gives prompts of real lengths,
         # and with random weights the ids do not matter.
-        dataset = _read(benchmark, options, find_model(benchmark, None))
+        dataset = _read(benchmark, options, find_model(benchmark, None, options.trust_remote_code))
         dataset = replace(dataset, tokens=dataset.tokens % np.int32(model.vocab_size))
     else:
         dataset = _read(benchmark, options, model)

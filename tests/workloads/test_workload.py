@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -49,6 +50,21 @@ def test_a_bare_config_borrows_the_demos_lengths(tiny_llama, tmp_path):
     loaded = workload(model=tmp_path, random_weights=True)
     assert loaded.dataset.lengths.tolist() == workload().dataset.lengths.tolist()
     assert not loaded.rules.eos
+
+
+def test_a_bare_config_borrows_a_tokenizer_with_code_if_that_is_trusted(tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "own.py").write_text("import transformers\nclass Own(transformers.PreTrainedTokenizerFast): ...")
+    (model / "tokenizer_config.json").write_text('{"auto_map": {"AutoTokenizer": [null, "own.Own"]}}')
+    (model / "config.json").rename(tmp_path / "config.json")
+    (model / "config.json").write_text("{}")
+    (rows := tmp_path / "rows.csv").write_text("input,output\nw20 w21,w22\n")
+    benchmark = load_benchmark("demo").model_copy(update={"model": str(model)})
+    options = {"model": tmp_path, "dataset": rows, "random_weights": True, "max_new_tokens": 2}
+    with pytest.raises(InputError, match="add --trust-remote-code"):
+        load_workload(benchmark, RunOptions(**options))
+    loaded = load_workload(benchmark, RunOptions(**options, trust_remote_code=True))
+    assert loaded.dataset.prompt(0).tolist()[-2:] == [20, 21]
 
 
 def test_paths_in_a_benchmark_are_relative_to_it(tmp_path):
