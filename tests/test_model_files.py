@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import transformers
 from huggingface_hub import constants
+from transformers.models.auto import tokenization_auto
 
 from qsl import InputError
 from sut.cli import main
@@ -92,7 +93,7 @@ def test_without_a_network_only_a_cached_model_loads(use_hub, tiny_llama, tmp_pa
 
 
 @pytest.mark.slow
-def test_prepare_and_score_run_a_tokenizers_code_only_when_trusted(tiny_llama, tmp_path, capfd):
+def test_commands_run_a_tokenizers_code_only_when_trusted(tiny_llama, tmp_path, capfd):
     (model := tmp_path / "model").mkdir()
     shutil.copy(tiny_llama / "tokenizer.json", model)
     (model / "own.py").write_text(
@@ -111,11 +112,38 @@ def test_prepare_and_score_run_a_tokenizers_code_only_when_trusted(tiny_llama, t
     for command, printed in (
         (["prepare", rows, "--raw", "--out", tmp_path / "rows.pkl"], "1 row, 1 token,"),
         (["score", log, "--dataset", rows], "'rouge1': 100.0"),
+        (["compare", log, shutil.copy(log, tmp_path / "other.json"), "--dataset", rows], "rouge1"),
     ):
         code, text = sut(*command, "--model", model)
         assert (code, "add --trust-remote-code" in text) == (2, True)
         code, text = sut(*command, "--model", model, "--trust-remote-code")
         assert (code, printed in text) == (0, True)
+
+
+def test_a_tokenizers_own_code_runs_at_every_load(tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast as Fast\n"
+        "class Own(Fast):\n"
+        "    @classmethod\n"
+        "    def from_pretrained(cls, folder, **_):\n"
+        "        return Fast.from_pretrained(folder, eos_token='w30')\n"
+    )
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    for _ in range(2):
+        assert ModelFiles(str(model), trust_remote_code=True).tokenizer.eos_token_id == 30
+
+
+def test_a_tokenizer_class_that_a_sut_has_registered_is_used(tiny_llama, tmp_path, monkeypatch):
+    class Vendors(transformers.PreTrainedTokenizerFast):
+        pass
+
+    shutil.copy(tiny_llama / "tokenizer.json", tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Vendors"}')
+    assert type(ModelFiles(str(tmp_path)).tokenizer) is not Vendors
+    monkeypatch.setitem(tokenization_auto.REGISTERED_TOKENIZER_CLASSES, "Vendors", Vendors)
+    assert type(ModelFiles(str(tmp_path)).tokenizer) is Vendors
 
 
 def test_a_tokenizer_is_the_one_that_transformers_would_choose_now(smol, tmp_path, monkeypatch):
@@ -128,7 +156,9 @@ def test_a_tokenizer_is_the_one_that_transformers_would_choose_now(smol, tmp_pat
 
     def class_of_two_loads():
         expected = facts(transformers.AutoTokenizer.from_pretrained(model))
-        assert [facts(ModelFiles(str(model)).tokenizer) == expected for _ in range(2)] == [True, True]
+        with monkeypatch.context() as patch:  # as in a process that has no other use for it
+            patch.setattr("sut.model_files.tokenizer._AUTO", "not imported")
+            assert [facts(ModelFiles(str(model)).tokenizer) == expected for _ in range(2)] == [True, True]
         return expected[0]
 
     first, settings = class_of_two_loads(), model / "tokenizer_config.json"
