@@ -11,6 +11,7 @@ from sut.backends.endpoint.protocols.llm_sut import LlmSut
 from sut.model_files import ModelFiles
 from sut.request import Decoding
 from tests import heads, tiny
+from tests.backends.endpoint.mocks import OpenAi
 from tests.serving.calls import call
 
 EOS = frozenset(tiny.EOS)
@@ -124,3 +125,21 @@ def test_a_head_and_the_prefix_cache_change_no_served_token(serving, tmp_path, k
     speculation = LlmSut(ModelFiles(str(model))).learn({"/server_info": settings}).speculation
     assert (speculation.tokens, speculation.traits) == (3, ("draft_is_rounded",))
     assert result.backend["speculation"] == draft
+
+
+class SplitsAWord(OpenAi):
+    def read(self, body):
+        return super().read(body | {"prompt": body["prompt"].replace("</s>", "w20")})  # the warm-up's
+
+    def events(self, body, tokens, end, usage):
+        first, *rest = super().events(body, tokens, end, usage)
+        word = first["choices"][0]["text"]
+        return [*({"choices": [{"text": part}]} for part in (word[:-1], word[-1])), *rest]
+
+
+@pytest.mark.slow
+def test_the_text_of_a_server_behind_this_one_arrives_unchanged(serving):
+    """The first event's text, tokenised alone, need not be the answer's first token."""
+    with SplitsAWord() as server, serving("auto", endpoint=server.url, protocol="text") as front:
+        reply = front.client.completions.create(model="m", prompt=[150, 21, 22])
+    assert reply.choices[0].text.split() == ["w150", "w21", "w22"]

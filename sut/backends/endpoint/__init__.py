@@ -175,6 +175,7 @@ class EndpointSUT(SUT):
         server = min(self._servers, key=lambda server: (len(server.in_flight) / server.room, server.answered))
         is_read = self._needs_ids or self.setup.needs.reads_answers
         answer, stream = server.accumulator(request, is_read, self._needs_ids), self._streams(server, request)
+        answer.is_passed_on = self.setup.needs.streams
         server.admit(answer, stream)
         with server.http.naming_failures(f"sample {request.index}"):
             await server.answer(answer, stream)

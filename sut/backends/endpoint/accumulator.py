@@ -23,6 +23,7 @@ class Accumulator:
         self._ids: list[int] = []
         self._ended = False
         self.is_streamed = True
+        self.is_passed_on = False  # a client gets each token as it is added, so none can be corrected
         self.catches_up = False  # the next reply is only to reach the minimum
         self._held = max(map(len, self._rules.stop_sequences), default=1)
 

@@ -29,7 +29,7 @@ class TextAccumulator(Accumulator):
             self._reasoning += chunk.reasoning
             self._content += chunk.text
             self._events += 1
-            if not self.request.output and self._rules.max_new_tokens > 1:
+            if not (self.request.output or self.is_passed_on) and self._rules.max_new_tokens > 1:
                 # It is timed now. `settle` corrects it if the text that follows splits otherwise.
                 self.request.add([*self._ids_of(self._marked()), self._filler()][0])
         return True
