@@ -69,6 +69,26 @@ def test_attention_with_sinks_and_a_scale(isa, dtype):
     assert_like_reference(isa, dtype, inputs, operation, steps, shape, tolerance=3 * TOLERANCE[dtype])
 
 
+@emulated
+def test_a_mean_query_is_not_rounded(isa):
+    means, inputs = 10 * torch.randn(2, 20), torch.randn(340, 10 * 20)
+    inputs[:, :120] += means.repeat_interleave(3, 0).flatten()
+    shape = cache_spec(6, 2, 20)
+    shape.groups[0].rotary[:] = torch.arange(20) < 10  # nothing turns
+
+    def attended(dtype, means):
+        spec, steps = AttentionSpec(0, scale=0.2, query_means=means), attention_steps([130, 299, 300])
+        return run(CpuKernels(dtype, 2, isa), inputs, lambda _, ops, x: ops.attention(x, spec), steps, shape)[
+            0
+        ]
+
+    true = attended("float32", None)
+    assert torch.equal(attended("float32", means), true)
+    assert (attended("int8", means) - true).norm() < 0.4 * (attended("int8", None) - true).norm()
+    with pytest.raises(ValueError, match="each KV head needs a mean query"):
+        attended("int8", means[:1])
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("heads", "latent", "rotary"), [(5, 37, 10), (14, 512, 64)])
 @emulated(heads=[5])

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,7 +84,29 @@ def test_int8_argmax_tells_apart_logits_closer_than_its_steps(isa):
     inputs = head[:40].clone()
     inputs[::3, 0] = -1
     expected = (inputs.double() @ head.double().T).argmax(dim=1).tolist()
-    assert argmax(CpuKernels("int8", 3, isa), inputs, matrix(head)) == expected
+    centre, scales = 0.3 * torch.randn(70), 0.5 + torch.rand(70)
+    for each in (matrix(head), replace(matrix(head - centre), centre=centre, input_scales=scales)):
+        assert argmax(CpuKernels("int8", 3, isa), inputs, each) == expected
+
+
+@each_weight_dtype
+@pytest.mark.parametrize("normed", [False, True])
+@emulated(normed=[False])
+def test_input_scales_round_as_if_the_inputs_had_them(isa, dtype, normed):
+    weights, scales = random_matrix(40, 70), (-2.0) ** torch.randint(-3, 4, [70])
+    inputs, norm = torch.randn(9, 70), random_norm(70) if normed else None
+
+    def product(weights, inputs, norm):
+        def operation(kernels, ops, rows):
+            return ops.linear(rows, kernels.pack(weights), norm)
+
+        return run(CpuKernels(dtype, 2, isa), inputs, operation, whole(9))[0]
+
+    scaled = (inputs, norm._replace(gain=norm.gain / scales)) if normed else (inputs / scales, None)
+    expected = product(matrix(weights.read(0, 40) * scales, weights.bias), *scaled)
+    assert torch.equal(product(replace(weights, input_scales=scales), inputs, norm), expected)
+    with pytest.raises(ValueError, match="each column needs a value"):
+        product(replace(weights, input_scales=scales[1:]), inputs, norm)
 
 
 @each_weight_dtype

@@ -129,6 +129,8 @@ class AttentionSpec:
     sampled_only: bool = False  # whether the rows that do not sample may be left undefined
     value_norm: Norm | None = None
     shares_kv: bool = False  # whether it only reads that cache. It then takes queries, perhaps sampled
+    # [KV head, dimension], after RoPE. An int8 cache rounds only what a query differs from this by.
+    query_means: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,7 @@ class CpuKernels(Kernels):
     ) -> Weight:
         machine, size = self._machine, (places[-1][-1] + 1, matrices[0].width)
         weight = machine.new_weight(form.name, *size, form.group, form.rotated, exact)
+        weight.set_columns(matrices[0].centre, matrices[0].input_scales)
         for matrix, channels in zip(matrices, places, strict=True):
             bias = np.zeros(matrix.channels) if matrix.bias is None else matrix.bias.numpy()
             for first, end in matrix.spans():

@@ -66,15 +66,25 @@ Program::Handle Program::record_attention(AttentionSpec spec, const Handle& quer
   spec.key_norm = padded(std::move(spec.key_norm), value_dim);
   spec.value_norm = padded(std::move(spec.value_norm), value_dim);
   spec.sampled_only |= queries->sampled;
+  const int padded_dim = padded_head(format, cache.head_dim);
+  const std::vector<float> means = std::exchange(spec.query_means, {});
+  require(means.empty() || static_cast<int>(means.size()) == cache.kv_heads * cache.head_dim,
+          "each KV head needs a mean query");
+  require(!spec.shares_kv || (means.empty() && layers_[spec.layer]->query_means.empty()),
+          "shared keys cannot have a mean query");
+  for (size_t at = 0; format == KvFormat::int8 && at < means.size(); at += cache.head_dim) {
+    spec.query_means.insert(spec.query_means.end(), &means[at], means.data() + at + cache.head_dim);
+    spec.query_means.resize(round_up<size_t>(spec.query_means.size(), padded_dim));
+  }
   const size_t page_bytes = head_page_bytes(format, cache.head_dim, cache.latent);
   if (!spec.shares_kv) caches_.push_back(machine_->arena.allocate(page_bytes * cache.kv_heads * cache.pages));
   char* memory = spec.shares_kv ? layers_[spec.layer]->cache : caches_.back().get();
   const Handle output = new_rows(cache.heads * value_dim, queries->sampled);
-  const auto layer = std::make_shared<Attention>(Attention{
-      std::move(spec), format, cache.heads, cache.kv_heads, cache.head_dim,
-      padded_head(format, cache.head_dim), cache.latent, cache_spec_.causal, cache.table, memory, page_bytes,
-      cache.rotary.data(), (cache.long_rotary.empty() ? cache.rotary : cache.long_rotary).data(),
-      queries->rows, rotary_queries, kv, output->rows, queries->sampled ? &sampled_places_ : nullptr});
+  const auto layer = std::make_shared<Attention>(
+      Attention{std::move(spec), format, cache.heads, cache.kv_heads, cache.head_dim, padded_dim,
+                cache.latent, cache_spec_.causal, cache.table, memory, page_bytes, cache.rotary.data(),
+                (cache.long_rotary.empty() ? cache.rotary : cache.long_rotary).data(), queries->rows,
+                rotary_queries, kv, output->rows, queries->sampled ? &sampled_places_ : nullptr});
   if (!layer->shares_kv) record_kv_write(layers_[layer->layer] = layer);
   record("attention", [this, layer] {
     plan_attention(*layer);

@@ -33,7 +33,8 @@ AttentionSpec to_attention_spec(const py::object& spec) {
           to_floats(spec.attr("sinks")),
           spec.attr("sampled_only").cast<bool>(),
           to_norm(spec.attr("value_norm")),
-          spec.attr("shares_kv").cast<bool>()};
+          spec.attr("shares_kv").cast<bool>(),
+          to_floats(spec.attr("query_means"))};
 }
 
 Experts to_experts(const py::object& experts) {
@@ -163,6 +164,13 @@ void pack_channels(Machine& machine, const Weight& weight, const std::vector<int
   }
 }
 
+void set_columns(Weight& weight, const py::object& centre, const py::object& input_scales) {
+  const std::vector<float> given[] = {to_floats(centre), to_floats(input_scales)};
+  for (const auto& each : given)
+    require(each.empty() || static_cast<int>(each.size()) == weight.width, "each column needs a value");
+  weight.centre = given[0], weight.input_scales = given[1];
+}
+
 void pack(Machine& machine, Weight& weight, const std::vector<int>& channels, const FloatArray& bias,
           float factor, const FloatArray& values, const std::optional<FloatArray>& scales_and_zeros) {
   const auto rows = static_cast<py::ssize_t>(channels.size());
@@ -226,6 +234,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Weight, Program::WeightHandle>(module, "Weight")
       .def_property_readonly("bytes", &Weight::bytes)
+      .def("set_columns", &set_columns)
       .def_readwrite("for_sampling", &Weight::for_sampling);
 
   py::class_<Norm>(module, "Norm").def(py::init(&to_norm));

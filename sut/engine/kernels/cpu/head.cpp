@@ -7,7 +7,7 @@ constexpr int kScoredRows = 96;
 struct Head {
   std::shared_ptr<Weight> weight;
   Rows input;
-  Norm norm;
+  Norm norm, packed_norm;  // for the exact copy, and for the matmul
   std::vector<float> offset;
   float cap;
 
@@ -147,10 +147,11 @@ std::shared_ptr<const Head> Program::new_head(const Handle& input, WeightHandle 
   require(offset.empty() || static_cast<int>(offset.size()) == weight->width,
           "the offset's width differs from lm_head's");
   const WeightHandle finer = weight->for_sampling;
-  require(!finer || (finer->channels == weight->channels && finer->width == weight->width),
-          "the two forms of lm_head differ in size");
-  return std::make_shared<Head>(
-      Head{weight, input->rows, padded(std::move(norm), weight->width), std::move(offset), cap});
+  require(!finer || (finer->channels == weight->channels && finer->width == weight->width &&
+                     finer->input_scales == weight->input_scales),
+          "the two forms of lm_head differ in size or scales");
+  return std::make_shared<Head>(Head{weight, input->rows, padded(norm, weight->width),
+                                     input_norm(norm, *weight), std::move(offset), cap});
 }
 
 Program::Handle Program::logits(const Handle& input, WeightHandle weight, Norm norm,
@@ -176,7 +177,8 @@ void Program::sample_linear(const Handle& input, WeightHandle weight, Norm norm,
   // Drawing spoils the padding, so the logits have a size that no other rows will reuse.
   const Rows logits = new_rows(weight->channels, true, max_rows_ + 1)->rows;
   const auto store_logits = [this, head, fine, logits](int first, int count) {
-    prepare_rows(*fine, {head->input.row(first), head->input.width, head->input.stride}, head->norm, count);
+    prepare_rows(*fine, {head->input.row(first), head->input.width, head->input.stride}, head->packed_norm,
+                 count);
     return multiply_rows({fine.get(), operand_, Epilogue::store, logits}, count);
   };
 
@@ -188,7 +190,7 @@ void Program::sample_linear(const Handle& input, WeightHandle weight, Norm norm,
     int tasks = 0;
     if (ranks) {
       spread(machine_->pool.threads(), [&](int thread, int) { std::fill_n(best(thread), count, Best{}); });
-      prepare_rows(*weight, head->input, head->norm, count);
+      prepare_rows(*weight, head->input, head->packed_norm, count);
       const Rows output = stores && fine == weight ? logits : Rows{};
       tasks = multiply_rows({weight.get(), operand_, Epilogue::argmax, output, {}, &banned_, bans_.data()},
                             count);

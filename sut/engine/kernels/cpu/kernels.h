@@ -54,7 +54,8 @@ struct Weight {
   int32_t* sums;  // per channel, int8 only: undoes the offset of unsigned activations
   float* bias;
   Memory exact;  // null, or the same matrix row by row in bfloat16, for the few rows that a step reads whole
-  std::vector<size_t> starts;            // once squeezed, where each panel begins and the last one ends
+  std::vector<float> centre, input_scales;  // as in Python's Matrix, or empty
+  std::vector<size_t> starts;               // once squeezed, where each panel begins and the last one ends
   std::shared_ptr<Weight> for_sampling;  // of an lm_head that is fine enough only to find the best few tokens
   bool has_zeros = false;                // int4: whether some group's zero is not kInt4Zero
 
@@ -66,7 +67,7 @@ struct Weight {
     const uint32_t bits = uint32_t{halves[static_cast<size_t>(channel) * width + column]} << 16;
     float value;
     std::memcpy(&value, &bits, sizeof value);
-    return value;
+    return centre.empty() ? value : value - centre[column];
   }
 };
 
@@ -99,6 +100,7 @@ struct Operand {
 struct Norm {
   std::vector<float> gain;  // padded with zeros; empty for no norm
   float epsilon = 0;
+  bool only_gain = false;  // rows that a matmul takes are then not divided by their size
 };
 
 struct Candidate {
@@ -166,7 +168,8 @@ struct PageScales {
   float keys[kPageTokens];
   float key_offsets[kPageTokens];  // scaled; each undoes the offset of unsigned queries
   // A value's scale is added, as a logarithm, to its score. That leaves the weights of the int8 values in
-  // [0, 1], whatever their scales; the inverse takes it out of softmax's denominator again.
+  // [0, 1], whatever their scales; the inverse takes it out of softmax's denominator again. The
+  // logarithm also has the score of the mean query, which every query lacks.
   float log_values[kPageTokens], inverse_values[kPageTokens];
 };
 
@@ -191,6 +194,7 @@ struct AttentionSpec {
   bool sampled_only;
   Norm value_norm;
   bool shares_kv;
+  std::vector<float> query_means;  // a padded head for each KV head, or empty
 };
 
 // One layer's attention, with the memory that it works on.
@@ -206,6 +210,9 @@ struct Attention : AttentionSpec {
   Rows queries, rotary_queries, kv, output;  // only with a latent are a query's rotary values apart
   const std::vector<int>* places;  // of the step's rows, if the queries and the output have only sampled ones
 
+  const float* query_mean(int kv_head) const {
+    return query_means.empty() ? nullptr : &query_means[kv_head * padded_dim];
+  }
   int row(const Chunk& chunk, int position) const {
     const int own = chunk.first_row + position - chunk.start;
     return places ? (*places)[own] : own;

@@ -9,6 +9,15 @@ Norm padded(Norm norm, int width) {
   return norm;
 }
 
+// Padded, and with the weight's input scales taken out of its gain.
+Norm input_norm(Norm norm, const Weight& weight) {
+  const std::vector<float>& scales = weight.input_scales;
+  if (norm.gain.empty()) norm = {std::vector<float>(scales.size(), 1), 0, true};
+  norm = padded(std::move(norm), weight.width);
+  for (size_t i = 0; i < scales.size(); ++i) norm.gain[i] /= scales[i];
+  return norm;
+}
+
 // Rows per task of a linear layer: few enough to stay in L2 while panels stream past and to give every thread
 // several tasks, yet enough that multiplying a panel takes longer than fetching it.
 int rows_per_task(const Weight& weight, int rows, int threads) {
@@ -172,7 +181,7 @@ void Program::record_linear(const std::string& name, const Handle& input, Weight
   require_input(input, *weight);
   const bool sampled = input->sampled;
   record("norm and quantise",
-         [this, sampled, weight, rows = input->rows, norm = padded(std::move(norm), weight->width)] {
+         [this, sampled, weight, rows = input->rows, norm = input_norm(std::move(norm), *weight)] {
            return prepare_rows(*weight, rows, norm, row_count(sampled));
          });
   record(name, [this, sampled, weight, epilogue, output, gate] {

@@ -86,6 +86,7 @@ constexpr int kTilesPerThread = 4;
 constexpr int kRowsWorthSharing = 4;
 
 Norm padded(Norm norm, int width);
+Norm input_norm(Norm norm, const Weight& weight);
 int gated_width(const Weight& weight);
 int rows_to_prepare(const Weight& weight);
 int rows_per_task(const Weight& weight, int rows, int threads);

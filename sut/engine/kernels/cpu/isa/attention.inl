@@ -42,6 +42,12 @@ INLINE void position_head(const Attention& attention, const float* head, const N
   std::fill(out + dim, out + attention.padded_dim - latent, 0.f);
 }
 
+// What a query's product with a key is multiplied by, to give a power of two.
+INLINE float score_factor(const Attention& attention) {
+  return attention.scale ? kLog2E * attention.scale
+                         : kLog2E / std::sqrt(static_cast<float>(attention.head_dim));
+}
+
 // Softmax's weights in a format of unsigned bytes. They are never negative, so they need no offset.
 template <class F>
 struct WithoutOffset : F {
@@ -103,6 +109,7 @@ void store_kv_as(const Attention& attention, const PagePiece& piece, int kv_head
   const int dim = attention.head_dim, padded_dim = attention.padded_dim, words = padded_dim / F::kPerWord;
   const int first_position = chunk.start + piece.first_token;
   char* page = attention.page(chunk, first_position / kPageTokens, kv_head);
+  const float *query_mean = attention.query_mean(kv_head), factor = score_factor(attention);
   prefetch_slot<F>(attention, page, first_position % kPageTokens);
   for (int token = piece.first_token; token < piece.first_token + piece.tokens; ++token) {
     const int position = chunk.start + token, slot = position % kPageTokens;
@@ -115,6 +122,9 @@ void store_kv_as(const Attention& attention, const PagePiece& piece, int kv_head
     }
     alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
     position_head(attention, source, attention.key_norm, attention.angles(chunk, position), key);
+    Floats mean_score = {};  // queries are rounded without their mean, which meets the exact key here
+    for (int i = 0; query_mean && i < padded_dim; i += kLanes)
+      mean_score = multiply_add(load<Floats>(key + i), load<Floats>(query_mean + i), mean_score);
     const Narrowed narrowed = narrow<F::kPerWord>(key, padded_dim);
     char* column = key_column<F>(attention, page, slot);
     for (int word = 0; word < words; ++word) std::memcpy(column + word * kStepBytes, key + word, 4);
@@ -128,7 +138,7 @@ void store_kv_as(const Attention& attention, const PagePiece& piece, int kv_head
       PageScales& scales = page_scales<F>(attention, page);
       scales.keys[slot] = narrowed.scale;
       scales.key_offsets[slot] = F::total(typename F::Sum{}, narrowed.sum - Ints{})[0] * narrowed.scale;
-      scales.log_values[slot] = std::log2(quantiser.scale);
+      scales.log_values[slot] = std::log2(quantiser.scale) + sum_lanes(mean_score) * factor;
       scales.inverse_values[slot] = 1 / quantiser.scale;
       steps = quantiser.steps;
     }
@@ -379,7 +389,7 @@ INLINE void attend_segment(const Attention& attention, const Queries<F>& queries
 }
 
 template <class F>
-INLINE void put_query(const Attention& attention, int row, int number, const float* angles,
+INLINE void put_query(const Attention& attention, int row, int number, const float* angles, const float* mean,
                       Queries<F>& queries) {
   const int query = queries.count++, padded_dim = attention.padded_dim;
   alignas(64) float head[kMaxHeadDim], joined[kMaxHeadDim];
@@ -391,8 +401,9 @@ INLINE void put_query(const Attention& attention, int row, int number, const flo
     source = joined;
   }
   position_head(attention, source, attention.query_norm, angles, head);
-  float factor =
-      attention.scale ? kLog2E * attention.scale : kLog2E / std::sqrt(static_cast<float>(attention.head_dim));
+  for (int i = 0; mean && i < padded_dim; i += kLanes)
+    store(head + i, load<Floats>(head + i) - load<Floats>(mean + i));
+  float factor = score_factor(attention);
   queries.scales[query] = factor;
   if constexpr (F::kPerWord == 4) {
     const Quantiser quantiser(rotate(head, nullptr, padded_dim, head), input_steps<F>(padded_dim));
@@ -427,7 +438,8 @@ INLINE void put_queries(const Attention& attention, const QueryTile& tile, const
   for (int query = 0, position = tile.first_position, head = tile.first_head; query < tile.queries; ++query) {
     const int row = attention.row(*tile.chunk, position);
     const int number = queries.heads[query] = tile.kv_head * group + head;
-    put_query<F>(attention, row, number, attention.angles(*tile.chunk, position), queries);
+    put_query<F>(attention, row, number, attention.angles(*tile.chunk, position),
+                 attention.query_mean(tile.kv_head), queries);
     queries.last_keys[query] = attention.causal ? position : tile.last_key;
     queries.outputs[query] = attention.output.row(row) + number * dim;
     for (int i = 0; i < dim; i += 16) __builtin_prefetch(queries.outputs[query] + i, 1);

@@ -287,7 +287,7 @@ void prepare_groups(const Weight& weight, const Rows& rows, const Norm& norm, co
   const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
   for (int row = first_row; row < end_row; ++row) {
     const float* values = rows.row(row);
-    const float factor = gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
+    const float factor = gain && !norm.only_gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
     operand.scales[row] = weight.rotated ? factor / (kRotationGain * kRotationGain) : factor;
     typename F::Value* tile = operand_tile<F>(operand, row, weight.padded_width);
     GroupScale* group = tile_groups<F>(weight, operand, row) + row % F::kRows;

@@ -21,10 +21,13 @@ void pack(const Weight& weight, int channel, const float* values, const ScaleAnd
   };
   if (weight.exact) {
     pad();
+    // A checkpoint's bfloat16 values are exact only with their centre.
+    for (size_t i = 0; i < weight.centre.size(); ++i) scratch[i] += weight.centre[i];
     narrow<2>(scratch, weight.padded_width);
     std::memcpy(weight.exact.get() + size_t{2} * weight.width * channel, scratch, 2 * weight.width);
   }
   pad();
+  for (size_t i = 0; i < weight.input_scales.size(); ++i) scratch[i] *= weight.input_scales[i];
   weight.format->pack(weight, channel, scratch, stored);
 }
 
@@ -57,7 +60,7 @@ void prepare_plain(const Weight&, const Rows& rows, const Norm& norm, const Oper
   const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
   for (int row = first_row; row < end_row; ++row) {
     const float* values = rows.row(row);
-    const float factor = gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
+    const float factor = gain && !norm.only_gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
     typename F::Value* to = operand_tile<F>(operand, row, width) + tile_offset<F>(row % F::kRows, 0);
     if constexpr (F::kPerWord == 4) {
       const Quantiser quantiser(rotate(values, gain, width, scratch), input_steps<F, Bits>(width));
