@@ -75,7 +75,8 @@ def comparison_summary(comparison: sut.Comparison) -> str:
     titles = {None: verdict, True: f"{verdict}, within the tolerance", False: "BEYOND THE TOLERANCE"}
     lines = [inert(f"{titles[comparison.passed]}: {comparison.conclusion}")]
     if comparison.differences:
-        heading = ("", comparison.old, comparison.new, "Change", "95% interval", "")
+        interval = "95% interval" * any(each.interval for each in comparison.differences)
+        heading = ("", comparison.old, comparison.new, "Change", interval, "")
         lines += ["", *columns([heading, *map(_row, comparison.differences)])]
     rows = [("Why", failure) for failure in comparison.failures]
     rows += _answer_rows(comparison.answers) if comparison.answers else []

@@ -155,7 +155,7 @@ def _point_cells(point: Point, sweep: Sweep) -> dict[str, str]:
     if any(each.cached_share for each in sweep.points):
         cells["Cached"] = f"{point.cached_share:.0%}" if point.cached_share is not None else "-"
     if point.cost_per_million_tokens:
-        cells["Cost"] = figure(point.cost_per_million_tokens)
+        cells["Cost/M tokens"] = figure(point.cost_per_million_tokens)
     if any(each.machines for each in sweep.points):
         cells["Machines"] = f"{point.machines:,}" if point.machines else "-"
     return cells | {"Remarks": ", ".join(["best"] * (point == sweep.answer.point) + point.doubts)}

@@ -120,6 +120,11 @@ def test_different_work_is_refused(folder, changes, named):
         sut.compare(folder("old", **same), folder("new", **same | changes))
 
 
+def test_only_a_table_with_intervals_has_their_heading(folder, command):
+    assert "Change  95% interval" in command(folder("a"), folder("b"))[1]
+    assert "Change\n" in command(scored(folder, "c", [1, 2]), scored(folder, "d", [2, 4]))[1]
+
+
 def test_an_answers_length_comes_from_the_totals(folder):
     """LoadGen's Server leaves one sample out of its rate, so the two rates would give 151."""
     short = {"output_tokens": 454, "tokens_per_second": 69.8, "samples_per_second": 0.461}
