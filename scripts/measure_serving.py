@@ -32,7 +32,6 @@ import psutil
 from compare_guidellm import guidellm_metrics
 
 import sut
-from sut.model_files import ModelFiles
 from sut.workloads.benchmark import load_benchmark
 from sut.workloads.workload import load_workload
 
@@ -128,9 +127,6 @@ def overhead(_: argparse.Namespace) -> None:
     pinned, body = ["taskset", "-c", str(theirs)], {"prompt": PROMPT, "max_tokens": 128}
     with server(pinned + without_model()) as (url, _process):
         print("At once, 64 streams:", asyncio.run(load(url, [body] * 2000, 64)))
-        text = ModelFiles(load_benchmark("demo").model or "").tokenizer.decode(PROMPT)
-        for name, prompt in (("ids", PROMPT), ("text", text)):
-            print(f"One at a time, {name}:", asyncio.run(load(url, [body | {"prompt": prompt}] * 300, 1)))
     with server(pinned + without_model(0.01)) as (url, _process):
         for streams in (100, 210, 300):
             print(

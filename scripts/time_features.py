@@ -217,20 +217,18 @@ for dtype in ("float32", "int8"):
 }
 OPTIONS = dict.fromkeys(["run", "check", "tune"], "Run")
 OPTIONS |= {name: name.title() for name in ("generate", "bench", "fidelity", "sweep")}
-# Those that do not follow from the command's words.
+# The calls that do not follow from the command's words. An empty one is not timed.
 CALLS = {
     "start": "sut.run",
-    "benchmarks": "",
     "prepare": "import qsl, transformers\ntokenizer = transformers.AutoTokenizer.from_pretrained('model')\n"
-    "qsl.prepare('$N.jsonl', 'own.pkl', tokenizer, prompt='{text}', reference=None, chat_template=False)",
+    "qsl.prepare('$N.jsonl', 'a$N.pkl', tokenizer, prompt='{text}', reference=None, chat_template=False)",
     "report": "sut.write_report(['run-$N'], 'page.html')",
     "server-log": "import pathlib, sut.redaction; sut.redaction.redact_file(pathlib.Path('$N.log'))",
-    "first-prepare": "",
     "compliance": "rows = dict(benchmark='llama3.1-8b', model='model', dataset='$N.pkl')\n"
     "sut.run_compliance('TEST06', sut.RunOptions(device='time_features:Echo', out='own', **rows))",
     "serve-start": "options = sut.ServeOptions(model='model', device='time_features:Echo', port=0)\n"
     "with sut.serve(options): pass",
-}
+} | dict.fromkeys(["benchmarks", "first-prepare", "reload", "http", "serve", "logprobs", "draft"], "")
 
 
 class Row(NamedTuple):
@@ -286,11 +284,13 @@ TABLE = {
     "server-log": Row("5 50 MB", "", "reading the log", write=write_server_log),
     "fidelity": Row("2 20 rows", FIDELITY, "generating in both", "prepare:2458"),
     "load": Row("1 4 of-32-layers", LOAD, "reading the weights", write=write_checkpoint),
+    "reload": Row("4 of-32-layers", LOAD, "reading the weights", "load:$N"),  # with smoothing's scales cached
     "serve-start": Row("1 call", f"serve --model $PWD/model {ECHO}", "Python alone"),
     "http": Row(
         CHAT, f"serve --model $PWD/long {ECHO} --max-new-tokens 16", "tokenising it", write=write_chat
     ),
-    "chat": Row(CHAT, LONG, "the engine alone", write=write_chat),
+    "serve": Row(CHAT, LONG, "the engine alone", write=write_chat),
+    # Its floor lacks what only a scored prompt needs: the last layer and lm_head, for every token.
     "logprobs": Row(CHAT, LONG, "the engine alone", write=write_scored),
     "draft": Row("400 4000 tokens", DRAFT, "generating", write=write_drafted),
 }
@@ -327,7 +327,7 @@ class Timer:
         if by_call or not command:
             return cost_of("-c", f"import sut\n{self.filled(CALLS.get(name) or call_of(command), size)}")
         if command.startswith("serve"):
-            return http_cost(command, with_request=name not in CALLS)
+            return http_cost(command, with_request=name != "serve-start")
         return cost_of("-m", "sut", *command.split())
 
     def time_floor(self, name: str, size: int) -> float:
@@ -336,7 +336,8 @@ class Timer:
         return float(Path("seconds").read_text()) or whole
 
     def show(self, name: str) -> None:
-        row, small = TABLE[name], None
+        row = TABLE[name]
+        small: Cost | None = None
         *sizes, unit = row.sizes.split()
         for size in map(int, sizes):
             cost, call, growth = self.ours(name, size), "", ""
@@ -344,7 +345,7 @@ class Timer:
                 growth = f"{cost.seconds / small.seconds:.1f}x, {cost.megabytes / small.megabytes:.1f}x"
             takes_minutes = small and row.floor == "rouge_score"
             floor = "not run" if takes_minutes else f"{self.floor(row.floor, size):.3f}"
-            if row.command and CALLS.get(name, not row.command.startswith("serve")):
+            if row.command and CALLS.get(name) != "":
                 repeats_too_much = small and cost.seconds > SLOW_SECONDS
                 call = "not run" if repeats_too_much else f"{self.ours(name, size, by_call=True).seconds:.2f}"
             figures = "{:.2f} | {:.2f} | {:,.0f}".format(*cost)
@@ -384,6 +385,7 @@ def main() -> None:
         parser.error(f"there is no row {min(unknown)}")
     if arguments.whole_8b:
         TABLE["load"] = TABLE["load"]._replace(sizes="4 32 of-32-layers")
+        TABLE["reload"] = TABLE["reload"]._replace(sizes="32 of-32-layers")
     SimpleHTTPRequestHandler.log_message = lambda *_: None  # type: ignore[method-assign]
     mirror = ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler)
     threading.Thread(target=mirror.serve_forever, daemon=True).start()
