@@ -142,8 +142,7 @@ def _load_model(
     scales = None
     # Random weights are as fast without smoothing, and a compressed checkpoint keeps its own values.
     if config.dtype in INTEGERS and not (config.random_weights or config.compression):
-        progress = partial(watcher.progress, "Measuring the scales for smoothing")
-        scales = cached_scales(stored, checkpoint, files.weight_files, device.threads, progress)
+        scales = cached_scales(stored, checkpoint, files.weight_files, config.dtype, device.threads, watcher)
     model = Model(stored, checkpoint, kernels, partial(watcher.progress, "Packing layers"), scales)
     if kernels.describe().get("pruned") and not beside:
         watcher.notice("The weights are pruned, so a result belongs to the open division.")

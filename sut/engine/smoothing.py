@@ -10,6 +10,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,13 +35,17 @@ from sut.engine.kernels import (
 from sut.engine.kernels.formats import is_sparse
 from sut.engine.kernels.matrix import SMOOTHING_TOKENS as TOKENS
 from sut.engine.kernels.matrix import Matrix
+from sut.engine.kernels.reference import normed
 from sut.engine.models.attention import SelfAttention
 from sut.engine.models.config import ModelConfig
-from sut.engine.models.decoder import Layer, cache_spec
+from sut.engine.models.decoder import Layer, Model, cache_spec
 from sut.engine.models.layer_embedding import layer_table
 from sut.engine.models.mlp import BESIDE_NORM
+from sut.engine.own_tokens import own_tokens
+from sut.engine.query_mean import query_mean
 from sut.engine.weights.checkpoint import Checkpoint
 from sut.engine.weights.loader import Loader
+from sut.progress import Watcher
 
 EXPERT_TOKENS = 128  # every expert takes these, since its router might give it none
 FIRST_TOKEN = 0.2  # its extra weight: it has outliers of its own, and all others attend to it
@@ -48,22 +53,26 @@ FLOOR = 0.2  # of the mean size, added to each, so that a dead column gets no ex
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 Scales = dict[str, np.ndarray]  # by the site that the model's parts ask the Loader for
-Progress = Callable[[int, int], None]
 
 
 def cached_scales(
-    config: ModelConfig, checkpoint: Checkpoint, files: Sequence[Path], threads: int, progress: Progress
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    files: Sequence[Path],
+    dtype: str,
+    threads: int,
+    watcher: Watcher,
 ) -> Scales:
     """Measuring takes longer than a load. The key has all that the scales depend on, code included."""
     paths = [*files, *sorted(Path(__file__).parent.rglob("*.py")), Path(cpu.extension().__file__)]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
-    key = hashlib.sha256(repr((stamps, config, cpu.chosen_isa())).encode()).hexdigest()
+    key = hashlib.sha256(repr((stamps, config, dtype, cpu.chosen_isa())).encode()).hexdigest()
     path = platformdirs.user_cache_path("llm-sut") / "smoothing" / key[:32]
     with suppress(OSError):
         stored = path.read_bytes()
         if stored == _with_checksum(content := stored[CHECKSUM_BYTES:]):  # damaged scales would change tokens
             return safetensors.numpy.load(content)
-    scales = measure_scales(config, checkpoint, threads, progress)
+    scales = measure_scales(config, checkpoint, dtype, threads, watcher)
     with suppress(OSError):  # a cache that cannot be written costs only time
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(_with_checksum(safetensors.numpy.save(scales)))
@@ -74,12 +83,17 @@ def _with_checksum(content: bytes) -> bytes:
     return hashlib.sha256(content).digest() + content
 
 
-def measure_scales(config: ModelConfig, checkpoint: Checkpoint, threads: int, progress: Progress) -> Scales:
-    """Runs seeded random tokens through the model in int8, with one layer in memory at a time."""
-    tokens = np.random.RandomState(0).randint(config.vocab, size=TOKENS)  # a stream that numpy never changes
+def measure_scales(
+    config: ModelConfig, checkpoint: Checkpoint, dtype: str, threads: int, watcher: Watcher
+) -> Scales:
+    """The model samples tokens in `dtype`, in which it fits. They then pass each layer alone, in int8."""
+    kernels = cpu.CpuKernels(dtype, threads, kv_dtype="float32")
+    packing = partial(watcher.progress, "Packing layers without smoothing")
+    tokens = own_tokens(Model(config, checkpoint, kernels, packing), TOKENS, watcher)
+    del kernels  # it holds a block of their memory
 
     def embedded(table: Matrix, scale: float) -> np.ndarray:
-        vectors = [table.read(token, token + 1).numpy()[0] for token in tokens.tolist()]
+        vectors = [table.read(token, token + 1).numpy()[0] for token in tokens]
         return np.stack(vectors) * np.float32(scale)
 
     loader, scales = Loader(checkpoint, cpu.CpuKernels("float32", 1)), Scales()
@@ -94,7 +108,13 @@ def measure_scales(config: ModelConfig, checkpoint: Checkpoint, threads: int, pr
         probe = _LayerProbe(config, checkpoint, threads, layer)
         states = probe.run(states, sources[kind.source], inputs)
         scales |= probe.scales()
-        progress(layer + 1, config.layers)
+        watcher.progress("Measuring the scales for smoothing", layer + 1, config.layers)
+    if scales:  # the tokens that are likely matter most in lm_head
+        name = config.names.embedding if config.tied else config.names.lm_head
+        likely = embedded(loader.matrix(name, config.vocab, config.hidden), 1)
+        gain = config.norm(loader, config.names.final_norm).gain.numpy()
+        scales["lm_head mean"] = mean = likely.mean(0)
+        scales["lm_head"] = _balance(_shares(states * gain), _shares(likely - mean))
     return scales
 
 
@@ -141,6 +161,7 @@ class _LayerProbe:
         self._loader = _SiteLoader(checkpoint, self._kernels)
         self._layer = Layer.load(config, self._loader, layer)
         self._squares: dict[str, np.ndarray] = {}  # of each column of activations
+        self._qkv = np.empty(0)
 
     def run(self, states: np.ndarray, source_states: np.ndarray, inputs: list[np.ndarray]) -> np.ndarray:
         """The last two are for a layer that shares another's KV, and one that has an embedding."""
@@ -178,6 +199,8 @@ class _LayerProbe:
         tables, some, rest = [range(pages)], list(range(EXPERT_TOKENS)), list(range(EXPERT_TOKENS, TOKENS))
         cut = [Chunk(some, 0, tables, len(some), False), Chunk(rest, len(some), tables, 0, False)]
         ops([Chunk(some + rest, 0, tables, 0, False, slots=StateSlots(0))] if whole else cut)
+        if qkv := recorder.rows.pop("qkv", None):
+            self._qkv = ops.read(qkv)
         self._squares |= {site: _input_shares(ops.read(rows)) for site, rows in recorder.rows.items()}
         return ops.read(hidden)
 
@@ -191,15 +214,32 @@ class _LayerProbe:
 
         for site, matrices in readers.items():
             name = site.partition(" ")[2]
-            if name == "keys":  # queries take the place of weights. RoPE mixes a head's two halves
-                queries, keys, _ = np.split(self._squares["qkv"], np.cumsum([m.channels for m in matrices]))
-                pair = [np.tile(sum(np.hsplit(by_kv_head(each), 2)), 2) for each in (keys, queries)]
-            else:
+            if matrices and name != "keys":
                 pieces = (piece for matrix in matrices for _, piece in matrix.pieces())
-                pair = [self._squares[name], np.sum([_shares(piece.numpy()) for piece in pieces], 0)]
-                pair = list(map(by_kv_head, pair)) if name == "values" else pair
-            scales[site] = _balance(*pair).ravel()
+                inputs = self._squares["values" if name == "heads" else name]
+                pair = [inputs, np.sum([_shares(piece.numpy()) for piece in pieces], 0)]
+                scales[site] = _balance(*(map(by_kv_head, pair) if name == "values" else pair)).ravel()
+            if name == "heads":  # those that share values are alike, and the rotation would pile them up
+                scales[site] *= np.random.RandomState(0).choice([-1, 1], len(scales[site]))
+        if isinstance(attention := self._layer.attention, SelfAttention):
+            scales |= self._query_and_key_scales(config, attention.spec)
         return scales
+
+    def _query_and_key_scales(self, config: ModelConfig, spec: AttentionSpec) -> Scales:
+        """Queries take the place of weights. RoPE mixes a head's two halves, so they get one scale."""
+        layer, shape = self._number, (TOKENS, config.kv_heads, -1, config.head_dim)
+        if any(kind.source == spec.layer for kind in self._config.layer_kinds):
+            return {}  # keys that layers share could hold the score of only one's mean
+        heads = self._qkv.reshape(TOKENS, -1, config.head_dim)
+        queries = normed(torch.from_numpy(heads[:, : config.heads]), spec.query_norm).numpy()
+        with np.errstate(all="ignore"):
+            mean, squares = query_mean(queries.reshape(shape), config.rope)
+            keys = np.square(heads[:, config.heads :][:, : config.kv_heads]).mean(0)
+            scales = np.stack(list(map(_balance, np.tile(sum(np.hsplit(keys, 2)), 2), squares)))
+        mean = np.nan_to_num(mean, posinf=0, neginf=0)
+        if f"{layer} keys" not in self._loader.readers:
+            return {f"{layer} query means": mean}
+        return {f"{layer} query means": mean * scales, f"{layer} keys": scales.ravel()}
 
 
 def _shares(rows: np.ndarray) -> np.ndarray:

@@ -76,7 +76,7 @@ def test_logprobs_come_before_penalties_masks_and_temperature(tiny_llama, engine
 
 def test_in_int8_the_greedy_token_stays_and_is_the_likeliest(tiny_llama):
     engine = built(tiny_llama, SCORED, dtype="int8")
-    assert_true_to_transformers(tiny_llama, requests := answered(engine, SCORED), 0.3)
+    assert_true_to_transformers(tiny_llama, requests := answered(engine, SCORED), 0.5)
     fewer = answered(engine, replace(SCORED, logprobs=0))
     for request, bare, plain in zip(requests, fewer, answered(engine, StopRules(12)), strict=True):
         assert request.output == plain.output

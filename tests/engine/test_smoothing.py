@@ -12,6 +12,8 @@ from sut import FidelityOptions, StopRules
 from sut.engine import native, smoothing
 from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
+from sut.engine.models.rope import Rope
+from sut.engine.query_mean import query_mean
 from sut.engine.resolving import Traffic, resolve_config
 from sut.model_files import ModelFiles
 from tests import tiny
@@ -20,9 +22,11 @@ RULES, PROMPT = StopRules(40), tiny.prompts(2, longest=50)[1]
 ANSWER = tiny.prompts(2, longest=40)[1]
 
 
-def engine_of(folder, dtype="int8", threads=1):
+def engine_of(folder, dtype="int8", threads=1, **options):
     files, traffic = ModelFiles(str(folder)), Traffic(RULES, np.array([len(PROMPT)]))
-    return build_engine(resolve_config(FidelityOptions(dtype=dtype), files, Cpu(threads), traffic), files)
+    return build_engine(
+        resolve_config(FidelityOptions(dtype=dtype, **options), files, Cpu(threads), traffic), files
+    )
 
 
 def logits_of(engine):
@@ -70,6 +74,55 @@ def test_outliers_cost_little(tiny_llama, tmp_path, monkeypatch, dtype, most):
     monkeypatch.setattr(native, "cached_scales", lambda *_: {})
     plain = (logits_of(engine_of(folder, dtype)) - true).std() / true.std()
     assert error < most < plain
+
+
+def without(monkeypatch, *sites):
+    """Later loads lack the measurements of these sites."""
+
+    def fewer(*given):
+        return {
+            site: own for site, own in smoothing.cached_scales(*given).items() if not site.endswith(sites)
+        }
+
+    monkeypatch.setattr(native, "cached_scales", fewer)
+
+
+def with_loud_final_column(weights):
+    weights["model.norm.weight"][5] *= 300
+    weights["lm_head.weight"][:, 5] /= 300
+
+
+def test_lm_head_is_smoothed(tiny_llama, tmp_path, monkeypatch):
+    folder = edited(tiny_llama, tmp_path, with_loud_final_column)
+    true, smoothed = logits_of(engine_of(folder, "float32")), logits_of(engine_of(folder))
+    without(monkeypatch, "lm_head")
+    assert (smoothed - true).std() < 0.5 * (logits_of(engine_of(folder)) - true).std()
+
+
+@pytest.mark.parametrize("kind", [{}, {"rope_type": "yarn", "factor": 4}, {"partial_rotary_factor": 0.5}])
+def test_the_mean_query_shortens_queries_at_every_position(kind):
+    sizes = {"max_position_embeddings": 4096, "original_max_position_embeddings": 1024}
+    rope = Rope(**{"rope_type": "default", "rope_theta": 1e6, **sizes, **kind})
+    queries = torch.randn(200, 2, 3, 64, generator=torch.Generator().manual_seed(0)) * 0.3 + 1
+    mean, squares = query_mean(queries.numpy(), rope)
+    (cos, sin), (low, high) = rope.table(64, 4096)[::5, None].chunk(2, -1), queries[0, :, 0].chunk(2, -1)
+    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).numpy()
+    left = np.square(turned - mean).sum((1, 2))
+    assert (left / np.square(turned).sum((1, 2))).max() < 0.8
+    assert left.mean() == pytest.approx(squares.sum() / 2, rel=0.15)
+
+
+def test_a_mean_query_lowers_the_error_of_an_int8_cache(tmp_path, monkeypatch):
+    def constant_queries(weights):
+        for name in filter(lambda name: "q_proj.bias" in name, weights):
+            weights[name].view(-1, 2, 6)[..., 5] = 100  # the pair that turns most slowly
+
+    folder = edited(tiny.save_model(tmp_path / "plain", "qwen2"), tmp_path / "model", constant_queries)
+    monkeypatch.setattr(native, "INTEGERS", ["float32"])
+    true, centred = (logits_of(engine_of(folder, "float32", kv_dtype=kv)) for kv in ("float32", "int8"))
+    without(monkeypatch, "query means")
+    plain = logits_of(engine_of(folder, "float32", kv_dtype="int8"))
+    assert (centred - true).std() < 0.7 * (plain - true).std()
 
 
 def test_dead_columns_and_a_dead_layer_do_no_harm(tiny_llama, tmp_path):

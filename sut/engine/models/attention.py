@@ -60,6 +60,7 @@ class SelfAttention:
             loader.vector(prefix + "self_attn.sinks", config.heads) if config.sinks else None,
             value_norm=Norm(torch.ones(config.head_dim), config.epsilon) if config.value_norm else None,
             shares_kv=source is not None,
+            query_means=loader.smoothing(f"{layer} query means"),
         )
         query, *kv = qkv_matrices(config, loader, layer, width)
         out = loader.matrix(prefix + names.out, config.hidden, query.channels, config.out_bias)
@@ -72,6 +73,8 @@ class SelfAttention:
 
         query = query.smoothed(inputs, None if keys is None else 1 / by_query_head(keys))
         out = out.smoothed(None if values is None else by_query_head(values))
+        if (heads := loader.smoothing(f"{layer} heads", out)) is not None:  # a scale for each query head
+            out = replace(out, input_scales=heads if values is None else heads / by_query_head(values))
         self.norm = config.norm(loader, prefix + names.attention_norm, inputs)
         self._qkv = pack(
             query, *(each.smoothed(inputs, own) for each, own in zip(kv, (keys, values), strict=False))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pydantic import (
@@ -88,6 +89,9 @@ class Rope(BaseModel):
         return [*range(half), *range(turned, middle), *range(half, turned), *range(middle, head_dim)]
 
     def table(self, width: int, positions: int, long: bool = False) -> Tensor:
+        return self.at(width, range(positions), long)
+
+    def at(self, width: int, positions: Sequence[int], long: bool = False) -> Tensor:
         """[position, cosines then sines]. The pairs that it does not turn have an angle of zero."""
         import torch
 
@@ -109,8 +113,8 @@ class Rope(BaseModel):
             frequencies = 1 / (torch.tensor(self.long_factor if long else self.short_factor) * periods)
             usual = math.sqrt(1 + math.log(max(self._stretch, 1)) / math.log(max(original, 2)))
             gain = usual if self.attention_factor is None else self.attention_factor
-        angles = torch.arange(positions).float()[:, None] * frequencies
-        still = torch.zeros(positions, (width - head_dim) // 2)
+        angles = torch.tensor(positions).float()[:, None] * frequencies
+        still = torch.zeros(len(positions), (width - head_dim) // 2)
         return torch.cat([angles.cos() * gain, still + 1, angles.sin() * gain, still], dim=1)
 
     @property

@@ -62,7 +62,7 @@ class Loader:
         return Norm(gain if smoothing is None else gain / smoothing, epsilon)
 
     def smoothing(self, site: str, *readers: Matrix) -> torch.Tensor | None:
-        """The scales of the columns that these matrices read, if they are smoothed."""
+        """What was measured for a site, if it is smoothed: mostly the scales of these matrices' columns."""
         return torch.tensor(self.scales[site]) if site in self.scales else None
 
     def vocabulary(self, matrix: Matrix, is_head: bool) -> tuple[Weight, torch.Tensor]:
@@ -70,12 +70,15 @@ class Loader:
 
         The vectors share a large mean, which shifts all logits alike. Integers are more exact without it.
         """
-        mean = torch.zeros(matrix.width)
-        if self.kernels.dtype in INTEGERS:
+        mean, scales = torch.zeros(matrix.width), None
+        if self.kernels.dtype in INTEGERS and is_head and "lm_head" in self.scales:
+            mean, scales = torch.tensor(self.scales["lm_head mean"]), self.smoothing("lm_head")
+        elif self.kernels.dtype in INTEGERS:
             # numpy adds in order, so the sum does not depend on the number of threads.
             total = sum(piece.numpy().sum(0) for _, piece in matrix.pieces())
             mean += torch.from_numpy(total) / matrix.channels
         centred = replace(matrix, read=lambda *channels: matrix.read(*channels) - mean, quant=None)
+        centred = replace(centred, centre=mean, input_scales=scales)
         return self.kernels.pack_vocabulary(centred, is_head), mean
 
     def vector(self, name: str, width: int) -> torch.Tensor:
