@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from accuracy.executor import Executor
 from accuracy.graders import OWN, grader_named
 from accuracy.grades import Grade, GradingTask, grade_all
@@ -43,6 +46,7 @@ def score_log(
     eos: Collection[int] = (),
     reasoning_opened: bool | None = None,
     proven: bool = False,
+    text_stops: Collection[Sequence[int]] | None = None,
 ) -> Score:
     """`log` is the file or its folder. One that is partial, or has answers left unscored, never passes.
 
@@ -51,6 +55,7 @@ def score_log(
     Programs' verdicts are kept in the file `journal`, and a later call runs only those that it lacks.
     `reasoning_opened`: whether the prompts end by opening the reasoning, if that is known.
     `proven`: the log is known to be of these references and this tokenizer, however poor its answers are.
+    `text_stops` are the stop sequences, if the ids come from tokenising text, so that no length proves a cut.
     """
     scheme, bounds = scheme or Scheme(), dict(bounds or {})
     expected = len(references) if expected_samples is None else expected_samples
@@ -145,8 +150,18 @@ def score_log(
         form=scheme.form,
         intervals=intervals,
         at_token_limit=max_new_tokens
-        and sum(len(tokens) >= max_new_tokens and int(tokens[-1]) not in eos for tokens in outputs),
+        and sum(_is_cut_off(tokens, max_new_tokens, eos, text_stops) for tokens in outputs),
     )
+
+
+def _is_cut_off(
+    tokens: NDArray[np.integer], limit: int, eos: Collection[int], stops: Collection[Sequence[int]] | None
+) -> bool:
+    if not tokens.size or int(tokens[-1]) in eos:
+        return False
+    if stops is None:
+        return len(tokens) >= limit
+    return not any(tokens[-len(stop) :].tolist() == list(stop) for stop in stops)
 
 
 def _grades(

@@ -14,8 +14,9 @@ FLUSH_SECONDS = 0.1
 
 
 # A request's id, its new tokens, and whether it has ended. Then the tokens' Logprobs, if it asked for them,
-# and its `cached_tokens` and `in_one_piece`. A plain tuple, since one is pickled for each token.
-Update = tuple[int, list[int], bool, list[Logprobs], int | None, bool]
+# its `cached_tokens`, its `in_one_piece`, and its `max_new_tokens`, which a server of text may have moved.
+# A plain tuple, since one is pickled for each token.
+Update = tuple[int, list[int], bool, list[Logprobs], int | None, bool, int]
 
 
 class Tokens(NamedTuple):
@@ -63,7 +64,8 @@ class Relay(Listener):
         request_id, sent, scored = self._open[request]
         tokens, logprobs = request.output[sent:], request.logprobs[scored:]
         self._open[request] = request_id, sent + len(tokens), scored + len(logprobs)
-        return request_id, tokens, ended, logprobs, request.cached_tokens, ended and request.in_one_piece
+        whole, most = ended and request.in_one_piece, request.rules.max_new_tokens
+        return request_id, tokens, ended, logprobs, request.cached_tokens, whole, most
 
     def first_token(self, request: Request) -> None:
         if not self.unhurried:

@@ -17,6 +17,7 @@ from sut.harness.scores import (
     journal_of,
     require_inputs_of,
     scoring_advice,
+    text_stops,
     write_answers,
     wrote,
 )
@@ -103,6 +104,7 @@ def score(
         eos=eos,
         reasoning_opened=own_run.reasoning_opened if own_run else None,
         proven=trust_log or bool(own_run),
+        text_stops=text_stops(own_run, definition) if own_run else None,
     )
     if answers:
         write_answers(answers, scored, None, watcher)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import shlex
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import platformdirs
@@ -24,7 +25,7 @@ from sut.progress import Watcher
 from sut.records.result import ANSWERS_FILE, SCORES_FILE, RunResult
 from sut.records.samples import AnswerRecord
 from sut.records.storage import json_line
-from sut.workloads.benchmark import Benchmark
+from sut.workloads.benchmark import Benchmark, TokenSequences
 from sut.workloads.workload import Workload
 
 PROMPT_CHARACTERS = 500  # of a prompt's end, in answers.jsonl
@@ -88,7 +89,14 @@ def score_workload(result: RunResult, inputs: Inputs, options: RunOptions, watch
         eos=workload.rules.eos,
         reasoning_opened=result.reasoning_opened,
         proven=True,
+        text_stops=text_stops(result, benchmark),
     )
+
+
+def text_stops(run: RunResult, benchmark: Benchmark) -> TokenSequences | None:
+    generation = benchmark.generation
+    stops = [*generation.stop_sequences, *chain(*generation.stop_sequences_by_kind.values())]
+    return stops if run.declarations.text_only else None
 
 
 def score_run(result: RunResult, inputs: Inputs, options: RunOptions, watcher: Watcher) -> list[str]:

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import openai
 import pytest
 
 import sut
@@ -11,7 +12,7 @@ from sut.backends.endpoint.protocols.llm_sut import LlmSut
 from sut.model_files import ModelFiles
 from sut.request import Decoding
 from tests import heads, tiny
-from tests.backends.endpoint.mocks import OpenAi
+from tests.backends.endpoint.mocks import Retokenised
 from tests.serving.calls import call
 
 EOS = frozenset(tiny.EOS)
@@ -127,10 +128,7 @@ def test_a_head_and_the_prefix_cache_change_no_served_token(serving, tmp_path, k
     assert result.backend["speculation"] == draft
 
 
-class SplitsAWord(OpenAi):
-    def read(self, body):
-        return super().read(body | {"prompt": body["prompt"].replace("</s>", "w20")})  # the warm-up's
-
+class SplitsAWord(Retokenised):
     def events(self, body, tokens, end, usage):
         first, *rest = super().events(body, tokens, end, usage)
         word = first["choices"][0]["text"]
@@ -140,6 +138,19 @@ class SplitsAWord(OpenAi):
 @pytest.mark.slow
 def test_the_text_of_a_server_behind_this_one_arrives_unchanged(serving):
     """The first event's text, tokenised alone, need not be the answer's first token."""
-    with SplitsAWord() as server, serving("auto", endpoint=server.url, protocol="text") as front:
-        reply = front.client.completions.create(model="m", prompt=[150, 21, 22])
-    assert reply.choices[0].text.split() == ["w150", "w21", "w22"]
+    with (
+        SplitsAWord(refuses=("top_k",)) as server,
+        serving("auto", endpoint=server.url, protocol="text") as front,
+    ):
+
+        def answer(*prompt, **extra):
+            asked = {"model": "m", "prompt": prompt, "max_tokens": 4, "extra_body": extra}
+            (choice,) = front.client.completions.create(**asked).choices
+            return choice.text.split(), choice.finish_reason
+
+        with pytest.raises(openai.InternalServerError, match="top_k"):  # and the others are still served
+            answer(150, top_k=5)
+        assert answer(150, 21) == (["w150", "w21"], "stop")
+        assert answer(150, 23, 23) == (["w150", *["w23"] * 4], "stop")
+        for ignore_eos in (False, True):
+            assert answer(150, 21, 22, 24, 25, ignore_eos=ignore_eos) == (["w150", "w21", "w24"], "length")

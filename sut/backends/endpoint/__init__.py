@@ -178,7 +178,12 @@ class EndpointSUT(SUT):
         answer.is_passed_on = self.setup.needs.streams
         server.admit(answer, stream)
         with server.http.naming_failures(f"sample {request.index}"):
-            await server.answer(answer, stream)
+            try:
+                await server.answer(answer, stream)
+            except ServerFailure as error:
+                if not answer.is_passed_on:
+                    raise
+                request.fail(f"the server {server.http.quote(error)}")  # our other clients are not at fault
         server.release(answer)
         room.release()
         self._unseen += answer.unseen

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from sut.backends.endpoint import evidence
@@ -14,7 +15,7 @@ class TextAccumulator(Accumulator):
     """Its ids come from tokenising the text again. Their number need not be what the model generated.
 
     So an answer that is only timed is cut or filled to the count that the evidence allows. One that is read,
-    as in an accuracy run, keeps the ids of its text.
+    as in an accuracy run, has the ids of its text, however many they are, and an EOS unless it was cut off.
     """
 
     def __init__(self, request: Request, protocol: Text, is_read: bool) -> None:
@@ -44,11 +45,6 @@ class TextAccumulator(Accumulator):
         ids = self._protocol.model.tokenizer.encode(text, add_special_tokens=False)
         return [token for token in ids if token not in self._rules.eos]  # the text may spell one out
 
-    def _unspoken(self) -> list[int]:
-        """An id that neither leaves text nor ends the answer, if the tokenizer has one."""
-        reserved = self._rules.eos.union(*self._rules.stop_sequences)
-        return [each for each in self._protocol.model.tokenizer.all_special_ids if each not in reserved][:1]
-
     def settle(self, protocol: Protocol) -> None:
         told, rules, request, prompt = self.told, self._rules, self.request, self._completion.prompt
         ids = self._ids_of(text := self._reasoning + self._content)
@@ -67,25 +63,26 @@ class TextAccumulator(Accumulator):
                 "reasoned, although told not to. Switch its thinking off where it is started."
             )
         self.by_usage = bool(told.generated) and not self._is_read
-        eos = sorted(rules.eos)[:1]
-        if self._is_read and eos:
-            if self._reasoning:  # its marks must not push the answer's end past the maximum
-                ids = self._ids_of(self._marked())[-rules.max_new_tokens if self._content else 0 :]
-            if told.end == "length":  # an EOS would pass it off as whole, and its reasoning as an answer
-                ids += self._unspoken() * (rules.max_new_tokens - len(ids))
+        is_cut_off = told.end == "length"
+        eos = [] if is_cut_off else sorted(rules.eos)[:1]
+        if self._is_read:
+            ids = self._ids_of(self._marked()) if self._reasoning else ids
+            if is_cut_off and not ids:  # all that it generated is the start of a character
+                ids = self._ids_of("\ufffd")
         else:
-            eos = eos if told.end == "stop" else []
             if told.generated:
                 count = max(count - len(eos), min(len(ids), 1))  # not every server counts the EOS
             ids = (ids + [self._filler()] * count)[:count]
         least = min(rules.min_new_tokens, rules.max_new_tokens) if eos else rules.max_new_tokens
-        if len(ids) < least:
+        if len(ids) < least and not is_cut_off:
             raise ServerFailure(
                 f"ended its answer after {len(ids)} tokens, and the minimum is {least}. "
                 "It follows neither min_tokens nor ignore_eos, so it cannot be held to a length."
             )
+        if self._is_read:  # the server has kept the limit, in the tokens that it generated
+            request.rules = replace(rules, max_new_tokens=len(ids + eos))
         request.in_one_piece = self._events == 1 and len(ids) > 1  # a lone word's end is timed apart
         handed = len(request.output)
         request.output[:] = (ids + eos)[:handed]
         request.extend((ids + eos)[handed:])
-        request.finish()
+        request.cancel()  # if its only token went ahead, no other can end it

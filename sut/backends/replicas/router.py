@@ -117,7 +117,7 @@ class Router:
         return max(len(replica.open) - done, 0)
 
     def record(self, replica: ReplicaHandle, message: Tokens) -> None:
-        for request_id, tokens, last, logprobs, cached, whole in message.answers:
+        for request_id, tokens, last, logprobs, cached, whole, _ in message.answers:
             if (request := replica.open.get(request_id)) is None:  # it was cancelled
                 continue
             if request.done and not last:

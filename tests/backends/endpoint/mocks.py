@@ -333,3 +333,14 @@ class OpenAi(Vllm):
         generated = min(usage["completion_tokens"] + self.hidden, self.bodies[-1].get("max_tokens", 99))
         counts = {"prompt_tokens": usage["prompt_tokens"] + self.template, "completion_tokens": generated}
         return counts if self.counts else None
+
+
+class Retokenised(OpenAi):
+    """Its token 22 leaves no text, as the start of a character. The text of its 23 has two tokens."""
+
+    def read(self, body):
+        return super().read(body | {"prompt": body["prompt"].replace("</s>", "w20")})  # a warm-up's
+
+    def _reply(self, body, tokens, end, first):
+        spelt = [each for token in tokens for each in {22: [], 23: [23, 23]}.get(token, [token])]
+        return super()._reply(body, spelt, end, first)

@@ -132,6 +132,18 @@ def test_reasoning_is_marked_in_an_answer_that_is_read(chat, thought):
     assert chat.prompts.text(ids, special=False).endswith(f"{WORD}</think>12")
 
 
+@pytest.mark.parametrize(
+    ("events", "text"),
+    [
+        (said("content", 100, " "), " " * 100),
+        (said("content", 1, WORD * 5) + said("content", 99), WORD * 104),
+        (said("reasoning", 100), "<think>" + WORD * 100),
+    ],
+)
+def test_a_cut_off_answer_that_is_read_has_its_text_and_no_other_token(chat, events, text):
+    assert answer(chat, events + ending("length", 100), is_read=True) == chat.model.tokenizer.encode(text)
+
+
 def test_the_server_is_told_not_to_think_and_must_obey(chat):
     messages = [{"role": "user", "content": "Why?"}]
     text = chat.model.tokenizer.apply_chat_template(messages, tokenize=False, enable_thinking=False)

@@ -3,14 +3,17 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from sut import InputError, StopRules
+from accuracy.log import LOG_NAME, read_entries
+from sut import InputError, StopRules, score
 from sut.backends.endpoint.protocols import ServerFailure
 from sut.backends.endpoint.protocols.prompt_text import PromptText
+from sut.request import Decoding
 from tests import tiny
 from tests.backends.endpoint.conftest import RULES
-from tests.backends.endpoint.mocks import OpenAi, expected
+from tests.backends.endpoint.mocks import OpenAi, Retokenised, expected
 
 PROMPTS = tiny.prompts(5)
 CHAT = ("/v1/chat/completions",)
@@ -54,14 +57,32 @@ def test_an_answer_at_the_maximum_has_that_length(start, load, counts):
     assert tiny.answers(sut, [[20, 21, 22, 23]]) == [[20, 21, 22]]
 
 
-def test_a_cut_off_answer_whose_text_has_fewer_tokens_gets_no_eos(start, load, tiny_files, monkeypatch):
-    class Unfinished(OpenAi):
-        def _reply(self, body, tokens, end, first):  # 22 stands for the first bytes of a character
-            return super()._reply(body, [token for token in tokens if token != 22], end, first)
+@pytest.mark.slow
+def test_the_finish_reason_tells_which_answers_were_cut_off(start, command, tiny_llama, tmp_path):
+    prompts = [[20, 21, 22, 24, 25], [20, 23, 23], [20, 23, 23, 24], [20, 30, 31]]
+    rows = [{"tok_input": prompt, "output": tiny.text(prompt)} for prompt in prompts]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    (benchmark := tmp_path / "own.yaml").write_text(
+        "name: own\ngeneration: {max_new_tokens: 4, stop_sequences: [[30]]}"
+    )
+    inputs = ["--benchmark", benchmark, "--model", tiny_llama, "--dataset", data]
+    done = command("run", *inputs, "--accuracy", "--endpoint", start(Retokenised()).url)
+    assert json.loads(done.stdout)["at_token_limit"] == score(tmp_path / "out").at_token_limit == 2
+    logged = sorted(read_entries(tmp_path / "out" / LOG_NAME), key=lambda entry: entry.qsl_idx)
+    assert [np.frombuffer(entry.data, "<i4").tolist() for entry in logged] == [
+        [20, 21, 24],
+        [20, 23, 23, 23, 23, tiny.EOS[0]],
+        [20, 23, 23, 23, 23, 24],
+        [20, 30],
+    ]
 
-    monkeypatch.setattr(type(tiny_files.tokenizer), "all_special_ids", [tiny.EOS[0], 1])
-    sut = load(start(Unfinished()), accuracy=True, rules=replace(RULES, max_new_tokens=3))
-    assert tiny.answers(sut, [[20, 21, 22, 23], [20]]) == [[20, 21, 1], [20, tiny.EOS[0]]]
+
+def test_top_k_is_never_left_out(start, load):
+    rules = replace(RULES, decoding=Decoding(temperature=1, top_k=5))
+    load(server := start(OpenAi(refuses=("min_tokens",))), rules=rules)
+    assert server.bodies[-1]["top_k"] == 5
+    with pytest.raises(InputError, match=r"not permitted: \{'top_k'"):
+        load(start(OpenAi(refuses=("top_k",))), rules=rules)
 
 
 def test_a_server_that_cannot_be_held_to_a_length_says_so(start, load):

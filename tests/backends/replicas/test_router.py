@@ -42,7 +42,7 @@ class Bench:
 
     def generate(self, replica, tokens):
         handle = self.handles[replica]
-        answers = [(each, [5] * tokens, tokens == LENGTH, [], None, False) for each in handle.open]
+        answers = [(each, [5] * tokens, tokens == LENGTH, [], None, False, LENGTH) for each in handle.open]
         self.router.record(handle, Tokens(answers))
 
 

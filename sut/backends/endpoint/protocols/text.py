@@ -41,6 +41,8 @@ class Text(Protocol):
             body["top_p"] = decoding.top_p
         if decoding.temperature:
             body["seed"] = completion.seed % (2**31 - 1)
+            if decoding.top_k:  # not OpenAI's, but without it the answers would be of another distribution
+                body["top_k"] = decoding.top_k
         if completion.stop_sequences:
             body["stop"] = [self.prompts.text(stop) for stop in completion.stop_sequences[:MOST_STOPS]]
         if self._dialects > 0:
@@ -83,7 +85,6 @@ def _extensions(completion: CompletionRequest) -> Json:
     """Fields of vLLM, SGLang and llama.cpp. Other servers ignore them, or refuse them in the preflight."""
     return {
         "top_p": completion.decoding.top_p,
-        **({"top_k": completion.decoding.top_k} if completion.decoding.top_k else {}),
         **UNADJUSTED,
         "min_tokens": completion.min_tokens,
         "ignore_eos": completion.bans_eos,
