@@ -18,6 +18,7 @@ from sut.options.own_class import device_name
 DEMO = "demo"  # the benchmark of a run that names none
 SCENARIOS = ("Offline", "Server", "Interactive", "SingleStream")
 ENGINES = ("auto", "native", "transformers", *SERVER_ENGINES)
+_OF_A_SERVER = ("protocol", "stream_interval", "api_model_name")
 BUILT_IN_DRAFTS = ("ngram", "mtp")  # any other is a folder or a hub id
 NO_NETWORK = (None, "", "ngram")  # the values of --draft that load no weights
 PROTOCOLS = (*SERVER_ENGINES, "trtllm", "dynamo", "text", "chat")
@@ -296,8 +297,8 @@ class RunOptions:
             if self.dtype == "int7":
                 raise InputError("--dtype int7 is the native CPU engine's own. For a server, try int8.")
             self.device = "endpoint"
-        elif self.protocol or self.stream_interval:
-            raise InputError("--protocol and --stream-interval are for a server. Add --endpoint or --launch.")
+        elif unused := [name for name in _OF_A_SERVER if getattr(self, name)]:
+            raise InputError(f"--{unused[0].replace('_', '-')} is for a server. Add --endpoint or --launch.")
         if self.draft:
             self.draft = str(self.draft)
             if (word := self.draft.lower().replace("-", "")) in BUILT_IN_DRAFTS:

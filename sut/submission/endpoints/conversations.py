@@ -27,8 +27,8 @@ class Conversations:
 
     @classmethod
     def read(cls, path: Path) -> Conversations:
-        table = read_table(path, trust_pickle=False)
-        if path.suffix != ".jsonl" or not {"conversation_id", "turn", "role"} <= table.columns.keys():
+        table = read_table(path, trust_pickle=False) if path.suffix == ".jsonl" else None
+        if table is None or not {"conversation_id", "turn", "role"} <= table.columns.keys():
             raise InputError(
                 f"{path} holds no recorded conversations. They are a .jsonl file with a row for each "
                 "message, which has a conversation_id, a turn and a role."

@@ -58,6 +58,12 @@ def agentic(curve, tiny_llama, tmp_path):
     return write
 
 
+def test_a_pickle_is_refused_as_no_conversations_and_not_as_untrusted(agentic, tmp_path):
+    (tmp_path / "talk.pkl").write_bytes(b"cos\ngetpid\n(tR.")
+    with pytest.raises(sut.InputError, match="holds no recorded conversations"):
+        sut.submit(agentic(EDGE, dataset="talk.pkl", trust_pickle=True), tmp_path / "out", rehearsal=True)
+
+
 def config_of(path):
     definition = CurveDefinition.read(path)
     benchmark, model = load_benchmark(definition.benchmark), ModelFiles(definition.model)
