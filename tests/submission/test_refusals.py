@@ -166,6 +166,7 @@ def test_a_published_description_can_be_pasted(definition, tmp_path):
         further | {"submitter": "Example", "division": "open", "hw_notes": ""}
     ).items() <= described.items()
     assert not {"is_network", "disk_drives"} & set(described)
+    assert described["accelerators_per_node"] == "-1"  # nobody has told, and the checker needs a number
 
 
 def test_hardware_that_differs_between_scenarios_is_not_taken_for_known():

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from qsl import InputError
+from qsl.wording import counted
 from sut.records.storage import read_json
 from sut.submission.endpoints.config import Json
 from sut.submission.endpoints.definition import CurveDefinition
-from sut.submission.questions import Questions
-from sut.submission.system import SHORT_NAME, SystemDescription
+from sut.submission.questions import NOT_STATED, Questions
+from sut.submission.system import SHORT_NAME, UNKNOWN_COUNT, SystemDescription
 
 _REQUIRED = {
     "system_name": "the name in the results",
@@ -53,9 +54,10 @@ def describe_system(definition: CurveDefinition, detected: dict[str, str], quest
         known |= {
             "tensor_parallel": str(hardware.tensor_parallel or 1),
             "data_parallel": str(hardware.replicas or 1),
+            "pipeline_parallel": "1",
+            "expert_parallel": "1",
         }
         known |= {"driver": "N/A"} if known.get("accelerators_per_node") == "0" else {}
-    known = {"pipeline_parallel": "1", "expert_parallel": "1"} | known
     system = SystemDescription(known, definition.system, _NUMBERS, questions)
     system.require(_REQUIRED)
     system.require(_BY_STATUS.get(system.fields["system_availability_status"].lower(), {}))
@@ -63,8 +65,11 @@ def describe_system(definition: CurveDefinition, detected: dict[str, str], quest
         system.require(_OF_ACCELERATORS)
     questions.require_answers()
     fields = {name: value for name, value in system.fields.items() if value.strip()}
-    for name, value in fields.items():
-        if not system.is_usable(name, value):
+    for name, value in list(fields.items()):
+        if value == UNKNOWN_COUNT and not definition.system.get(name):
+            if name != "host_processor_core_count":  # the only one that the checker demands
+                del fields[name]
+        elif not system.is_usable(name, value):
             form = "a whole number" if name in _NUMBERS else f"at most {SHORT_NAME} characters"
             raise InputError(f"`{name}` under `system:` must be {form}, not {value!r}.")
     return _nested({name: int(value) if name in _NUMBERS else value for name, value in fields.items()})
@@ -73,14 +78,15 @@ def describe_system(definition: CurveDefinition, detected: dict[str, str], quest
 def _nested(fields: Json) -> Json:
     cards = {name: fields.pop(name) for name in list(fields) if name.startswith("accelerator")}
     node = {name: fields.pop(name) for name in list(fields) if name.startswith("host_") or name in _OF_A_NODE}
-    count, nodes = cards["accelerators_per_node"], node["number_of_nodes"]
+    count, nodes = cards.get("accelerators_per_node"), node["number_of_nodes"]
+    size = counted(nodes * count, "accelerator") if count else f"{nodes} x CPU node"
     usual = {
         "shortened_system_name": fields["system_name"][:SHORT_NAME].strip(),
-        "system_size": f"{nodes * count} accelerators" if count else f"{nodes} x CPU node",
+        "system_size": NOT_STATED if count is None else size,
         "system_node_ensemble_count": 1,
         "system_node_ensemble_total": nodes,
     }
-    node |= {"system_node_ensemble_id": 0, "accelerator_info": [cards] if count else []}
+    node |= {"system_node_ensemble_id": 0, "accelerator_info": [] if count == 0 else [cards]}
     return usual | fields | {"node_types": [node]}
 
 

@@ -174,7 +174,7 @@ def closed_violations(
 
 def system_violations(system: Mapping[str, str], result: RunResult) -> Iterator[str]:
     """transformers decides only while loading over how many GPUs to spread a model."""
-    if (used := result.declarations.gpus_used) > int(system["accelerators_per_node"]):
+    if (used := result.declarations.gpus_used) > int(system["accelerators_per_node"]) >= 0:
         yield (
             f"The {result.scenario} run used {used} GPUs, more than the system's description has. State "
             "`accelerators_per_node`, `accelerator_interconnect` and `system_name` under `system:`."

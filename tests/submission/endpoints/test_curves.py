@@ -178,3 +178,6 @@ def test_a_given_server_is_driven_directly(curve, tiny_llama, checker, tmp_path,
     assert [each["endpoint_config"]["endpoints"] for each in configs] == [[server.url]] * 7
     point = yaml.safe_load(next(tmp_path.glob("rehearsal/Example/**/point.yaml")).read_text())
     assert point["model_precision"] == "fp8 (the run records int8)"
+    system = json.loads(next(tmp_path.glob("rehearsal/Example/**/system_desc.json")).read_text())
+    assert system["system_size"] == "not stated" and not any(name.endswith("_parallel") for name in system)
+    assert system["node_types"][0]["accelerator_info"] == [{"accelerator_model_name": "not stated"}]
