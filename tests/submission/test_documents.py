@@ -74,7 +74,7 @@ def describe(definition, tmp_path):
         ({"dtype": "float32"}, None, "converted from bfloat16 to float32", "as they are stored"),
         ({"dtype": "float16", "engine": "transformers"}, None, "from bfloat16 to float16", "KV cache"),
         ({"dtype": "int8"}, None, "quantised to int8: each row is rotated", "Pruned"),
-        ({"dtype": "int8", "backend": {"smoothed": True}}, None, "512 seeded random token ids", "Pruned"),
+        ({"dtype": "int8", "backend": {"smoothed": True}}, None, "512 tokens that the model", "Pruned"),
         ({"dtype": "int4"}, None, "quantised to int4", "smoothed"),
         ({"dtype": "int8", "backend": {"pruned": True}}, None, "Pruned matrices are not rotated", "int4"),
         ({"dtype": "int4"}, None, "quantised to int4", "checkpoint"),

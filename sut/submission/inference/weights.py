@@ -36,12 +36,15 @@ _VOCABULARY = (
     "which a tied embedding is read too."
 )
 _SMOOTHING = (
-    "Before they are rounded, the model's layers are smoothed, except pruned layers, latent attention, "
-    "per-layer embeddings, attention's output matrix where values have a norm, and "
-    "the down matrices of clamped experts. Each input column of a matrix is multiplied by a scale, and the "
-    "norm's gain or the matrix that makes that column is divided by it. Queries and keys without norms of "
-    "their own are balanced in the same way. The scales come from the weights, and from the activations of "
-    f"{SMOOTHING_TOKENS} seeded random token ids. No calibration data is used."
+    "Before they are rounded, lm_head and the layers are smoothed, except pruned layers, latent attention, "
+    "per-layer embeddings and the down matrices of clamped experts. Each input column of a matrix is "
+    "multiplied by a scale, and that column of its activations is divided by it. Before attention's output "
+    "matrix the scales have seeded random signs. Queries and keys without norms of their own are balanced in "
+    "the same way. With an int8 KV cache that no layers share, each KV head's mean query is subtracted "
+    "before queries are rounded, and its product with each unrounded key is added to that key's scores. The "
+    f"scales and means come from the weights, and from the activations of {SMOOTHING_TOKENS} tokens that the "
+    "model samples at load, after seeded random first tokens. lm_head's mean is that of these tokens' "
+    "vectors. No calibration data is used."
 )
 _FP8 = (
     "At load the layers' weights are rounded to FP8 (E4M3), with one scale per output channel. Activations "
