@@ -42,7 +42,7 @@ def require_same_work(old: Run, new: Run) -> None:
         facts["scenario"] = scenarios
     if old.result.mode == new.result.mode == "performance" and (lengths := unlike_lengths(old, new)):
         facts["tokens an answer"] = lengths
-    if unlike := [f"{name} ({a} against {b})" for name, (a, b) in facts.items() if a and b and a != b]:
+    if unlike := [f"{name} ({_contrast(a, b)})" for name, (a, b) in facts.items() if a and b and a != b]:
         raise DifferentWork(
             f"These runs differ in {', '.join(unlike)}, so their figures are not like for like."
         )
@@ -52,6 +52,12 @@ def require_same_work(old: Run, new: Run) -> None:
             f"These runs differ in target QPS ({' against '.join(map(in_full, loads))}), which throughput "
             "and latency follow. Give both one --target-qps, or compare the folders of two `sut tune`."
         )
+
+
+def _contrast(old: object, new: object) -> str:
+    if isinstance(old, set) and isinstance(new, set):  # settings, of which the shared ones say nothing
+        old, new = (", ".join(sorted(own)) or "the default" for own in (old - new, new - old))
+    return f"{old} against {new}"
 
 
 def _offered_load(run: Run) -> float:
@@ -96,20 +102,20 @@ def _work(run: Run) -> dict[str, tuple[object, ...]]:
     settings = result.fingerprint.settings if result.fingerprint else {}
     asked, sha256 = options.get("output_tokens") or options.get("max_new_tokens"), dataset.get("sha256")
     length = asked or settings.get("max_new_tokens")
-    decoding = [f"{name} {settings[name]}" for name in _DECODING if name in settings]
+    decoding = {f"{name} {settings[name]}" for name in _DECODING if name in settings}
     sampling = [f"{name} {options[name]}" for name in _SAMPLING_FLAGS if options.get(name)]
-    columns = [f"{name} {value}" for name, value in settings.items() if name.startswith("dataset.")]
+    columns = {f"{name} {value}" for name, value in settings.items() if name.startswith("dataset.")}
     source, rows = f"SHA-256 {str(sha256)[:12]}" if sha256 else "none", dataset.get("rows")
     if result.mode == "bench":  # it makes as many rows as its batch size and iterations need
         source, rows = Path(options.get("text") or "random prompts").name, None
     only_ours = {
         "benchmark": (result.benchmark,),
         "dataset": (source,),
-        "the dataset's columns": (", ".join(sorted(columns)),),
+        "the dataset's columns": (columns,),
         "--samples": (result.mode == "performance" and (options.get("samples") or "all"),),
         "input length": (str(options.get("input_tokens") or "the dataset's"),),
         "output length": (length and str(length), str(asked or "the benchmark's")),
-        "decoding": (", ".join(decoding),),
+        "decoding": (decoding,),
         "sampling": (", ".join(sampling) or "the benchmark's",),
         "kind of weights": ("random" if result.random_weights else "real",),
     }

@@ -103,7 +103,7 @@ def test_verdicts_and_tolerances(folder, changes, tolerances, verdict, passed):
         ({"options": {"max_new_tokens": 20}}, r"output length \(128 against 20\)"),
         ({"options": {"output_tokens": "128+-9"}}, "output length"),
         ({"options": {"input_tokens": 500}}, "input length"),
-        ({"fingerprint": Fingerprint(settings={"beams": "4"})}, "decoding"),
+        ({"fingerprint": Fingerprint(settings={"beams": "4"})}, r"decoding \(beams 1 against beams 4\)"),
         ({"options": {"audit_conf": "audit.config"}}, "kind of test"),
         ({"settings": {"target_qps": 2}}, r"target QPS \(1 against 2\)"),
         ({"options": {"samples": 8}}, r"--samples \(all against 8\)"),
@@ -118,6 +118,13 @@ def test_different_work_is_refused(folder, changes, named):
     same["fingerprint"] = Fingerprint(settings={"max_new_tokens": "128", "beams": "1"})
     with pytest.raises(InputError, match=named):
         sut.compare(folder("old", **same), folder("new", **same | changes))
+
+
+def test_a_refusal_names_only_the_settings_that_differ(folder):
+    shared = {"dataset.file_names": "[]"}
+    old, new = Fingerprint(settings=shared), Fingerprint(settings=shared | {"dataset.text": "question"})
+    with pytest.raises(InputError, match=r"columns \(the default against dataset.text question\)"):
+        sut.compare(folder("old", fingerprint=old), folder("new", fingerprint=new))
 
 
 def test_only_a_table_with_intervals_has_their_heading(folder, command):
