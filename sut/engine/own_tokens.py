@@ -12,9 +12,10 @@ LENGTH = 64  # of each sequence
 
 
 def own_tokens(model: Model, count: int, watcher: Watcher) -> list[int]:
-    """Short sequences, one after another. Each begins with a random token."""
+    """Short sequences, one after another. Each begins with BOS, without which some models babble."""
     random = np.random.RandomState(0)  # a stream that numpy never changes
-    sequences = random.randint(model.config.vocab, size=(count // LENGTH, 1)).tolist()
+    vocab, bos = model.config.vocab, model.config.bos
+    sequences = [[random.randint(vocab) if bos is None else int(bos)] for _ in range(count // LENGTH)]
     pages = np.arange(count // model.kernels.page_tokens).reshape(len(sequences), 1, -1)
     groups = [LayerGroup(pages.size), LayerGroup(len(sequences), recurrent=True)]
     step = ModelRunner(model, groups=groups, longest=LENGTH, step_tokens=len(sequences)).forward_pass

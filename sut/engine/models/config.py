@@ -153,6 +153,7 @@ class ModelConfig:
     tied: bool  # whether lm_head is the embedding
     rope: Rope
     names: WeightNames
+    bos: int | None = None
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False

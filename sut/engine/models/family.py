@@ -33,6 +33,7 @@ class Family(BaseModel):
     hidden_act: str = "silu"
     rms_norm_eps: NonNegativeFloat = 1e-6
     tie_word_embeddings: bool = False
+    bos_token_id: Any = None  # only smoothing reads it, so no value is refused
     # transformers follows these two in any family.
     is_causal: bool = True
     per_layer_config: dict[int, Any] | None = None
@@ -92,6 +93,7 @@ class Family(BaseModel):
             tied=self.tie_word_embeddings,
             rope=rope,
             names=names,
+            bos=bos if isinstance(bos := self.bos_token_id, int) and 0 <= bos < self.vocab_size else None,
             **own,
         )
 

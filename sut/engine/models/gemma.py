@@ -41,6 +41,7 @@ class Gemma(Family):
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 256
     hidden_activation: str = "gelu_pytorch_tanh"
+    bos_token_id: Any = 2
     max_position_embeddings: PositiveInt = 131072
     tie_word_embeddings: bool = True
     attention_bias: bool = False

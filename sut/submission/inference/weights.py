@@ -43,7 +43,7 @@ _SMOOTHING = (
     "the same way. With an int8 KV cache that no layers share, each KV head's mean query is subtracted "
     "before queries are rounded, and its product with each unrounded key is added to that key's scores. The "
     f"scales and means come from the weights, and from the activations of {SMOOTHING_TOKENS} tokens that the "
-    "model samples at load, after seeded random first tokens. lm_head's mean is that of these tokens' "
+    "model samples at load, from a fixed seed. lm_head's mean is that of these tokens' "
     "vectors. No calibration data is used."
 )
 _FP8 = (
