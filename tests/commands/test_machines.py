@@ -134,6 +134,20 @@ def test_a_slow_server_gets_the_time_that_it_needs_or_else_a_range():
     assert headlines(hurried)[0].text == f"{least} to {most}"
 
 
+def test_a_lucky_short_proof_is_tried_again_and_another_count_takes_its_place():
+    points = {}
+
+    def prove(rate, seconds):
+        is_lucky = machines_for(20, rate) == 4 and rate not in points
+        passes = is_lucky or machines_for(20, rate) > 4
+        points[rate] = replace(point(4, rate), rate=rate, unproven=["ttft"] * (not passes))
+        points[rate] = replace(points[rate], ttft_p99_ms=700, requests=500 if is_lucky else 5000)
+        return points[rate]
+
+    Search.after([point(8, 6.5), point(16, 6.5)], sut.SweepOptions(target_qps=20, ttft=1000)).run(prove)
+    assert min(machines_for(20, rate) for rate in points if points[rate].proven) == 5
+
+
 def test_a_rival_that_is_not_ruled_out_leaves_the_count_open():
     def tried(configuration, machines, **verdict):
         rate = SPARE * 1000 / machines

@@ -36,9 +36,9 @@ def likely_machines(best: Point, target_qps: float) -> int:
 
 
 def least_machines(points: Sequence[Point], target_qps: float) -> int:
-    """The fewest that one configuration's points do not rule out. The spare adds at most half of one."""
+    """The fewest that one configuration's points do not rule out. A few are counted with their spare."""
     need = target_qps / _too_high(points)
-    return math.floor(round(min(SPARE * need, need + 0.5), 6)) + 1
+    return math.floor(round(need if need * SETTLED >= need + 1 else SPARE * need, 6)) + 1
 
 
 def is_settled(least: int, proven: float) -> bool:
@@ -134,16 +134,20 @@ class Search:
 
         highest_passing(passes, self.start, self.least, self.most, BACK_OFFS)
         patience, requests = 2 * patience, LONG
-        while undecided < MOST_UNDECIDED:
+        while True:
             # Of so many trials one may pass by luck, so the answer must not rest on a short one.
             best = max((rate for rate in points if points[rate].proven), default=0)
             is_short = best and points[best].requests < int(LEAST_SHARE * min(LONG, best * most(best)))
-            rate = self._open_rate(points) or (best if is_short else 0)
-            if not rate or seconds(rate) <= given.get(rate, 0):
-                return
+            wanted = (undecided < MOST_UNDECIDED and self._open_rate(points), is_short and best)
+            if not (
+                rate := next((each for each in wanted if each and seconds(each) > given.get(each, 0)), 0)
+            ):
+                break
             if not ((point := attempt(rate)).proven or point.refuted):
                 undecided += given[rate] == most(rate)
                 patience, requests = 2 * patience, 2 * requests
+        if self._open_rate(points):  # a range, whose upper end may have been lost with a short proof
+            highest_passing(passes, self.start, self.least, self.most, BACK_OFFS)
 
     def _proven(self, points: Mapping[float, Point]) -> float:
         counts = [machines_for(self.target_qps, rate) for rate in points if points[rate].proven]
@@ -170,5 +174,5 @@ class Search:
         if high / (likely * TO_PROVE) > likely * TO_REFUTE / low:
             count = max(round(likely * TO_PROVE), math.floor(SETTLED * least))
         else:
-            count = min(round(likely * TO_REFUTE), round(SPARE * (math.ceil(high / SETTLED) - 1)))
+            count = min(round(likely * TO_REFUTE), math.ceil(SPARE * (math.ceil(high / SETTLED) - 1)))
         return whole / min(max(count, low), high - 1)
