@@ -37,35 +37,46 @@ INLINE Tally tally(const TokenWeights& weights, float least) {
   return total;
 }
 
-// The highest threshold, from `least` up, that keeps `needed` of the weights' count or mass. Positive floats
-// are ordered as their bits are, so those are bisected.
+// Stores the lanes that reach `bound` side by side, and counts them. AVX-512 has an instruction for it.
+template <class Vector>
+INLINE int store_at_least(float* to, Vector values, float bound) {
+  int kept = 0;
+  if (!any_at_least(values, bound)) return 0;
+  for (int lane = 0; lane < kLanes; ++lane) to[kept] = values[lane], kept += values[lane] >= bound;
+  return kept;
+}
+
+// Copies the weights in [low, high) to `to`, which may be where they are.
+INLINE TokenWeights gather(const TokenWeights& weights, float low, float high, float* to) {
+  int kept = 0;
+  for (int first = 0; first < weights.count; first += kSumBlock) {
+    if (!weights.reach(first, low)) continue;
+    for (int i = first; i < weights.block_end(first); i += kLanes) {
+      const Floats x = load<Floats>(weights.values + i);
+      kept += store_at_least(to + kept, x < high ? x : splat(-1), low);
+    }
+  }
+  store(to + kept, std::array<Floats, 2>{});
+  return {to, round_up(kept, kPanel)};
+}
+
+// A threshold, from `least` up, that keeps the fewest weights that have `needed` of the count or mass.
+// Positive floats are ordered as their bits are, so those are bisected, until only one weight lies between
+// the bounds.
 float threshold(TokenWeights weights, float least, double Tally::*measure, double needed) {
   constexpr float kAboveAll = 2;
   uint32_t low = load<uint32_t>(&least), high = load<uint32_t>(&kAboveAll);
   alignas(64) float undecided[kMostUndecided + kPanel];
-  Tally from_low = {static_cast<double>(weights.count)}, from_high, decided;
-  while (high - low > 1) {
-    if (weights.values != undecided && from_low.count - from_high.count <= kMostUndecided) {
-      const Floats middle = splat(load<float>(&high));
-      int kept = 0;
-      for (int first = 0; first < weights.count; first += kSumBlock) {
-        if (!weights.reach(first, load<float>(&low))) continue;
-        for (int i = first; i < weights.block_end(first); i += kLanes) {
-          Floats x = load<Floats>(weights.values + i);
-          x = x < middle ? x : splat(-1);
-          if (!any_at_least(x, load<float>(&low))) continue;
-          for (int lane = 0; lane < kLanes; ++lane) {
-            undecided[kept] = x[lane];
-            kept += x[lane] >= load<float>(&low);
-          }
-        }
-      }
-      weights = {undecided, round_up(kept, kPanel)}, decided = from_high;
-      std::fill(undecided + kept, undecided + weights.count, 0.f);
+  Tally from_low = {static_cast<double>(weights.count)}, from_high;
+  while (high - low > 1 && from_low.count - from_high.count > 1) {
+    const double left = from_low.count - from_high.count;
+    if (left <= std::min(kMostUndecided, weights.count / 8) && weights.count > kPanel) {
+      weights = gather(weights, load<float>(&low), load<float>(&high), undecided);
+      needed -= from_high.*measure, from_low = {left}, from_high = {};
     }
     const uint32_t middle = low + (high - low) / 2;
     const Tally found = tally(weights, load<float>(&middle));
-    if (found.*measure + decided.*measure >= needed)
+    if (found.*measure >= needed)
       low = middle, from_low = found;
     else
       high = middle, from_high = found;
@@ -171,6 +182,7 @@ int draw_token(float* logits, int tokens, const SamplingParams& draw) {
     // A block that top-k rules out keeps its logits. Its peak of 0 hides them.
     const int end = peaks[first / kSumBlock] < lowest ? first : weights.block_end(first);
     for (int i = first; i < end; i += kLanes) {
+      prefetch_to_l2(logits + count + i);  // the next row
       const Floats x = power_of_two<true>((load<Floats>(logits + i) - best) * factor);
       store(logits + i, x);
       sum += x, peak = maximum(peak, x);

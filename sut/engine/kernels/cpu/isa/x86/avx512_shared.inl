@@ -8,6 +8,11 @@ INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 INLINE bool any_at_least(Floats values, float bound) {
   return _mm512_cmp_ps_mask(values, splat(bound), _CMP_GE_OQ);
 }
+INLINE int store_at_least(float* to, Floats values, float bound) {
+  const __mmask16 kept = _mm512_cmp_ps_mask(values, splat(bound), _CMP_GE_OQ);
+  store(to, _mm512_maskz_compress_ps(kept, values));
+  return __builtin_popcount(kept);
+}
 INLINE Floats rough_reciprocal(Floats values) { return _mm512_rcp14_ps(values); }
 INLINE Words look_up(const int8_t (&table)[16], Words bytes) {
   return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)bytes);
