@@ -63,11 +63,12 @@ def run(kernels, inputs, operation, steps, shape=None):
 def assert_like_reference(isa, dtype, *arguments, tolerance=None):
     kernels = CpuKernels(dtype, 3, isa)
     wide_inputs = kernels.short_sums or isa == "portable"
-    reference = ReferenceKernels(
-        dtype, None, wide_inputs, kernels.expands_sparse, kernels.gathers_sparse, kernels.short_sums
-    )
+    sparse = kernels.expands_sparse, kernels.gathers_sparse
+    reference = ReferenceKernels(dtype, None, wide_inputs, *sparse, kernels.short_sums, kernels.has_trellis)
     (found, _), (expected, _) = run(kernels, *arguments), run(reference, *arguments)
     assert found.shape == expected.shape
+    has_int7_inputs = dtype == "int4" and kernels.has_trellis
+    tolerance = (tolerance or TOLERANCE[dtype]) * (2 if has_int7_inputs else 1)
     sizes = expected.norm(dim=1).clamp(min=expected.norm(dim=1).mean())
-    assert ((found - expected).norm(dim=1) / sizes).max() < (tolerance or TOLERANCE[dtype])
+    assert ((found - expected).norm(dim=1) / sizes).max() < tolerance
     return kernels

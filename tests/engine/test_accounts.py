@@ -19,7 +19,9 @@ def product(isa, dtype, inputs, weights):
     def operation(kernels, ops, rows):
         return ops.linear(rows, kernels.pack(matrix(rotate(weights))), None)
 
-    return run(CpuKernels(dtype, 1, isa), rotate(inputs), operation, whole(len(inputs)))[0]
+    kernels = CpuKernels(dtype, 1, isa)
+    kernels.has_trellis = False
+    return run(kernels, rotate(inputs), operation, whole(len(inputs)))[0]
 
 
 @each_isa
@@ -46,7 +48,11 @@ def test_small_activations_are_lost_only_where_a_token_is_said_to_have_one_scale
 
 
 def test_every_format_of_the_cpu_has_kernels():
-    assert {name for name in FORMATS if not extension().rounding("portable", name)} == {"float16", "fp8"}
+    assert {name for name in FORMATS if not extension().rounding("portable", name)} == {
+        "float16",
+        "fp8",
+        "int4_trellis",
+    }
 
 
 def test_kernels_of_another_machine_are_not_described():

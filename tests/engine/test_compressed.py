@@ -159,7 +159,7 @@ def test_int4_samples_from_an_int8_head():
     head = Matrix(64, 128, lambda first, end: torch.ones(end - first, 128))
     for greedy, forms in ((True, ["int4"]), (False, ["int4", "int8"])):
         (kernels := CpuKernels("int4", 1, greedy=greedy)).pack_vocabulary(head, is_head=True)
-        assert list(kernels.packed_bytes) == forms
+        assert [name.removesuffix("_trellis") for name in kernels.packed_bytes] == forms
 
 
 def restated(source, folder, stated):

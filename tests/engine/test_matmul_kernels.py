@@ -243,8 +243,31 @@ def test_int4_keeps_a_lone_weight(isa):
     def operation(kernels, ops, rows):
         return ops.linear(rows, kernels.pack(matrix(torch.eye(64))), None)
 
-    found, _ = run(CpuKernels("int4", 1, isa), torch.eye(64), operation, whole(64))
-    torch.testing.assert_close(found, torch.eye(64), rtol=0, atol=0.02)
+    found, _ = run(kernels := CpuKernels("int4", 1, isa), torch.eye(64), operation, whole(64))
+    torch.testing.assert_close(found, torch.eye(64), rtol=0, atol=0.08 if kernels.has_trellis else 0.02)
+
+
+def test_the_trellis_errs_less_than_groups_and_holds_any_size_of_weight(isa):
+    if not CpuKernels("int4", 1, isa).has_trellis:
+        pytest.skip("these kernels have no trellis")
+    sizes, values = torch.tensor([1e-15, 1e-3, 1, 1e25]).repeat(9)[:, None], torch.randn(36, 448)
+
+    def held(values, has_trellis):
+        (kernels := CpuKernels("int4", 2, isa)).has_trellis = has_trellis
+        weight = kernels.pack(matrix(rotate(values)))
+        assert kernels.describe().get("trellis", False) == has_trellis
+        return run(
+            kernels, rotate(torch.eye(448)), lambda _, ops, rows: ops.linear(rows, weight, None), whole(448)
+        )[0].T
+
+    trellis, groups = (
+        (held(values * sizes, each) / sizes - values).square().mean() for each in (True, False)
+    )
+    assert trellis < 0.007 < 0.008 < groups
+    assert held(torch.tensor([[0.0], [math.nan]]).repeat(1, 448), True).nan_to_num(1).sum(1).tolist() == [
+        0,
+        448,
+    ]
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int7", "int4"])

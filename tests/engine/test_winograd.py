@@ -27,4 +27,5 @@ def test_int4_is_the_same_on_either_tile_of_any_size(group, zero_point):
 
     steps = [step for rows in range(48, 61) for step in whole(rows)]
     plain, winograd = (CpuKernels("int4", 1, "avx512", winograd=each) for each in (False, True))
+    plain.has_trellis = winograd.has_trellis = False
     assert torch.equal(run(winograd, inputs, operation, steps)[0], run(plain, inputs, operation, steps)[0])

@@ -78,6 +78,7 @@ def describe(definition, tmp_path):
         ({"dtype": "int4"}, None, "quantised to int4", "smoothed"),
         ({"dtype": "int8", "backend": {"pruned": True}}, None, "Pruned matrices are not rotated", "int4"),
         ({"dtype": "int4"}, None, "quantised to int4", "checkpoint"),
+        ({"dtype": "int4", "backend": {"isa": "avx512", "trellis": True}}, None, "trellis-coded", "groups"),
         ({"dtype": "fp8"}, None, "rounded to FP8", "checkpoint"),
         (
             {"dtype": "float32", "backend": {"kv_dtype": "int8"}},

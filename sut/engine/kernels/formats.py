@@ -52,6 +52,15 @@ def _int4(used: Rounding) -> str:
     ) + _fewer_steps(used)
 
 
+def _trellis(used: Rounding) -> str:
+    return (
+        f"each row is rotated by Hadamard transforms of up to {used.rotation} points and rounded by "
+        "trellis-coded quantisation, with one scale per output channel. A weight's 4 bits and one bit of "
+        "each of two earlier weights choose one of 32 fixed levels, for the least squared error. "
+        f"Their activations get the same rotation, and {_inputs(used, used.input_group)}"
+    )
+
+
 def _stored_int4(used: Rounding) -> str:
     return (
         "The matrices keep the checkpoint's own 4-bit values, and are not rotated. Their activations "
@@ -97,6 +106,7 @@ FORMATS = {
     "int8": WeightFormat(1, "int8", rounded=_by_channel),
     "int7": WeightFormat(1, "int8", rounded=_by_channel),
     "int4": WeightFormat(4.25 / 8, "int8", rounded=_int4, kept=_stored_int4),
+    "int4_trellis": WeightFormat(4 / 8, rounded=_trellis),
     "sparse_int8": WeightFormat(1, sparse=True, kept=_sparse),
     "two_of_four": WeightFormat(5 / 8, sparse=True, kept=_sparse),
     "mxfp4": WeightFormat(4.25 / 8, kept=_mxfp4),
@@ -130,6 +140,7 @@ def choose_format(
     stored_int4: bool,
     expands_sparse: bool,
     gathers_sparse: bool = False,
+    has_trellis: bool = False,
 ) -> Packing:
     """With `stored_int4`, what the checkpoint's authors kept out of int4 is kept out here too."""
     if all(matrix.read_mxfp4 for matrix in matrices):
@@ -141,7 +152,9 @@ def choose_format(
         shared = math.gcd(group, *(quant.group for quant in quants if quant.group < width))
         if kinds == {"int4"} and shared >= LEAST_GROUP and all(map(zero_points_are_int4, quants)):
             return Packing("int4", shared, keeps_quant=True)
-        return Packing("int8") if stored_int4 else Packing("int4", group, rotated=True)
+        if stored_int4:
+            return Packing("int8")
+        return Packing("int4_trellis") if has_trellis else Packing("int4", group, rotated=True)
     keeps_quant = kinds == {"int8"} and all(quant.by_channel for quant in quants)
     if dtype == "int8" and expands_sparse and all(map(is_sparse, matrices)):
         return Packing("sparse_int8", group, keeps_quant=keeps_quant)

@@ -94,3 +94,27 @@ def to_int4(values: Tensor) -> Tensor:
     tries = (values / scales).clamp(-8, 7).round() * scales
     best = (tries - values).square().sum(-1, keepdim=True).argmin(0, keepdim=True)
     return tries.take_along_dim(best, 0)[0]
+
+
+def to_trellis(values: Tensor) -> Tensor:
+    """int4 as cpu/isa/x86/trellis.inl defines it. Every fourth column forms a chain, with states 2 c + c1."""
+    upper = torch.tensor([1, 3, 5, 7, 9, 12, 14, 17, 19, 22, 25, 29, 33, 39, 47, 59])
+    levels, state, rows = torch.cat([-upper.flip(0), upper]).view(8, 4), torch.arange(4), rotate(values)
+    largest = rows.abs().amax(-1, keepdim=True).clamp(min=1e-20)
+    size = (rows / largest).square().mean(-1, keepdim=True).sqrt()
+    eighths = (rows * (8 * (19 / size).clamp(max=80) / largest)).round().unflatten(-1, (-1, 4, 1))
+    errors, steps = torch.tensor([0, *3 * [math.inf]]).double().expand(len(rows), 4, 4), []
+    for four in eighths.unbind(1):
+        nearest = levels[(four[..., None] > 4 * (levels[1:] + levels[:-1]).T).sum(-1), state]
+        squares = (four - 8 * nearest).square()
+        ways = [errors[..., state % 2 * 2 + c2] + squares[..., state ^ 2 * c2] for c2 in (0, 1)]
+        errors, c2 = torch.stack(ways).min(0)
+        steps.append((nearest.gather(-1, state ^ 2 * c2), state % 2 * 2 + c2))
+    at, chosen = errors.argmin(-1, keepdim=True), []
+    for level, before in reversed(steps):
+        chosen.append(level.gather(-1, at)[..., 0])
+        at = before.gather(-1, at)
+    held = torch.cat(chosen[::-1], -1).float()
+    return rotate(held * (largest * size / held.square().mean(-1, keepdim=True).sqrt()))[
+        ..., : values.shape[-1]
+    ]

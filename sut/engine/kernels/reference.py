@@ -25,7 +25,7 @@ from sut.engine.kernels import (
     Routing,
     StepOutput,
 )
-from sut.engine.kernels.formats import INTEGERS, choose_format
+from sut.engine.kernels.formats import INTEGERS, Packing, choose_format
 from sut.engine.kernels.matrix import Matrix
 from sut.engine.kernels.quantisers import (
     MOST_STEPS,
@@ -35,6 +35,7 @@ from sut.engine.kernels.quantisers import (
     rounded,
     to_int4,
     to_int8,
+    to_trellis,
     weights_in_strands,
 )
 from sut.engine.kernels.sampler import draw_tokens
@@ -117,29 +118,33 @@ class ReferenceKernels(Kernels):
         expands_sparse: bool = False,
         gathers_sparse: bool = False,
         short_sums: bool = False,
+        has_trellis: bool = False,
     ) -> None:
         """With `wide_inputs`, activations that meet int8 have so many steps that they count as exact.
 
         With `short_sums`, linear layers round int8, and the inputs of int4, as x86 without VNNI does.
         """
-        self._short_sums = short_sums
+        self._short_sums, self._has_trellis = short_sums, has_trellis
         self.dtype, self._plain_dtype = dtype, "int8" if dtype in INTEGERS else dtype
         self.kv_dtype = kv_dtype or self._plain_dtype
         self._wide_inputs, self._sparse_kernels = wide_inputs, (expands_sparse, gathers_sparse)
 
     def with_dtype(self, dtype: str, kv_dtype: str, stored_int4: bool = False) -> Kernels:
-        return ReferenceKernels(dtype, kv_dtype, self._wide_inputs, *self._sparse_kernels, self._short_sums)
+        rest = *self._sparse_kernels, self._short_sums, self._has_trellis
+        return ReferenceKernels(dtype, kv_dtype, self._wide_inputs, *rest)
 
     def input_dtype(self, stored: str) -> str:
         return "float32" if stored == "int8" and self._wide_inputs else stored
 
     def pack(self, *matrices: Matrix) -> ReferenceWeight:
-        form = choose_format(self.dtype, matrices, False, *self._sparse_kernels)
-        if not form.group:
+        form = choose_format(self.dtype, matrices, False, *self._sparse_kernels, self._has_trellis)
+        if form == Packing(self.dtype):
             return self._pack(matrices, self.dtype, self.input_dtype(self.dtype))
         exact = values, bias, _ = self._pack(matrices, "float32", "float32")
         if form.name == "mxfp4_floats":
             return exact
+        if form.name == "int4_trellis":
+            return ReferenceWeight(to_trellis(values), bias, partial(rounded, dtype="int7"))
         if not form.keeps_quant:
             values = in_groups(values, form, to_int4) if form.name == "int4" else to_int8(values)
         if form.rotated and not self._short_sums:

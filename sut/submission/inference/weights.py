@@ -193,7 +193,8 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
                 f"columns, are quantised to int8 at load: {account('int8', isa)}"
             )
         else:
-            yield f"At load the weights are quantised to {dtype}: {account(dtype, isa)}"
+            form = "int4_trellis" if backend.get("trellis") else dtype
+            yield f"At load the weights are quantised to {dtype}: {account(form, isa)}"
         if backend.get("smoothed"):
             yield _SMOOTHING
         if backend.get("pruned"):

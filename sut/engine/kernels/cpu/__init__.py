@@ -119,6 +119,7 @@ class CpuKernels(Kernels):
         self.short_sums: bool = self._machine.short_sums
         self.expands_sparse: bool = self._machine.expands_sparse()
         self.gathers_sparse: bool = self._machine.gathers_sparse()
+        self.has_trellis: bool = self._machine.has_trellis()
 
     def _set_dtype(self, dtype: str, kv_dtype: str | None, stored_int4: bool) -> None:
         self.dtype, self._plain_dtype, self._stored_int4 = dtype, plain_dtype(dtype), stored_int4
@@ -173,7 +174,12 @@ class CpuKernels(Kernels):
 
     def _format(self, matrices: Sequence[Matrix]) -> Packing:
         return choose_format(
-            self.dtype, matrices, self._stored_int4, self.expands_sparse, self.gathers_sparse
+            self.dtype,
+            matrices,
+            self._stored_int4,
+            self.expands_sparse,
+            self.gathers_sparse,
+            self.has_trellis,
         )
 
     def _pack(
@@ -208,7 +214,8 @@ class CpuKernels(Kernels):
     def describe(self) -> dict[str, Any]:
         sizes = self.packed_bytes
         pruned = is_pruned((size, SPARSE_ZEROS * FORMATS[name].sparse) for name, size in sizes.items())
-        return {"isa": self.isa, "weight_bytes": sizes.total(), "pruned": pruned}
+        facts = {"isa": self.isa, "weight_bytes": sizes.total(), "pruned": pruned}
+        return facts | ({"trellis": True} if sizes["int4_trellis"] else {})
 
     def peak_operations(self) -> float:
         """Operations per second when this dtype's multiply instruction runs on registers alone."""

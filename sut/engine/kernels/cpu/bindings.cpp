@@ -202,10 +202,11 @@ std::optional<py::dict> rounding(const std::string& isa_name, const std::string&
   std::vector<int> percents;
   for (int each = kMostTwentieths; each >= kLeastTwentieths; --each) percents.push_back(5 * each);
   for (const Isa* isa : compiled_isas())
-    if (const WeightFormat* format = isa_name == isa->name ? isa->formats.find(format_name) : nullptr)
-      return py::dict("rotation"_a = kMostRotation, "int4_scales"_a = percents,
-                      "input_bits"_a = format->input_bits, "input_group"_a = format->input_group,
-                      "short_sums"_a = isa->short_sums);
+    for (const WeightFormats& formats : {isa->formats, isa->winograd_formats})
+      if (const WeightFormat* format = isa_name == isa->name ? formats.find(format_name) : nullptr)
+        return py::dict("rotation"_a = kMostRotation, "int4_scales"_a = percents,
+                        "input_bits"_a = format->input_bits, "input_group"_a = format->input_group,
+                        "short_sums"_a = isa->short_sums);
   return {};
 }
 
@@ -253,6 +254,7 @@ PYBIND11_MODULE(_native, module) {
       .def("new_weight", &Machine::new_weight)
       .def("pack", &pack)
       .def("pack_mxfp4", &pack_mxfp4)
+      .def("has_trellis", &Machine::has_trellis)
       .def("expands_sparse", &Machine::expands_sparse)
       .def("gathers_sparse", &Machine::gathers_sparse)
       .def("squeeze", &Machine::squeeze, WithoutGil())

@@ -321,6 +321,7 @@ struct WeightFormat {
   // It must write no column of the output beyond the padding of Rows.
   void (*multiply)(const Linear&, int panel, int first_row, int end_row, Best*);
   double (*burn)(int rounds);  // multiplies in registers alone; returns the operations done. May be null
+  int uncached_rows = 96;      // that a task takes even if they do not fit L2
 };
 
 struct WeightFormats {
@@ -353,7 +354,7 @@ struct Isa {
   void (*delta_net)(const DeltaNet&, int head, const StatePiece&, float* state, float* scratch);
   void (*sigmoid_gate)(float* values, int count, const float* gates, bool each_column);
   float (*read)(const char* memory, size_t bytes, bool in_streams);
-  WeightFormats winograd_formats;  // some of them again, with the same results: see isa/x86/winograd.inl
+  WeightFormats winograd_formats;  // most are the same ones again: see isa/x86/winograd.inl
 };
 
 #if defined(__x86_64__)

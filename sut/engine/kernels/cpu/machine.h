@@ -61,11 +61,15 @@ struct Machine {
 #endif
   }
 
+  // It has only the Winograd tile, and needs VBMI, which all of AMD's AVX-512 has.
+  bool has_trellis() const { return has_idle_adders() && isa.winograd_formats.find("int4_trellis"); }
+
   bool gathers_sparse() const { return isa.short_sums; }
 
   const WeightFormat& format(const std::string& name) const {
-    require(isa.formats.find(name), "the kernels have no such format");
-    return *(winograd && isa.winograd_formats.find(name) ? isa.winograd_formats : isa.formats).find(name);
+    const WeightFormat *plain = isa.formats.find(name), *paired = isa.winograd_formats.find(name);
+    require(plain || (paired && has_trellis()), "the kernels have no such format");
+    return *(paired && (winograd || !plain) ? paired : plain);
   }
 
   Weight new_weight(const std::string& name, int channels, int width, int group, bool rotated, bool exact) {

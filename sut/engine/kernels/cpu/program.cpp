@@ -23,7 +23,7 @@ Norm input_norm(Norm norm, const Weight& weight) {
 int rows_per_task(const Weight& weight, int rows, int threads) {
   constexpr int kCachedBytes = 256 << 10, kLeastRows = 96, kTasksPerThread = 16;
   const int cached_rows = kCachedBytes / (weight.padded_width * weight.format->input_bytes);
-  const int for_cache = divide_up(rows, std::max(cached_rows, kLeastRows));
+  const int for_cache = divide_up(rows, std::max(cached_rows, weight.format->uncached_rows));
   const int for_balance = std::min(divide_up(kTasksPerThread * threads, weight.panels), rows / kLeastRows);
   const int for_threads = divide_up(threads, weight.panels);
   const int parts =
@@ -156,7 +156,9 @@ int rows_to_prepare(const Weight& weight) {
 }
 
 int Program::prepare_rows(const Weight& weight, const Rows& rows, const Norm& norm, int count) {
-  const int task_rows = rows_to_prepare(weight);
+  constexpr int kTasksPerThread = 8;  // claiming one waits for the last one's stores
+  const int least = rows_to_prepare(weight);
+  const int task_rows = least * std::max(count / (least * kTasksPerThread * machine_->pool.threads()), 1);
   return spread(divide_up(count, task_rows), [&](int task, int thread) {
     const int first = task * task_rows;
     weight.format->prepare(weight, rows, norm, operand_, first, std::min(first + task_rows, count),

@@ -109,16 +109,60 @@ void keep_best(const Linear& linear, int row, int first_token, Floats logits, Be
   }
 }
 
+// From a tile's sums to the output.
+template <class F, Epilogue E>
+INLINE void finish_tile(const Linear& linear, const Gate gate, int channel, int first, int rows,
+                        const typename F::Sum (*sums)[2], Best* best) {
+  const Weight& weight = *linear.weight;
+  constexpr bool kPrecise = F::kPerWord == 1 || std::is_same_v<F, Mxfp4Floats>;
+  const Ints weight_sums[2] = {load<Ints>(weight.sums + channel), load<Ints>(weight.sums + channel + kLanes)};
+  const Floats scales[2] = {load<Floats>(weight.scales + channel),
+                            load<Floats>(weight.scales + channel + kLanes)};
+  const Floats bias[2] = {load<Floats>(weight.bias + channel), load<Floats>(weight.bias + channel + kLanes)};
+  const float* row_scales = linear.input.scales + first;
+  const Rows output = linear.output;
+  const int column = E == Epilogue::gate ? channel / 2 : channel;
+  size_t place = static_cast<size_t>(first) * output.stride + column;
+  for (int at = 0, row = first; at < rows; ++at, ++row, place += output.stride) {
+    Floats y[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const Floats total = F::total(sums[at][half], weight_sums[half]);
+      y[half] =
+          multiply_add(total, F::kPerWord == 4 ? scales[half] * row_scales[at] : scales[half], bias[half]);
+    }
+    if constexpr (E == Epilogue::gate) {
+      store(output.data + place, gated<kPrecise>(y[0], y[1], gate));
+    } else if constexpr (E == Epilogue::argmax) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        if (output.data) store(output.data + place + half * kLanes, y[half]);
+        if (any_at_least(y[half], best[row].last().logit))
+          keep_best(linear, row, channel + half * kLanes, y[half], best[row]);
+      }
+    } else {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        float* to = output.data + place + half * kLanes;
+        store(to, E == Epilogue::add ? y[half] + load<Floats>(to) : y[half]);
+      }
+    }
+  }
+}
+
+// A task's last tile may have this many rows, since a tile of one or two would leave most pipes idle.
+template <class F>
+constexpr int kLastTileRows = F::kRows;
+// Among many rows, F::multiply_whole takes a whole tile, and leaves its sums in registers.
+template <class F>
+constexpr bool kWholeTile = false;
+
 template <class F, Epilogue E>
 void multiply_panel(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
   const Weight& weight = *linear.weight;
-  constexpr bool kPrecise = F::kPerWord == 1 || std::is_same_v<F, Mxfp4Floats>;
   const Rows output = linear.output;
-  const Gate gate = linear.gate;
   const int channel = panel * kPanel, column = E == Epilogue::gate ? channel / 2 : channel;
   const int steps = weight.panel_bytes / kStepBytes, total_rows = end_row - first_row;
   const char* weights = weight.memory.get() + weight.start(panel);
-  typename F::Sum sums[F::kRows][2];
+  const bool is_silu = !linear.gate.limit && !linear.gate.gelu;
+  typename F::Sum sums[kLastTileRows<F>][2];
   // The epilogue would wait for these, which takes long beside a narrow panel's few rows.
   for (int i = channel; i < channel + kPanel; i += 16) {
     __builtin_prefetch(weight.sums + i);
@@ -128,52 +172,34 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
   // The tiles share out the prefetching of the next panel by their rows, which keeps memory busy at an even
   // pace. A lone tile is bound by memory, and does best looking only as far ahead as its rows need to hide
   // the latency.
-  Span span = {weights, weights + (total_rows <= F::kRows ? tile_ahead(total_rows) : weight.panel_bytes)};
+  const bool is_lone = total_rows <= kLastTileRows<F>;
+  Span span = {weights, weights + (is_lone ? tile_ahead(total_rows) : weight.panel_bytes)};
   Matmul matmul = {&span, 1, weight.padded_width / kBlock, 0, sums, 2};
-  for (int first = first_row; first < end_row; first += F::kRows, span.ahead += matmul.ahead_bytes * steps) {
-    const int rows = std::min(F::kRows, end_row - first);
-    if (first == first_row || rows < F::kRows) matmul.ahead_bytes = divide_up(kStepBytes * rows, total_rows);
+  for (int first = first_row, rows; first < end_row;
+       first += rows, span.ahead += matmul.ahead_bytes * steps) {
+    rows = end_row - first <= kLastTileRows<F> ? end_row - first : F::kRows;
+    if (first == first_row || rows != F::kRows) matmul.ahead_bytes = divide_up(kStepBytes * rows, total_rows);
     if (output.data) {
       for (int row = first; row < first + rows; ++row) {
         __builtin_prefetch(output.row(row) + column, 1);
         if (kStepBytes > 64 && E != Epilogue::gate) __builtin_prefetch(output.row(row) + column + kLanes, 1);
       }
     }
+    if constexpr (kWholeTile<F> && E != Epilogue::argmax) {
+      if (rows == F::kRows && first > first_row && total_rows >= 4 * F::kRows && is_silu) {
+        typename F::Sum held[F::kRows][2];
+        F::multiply_whole(linear.input, first, matmul, held);
+        finish_tile<F, E>(linear, Gate{}, channel, first, F::kRows, held, best);
+        continue;
+      }
+    }
     if constexpr (kOwnTile<F>)
-      F::multiply(rows, weight, linear.input, first, matmul);
+      F::multiply(rows, weight, linear.input, first, matmul, first == first_row);
     else if constexpr (kGrouped<F>)
       multiply_groups<F>(rows, weight, weights, linear.input, first, sums);
     else
       multiply_rows<F>(rows, operand_tile<F>(linear.input, first, weight.padded_width), matmul);
-    const Ints weight_sums[2] = {load<Ints>(weight.sums + channel),
-                                 load<Ints>(weight.sums + channel + kLanes)};
-    const Floats scales[2] = {load<Floats>(weight.scales + channel),
-                              load<Floats>(weight.scales + channel + kLanes)};
-    const Floats bias[2] = {load<Floats>(weight.bias + channel),
-                            load<Floats>(weight.bias + channel + kLanes)};
-    const float* row_scales = linear.input.scales;
-    for (int row = first; row < first + rows; ++row) {
-      Floats y[2];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const Floats total = F::total(sums[row - first][half], weight_sums[half]);
-        y[half] =
-            multiply_add(total, F::kPerWord == 4 ? scales[half] * row_scales[row] : scales[half], bias[half]);
-      }
-      if constexpr (E == Epilogue::gate) {
-        store(output.row(row) + column, gated<kPrecise>(y[0], y[1], gate));
-      } else if constexpr (E == Epilogue::argmax) {
-        UNROLL for (int half = 0; half < 2; ++half) {
-          if (output.data) store(output.row(row) + column + half * kLanes, y[half]);
-          if (any_at_least(y[half], best[row].last().logit))
-            keep_best(linear, row, channel + half * kLanes, y[half], best[row]);
-        }
-      } else {
-        UNROLL for (int half = 0; half < 2; ++half) {
-          float* to = output.row(row) + column + half * kLanes;
-          store(to, E == Epilogue::add ? y[half] + load<Floats>(to) : y[half]);
-        }
-      }
-    }
+    finish_tile<F, E>(linear, linear.gate, channel, first, rows, sums, best);
   }
 }
 

@@ -10,11 +10,16 @@ struct Winograd : Unsigned {
   static INLINE Floats total(Sum sum, Ints channel_excess) {
     return __builtin_convertvector((Ints)((Words)sum - (Words)channel_excess), Floats);
   }
-  static INLINE void multiply(int rows, const Weight&, const Operand&, int first_row, const Matmul&);
+  static INLINE void multiply(int rows, const Weight&, const Operand&, int first_row, const Matmul&, bool);
+  static INLINE void multiply_whole(const Operand&, int first_row, const Matmul&, Ints (&)[kRows][2]);
 };
 
 template <>
 constexpr bool kOwnTile<Winograd> = true;
+template <>
+constexpr bool kWholeTile<Winograd> = true;
+template <>
+constexpr int kLastTileRows<Winograd> = 10;
 
 // A block's words are a pair, a plain word, a pair, a plain word and a pair. That keeps all four pipes busy.
 constexpr int kBlockWords = kBlock / 4, kBlockBytes = kBlockWords * kStepBytes;
@@ -47,16 +52,30 @@ INLINE Ints add_pair(Ints sum, Words a0, Words a1, Words w0, Words w1) {
   return sum;
 }
 
-// Weights that lie in memory as the tile takes them. Another panel is prefetched at an even pace: with
-// `Dense`, up to as many bytes as are read, and otherwise a quarter of that.
-template <bool Dense>
+// A sparse prefetch covers up to a quarter as many bytes as the tile reads, and a dense one as many.
+enum class Fetch { sparse, dense, dense_to_l1 };
+
+template <Fetch How>
+INLINE void prefetch_step(const char* ahead) {
+  constexpr int kLocality = How == Fetch::dense_to_l1 ? 3 : 2;
+  __builtin_prefetch(ahead, 0, kLocality);
+  __builtin_prefetch(ahead + 64, 0, kLocality);
+}
+
+// Weights that lie in memory as the tile takes them. Another panel is prefetched at an even pace.
+template <Fetch How>
 struct Stored {
+  static constexpr bool kMixed = true;
   const char *at, *ahead;
   size_t ahead_bytes;
+  INLINE Stored(const char* at, const char* ahead, size_t ahead_bytes)
+      : at(at), ahead(ahead), ahead_bytes(ahead_bytes) {}
+  INLINE Stored(const Matmul& matmul)
+      : Stored(matmul.spans->weights, matmul.spans->ahead, matmul.ahead_bytes) {}
   INLINE void read(int word, Words* halves) {
     UNROLL for (int half = 0; half < 2; ++half, at += sizeof(Words)) halves[half] = load_in_order(at);
-    if (Dense || word % 2 == 0) prefetch_to_l2(ahead);
-    if (Dense) prefetch_to_l2(ahead + 64);
+    if (How != Fetch::sparse) prefetch_step<How>(ahead);
+    if (How == Fetch::sparse && word % 2 == 0) prefetch_to_l2(ahead);
     ahead += ahead_bytes;
   }
 };
@@ -64,16 +83,20 @@ struct Stored {
 // The pipes are busiest if pairs and plain words take turns row by row, but that is `Mixed` only where three
 // more registers are free. The plain word is then a distant row's, whose sums are ready.
 template <bool Mixed, class Source, int TileRows>
-INLINE void multiply_winograd_block(const int8_t* inputs, Source& source, Ints (&sums)[TileRows][2]) {
+INLINE void multiply_winograd_block(const int8_t* inputs, Source& source, Ints (&sums)[TileRows][2],
+                                    size_t next_tile = 0) {
   UNROLL for (int word = 0; word < kBlockWords; word += 3, inputs += 12) {
+    const auto words = [&](int row) {
+      return inputs + row / Winograd::kRows * next_tile + row % Winograd::kRows * kBlock;
+    };
     const bool plain = word + 2 < kBlockWords;
-    Words w[6] = {};
+    Words w[6];
     UNROLL for (int i = 0; i < 2 + (Mixed && plain); ++i) source.read(word + i, w + 2 * i);
     UNROLL for (int row = 0; row < TileRows; ++row) {
-      const Words a0 = broadcast_in_order(inputs + row * kBlock);
-      const Words a1 = broadcast_in_order(inputs + row * kBlock + 4);
+      const Words a0 = broadcast_in_order(words(row));
+      const Words a1 = broadcast_in_order(words(row) + 4);
       const int other = (row + TileRows / 2) % TileRows;
-      const Words a2 = Mixed && plain ? broadcast_in_order(inputs + other * kBlock + 8) : Words{};
+      const Words a2 = Mixed && plain ? broadcast_in_order(words(other) + 8) : Words{};
       UNROLL for (int half = 0; half < 2; ++half) sums[row][half] =
           add_pair(sums[row][half], a0, a1, w[half], w[2 + half]);
       if (Mixed && plain) add_words(sums[other], a2, w + 4);
@@ -81,33 +104,53 @@ INLINE void multiply_winograd_block(const int8_t* inputs, Source& source, Ints (
     if (Mixed || !plain) continue;
     source.read(word + 2, w);
     UNROLL for (int row = 0; row < TileRows; ++row)
-        add_words(sums[row], broadcast_in_order(inputs + row * kBlock + 8), w);
+        add_words(sums[row], broadcast_in_order(words(row) + 8), w);
   }
 }
 
-template <int TileRows>
-void multiply_winograd_tile(const int8_t* inputs, const GroupScale* rows, const Matmul& matmul) {
-  Ints sums[TileRows][2];
+template <class Source, int TileRows>
+INLINE void multiply_winograd_rows(const Operand& operand, int first_row, const Matmul& matmul,
+                                   Ints (&sums)[TileRows][2]) {
+  Source weights(matmul);
+  const GroupScale* rows = operand.groups + first_row;
   UNROLL for (int i = 0; i < 2 * TileRows; ++i) sums[i / 2][i % 2] =
       (Ints)broadcast_in_order(&rows[i / 2].pair_start);
-  Stored<true> weights = {matmul.spans->weights, matmul.spans->ahead,
-                          static_cast<size_t>(matmul.ahead_bytes)};
-  PRAGMA(GCC unroll 1)
-  for (int left = matmul.span_blocks; left > 0; --left)
-    multiply_winograd_block<true>(std::exchange(inputs, inputs + Winograd::kRows * kBlock), weights, sums);
-  UNROLL for (int i = 0; i < 2 * TileRows; ++i) static_cast<Ints*>(matmul.sums)[i] = sums[i / 2][i % 2];
+  constexpr size_t kInputBytes = Winograd::kRows * kBlock;
+  const size_t row_bytes = matmul.span_blocks * kBlock, tile_bytes = Winograd::kRows * row_bytes;
+  const int8_t *inputs = reinterpret_cast<const int8_t*>(operand.data) + first_row * row_bytes,
+               *end = inputs + tile_bytes;
+  constexpr bool kMixed = Source::kMixed && TileRows < kLastTileRows<Winograd>;
+  do multiply_winograd_block<kMixed>(inputs, weights, sums, tile_bytes);
+  while ((inputs += kInputBytes) < end);
 }
 
-template <size_t... Index>
+template <class Source, int TileRows>
+void multiply_winograd_tile(const Operand& operand, int first_row, const Matmul& matmul) {
+  Ints sums[TileRows][2], *const out = static_cast<Ints*>(matmul.sums);
+  multiply_winograd_rows<Source>(operand, first_row, matmul, sums);
+  UNROLL for (int i = 0; i < 2 * TileRows; ++i) out[i] = sums[i / 2][i % 2];
+}
+
+template <class Source, size_t... Index>
 constexpr auto winograd_tiles(std::index_sequence<Index...>) {
-  return std::array{multiply_winograd_tile<Index + 1>...};
+  return std::array{multiply_winograd_tile<Source, Index + 1>...};
+}
+template <class Source, int MostRows = Winograd::kRows>
+constexpr auto kWinogradTiles = winograd_tiles<Source>(std::make_index_sequence<MostRows>());
+
+INLINE void Winograd::multiply(int rows, const Weight&, const Operand& operand, int first_row,
+                               const Matmul& matmul, bool) {
+  constexpr int kMost = kLastTileRows<Winograd>;
+  // Among many rows, the next panel would only push this one out of L1.
+  const auto& tiles = matmul.ahead_bytes > kStepBytes / 4 && has_deep_l1<Int8>()
+                          ? kWinogradTiles<Stored<Fetch::dense_to_l1>, kMost>
+                          : kWinogradTiles<Stored<Fetch::dense>, kMost>;
+  tiles[rows - 1](operand, first_row, matmul);
 }
 
-INLINE void Winograd::multiply(int rows, const Weight& weight, const Operand& operand, int first_row,
-                               const Matmul& matmul) {
-  static constexpr auto kTiles = winograd_tiles(std::make_index_sequence<kRows>());
-  kTiles[rows - 1](operand_tile<Winograd>(operand, first_row, weight.padded_width),
-                   operand.groups + first_row, matmul);
+INLINE void Winograd::multiply_whole(const Operand& operand, int first_row, const Matmul& matmul,
+                                     Ints (&sums)[kRows][2]) {
+  multiply_winograd_rows<Stored<Fetch::sparse>>(operand, first_row, matmul, sums);
 }
 
 // A channel's excess is what the tile gives if all activations are zero.
@@ -163,22 +206,25 @@ double burn_winograd(int rounds) {
   alignas(64) static constexpr char kZeros[kBlockBytes] = {};
   Ints sums[Winograd::kRows][2] = {};
   for (int round = 0; round < rounds; round += kBlockWords) {
-    Stored<true> weights = {kZeros, kZeros, 0};
+    Stored<Fetch::dense> weights = {kZeros, kZeros, 0};
     multiply_winograd_block<true>(reinterpret_cast<const int8_t*>(kZeros), weights, sums);
   }
   return 2.0 * rounds * Winograd::kRows * kStepBytes;
 }
 
-// The 4-bit panel that this thread has expanded: for each group, minus its channels' excess, and its words.
+// This thread's room for a 4-bit panel that it expands to bytes.
 struct alignas(64) Line {
   char bytes[64];
 };
-thread_local std::vector<Line> expanded_panel;
+INLINE Words* expanded_panel(size_t bytes) {
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) lines.resize(bytes / sizeof(Line));
+  return reinterpret_cast<Words*>(lines.data());
+}
 
+// For each group, minus its channels' excess, and its words.
 void expand_panel(const Weight& weight, const char* panel) {
-  const size_t lines = 2 * (weight.padded_width / 4 + weight.groups());
-  if (expanded_panel.size() < lines) expanded_panel.resize(lines);
-  Words* to = reinterpret_cast<Words*>(expanded_panel.data());
+  Words* to = expanded_panel(2 * weight.panel_bytes);
   Nibbles reader = {panel};
   for (int left = weight.groups(), group = weight.group; left > 0; --left) {
     Words* const header = std::exchange(to, to + 2);
@@ -199,7 +245,7 @@ void expand_panel(const Weight& weight, const char* panel) {
 
 // The scales are read from the panel itself.
 template <Needs N, int TileRows>
-void multiply_expanded_tile(const Weight& weight, const char* panel, Stored<false> weights,
+void multiply_expanded_tile(const Weight& weight, const char* panel, Stored<Fetch::sparse> weights,
                             const int8_t* inputs, const GroupScale* groups, Floats (*out)[2]) {
   const int group_blocks = weight.group / kBlock;
   Floats totals[TileRows][2];
@@ -234,12 +280,13 @@ struct Expanded : Int4 {
   }
 
   static INLINE void multiply(int rows, const Weight& weight, const Operand& operand, int first_row,
-                              const Matmul& matmul) {
+                              const Matmul& matmul, bool) {
     const int8_t* inputs = operand_tile<Int4>(operand, first_row, weight.padded_width);
     const GroupScale* groups = tile_groups<Int4>(weight, operand, first_row);
     // With its headers, a panel has at most 5/8 of its expanded size.
     const size_t ahead_bytes = divide_up(matmul.ahead_bytes * 5, rows > kHalf ? 16 : 8);
-    Stored<false> weights = {expanded_panel.data()->bytes, matmul.spans->ahead, ahead_bytes};
+    Stored<Fetch::sparse> weights = {reinterpret_cast<char*>(expanded_panel(0)), matmul.spans->ahead,
+                                     ahead_bytes};
     with_needs<Nibbles, Unsigned>(weight, [&](auto needs) {
       static constexpr auto kTiles = tiles<needs()>(std::make_index_sequence<kHalf>());
       for (int row = 0; row < rows; row += kHalf, weights.ahead += ahead_bytes * weight.padded_width / 4)
@@ -259,11 +306,18 @@ void multiply_int4(const Linear& linear, int panel, int first_row, int end_row, 
   multiply<Expanded>(linear, panel, first_row, end_row, best);
 }
 
+#include "trellis.inl"
+
+// L3 keeps up with the tile's activations, and longer tasks read the weights less often.
+constexpr int kUncachedRows = 256;
+constexpr auto kPrepareInt7 = prepare_winograd<Winograd, prepare_plain<Winograd, 7>>;
+
 // Not MXFP4: its groups are so short that their scales cost as much as the pairs save.
 constexpr WeightFormat kWinogradFormats[] = {
-    {"int7", kPanel, Winograd::kRows, 1, false, 8, 0, 7, 0, pack_winograd, nullptr,
-     prepare_winograd<Winograd, prepare_plain<Winograd, 7>>, copy_winograd_row, multiply<Winograd>,
-     burn_winograd},
+    {"int7", kPanel, Winograd::kRows, 1, false, 8, 0, 7, 0, pack_winograd, nullptr, kPrepareInt7,
+     copy_winograd_row, multiply<Winograd>, burn_winograd, kUncachedRows},
+    {"int4_trellis", kPanel, Trellis::kRows, 1, false, 4, 0, 7, 0, pack_trellis, nullptr, kPrepareInt7,
+     copy_winograd_row, multiply<Trellis>, nullptr, kUncachedRows},
     {"int4", kPanel, Int4::kRows, 1, true, 4, 4, 8, 0, pack_int4, nullptr,
      prepare_winograd<Int4, prepare_groups<Int4>>, copy_row<Int4>, multiply_int4, nullptr},
 };
