@@ -6,8 +6,10 @@ void Program::record_kv_write(std::shared_ptr<const Attention> layer) {
     const int heads = layer->kv_heads, parts = static_cast<int>(pieces_.size()) * heads;
     const int task_parts = row_count(false) < kRowsWorthSharing ? parts : 1;
     return spread(parts / task_parts, [&](int task, int) {
-      for (int part = task * task_parts; part < (task + 1) * task_parts; ++part)
-        isa_.store_kv(*layer, pieces_[part / heads], part % heads);
+      for (int part = task * task_parts; part < (task + 1) * task_parts; ++part) {
+        const int next = std::min(part + 1, parts - 1);
+        isa_.store_kv(*layer, pieces_[part / heads], part % heads, pieces_[next / heads], next % heads);
+      }
     });
   });
 }
@@ -122,12 +124,14 @@ void Program::plan_pieces() {
 }
 
 // Returns the segments of all the tiles together.
-int Program::cut_tiles(const Attention& layer, int tile_queries) {
+int Program::cut_tiles(const Attention& layer, int most_queries) {
   tiles_.clear();
   const int group = layer.group();
   int all_segments = 0;
   for (const Chunk& chunk : chunks_) {
     const int unread = layer.sampled_only ? chunk.tokens - chunk.read : 0;
+    const int tile_queries =
+        std::min(most_queries, isa_.tile_queries(layer.format, (chunk.tokens - unread) * group));
     for (int kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
       for (int first = unread * group; first < chunk.tokens * group; first += tile_queries) {
         const int queries = std::min(tile_queries, chunk.tokens * group - first);
@@ -162,15 +166,15 @@ void Program::split_tiles() {
 }
 
 // Whole tiles read each key once, so they are cut finer only as far as the threads need: first by segment,
-// then by query. Many tiles over a long context are joined instead. Layers with the same heads share the
+// then by query. Many tiles are joined instead. Layers with the same heads share the
 // plan.
 void Program::plan_attention(const Attention& layer) {
-  constexpr int kLongSegments = 8, kTasksPerThread = 16;
+  constexpr int kTasksPerThread = 16;
   const std::tuple kind = {layer.heads, layer.kv_heads, layer.sampled_only};
   if (std::exchange(tiled_for_, kind) == kind) return;
   const int threads = machine_->pool.threads();
-  int tile_queries = isa_.tile_queries(cache_spec_.format);
-  while (cut_tiles(layer, tile_queries) < threads && tile_queries > 1) tile_queries /= 2;
+  int most_queries = isa_.tile_queries(layer.format, 1);
+  while (cut_tiles(layer, most_queries) < threads && most_queries > 1) most_queries /= 2;
   if (threads > 1 && tiles_.size() <= finished_.size()) split_tiles();
 
   const int tiles = static_cast<int>(tiles_.size());
@@ -178,8 +182,8 @@ void Program::plan_attention(const Attention& layer) {
   task_starts_.clear();
   for (int at = 0, first = 0; at < tiles; ++at) {
     const QueryTile &tile = tiles_[at], &leader = tiles_[first];
-    const bool joins = at > first && at - first < most && !tile.partials && tile.segments >= kLongSegments &&
-                       tile.chunk == leader.chunk && tile.kv_head == leader.kv_head;
+    const bool joins = at > first && at - first < most && !tile.partials && tile.chunk == leader.chunk &&
+                       tile.kv_head == leader.kv_head;
     if (!joins) task_starts_.push_back(first = at);
   }
   task_starts_.push_back(tiles);

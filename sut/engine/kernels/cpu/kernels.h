@@ -233,6 +233,8 @@ struct Attention : AttentionSpec {
 struct PagePiece {
   const Chunk* chunk;
   int first_token, tokens;
+  int position() const { return chunk->start + first_token; }
+  int row() const { return chunk->first_row + first_token; }
 };
 
 // Softmax over some keys, not yet normalised.
@@ -342,8 +344,8 @@ struct Isa {
   bool short_sums;  // see isa/x86/short_sums.inl
   WeightFormats formats;
   void (*pack)(const Weight&, int channel, const float* values, const ScaleAndZero* stored, float* scratch);
-  int (*tile_queries)(KvFormat);
-  void (*store_kv)(const Attention&, const PagePiece&, int kv_head);
+  int (*tile_queries)(KvFormat, int queries);  // given those of a chunk that share a KV head
+  void (*store_kv)(const Attention&, const PagePiece&, int kv_head, const PagePiece& next, int next_head);
   void (*attend)(const Attention&, const QueryTile*, int count, const QueryTile& next);
   int (*draw_token)(float* logits, int count, const SamplingParams&);
   double (*log_sum)(float* logits, int count, Candidate* best, int ranked);
@@ -381,6 +383,7 @@ const char* amx_obstacle();  // why a processor that has AMX cannot use it, or n
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL PRAGMA(GCC unroll 16)
 
 #define ISA_TABLE(name, supported, ...)                                                                 \

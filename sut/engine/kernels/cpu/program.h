@@ -240,7 +240,7 @@ class Program {
   void plan_rows(const std::vector<ChunkRequest>& requests);
   void plan_pieces();
   void plan_states(const std::vector<ChunkRequest>& requests);
-  int cut_tiles(const Attention& layer, int tile_queries);
+  int cut_tiles(const Attention& layer, int most_queries);
   void split_tiles();
   void plan_attention(const Attention& layer);
   int row_count(bool sampled) const { return static_cast<int>(sampled ? sampled_.size() : tokens_.size()); }

@@ -39,6 +39,11 @@ INLINE void prefetch_for(const void* address) {
   kIntoL1<F> ? __builtin_prefetch(address) : prefetch_to_l2(address);
 }
 
+template <class F>
+INLINE void prefetch_step(const char* ahead) {
+  UNROLL for (int at = 0; at < kStepBytes; at += 64) prefetch_for<F>(ahead + at);
+}
+
 struct Matmul {
   const Span* spans;
   int span_count, span_blocks;
@@ -58,10 +63,27 @@ INLINE void accumulate_both(typename F::Sum (&sums)[2], Words inputs, Weights le
   }
 }
 
+template <class F>
+constexpr int kParts = sizeof(typename F::Value) * F::kPerWord / 4;  // words of inputs for one of weights
+template <class F>
+constexpr int kRowBytes = kBlockValues<F> * sizeof(typename F::Value);
+
+// A word of each of a panel's channels, times what it meets in each row.
 template <class F, int TileRows>
-void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
+INLINE void multiply_step(typename F::Sum (&sums)[TileRows][2], const char* input, const char* weights) {
+  UNROLL for (int part = 0; part < kParts<F>; ++part) {
+    const auto left = F::widen(load<Words>(weights), part);
+    const auto right = F::widen(load<Words>(weights + sizeof(Words)), part);
+    UNROLL for (int row = 0; row < TileRows; ++row) {
+      const Words word = load<uint32_t>(input + row * kRowBytes<F> + part * 4) - Words{};
+      accumulate_both<F>(sums[row], word, left, right);
+    }
+  }
+}
+
+template <class F, int TileRows>
+INLINE void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
   using Sum = typename F::Sum;
-  constexpr int kParts = sizeof *inputs * F::kPerWord / 4, kRowBytes = kBlockValues<F> * sizeof *inputs;
   Sum sums[TileRows][2] = {};
   Sum* const out = static_cast<Sum*>(matmul.sums);
   const size_t ahead_bytes = matmul.ahead_bytes, stride = matmul.sums_stride;
@@ -76,26 +98,18 @@ void multiply_tile(const typename F::Value* inputs, const Matmul& matmul) {
       const char* block = reinterpret_cast<const char*>(inputs + tile_offset<F>(0, column));
       if constexpr (kShortSums<F>) {
         UNROLL for (int row = 0; row < TileRows; ++row) sums[row][0] = sums[row][1] =
-            load<int32_t>(block + row * kRowBytes + kBlock) - Ints{};
+            load<int32_t>(block + row * kRowBytes<F> + kBlock) - Ints{};
       }
       PRAGMA(GCC unroll 2)
-      for (const char* input = block; input < block + kBlock * sizeof *inputs; input += kParts * 4) {
-        prefetch_for<F>(ahead);
-        if (kStepBytes > 64) prefetch_for<F>(ahead + 64);
+      for (const char* input = block; input < block + kBlock * sizeof *inputs; input += kParts<F> * 4) {
+        prefetch_step<F>(ahead);
         ahead += ahead_bytes;
-        UNROLL for (int part = 0; part < kParts; ++part) {
-          const auto left = F::widen(load<Words>(weights), part);
-          const auto right = F::widen(load<Words>(weights + sizeof(Words)), part);
-          UNROLL for (int row = 0; row < TileRows; ++row) {
-            const Words word = load<uint32_t>(input + row * kRowBytes + part * 4) - Words{};
-            accumulate_both<F>(sums[row], word, left, right);
-          }
-        }
+        multiply_step<F>(sums, input, weights);
         weights += kStepBytes;
       }
       if constexpr (kShortSums<F>) {
         UNROLL for (int row = 0; row < TileRows; ++row) {
-          const uint32_t factors = load<uint32_t>(block + row * kRowBytes + kBlock + 4);
+          const uint32_t factors = load<uint32_t>(block + row * kRowBytes<F> + kBlock + 4);
           out[2 * row] += F::widen_shorts(sums[row][0], factors);
           out[2 * row + 1] += F::widen_shorts(sums[row][1], factors);
         }

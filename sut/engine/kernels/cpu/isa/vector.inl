@@ -207,7 +207,7 @@ INLINE Floats rotate_spans(const float* values, const float* gain, int first, in
 INLINE float rotate(const float* values, const float* gain, int padded_width, float* rotated) {
   Floats spoilt = {};
   const Floats largest = rotate_spans<kMostRotation>(values, gain, 0, padded_width, rotated, spoilt);
-  return max_lanes(largest) + sum_lanes(spoilt);
+  return max_lanes(largest + spoilt);  // a NaN has reached every lane
 }
 
 // How rotated values become int8, and how those get back their size.
@@ -262,6 +262,20 @@ struct Narrowed {
   int32_t sum;  // of the int8 values
 };
 
+// Overwrites the start of a rotated row with its int8 values.
+INLINE Narrowed narrow_rotated(float* row, int padded_width, const Quantiser& quantiser) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  char* bytes = reinterpret_cast<char*>(row);
+  Floats sum = {};
+  for (int i = 0; i < padded_width; i += kLanes) {
+    const Floats whole = nearest_whole(load<Floats>(row + i) * quantiser.steps);
+    store(bytes + i, __builtin_convertvector(__builtin_convertvector(whole, Ints), Bytes));
+    sum += whole;
+  }
+  const float total = sum_lanes(sum);
+  return {quantiser.scale, std::isfinite(total) ? static_cast<int32_t>(total) : 0};
+}
+
 // Overwrites the start of a padded row with the same row in the format that has PerWord values to a word.
 template <int PerWord, class F = void, int Bits = 8>
 INLINE Narrowed narrow(float* row, int padded_width) {
@@ -271,18 +285,9 @@ INLINE Narrowed narrow(float* row, int padded_width) {
     for (int i = 0; i < padded_width; i += kLanes)
       store(bytes + 2 * i, __builtin_convertvector(round_to_bfloat16(load<Floats>(row + i)) >> 16, Halves));
   } else if constexpr (PerWord == 4) {
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
     float largest = rotate(row, nullptr, padded_width, row);
     if constexpr (kShortSums<F>) largest = F::template bound_weights<Bits>(row, padded_width, largest);
-    const Quantiser quantiser(largest, most_steps(Bits));
-    Floats sum = {};
-    for (int i = 0; i < padded_width; i += kLanes) {
-      const Floats whole = nearest_whole(load<Floats>(row + i) * quantiser.steps);
-      store(bytes + i, __builtin_convertvector(__builtin_convertvector(whole, Ints), Bytes));
-      sum += whole;
-    }
-    const float total = sum_lanes(sum);
-    return {quantiser.scale, std::isfinite(total) ? static_cast<int32_t>(total) : 0};
+    return narrow_rotated(row, padded_width, Quantiser(largest, most_steps(Bits)));
   }
   return {1, 0};
 }
