@@ -12,6 +12,8 @@ from sut import FidelityOptions, StopRules
 from sut.engine import native, smoothing
 from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
+from sut.engine.kernels import cpu
+from sut.engine.kernels.formats import Packing
 from sut.engine.models.rope import Rope
 from sut.engine.query_mean import query_mean
 from sut.engine.resolving import Traffic, resolve_config
@@ -123,6 +125,16 @@ def test_a_mean_query_lowers_the_error_of_an_int8_cache(tmp_path, monkeypatch):
     without(monkeypatch, "query means")
     plain = logits_of(engine_of(folder, "float32", kv_dtype="int8"))
     assert (centred - true).std() < 0.7 * (plain - true).std()
+
+
+@pytest.mark.parametrize("family", ["llama", "granite-moe"])
+def test_int7_leaves_the_last_mlp_in_int8(family, tmp_path, monkeypatch):
+    formats, choose = [], cpu.choose_format
+    monkeypatch.setattr(cpu, "choose_format", lambda *given: formats.append(choose(*given)) or formats[-1])
+    monkeypatch.setattr(native, "cached_scales", lambda *_: {})
+    engine_of(tiny.save_model(tmp_path, family), "int7")
+    assert [each.name for each in formats if each.name != "int7"] == ["int8", "int8"]
+    assert Packing("int8") in formats[-2:]  # lm_head may follow
 
 
 def test_dead_columns_and_a_dead_layer_do_no_harm(tiny_llama, tmp_path):

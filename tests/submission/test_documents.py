@@ -76,6 +76,7 @@ def describe(definition, tmp_path):
         ({"dtype": "int8"}, None, "quantised to int8: each row is rotated", "Pruned"),
         ({"dtype": "int8", "backend": {"smoothed": True}}, None, "512 tokens that the model", "Pruned"),
         ({"dtype": "int4"}, None, "quantised to int4", "smoothed"),
+        ({"dtype": "int7"}, None, "last layer's MLP or experts are int8", "smoothed"),
         ({"dtype": "int8", "backend": {"pruned": True}}, None, "Pruned matrices are not rotated", "int4"),
         ({"dtype": "int4"}, None, "quantised to int4", "checkpoint"),
         ({"dtype": "int4", "backend": {"isa": "avx512", "trellis": True}}, None, "trellis-coded", "groups"),

@@ -155,6 +155,8 @@ def choose_format(
         if stored_int4:
             return Packing("int8")
         return Packing("int4_trellis") if has_trellis else Packing("int4", group, rotated=True)
+    if dtype == "int7" and all(matrix.sensitive for matrix in matrices):
+        return Packing("int8")
     keeps_quant = kinds == {"int8"} and all(quant.by_channel for quant in quants)
     if dtype == "int8" and expands_sparse and all(map(is_sparse, matrices)):
         return Packing("sparse_int8", group, keeps_quant=keeps_quant)

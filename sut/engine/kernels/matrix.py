@@ -51,6 +51,7 @@ class Matrix:
     factor: float = 1  # of its outputs. Kept apart, so that the weights are rounded only as they are stored
     # Of MXFP4 weights: those channels' bytes, each with two values, and their groups' exponents.
     read_mxfp4: Callable[[int, int], tuple[torch.Tensor, torch.Tensor]] | None = None
+    sensitive: bool = False  # whether int7 leaves it its eighth bit
     # These two change only how a matrix that is packed alone gets rounded.
     centre: torch.Tensor | None = None  # what has been taken off each of the checkpoint's channels
     input_scales: torch.Tensor | None = None  # for smoothing by the matmul itself, as it prepares its rows

@@ -138,8 +138,8 @@ class ReferenceKernels(Kernels):
 
     def pack(self, *matrices: Matrix) -> ReferenceWeight:
         form = choose_format(self.dtype, matrices, False, *self._sparse_kernels, self._has_trellis)
-        if form == Packing(self.dtype):
-            return self._pack(matrices, self.dtype, self.input_dtype(self.dtype))
+        if form in (Packing(self.dtype), Packing("int8")):
+            return self._pack(matrices, form.name, self.input_dtype(form.name))
         exact = values, bias, _ = self._pack(matrices, "float32", "float32")
         if form.name == "mxfp4_floats":
             return exact

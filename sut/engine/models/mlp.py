@@ -24,7 +24,8 @@ class GatedMlp:
         gate, up = loader.matrices(both, [intermediate] * 2, hidden, bias, config.fused)
         down = loader.matrix(prefix + names.down, hidden, intermediate, bias)
         inputs = loader.smoothing(f"{layer} mlp", gate, up)
-        gate, up, down = _smoothed([gate, up, down], inputs, loader.smoothing(f"{layer} gated", down))
+        gated = loader.smoothing(f"{layer} gated", down)
+        gate, up, down = _to_pack([gate, up, down], inputs, gated, layer == config.layers - 1)
         self._norm = config.norm(loader, prefix + names.mlp_norm, inputs)
         self._gate_up, self._gelu = loader.kernels.pack_gated(gate, up), config.gelu
         self.down = Output(
@@ -55,7 +56,7 @@ class ExpertMlp:
         inputs = loader.smoothing(site, *(matrix for mlp in mlps for matrix in mlp[:2]))
         for expert, mlp in enumerate(mlps):
             gated = None if experts.clamp else loader.smoothing(f"{layer} expert {expert}", mlp[2])
-            mlps[expert] = _smoothed(mlp, inputs, gated)
+            mlps[expert] = _to_pack(mlp, inputs, gated, layer == config.layers - 1)
         routing = replace(experts.routing, scale=experts.routing.scale * config.residual_scale)
         bias = (
             loader.vector(f"{router_name}.e_score_correction_bias", experts.count)
@@ -110,8 +111,11 @@ class MlpWithExperts:
         return hidden
 
 
-def _smoothed(mlp: list[Matrix], inputs: torch.Tensor | None, gated: torch.Tensor | None) -> list[Matrix]:
-    gate, up, down = mlp
+def _to_pack(
+    mlp: list[Matrix], inputs: torch.Tensor | None, gated: torch.Tensor | None, last: bool
+) -> list[Matrix]:
+    """The `last` MLP's rounding does the most harm. It costs the least time too, since prompts skip it."""
+    gate, up, down = (replace(matrix, sensitive=last) for matrix in mlp)
     return [gate.smoothed(inputs), up.smoothed(inputs, gated), down.smoothed(gated)]
 
 

@@ -199,6 +199,8 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
             yield _SMOOTHING
         if backend.get("pruned"):
             yield account("sparse_int8", isa, kept=True)
+        if dtype == "int7":
+            yield f"The last layer's MLP or experts are int8: {account('int8', isa)}"
         if dtype != "int8":
             yield "The embedding is int8, and so is lm_head when sampling."
         yield _VOCABULARY
