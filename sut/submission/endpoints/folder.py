@@ -23,6 +23,7 @@ from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.listing import Listing
 from sut.submission.endpoints.plan import Plan
 from sut.submission.endpoints.points import PointRun
+from sut.submission.precision import held_precision
 from sut.submission.source import Source
 from sut.submission.upload import Upload, copy_files
 
@@ -41,6 +42,7 @@ class CurveFolder:
     link_to_model: str
     plan: Plan
     load_pattern: str
+    model_settings: Json
 
     @property
     def model_name(self) -> str:
@@ -120,7 +122,7 @@ class CurveFolder:
             "dataset_name": self.listing.dataset if self.listing else STAND_IN,
             "dataset_type": "Performance",
             "dataset_link": self.listing.dataset_link if self.listing else "none",
-            "model_precision": self.definition.techniques.precision(run.result.dtype),
+            "model_precision": self._precision(run),
             "link_to_model": self.link_to_model,
             "warmup": no_warm_up | {"data_source": "none", "initialization_steps": steps},
         }
@@ -146,11 +148,14 @@ class CurveFolder:
             },
         }
 
+    def _precision(self, run: PointRun) -> str:
+        return self.definition.techniques.precision(held_precision(run.result, self.model_settings))
+
     def _method(self, run: PointRun) -> str:
         result, techniques = run.result, self.definition.techniques
         facts = {
             "Engine": f"{result.engine}, on {result.device}",
-            "Precision": techniques.precision(result.dtype),
+            "Precision": self._precision(run),
             "Settings": self.definition.hardware.model_dump(mode="json", exclude_defaults=True) or None,
             "Quantisation": techniques.quantisation,
             "Prefix cache": "on, and empty at the start of each point" * result.declarations.kv_reuse,

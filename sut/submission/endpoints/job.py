@@ -143,8 +143,9 @@ class CurveJob(ClientJob):
         listing = None if self.stand_ins else self.config.listing
         path = self.root / definition.submitter / f"{system_id}-{self.config.listing.model_name}"
         power = describe_power(definition, system, system_id)
+        pattern = self.config.load_pattern
         return CurveFolder(
-            path, definition, listing, system_id, system, power, link, self.plan, self.config.load_pattern
+            path, definition, listing, system_id, system, power, link, self.plan, pattern, model.settings
         )
 
     def _measure(self) -> list[PointRun]:

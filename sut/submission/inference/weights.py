@@ -18,8 +18,9 @@ from sut.engine.weights.compression import MXFP4, Compression, is_compressed, qu
 from sut.model_files import ModelFiles
 from sut.records.measurements import Measurements
 from sut.records.result import RunResult
-from sut.submission.definition import unless_denied
+from sut.submission.definition import Techniques, unless_denied
 from sut.submission.inference.definition import Definition
+from sut.submission.precision import LIBRARIES, held_precision
 from sut.submission.questions import NOT_STATED, Questions
 from sut.submission.source import is_own
 
@@ -28,7 +29,6 @@ _HINTS = {
     "retraining": "how the weights were retrained; or no",
     "weight_dtype": "the precision in which the weights are held, such as bfloat16 or mxfp4",
 }
-_LIBRARIES = ("transformers", "optimum-habana")  # the engines that leave loading to transformers
 _DECIDING = {"device", "dtype", "endpoint", "api_model_name", "quant_config"}  # which weights run
 _VOCABULARY = (
     "The mean of their vectors is subtracted from the embedding and lm_head before they are quantised. In "
@@ -115,15 +115,9 @@ class Weights:
         return name in self.asked and getattr(self.definition.techniques, name) is None
 
     def _dtype(self, result: RunResult) -> str:
-        stated = self.definition.techniques.weight_dtype
-        reported = None if result.dtype == SUT.dtype else result.dtype
-        if stated and (self.own_sut or self.definition.hardware.is_served):
-            return self.definition.techniques.precision(result.dtype)
-        if self.loaded_by_us and result.engine in _LIBRARIES and is_compressed(self.model.settings):
-            return f"as stored by {quant_method(self.model.settings)}, and otherwise {reported}"
-        if self.loaded_by_us and result.engine == "native" and quant_method(self.model.settings) == MXFP4:
-            return f"{MXFP4} for the experts, and otherwise {reported}"
-        return reported or NOT_STATED
+        held = held_precision(result, self.model.settings if self.loaded_by_us else {})
+        is_unseen = self.own_sut or self.definition.hardware.is_served
+        return (self.definition.techniques if is_unseen else Techniques()).precision(held)
 
     def _transformations(self, result: RunResult) -> Iterator[str]:
         techniques, served = self.definition.techniques, self.definition.hardware.is_served
@@ -152,7 +146,7 @@ class Weights:
             yield from _native(result, self.model)
         elif settings := result.backend.get("quant_config"):
             yield f"Intel's Neural Compressor quantises from bfloat16 to FP8, with {json.dumps(settings)}."
-        elif result.engine in _LIBRARIES:
+        elif result.engine in LIBRARIES:
             if is_compressed(self.model.settings):
                 yield f"{result.engine} loads it in its own way, and holds other tensors in {result.dtype}."
             else:

@@ -5,12 +5,15 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import yaml
 
 import sut
+from sut.submission.endpoints.definition import CurveDefinition
+from sut.submission.endpoints.folder import CurveFolder
 from sut.submission.endpoints.plan import Plan
 from sut.submission.endpoints.published import KNOWN_SETS, Published, SeedSet
 from sut.submission.endpoints.tools import Checker
@@ -181,3 +184,10 @@ def test_a_given_server_is_driven_directly(curve, tiny_llama, checker, tmp_path,
     system = json.loads(next(tmp_path.glob("rehearsal/Example/**/system_desc.json")).read_text())
     assert system["system_size"] == "not stated" and not any(name.endswith("_parallel") for name in system)
     assert system["node_types"][0]["accelerator_info"] == [{"accelerator_model_name": "not stated"}]
+
+
+def test_experts_that_stay_in_mxfp4_are_in_a_points_precision(curve, tmp_path):
+    definition, settings = CurveDefinition.read(curve()), {"quantization_config": {"quant_method": "mxfp4"}}
+    folder = CurveFolder(tmp_path, definition, None, "s", {}, None, "", Plan.between(1, 64), "", settings)
+    run = SimpleNamespace(result=SimpleNamespace(engine="native", device="cpu", dtype="bfloat16"))
+    assert folder._description(run)["model_precision"] == "mxfp4 for the experts, and otherwise bfloat16"
