@@ -52,6 +52,26 @@ void unpack(const Weight& weight, int channel, float* values) {
   std::fill(values + weight.width, values + weight.padded_width, 0.f);
 }
 
+// As `rotate`, span by span, with the next row and this one's place in its tile prefetched in between. Zen 5
+// drops most of a longer burst. Two rows share each line of a tile.
+template <class F>
+INLINE float rotate_and_prefetch(const Rows& rows, int row, const float* gain, const typename F::Value* to,
+                                 float* rotated) {
+  const float *values = rows.row(row), *next = values + rows.stride;
+  float largest = 0;
+  for (int first = 0, width = round_up(rows.width, kRotation); first < width; first += kMostRotation) {
+    const int end = std::min(first + kMostRotation, width);
+    for (int i = first; i < end; i += kBlock) {
+      UNROLL for (int j = 0; j < kBlock; j += 16) __builtin_prefetch(next + i + j);
+      if (row % 2 == 0) __builtin_prefetch(to + tile_offset<F>(0, i), 1);
+      asm volatile("");  // or GCC deletes the loop
+    }
+    const float own = rotate(values + first, gain ? gain + first : nullptr, end - first, rotated + first);
+    largest = own > largest || std::isnan(own) ? own : largest;
+  }
+  return largest;
+}
+
 // RMSNorm, rotation and quantising in one visit to each row.
 template <class F, int Bits>
 void prepare_plain(const Weight&, const Rows& rows, const Norm& norm, const Operand& operand, int first_row,
@@ -63,14 +83,16 @@ void prepare_plain(const Weight&, const Rows& rows, const Norm& norm, const Oper
     const float factor = gain && !norm.only_gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
     typename F::Value* to = operand_tile<F>(operand, row, width) + tile_offset<F>(row % F::kRows, 0);
     if constexpr (F::kPerWord == 4) {
-      const Quantiser quantiser(rotate(values, gain, width, scratch), input_steps<F, Bits>(width));
+      const float largest = kOwnTile<F> ? rotate_and_prefetch<F>(rows, row, gain, to, scratch)
+                                        : rotate(values, gain, width, scratch);
+      const Quantiser quantiser(largest, input_steps<F, Bits>(width));
       operand.scales[row] = factor * quantiser.scale;
       const float* next = values + rows.stride;  // another core may have written it
       if constexpr (kShortSums<F>) {
         F::template put_row<Bits>(to, scratch, width, quantiser.steps, next);
       } else {
         for (int i = 0; i < width; i += kBlock) {
-          UNROLL for (int j = 0; j < kBlock; j += 16) __builtin_prefetch(next + i + j);
+          UNROLL for (int j = 0; j < kBlock * !kOwnTile<F>; j += 16) __builtin_prefetch(next + i + j);
           UNROLL for (int j = 0; j < kBlock; j += kLanes)
               F::put(to + tile_offset<F>(0, i) + j, load<Floats>(scratch + i + j) * quantiser.steps);
         }
@@ -111,7 +133,7 @@ void keep_best(const Linear& linear, int row, int first_token, Floats logits, Be
 
 // From a tile's sums to the output.
 template <class F, Epilogue E>
-INLINE void finish_tile(const Linear& linear, const Gate gate, int channel, int first, int rows,
+INLINE void finish_tile(const Linear& linear, int channel, int first, int rows,
                         const typename F::Sum (*sums)[2], Best* best) {
   const Weight& weight = *linear.weight;
   constexpr bool kPrecise = F::kPerWord == 1 || std::is_same_v<F, Mxfp4Floats>;
@@ -121,6 +143,7 @@ INLINE void finish_tile(const Linear& linear, const Gate gate, int channel, int 
   const Floats bias[2] = {load<Floats>(weight.bias + channel), load<Floats>(weight.bias + channel + kLanes)};
   const float* row_scales = linear.input.scales + first;
   const Rows output = linear.output;
+  const Gate gate = linear.gate;
   const int column = E == Epilogue::gate ? channel / 2 : channel;
   size_t place = static_cast<size_t>(first) * output.stride + column;
   for (int at = 0, row = first; at < rows; ++at, ++row, place += output.stride) {
@@ -150,9 +173,6 @@ INLINE void finish_tile(const Linear& linear, const Gate gate, int channel, int 
 // A task's last tile may have this many rows, since a tile of one or two would leave most pipes idle.
 template <class F>
 constexpr int kLastTileRows = F::kRows;
-// Among many rows, F::multiply_whole takes a whole tile, and leaves its sums in registers.
-template <class F>
-constexpr bool kWholeTile = false;
 
 template <class F, Epilogue E>
 void multiply_panel(const Linear& linear, int panel, int first_row, int end_row, Best* best) {
@@ -161,7 +181,6 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
   const int channel = panel * kPanel, column = E == Epilogue::gate ? channel / 2 : channel;
   const int steps = weight.panel_bytes / kStepBytes, total_rows = end_row - first_row;
   const char* weights = weight.memory.get() + weight.start(panel);
-  const bool is_silu = !linear.gate.limit && !linear.gate.gelu;
   typename F::Sum sums[kLastTileRows<F>][2];
   // The epilogue would wait for these, which takes long beside a narrow panel's few rows.
   for (int i = channel; i < channel + kPanel; i += 16) {
@@ -185,21 +204,13 @@ void multiply_panel(const Linear& linear, int panel, int first_row, int end_row,
         if (kStepBytes > 64 && E != Epilogue::gate) __builtin_prefetch(output.row(row) + column + kLanes, 1);
       }
     }
-    if constexpr (kWholeTile<F> && E != Epilogue::argmax) {
-      if (rows == F::kRows && first > first_row && total_rows >= 4 * F::kRows && is_silu) {
-        typename F::Sum held[F::kRows][2];
-        F::multiply_whole(linear.input, first, matmul, held);
-        finish_tile<F, E>(linear, Gate{}, channel, first, F::kRows, held, best);
-        continue;
-      }
-    }
     if constexpr (kOwnTile<F>)
       F::multiply(rows, weight, linear.input, first, matmul, first == first_row);
     else if constexpr (kGrouped<F>)
       multiply_groups<F>(rows, weight, weights, linear.input, first, sums);
     else
       multiply_rows<F>(rows, operand_tile<F>(linear.input, first, weight.padded_width), matmul);
-    finish_tile<F, E>(linear, linear.gate, channel, first, rows, sums, best);
+    finish_tile<F, E>(linear, channel, first, rows, sums, best);
   }
 }
 

@@ -88,14 +88,8 @@ struct Trellis : Winograd {
     const auto& tiles = is_lone ? kWinogradTiles<TrellisReader<false>> : kWinogradTiles<Kept>;
     tiles[rows - 1](operand, first_row, matmul);
   }
-  static INLINE void multiply_whole(const Operand& operand, int first_row, const Matmul& matmul,
-                                    Ints (&sums)[kRows][2]) {
-    multiply_winograd_rows<Kept>(operand, first_row, matmul, sums);
-  }
 };
 
-template <>
-constexpr bool kWholeTile<Trellis> = true;
 template <>
 constexpr bool kOwnTile<Trellis> = true;
 

@@ -11,13 +11,10 @@ struct Winograd : Unsigned {
     return __builtin_convertvector((Ints)((Words)sum - (Words)channel_excess), Floats);
   }
   static INLINE void multiply(int rows, const Weight&, const Operand&, int first_row, const Matmul&, bool);
-  static INLINE void multiply_whole(const Operand&, int first_row, const Matmul&, Ints (&)[kRows][2]);
 };
 
 template <>
 constexpr bool kOwnTile<Winograd> = true;
-template <>
-constexpr bool kWholeTile<Winograd> = true;
 template <>
 constexpr int kLastTileRows<Winograd> = 10;
 
@@ -109,9 +106,9 @@ INLINE void multiply_winograd_block(const int8_t* inputs, Source& source, Ints (
 }
 
 template <class Source, int TileRows>
-INLINE void multiply_winograd_rows(const Operand& operand, int first_row, const Matmul& matmul,
-                                   Ints (&sums)[TileRows][2]) {
+void multiply_winograd_tile(const Operand& operand, int first_row, const Matmul& matmul) {
   Source weights(matmul);
+  Ints sums[TileRows][2], *const out = static_cast<Ints*>(matmul.sums);
   const GroupScale* rows = operand.groups + first_row;
   UNROLL for (int i = 0; i < 2 * TileRows; ++i) sums[i / 2][i % 2] =
       (Ints)broadcast_in_order(&rows[i / 2].pair_start);
@@ -122,12 +119,6 @@ INLINE void multiply_winograd_rows(const Operand& operand, int first_row, const 
   constexpr bool kMixed = Source::kMixed && TileRows < kLastTileRows<Winograd>;
   do multiply_winograd_block<kMixed>(inputs, weights, sums, tile_bytes);
   while ((inputs += kInputBytes) < end);
-}
-
-template <class Source, int TileRows>
-void multiply_winograd_tile(const Operand& operand, int first_row, const Matmul& matmul) {
-  Ints sums[TileRows][2], *const out = static_cast<Ints*>(matmul.sums);
-  multiply_winograd_rows<Source>(operand, first_row, matmul, sums);
   UNROLL for (int i = 0; i < 2 * TileRows; ++i) out[i] = sums[i / 2][i % 2];
 }
 
@@ -146,11 +137,6 @@ INLINE void Winograd::multiply(int rows, const Weight&, const Operand& operand, 
                           ? kWinogradTiles<Stored<Fetch::dense_to_l1>, kMost>
                           : kWinogradTiles<Stored<Fetch::dense>, kMost>;
   tiles[rows - 1](operand, first_row, matmul);
-}
-
-INLINE void Winograd::multiply_whole(const Operand& operand, int first_row, const Matmul& matmul,
-                                     Ints (&sums)[kRows][2]) {
-  multiply_winograd_rows<Stored<Fetch::sparse>>(operand, first_row, matmul, sums);
 }
 
 // A channel's excess is what the tile gives if all activations are zero.
