@@ -135,7 +135,7 @@ def test_attention_that_is_not_causal(isa, dtype):
 def test_attention_is_the_same_bit_for_bit_however_it_is_cut(isa, dtype, case):
     inputs, operation, shape = attention_case(*case)
     at_once, _ = run(CpuKernels(dtype, 1, isa), inputs, operation, attention_steps([300]), shape)
-    for threads, cuts in [(2, [1, *range(2, 301)]), (5, [1, 38, 131, 257, 258, 300])]:
+    for threads, cuts in [(2, [1, *range(2, 301)]), (5, [1, 38, 131, 257, 258, 261, 265, 300])]:
         stale = [[Chunk(list(range(20, 340)), 0, [list(range(10))], True, False)]]
         pieces, _ = run(
             CpuKernels(dtype, threads, isa), inputs, operation, stale + attention_steps(cuts), shape

@@ -173,12 +173,13 @@ void Program::plan_attention(const Attention& layer) {
   const std::tuple kind = {layer.heads, layer.kv_heads, layer.sampled_only};
   if (std::exchange(tiled_for_, kind) == kind) return;
   const int threads = machine_->pool.threads();
-  int most_queries = isa_.tile_queries(layer.format, 1);
+  const int full = isa_.tile_queries(layer.format, 1), in_prefill = isa_.tile_queries(layer.format, full + 1);
+  int most_queries = full;
   while (cut_tiles(layer, most_queries) < threads && most_queries > 1) most_queries /= 2;
   if (threads > 1 && tiles_.size() <= finished_.size()) split_tiles();
 
   const int tiles = static_cast<int>(tiles_.size());
-  const int most = std::min(tiles / (kTasksPerThread * threads), kMostTaskTiles);
+  const int most = std::min(tiles / (kTasksPerThread * threads), kMostTaskTiles * full / in_prefill);
   task_starts_.clear();
   for (int at = 0, first = 0; at < tiles; ++at) {
     const QueryTile &tile = tiles_[at], &leader = tiles_[first];

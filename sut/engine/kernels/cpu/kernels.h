@@ -26,7 +26,7 @@ constexpr int kRotation = 64, kMostRotation = 512;
 constexpr int kPageTokens = 32;   // the widest panel, so a page of keys is a whole number of panels
 constexpr int kSegmentPages = 4;  // softmax is taken per segment, at fixed positions, whatever the batch
 constexpr int kSegmentTokens = kSegmentPages * kPageTokens;
-constexpr int kMostTaskTiles = 4;  // tiles of queries that read a segment together
+constexpr int kMostTaskTiles = 4;  // full tiles of queries that read a segment together, or more short ones
 constexpr int kMaxHeadDim = 576;   // DeepSeek's latent with its rotary key
 constexpr int kMxGroup = 32;       // the MXFP4 values that share an exponent
 constexpr int kMostGroup = 128;    // columns that share a scale

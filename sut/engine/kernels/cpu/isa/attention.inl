@@ -205,26 +205,25 @@ INLINE void clear(Partial& total, int padded_dim) {
   for (int dim = 0; dim < padded_dim; dim += kPanel) std::memset(total.values + dim, 0, kStepBytes);
 }
 
-// Adds a part's sums to the total, and returns the factor with which its values must then be added.
-template <class F>
-INLINE float merge_sums(Partial& total, float exponent, Floats sums, int padded_dim) {
+// Readies a total for a part with this exponent, and returns how far that lies above the total's.
+INLINE float make_room(Partial& total, float exponent, int padded_dim) {
   constexpr float kSlack = 16;  // floats have room to spare, so a total is seldom rescaled
-  if (exponent == kMinusInfinity) return 0;
-  if (total.exponent == kMinusInfinity) {
-    total.exponent = exponent;
-    store(total.sums, sums);
-    return 1;
-  }
-  if (exponent > total.exponent + kSlack) {
+  if (const float excess = exponent - total.exponent; __builtin_expect(excess <= kSlack, true)) return excess;
+  if (exponent == kMinusInfinity) return exponent;
+  if (total.exponent != kMinusInfinity) {
     const Floats factor = power_of_two<true>(splat(total.exponent - exponent));
-    total.exponent = exponent;
     store(total.sums, load<Floats>(total.sums) * factor);
     for (int i = 0; i < padded_dim; i += kLanes)
       store(total.values + i, load<Floats>(total.values + i) * factor);
   }
-  const Floats factor = power_of_two<F::kPerWord == 1>(splat(exponent) - total.exponent);
-  store(total.sums, multiply_add(sums, factor, load<Floats>(total.sums)));
-  return factor[0];
+  total.exponent = exponent;
+  return 0;
+}
+
+// A first part is taken as it is, so a total that holds only one can later be merged in its place.
+template <class F>
+INLINE Floats merge_factors(Floats excesses) {
+  return excesses == 0 ? splat(1) : power_of_two<F::kPerWord == 1>(excesses);
 }
 
 INLINE void merge_values(float* total, Floats values, float factor) {
@@ -485,9 +484,15 @@ NOINLINE void add_values(const Attention& attention, const Visit<F>& visit,
   const Segment& segment = visit.segment;
   const int rows = visit.queries->count, padded_dim = attention.padded_values();
   Partial* const totals = visit.totals;
-  float factors[F::kRows];
+  float factors[round_up(F::kRows, kLanes)] = {};
   for (int query = 0; query < rows; ++query)
-    factors[query] = merge_sums<F>(totals[query], visit.exponents[query], visit.sums[query], padded_dim);
+    factors[query] = make_room(totals[query], visit.exponents[query], padded_dim);
+  // A vector loaded from single stores waits for them, which pays only if there are several.
+  constexpr int kFewRows = 4;
+  for (int query = 0; rows <= kFewRows && query < rows; ++query)
+    factors[query] = merge_factors<F>(splat(factors[query]))[0];
+  for (int at = 0; rows > kFewRows && at < rows; at += kLanes)
+    store(factors + at, merge_factors<F>(load<Floats>(factors + at)));
   const auto merge = [&](int query, int dim, const typename V::Sum(&sums)[2]) __attribute__((always_inline)) {
     const float factor = factors[query];
     UNROLL for (int half = 0; half < 2; ++half)
@@ -517,6 +522,8 @@ NOINLINE void add_values(const Attention& attention, const Visit<F>& visit,
     multiply_rows<V>(rows, weights, {spans, segment.count, 1, kStepBytes, sums, 2});
     for (int query = 0; query < rows; ++query) merge(query, dim, sums[query]);
   }
+  for (int query = 0; query < rows; ++query)
+    merge_values(totals[query].sums, visit.sums[query], factors[query]);
 }
 
 template <class F, class V, bool Masked>
@@ -627,8 +634,9 @@ template <class F>
 void attend_as(const Attention& attention, const QueryTile* tiles, int count, const QueryTile& next) {
   const QueryTile& leader = tiles[0];
   const int padded_dim = attention.padded_values();
-  Queries<F> queries[kMostTaskTiles];
-  Partial totals[kMostTaskTiles][F::kRows];
+  constexpr int kMostTiles = kMostTaskTiles * F::kRows / kPrefillRows<F>;
+  Queries<F> queries[kMostTiles];
+  Partial totals[kMostTiles][F::kRows];
   Partial* const parts = leader.partials ? leader.partials + leader.first_segment * leader.queries : nullptr;
   for (int at = 0; at < count; ++at) {
     put_queries<F>(attention, tiles[at], queries[at]);
@@ -666,7 +674,8 @@ void attend_as(const Attention& attention, const QueryTile* tiles, int count, co
     leader.finished->store(0, std::memory_order_relaxed);  // for the next layer
     for (int i = 0; i < leader.segments * leader.queries; ++i) {
       Partial &total = totals[0][i % leader.queries], &part = leader.partials[i];
-      const float factor = merge_sums<F>(total, part.exponent, load<Floats>(part.sums), padded_dim);
+      const float factor = merge_factors<F>(splat(make_room(total, part.exponent, padded_dim)))[0];
+      merge_values(total.sums, load<Floats>(part.sums), factor);
       for (int dim = 0; dim < padded_dim; dim += kLanes)
         merge_values(total.values + dim, load<Floats>(part.values + dim), factor);
     }
