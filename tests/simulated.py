@@ -44,6 +44,13 @@ class Leisurely(Stepper):
         self.step = 0.025
 
 
+class Quantised(Stepper):
+    """It chooses its own precision, and is fast."""
+
+    def load(self):
+        self.dtype, self.step = "int8", 0.0005
+
+
 class StaticBatches(Stepper):
     def admitted(self, inbox, running):
         return [] if running else inbox.take(self.batch_size)

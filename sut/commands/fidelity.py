@@ -77,7 +77,12 @@ def fidelity(
     options: FidelityOptions, dtypes: Sequence[str] = (), watcher: Watcher | None = None
 ) -> Fidelity:
     """Measures each of `dtypes`, or else that of the options. Each runs alone, in a supervised process."""
-    watcher = watcher or Watcher()
+    *_, outcome = fidelity_so_far(options, dtypes, watcher or Watcher())
+    return outcome
+
+
+def fidelity_so_far(options: FidelityOptions, dtypes: Sequence[str], watcher: Watcher) -> Iterator[Fidelity]:
+    """After the reference, and again after each precision in turn."""
     watcher.progress("Reading the model's settings and the dataset")
     inputs = Inputs.load(options, Watcher())
     workload = inputs.workload
@@ -110,8 +115,6 @@ def fidelity(
                 facts, dtype = result.backend, str(result.dtype)
             if result.status == "failed":
                 outcome.failures.append(f"{each.dtype}: {' '.join(result.reasons)}")
-                if not answers:
-                    break
             elif answers:
                 names = dtype, facts.get("kv_dtype", dtype), str(result.engine)
                 outcome.precisions.append(_precision(names, np.array(facts["sums"]), own))
@@ -119,7 +122,9 @@ def fidelity(
                 answers, (tokens, _, _, own) = facts["answers"], np.array(facts["sums"]).T
                 outcome.against, outcome.tokens = dtype, int(tokens.sum())
                 outcome.perplexity = math.exp(own.sum() / tokens.sum())
-    return outcome
+            yield outcome
+            if not answers:
+                break
 
 
 def check_precision(options: FidelityOptions, inputs: Inputs) -> None:

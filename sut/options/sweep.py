@@ -21,10 +21,10 @@ LEAST_SECONDS_BEFORE_A_SEARCH = 3  # that curve only shows at which rate to begi
 TRIAL_SHARE, TRIAL_REQUESTS, MANY_MACHINES = 0.4, 1000, 20
 TRIAL_PROOFS = 36  # times a proof's time is the longest trial
 TRIAL_ANSWERS = 100  # or as long as so many answers in a row, since a wide batch settles slowly
-_DAY = 24 * 3600
+DAY = 24 * 3600
 _sizing = partial(Flag, panel="Sizing")
-_limit = partial(_sizing, metavar="MS", within=(1e-3, 1000 * _DAY))
-_duration = partial(_sizing, metavar="SECONDS", within=(0.01, _DAY))
+_limit = partial(_sizing, metavar="MS", within=(1e-3, 1000 * DAY))
+_duration = partial(_sizing, metavar="SECONDS", within=(0.01, DAY))
 
 
 @dataclass(kw_only=True)
@@ -90,6 +90,11 @@ class SweepOptions(RunOptions):
     def proof_seconds(self) -> float:
         """The most for the point that the sweep would recommend."""
         return self.max_duration or PROOF_TIMES * (self.min_duration or LEAST_SECONDS)
+
+    @property
+    def first_trial(self) -> float:
+        """The most early in a search. A larger --max-duration is for close calls, not for every trial."""
+        return min(self.proof_seconds, PROOF_TIMES * (self.min_duration or LEAST_SECONDS))
 
     @property
     def longest_trial(self) -> float:

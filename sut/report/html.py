@@ -25,6 +25,11 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
 LONGEST_TEXT = 1600  # characters of a prompt, an answer or a reference
+COLOURS = (
+    *("#2f74e0", "#e07b1a", "#9a5cd6", "#14a098", "#d6559b", "#7c8794"),
+    *("#6aab1e", "#d92f2f", "#c9b200", "#8c5a3c", "#3cc3ee", "#1c6b45"),
+)
+GOLDEN_ANGLE = 137.508  # hues so many degrees apart never repeat
 
 
 def add_report(result: RunResult, watcher: Watcher) -> None:
@@ -103,6 +108,12 @@ def _abridged(text: str) -> str:
     return f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
 
 
+def _colour(index: int) -> str:
+    """The style of a series."""
+    colour = COLOURS[index] if index < len(COLOURS) else f"hsl({index * GOLDEN_ANGLE % 360:.1f} 45% 65%)"
+    return f"--colour: {colour}"
+
+
 @functools.cache
 def _template(name: str) -> Template:
     import jinja2  # here, since a worker imports its command, and draws no page
@@ -114,5 +125,5 @@ def _template(name: str) -> Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": figure, "in_full": in_full, "abridged": _abridged}
+    environment.filters |= {"figure": figure, "in_full": in_full, "abridged": _abridged, "colour": _colour}
     return environment.get_template(name, globals={"rows": rows})

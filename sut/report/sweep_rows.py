@@ -104,12 +104,15 @@ def _name(loss: Loss) -> str:
 
 
 def _machine_cells(curve: Curve, sweep: Sweep) -> dict[str, str]:
-    counts = [point.machines for point in sweep.points_of(curve.configuration) if point.machines]
+    points = sweep.points_of(curve.configuration)
+    counts = [point.machines for point in points if point.machines]
     is_beaten = bool(sweep.answer.point) and not sweep.stopped
     if counts:
         proven = f"{min(counts):,}"
     elif curve.has_failed:
         proven = "none, since it failed"
+    elif curve.arrivals and is_beaten and any(point.rate and not point.missed for point in points):
+        proven = "none, since it was too close to call"
     elif curve.arrivals:
         proven = "none" + " that would beat the answer" * is_beaten
     else:

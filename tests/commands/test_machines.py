@@ -102,9 +102,26 @@ def test_a_backlog_that_grows_unseen_by_the_limits_proves_nothing():
 def test_a_rival_is_tried_only_at_rates_that_would_win():
     curve = [point(16, 99), point(32, 100)]
     options = sut.SweepOptions(target_qps=1000, ttft=100)
-    assert Search.after(curve, options, too_many=9) is None
-    assert Search.after(curve, options, too_many=1) is None
-    assert machines_for(1000, Search.after(curve, options, too_many=12).least) == 11
+    assert Search.after(curve, options, to_beat=9) is None
+    assert Search.after(curve, options, to_beat=1) is None
+    assert machines_for(1000, Search.after(curve, options, to_beat=12).least) == 11
+
+
+@pytest.mark.parametrize("given", [{}, {"max_duration": 3600}])
+def test_a_rival_that_could_only_tie_gets_one_brief_trial(given):
+    server, held = Batches(10**6, 0.003, each=0.0019), []  # 10.5 requests/s, and never a late first token
+    options = sut.SweepOptions(target_qps=10, ttft=1000, **given)
+    search = Search.after([point(16, 8.8), point(32, 10.3)], options, to_beat=1, wins_ties=True)
+
+    def prove(rate, seconds):
+        trial = search.trial(rate, seconds)
+        assert trial.looks[0] == replace(search, to_beat=2).trial(rate, seconds).looks[0]
+        held.append(hold(server, trial, np.random.default_rng(0)))
+        return held[-1]
+
+    search.run(prove)
+    (only,) = held
+    assert (only.proven, only.requests / only.rate < (230 if given else 120)) == (False, True)
 
 
 def answer(points, target_qps, **given):
@@ -132,6 +149,18 @@ def test_a_slow_server_gets_the_time_that_it_needs_or_else_a_range():
     assert f"take from {least} to {most} machines" in hurried.answer.text
     assert hurried.answer.text.endswith("give --max-duration 1200.")
     assert headlines(hurried)[0].text == f"{least} to {most}"
+
+
+def test_a_generous_max_duration_does_not_lengthen_every_trial():
+    server, limits_ms = SERVERS["a tight limit"]  # which holds 56.6 requests/s
+    points = trials(server, limits_ms, 85, 0, max_duration=86400)
+    assert answer(points, 85).answer.point.machines == 2
+    assert sum(each.seconds for each in points if each.rate) < 1200
+
+
+@pytest.mark.parametrize(("given", "ending"), [(30000, "--max-duration 86400."), (86400, "is proven.")])
+def test_a_range_asks_for_no_more_time_than_may_be_given(given, ending):
+    assert answer([replace(point(4, 10), rate=10.3)], 1000, max_duration=given).answer.text.endswith(ending)
 
 
 def test_a_lucky_short_proof_is_tried_again_and_another_count_takes_its_place():

@@ -1,7 +1,9 @@
 """`sut sweep` under random arrivals, on conversations, with precisions' losses, and when it is stopped."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +21,7 @@ from tests import tiny
 from tests.commands.test_sweep import command, sweep  # noqa: F401
 
 TEMPLATE = "w9 {% for m in messages %}{{ 'w7' if m.role == 'user' else 'w8' }} {{ m.content }} {% endfor %}w8"
+LOSSLESS = Precision("float32", "float32", "native", 1, (1, 1), 0, (0, 0), 2, 1, (1, 1))
 LAYOUTS = {
     "MT-Bench": lambda turns: {"question_id": 1, "turns": turns},
     "OpenAI": lambda turns: {
@@ -217,10 +220,62 @@ def test_the_answer_tells_turns_from_chats(chat_model, tmp_path):
     assert found.service(found.points[0]) == "5 turns/s (2 new chats/s)"
 
 
+@pytest.mark.parametrize("measured", [0, 1])
+def test_a_sweep_stopped_among_the_losses_prints_those_it_has(
+    measured, tiny_llama, tmp_path, monkeypatch, capfd
+):
+    def steps(*_):
+        for count in range(measured + 1):
+            yield Fidelity("", "", 8, "float32", precisions=[replace(LOSSLESS, agreement=0.8)] * count)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(precisions, "fidelity_so_far", steps)
+    monkeypatch.setattr(precisions, "check_precision", lambda *_: None)
+    rows = write(tmp_path / "rows.jsonl", [{"tok_input": [20, 21]}])
+    flags = f"--dataset {rows} --max-new-tokens 4 --dtype int8,fp32 --min-agreement 0.9 --out {tmp_path}/out"
+    code, printed = command("sweep", "--model", tiny_llama, *flags.split())
+    assert (code, (tmp_path / "out").exists()) == (130, bool(measured))
+    if measured:
+        assert printed.startswith("STOPPED: No speed was measured yet.")
+        assert re.search(r"dtype int8 +80.0%", printed)
+    else:
+        assert "Stopped before anything was measured." in capfd.readouterr().err
+
+
+def test_a_lone_curve_is_named_for_the_precision_that_ran(sweep):  # noqa: F811
+    found = sweep("Quantised", concurrency=[2], min_duration=0.1)
+    stored = sut.Sweep.load(found.out)
+    named = [*stored.curves, *stored.points, stored.answer.point or stored.answer.candidate]
+    assert {each.configuration for each in named} == {"dtype int8"}
+
+
+@pytest.mark.slow
+def test_a_rates_few_seconds_count_no_machines(sweep):  # noqa: F811
+    found = sweep("Quantised", rate=[500], ttft=5000, target_qps=400, min_duration=1.5, max_duration=3)
+    (glimpse,) = (point for point in found.points if point.rate == 500)
+    assert (glimpse.requests >= 750, glimpse.unproven, glimpse.machines) == (True, ["ttft"], None)
+
+
+@pytest.mark.slow
+def test_a_stopped_count_gives_the_range_that_it_last_showed(tiny_llama, tmp_path, monkeypatch):
+    shown = []
+
+    def inform(self, message):
+        if found := re.match(r"So far: (\d+ to \d+ machines)", message):
+            shown.append(found[1])
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(ProgressDisplay, "inform", inform)
+    flags = "--device tests.simulated:Quantised --input-tokens 8 --output-tokens 10 --min-duration 0.2"
+    flags += f" --concurrency 2 --ttft 5000 --target-qps 20000 --max-duration 8 --out {tmp_path}"
+    code, printed = command("sweep", "--model", tiny_llama, *flags.split())
+    assert (code, printed.split()[0]) == (130, "STOPPED:")
+    assert f"take from {shown[0]}. Only the larger count is proven." in printed
+
+
 def test_a_loss_that_failed_rules_nothing_out(tiny_llama, tmp_path, monkeypatch):
-    fine = Precision("float32", "float32", "native", 1, (1, 1), 0, (0, 0), 2, 1, (1, 1))
-    found = Fidelity("", "", 8, "float32", precisions=[fine], failures=["int8: out of memory"])
-    monkeypatch.setattr(precisions, "fidelity", lambda *_: found)
+    found = Fidelity("", "", 8, "float32", precisions=[LOSSLESS], failures=["int8: out of memory"])
+    monkeypatch.setattr(precisions, "fidelity_so_far", lambda *_: iter([found] * 3))
     monkeypatch.setattr(precisions, "check_precision", lambda *_: None)
     rows = write(tmp_path / "rows.jsonl", [{"tok_input": [20, 21]}])
     options = sut.SweepOptions(

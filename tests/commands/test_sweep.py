@@ -108,6 +108,16 @@ def test_the_commands_that_it_names_are_accepted(sized, monkeypatch):
     assert shlex.split(comparison) == ["sut", "compare", str(old.out), str(new.out)]
 
 
+def test_no_two_curves_share_a_colour(sized, tmp_path):
+    curves = [replace(sized.curves[0], configuration=f"batch size {size}") for size in range(30)]
+    points = [replace(sized.points[0], configuration=curve.configuration) for curve in curves]
+    write_sweep_page(replace(sized, curves=curves, points=points), tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    keys = re.findall(r'class="key" style="([^"]+)"', page)
+    assert len(set(keys)) == 30
+    assert re.findall(r'<polyline [^>]*style="([^"]+)"', page)[:30] == keys
+
+
 def test_a_backends_words_stay_text(sized, tmp_path):
     marked = replace(sized, answer=replace(sized.answer, notes=["<script>\x1b[2J"]))
     write_sweep_page(marked, tmp_path / "page.html")

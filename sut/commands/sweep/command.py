@@ -30,6 +30,7 @@ from sut.wording import duration, rounded
 from sut.workloads.benchmark import load_benchmark
 
 ARRIVALS = ", random arrivals"  # ends the label of a configuration's second run, which counts its machines
+UNNAMED = "dtype auto"
 # For the estimate of the time. A point also has an opening burst, and answers to wait for at its end.
 USUAL_POINTS, USUAL_SIZING_POINTS, POINT_TIMES, LOAD_SECONDS, LOSS_SECONDS = 8, 4, 2.5, 5, 20
 
@@ -56,12 +57,13 @@ def sweep(
         watcher.inform(_plan(options, configurations))
         stages = _Stages(options, configurations, claim, watcher)
         try:
-            stages.measure()
+            return stages.measure()
         except (KeyboardInterrupt, SystemExit):
-            if stages.stop() and on_stop:
-                on_stop(stages.outcome)
+            if not (outcome := stages.stop()):
+                watcher.inform("Stopped before anything was measured.")
+            elif on_stop:
+                on_stop(outcome)
             raise
-        return stages.outcome
 
 
 def _plan(options: SweepOptions, configurations: Mapping[str, SweepOptions]) -> str:
@@ -74,9 +76,9 @@ def _plan(options: SweepOptions, configurations: Mapping[str, SweepOptions]) -> 
         steps = {"the precisions' losses": LOSS_SECONDS * (len(dtypes) + 1)} | steps
     longer = ", or longer with slow answers"
     if options.counts_machines:
-        steps["random arrivals"] = options.max_duration or options.proof_seconds * TRIAL_SHARE
+        steps["random arrivals"] = TRIAL_SHARE * options.first_trial
         longer = (
-            " if one machine is enough. More take longer, and dozens of slow ones take hours. "
+            " if one machine is enough. More take longer, and slow ones can take hours. "
             "It says how long once the curves are measured"
         )
     elif options.limits_ms:
@@ -106,7 +108,7 @@ class _Stages:
         )
         self._notes: list[str] = []
         self._finished: set[str] = set()
-        self.outcome = Sweep(
+        self._measured = Sweep(
             answer=Sizing(text=""),
             limits_ms=options.limits_ms,
             target_qps=options.target_qps,
@@ -115,8 +117,8 @@ class _Stages:
             out=str(claim.path),
         )
 
-    def measure(self) -> None:
-        outcome = self.outcome
+    def measure(self) -> Sweep:
+        outcome = self._measured
         if wants_losses(self._configurations):
             try:
                 outcome.losses += measure_losses(self._configurations, self._watcher)
@@ -129,13 +131,11 @@ class _Stages:
         self._run(measure_curve, allowed)
         for label, search in self._searches():
             self._run(partial(search_rate, search), {label + ARRIVALS: allowed[label]})
-        outcome.answer = answer_of(outcome, self._configurations, self._notes)
-        outcome.answer = with_commands(outcome, self._configurations)
-        self._save()
+        return self._conclude(is_final=True)
 
     def _searches(self) -> Iterator[tuple[str, Search]]:
         """The likeliest first. Each of the others is tried only at rates that would beat the best so far."""
-        outcome, options = self.outcome, self._options
+        outcome, options = self._measured, self._options
         if not (options.counts_machines and (target := options.target_qps)):
             return
         curves = {curve.configuration: outcome.points_of(curve.configuration) for curve in outcome.curves}
@@ -144,20 +144,19 @@ class _Stages:
         bests.sort(key=lambda best: -best.tokens_per_second)
         bests.sort(key=lambda best: (likely_machines(best, target), -agreement(best.configuration)))
         for label in (best.configuration for best in bests):
-            too_many = math.inf
+            to_beat, wins_ties = math.inf, False
             if (leader := fewest_machines(outcome)) and leader.machines:
-                too_many = leader.machines + (agreement(label) > agreement(leader.configuration))
-            if search := Search.after(curves[label], options, too_many):
+                to_beat, wins_ties = leader.machines, agreement(label) > agreement(leader.configuration)
+            if search := Search.after(curves[label], options, to_beat, wins_ties):
                 yield label, search
 
     def _run(self, work: Work, parts: Mapping[str, SweepOptions]) -> None:
         for part, result, points in run_each(work, parts, self._claim, self._watcher, (POINTS_FILE, Point)):
             self._add(part, result, points)
-            self.outcome.answer = answer_of(self.outcome, self._configurations, self._notes)
-            self._save()
+            self._conclude()
 
     def _add(self, part: str, result: RunResult, points: list[Point]) -> None:
-        outcome, label = self.outcome, part.removesuffix(ARRIVALS)
+        outcome, label = self._measured, part.removesuffix(ARRIVALS)
         self._finished.add(part)
         if part == label:
             outcome.curves.append(Curve(label, result))
@@ -168,9 +167,9 @@ class _Stages:
         outcome.points += [priced(replace(point, configuration=label), self._options) for point in points]
         outcome.points.sort(key=lambda point: (labels.index(point.configuration), point.order))
 
-    def stop(self) -> bool:
-        """Adds the points that the interrupted run had finished. False if there is nothing to show."""
-        outcome, claim = self.outcome, self._claim
+    def stop(self) -> Sweep | None:
+        """Adds the points that the interrupted run had finished. None if there is nothing to show."""
+        outcome, claim = self._measured, self._claim
         record = Folder(claim.path).record
         for part in (label + end for end in ("", ARRIVALS) for label in self._configurations):
             folder = claim.path / part_name(part)
@@ -178,13 +177,33 @@ class _Stages:
             if is_ours and part not in self._finished and (folder / RESULT_FILE).exists():
                 self._add(part, RunResult.load(folder), list(read_json_lines(folder / POINTS_FILE, Point)))
         if not (outcome.points or outcome.losses):
-            return False
+            return None
         outcome.stopped = True
-        outcome.answer = answer_of(outcome, self._configurations, self._notes)
-        self._save()
-        return True
+        return self._conclude()
 
-    def _save(self) -> None:
+    def _conclude(self, is_final: bool = False) -> Sweep:
+        """Stores what has been measured, with its answer."""
+        outcome, configurations = _by_precision(self._measured, self._configurations)
+        outcome.answer = answer_of(outcome, configurations, self._notes)
+        if is_final:
+            outcome.answer = with_commands(outcome, configurations)
         self._claim.begin(self._watcher)  # if no run has done so
-        self.outcome.save()
-        write_sweep_page(self.outcome, self._claim.path / SWEEP_PAGE)
+        outcome.save()
+        write_sweep_page(outcome, self._claim.path / SWEEP_PAGE)
+        return outcome
+
+
+def _by_precision(
+    sweep: Sweep, configurations: Mapping[str, SweepOptions]
+) -> tuple[Sweep, Mapping[str, SweepOptions]]:
+    """A lone curve takes the name of the precision that ran, which is known only once it has loaded."""
+    dtype = sweep.curves[0].result.dtype if sweep.curves else None
+    if list(configurations) != [UNNAMED] or dtype in (None, "unknown"):
+        return sweep, configurations
+    label = f"dtype {dtype}"
+    return replace(
+        sweep,
+        losses=[replace(each, configuration=label) for each in sweep.losses],
+        points=[replace(each, configuration=label) for each in sweep.points],
+        curves=[replace(each, configuration=label) for each in sweep.curves],
+    ), {label: configurations[UNNAMED]}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from qsl.wording import counted
 from sut.commands.sweep.arrivals import ArrivalMeter
 from sut.commands.sweep.choice import SMALL_GAIN, best_point, gain
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
-from sut.commands.sweep.machines import Search, machines_for
+from sut.commands.sweep.machines import Search, least_machines, machines_for, proven_machines
 from sut.commands.sweep.point import PointMeter
 from sut.commands.sweep.trial import Trial
 from sut.harness.loads.traffic import Traffic
@@ -29,6 +30,7 @@ from sut.workloads.prompts import Chats
 HIGHEST_CHOSEN = 4096
 MOST_UNDECIDED = 2  # points that may use up the time for a proof
 HALVINGS = 3  # of the gap between the last concurrency within the limits and the next
+CLOSE_CALL = 5  # times the usual time of a count
 PLENTY = 1.4  # times the service's rate. Beyond it, a point tells nothing of how many machines it needs
 WHOLE_ANSWERS = "The backend gives each answer in one piece, so its TTFT is the whole answer's time."
 
@@ -61,15 +63,26 @@ class _Curve:
 
     def hold_rate(self, rate: float, proof_seconds: float = 0) -> Point:
         least, most = self.options.durations
-        trial = Trial(rate, self.options.limits_ms, least, proof_seconds or most, bool(proof_seconds))
-        if proof_seconds:
-            span = " to ".join(duration(trial.looks[end] / rate) for end in (0, -1))
-            self.session.reporter.inform(f"A proof at {figure(rate)} requests/s takes {span}.")
-        self.session.reporter.enter(Phase.RUNNING, f"{figure(rate)} requests/s at random", trial.looks[0])
-        return self._hold(ArrivalMeter(self.session.dispatcher, self._at_random, trial, max(most, 1)))
+        return self.hold_trial(
+            Trial(rate, self.options.limits_ms, least, proof_seconds or most, bool(proof_seconds))
+        )
 
-    def _hold(self, meter: PointMeter | ArrivalMeter) -> Point:
+    def hold_trial(self, trial: Trial) -> Point:
+        rate, patience = figure(trial.rate), max(self.options.durations[1], 1)
+        if trial.proving:
+            span = " to ".join(duration(trial.looks[end] / trial.rate) for end in (0, -1))
+            self.session.reporter.inform(f"A proof at {rate} requests/s takes {span}.")
+        self.session.reporter.enter(Phase.RUNNING, f"{rate} requests/s at random", trial.looks[-1])
+        meter = ArrivalMeter(self.session.dispatcher, self._at_random, trial, patience)
+        # The few seconds of a --rate may meet none of a server's pauses, so nobody must buy by them.
+        return self._hold(meter, may_prove=trial.proving or not self.options.counts_machines)
+
+    def _hold(self, meter: PointMeter | ArrivalMeter, may_prove: bool = True) -> Point:
         point, result = replace(meter.hold(), mean_turns=self._turns), self.session.result
+        if not may_prove:
+            point = replace(
+                point, unproven=[name for name in self.options.limits_ms if name not in point.missed]
+            )
         self.points[:] = [*(each for each in self.points if each.load != point.load), point]
         write_whole(Path(result.out, POINTS_FILE), "".join(map(json_line, self.points)))  # a stop loses none
         self.session.reporter.inform(
@@ -122,14 +135,18 @@ def measure_curve(session: Session) -> None:
 
 
 def search_rate(search: Search, session: Session) -> None:
-    curve = _Curve(session)
+    curve, target = _Curve(session), search.target_qps
 
     def hold(rate: float, seconds: float) -> Point:
-        session.reporter.inform(f"Trying {counted(machines_for(search.target_qps, rate), 'machine')}.")
-        return curve.hold_rate(rate, seconds)
+        if (proven := proven_machines(curve.points, target)) < math.inf:
+            least = least_machines([*search.curve, *curve.points], target)
+            span = f"{least:,} to " * (least < proven) + counted(int(proven), "machine")
+            session.reporter.inform(f"So far: {span}. Ctrl-C ends with what is known.")
+        session.reporter.inform(f"Trying {counted(machines_for(target, rate), 'machine')}.")
+        return curve.hold_trial(search.trial(rate, seconds))
 
-    usual = duration(rounded(search.usual_seconds, 2))
-    session.reporter.inform(f"Counting should take about {usual}, or a few times that if it is a close call.")
+    usual, close = (duration(rounded(times * search.usual_seconds, 2)) for times in (1, CLOSE_CALL))
+    session.reporter.inform(f"Counting should take about {usual}, or {close} if it is a close call.")
     search.run(hold)
     curve.conclude()
 

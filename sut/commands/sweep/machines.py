@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 from sut.commands.sweep.choice import SMALL_GAIN, best_point, gain
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF
-from sut.commands.sweep.trial import LEAST_SHARE
+from sut.commands.sweep.trial import LEAST_SHARE, Trial
 from sut.commands.tune.search import highest_passing
 from sut.options.sweep import TRIAL_REQUESTS, SweepOptions
 from sut.records.sweep import Point
@@ -21,10 +21,12 @@ TO_PROVE, TO_REFUTE = 1.06, 0.955
 STEEP, MOST_OFF = 5, 1.1  # to guess the true rate: a p99 grows about as this power of the rate, nearby
 LONG = 12_000  # requests, which a trial may take once the first search has ended
 MOST_UNDECIDED = 3  # trials that may use up their whole time
+MOST_LEAP = 1.5  # from the proven rate. A server takes long to work off a flood, which tells little
+TIE_LOOKS = 2
 FIRST_SHARE = 0.8  # of the best rate of users who wait for their answers
 EASY_SHARE = 0.4  # of that. If one machine is plenty, this proves it sooner than the service's own rate
 BACK_OFFS = (1.15, 1.2, 1.3, 1.5)  # small at first, since a lower rate takes longer to prove
-USUAL_TRIALS, USUAL_MACHINES = 6, 40  # for the estimate of the time, which more machines do not add to
+USUAL_TRIALS, USUAL_REQUESTS = 6, 50_000  # for the estimate of the time, which more machines do not add to
 
 
 def machines_for(target_qps: float, rate: float) -> int:
@@ -39,6 +41,11 @@ def least_machines(points: Sequence[Point], target_qps: float) -> int:
     """The fewest that one configuration's points do not rule out. A few are counted with their spare."""
     need = target_qps / _too_high(points)
     return math.floor(round(need if need * SETTLED >= need + 1 else SPARE * need, 6)) + 1
+
+
+def proven_machines(points: Iterable[Point], target_qps: float) -> float:
+    counts = (machines_for(target_qps, point.rate) for point in points if point.rate and point.proven)
+    return min(counts, default=math.inf)
 
 
 def is_settled(least: int, proven: float) -> bool:
@@ -78,14 +85,14 @@ class Search:
     least: float
     most: float
     answer_seconds: float
-    too_many: float  # machines, since another configuration is as good
+    to_beat: float  # machines, which another configuration has proven
 
     @classmethod
     def after(
-        cls, curve: Sequence[Point], options: SweepOptions, too_many: float = math.inf
+        cls, curve: Sequence[Point], options: SweepOptions, to_beat: float = math.inf, wins_ties: bool = False
     ) -> Search | None:
         """None if this curve shows that no rate can be proven in time, or on so few machines."""
-        best, target = best_point(curve), options.target_qps
+        best, target, too_many = best_point(curve), options.target_qps, to_beat + wins_ties
         if not (best and target) or best.lacks_tpot or too_many == 1:
             return None
         whole, users = SPARE * target, [point for point in curve if not point.rate]
@@ -93,22 +100,27 @@ class Search:
         least = max(least, FEWEST_FOR_A_PROOF / options.longest_trial, whole / (too_many - 1))
         most = min(max(whole, least, EASY_SHARE * best.requests_per_second), _ceiling(users))
         start = min(max(_likely_rate(best), least), most)
-        search = cls(options, curve, target, start, least, most, best.answer_seconds, too_many)
+        search = cls(options, curve, target, start, least, most, best.answer_seconds, to_beat)
         return search if least <= most else None
 
     @property
     def usual_seconds(self) -> float:
         machines = machines_for(self.target_qps, self.start)
-        first = min(self.options.trial_seconds(self.start, self.answer_seconds), self.options.proof_seconds)
-        requests = min(machines, USUAL_MACHINES) * TRIAL_REQUESTS
+        first = min(self.options.trial_seconds(self.start, self.answer_seconds), self.options.first_trial)
+        requests = min(max(machines, machines**2 / 2) * TRIAL_REQUESTS, USUAL_REQUESTS)
         seconds = min(machines, USUAL_TRIALS) * LEAST_SHARE * first + requests / self.start
         return min(seconds, USUAL_TRIALS * self.options.longest_trial)
+
+    def trial(self, rate: float, seconds: float) -> Trial:
+        """A tie saves no machine. It needs as good a proof as any, but a close call is not waited for."""
+        looks = TIE_LOOKS if machines_for(self.target_qps, rate) >= self.to_beat else None
+        return Trial(rate, self.options.limits_ms, self.options.durations[0], seconds, True, looks)
 
     def run(self, hold: Callable[[float, float], Point]) -> None:
         """`hold` takes a rate and its most seconds. Longer trials follow until the count is settled."""
         points: dict[float, Point] = {}
         given: dict[float, float] = {}  # each rate's seconds
-        patience, requests, undecided = self.options.proof_seconds, 2 * FEWEST_FOR_A_PROOF, 0
+        patience, requests, undecided = self.options.first_trial, 2 * FEWEST_FOR_A_PROOF, 0
 
         def most(rate: float) -> float:
             return self.options.trial_seconds(rate, self.answer_seconds)
@@ -127,7 +139,7 @@ class Search:
                 (end for end in (self.least, self.most) if math.isclose(near, end, rel_tol=1e-3)), near
             )
             machines = machines_for(self.target_qps, near)
-            if machines >= self._proven(points):
+            if machines >= proven_machines(points.values(), self.target_qps):
                 return True
             rate = near if machines == 1 else max(SPARE * self.target_qps / machines, self.least)
             return all(points[each].proven or each > rate for each in points) and attempt(rate).proven
@@ -149,10 +161,6 @@ class Search:
         if self._open_rate(points):  # a range, whose upper end may have been lost with a short proof
             highest_passing(passes, self.start, self.least, self.most, BACK_OFFS)
 
-    def _proven(self, points: Mapping[float, Point]) -> float:
-        counts = [machines_for(self.target_qps, rate) for rate in points if points[rate].proven]
-        return min(counts, default=math.inf)
-
     def _excess(self, point: Point) -> float:
         """About how many times the true rate an undecided trial had."""
         load = max(point.p99_ms(name) / ms for name, ms in self.options.limits_ms.items())
@@ -162,13 +170,14 @@ class Search:
         """The next to try, until the count is settled. One near the true rate would never be decided."""
         known, whole = [*self.curve, *points.values()], SPARE * self.target_qps
         least = least_machines(known, self.target_qps)
-        high = min(self._proven(points), self.too_many, math.floor(round(whole / self.least, 6)) + 1)
+        high = proven_machines(points.values(), self.target_qps)
+        high = min(high, self.to_beat, math.floor(round(whole / self.least, 6)) + 1)
         if is_settled(least, high):
             return None
         low = math.floor(round(whole / _too_high(known), 6)) + 1  # with the spare, as the others are
         near = [rate for rate in points if low <= machines_for(self.target_qps, rate) < high]
         counts = [whole / rate * self._excess(points[rate]) for rate in near]
-        likely = min(math.sqrt(low * high), low * MOST_OFF)
+        likely = max(min(math.sqrt(low * high), low * MOST_OFF), high / MOST_LEAP)
         if near:
             likely = fmean(counts, [points[rate].requests for rate in near])
         if high / (likely * TO_PROVE) > likely * TO_REFUTE / low:

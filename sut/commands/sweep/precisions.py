@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from qsl import InputError
-from sut.commands.fidelity import check_precision, fidelity
+from sut.commands.fidelity import check_precision, fidelity_so_far
 from sut.harness.inputs import Inputs
 from sut.options.fidelity import FidelityOptions
 from sut.options.sweep import SweepOptions
@@ -54,14 +54,17 @@ def measure_losses(configurations: Mapping[str, SweepOptions], watcher: Watcher)
         if refusal and not dtypes:
             raise refusal
         watcher.inform(f"Measuring what each precision loses, on {rows} rows.")
-        found = fidelity(replace(asked, samples=rows), dtypes, watcher)
-        gaps += [f"It failed in {failure}" for failure in found.failures]
-        ran = [name for name in dtypes if not any(each.startswith(f"{name}:") for each in found.failures)]
-        for dtype, each in zip(ran if found.precisions else [], found.precisions, strict=True):
+        steps, measured = fidelity_so_far(replace(asked, samples=rows), dtypes, watcher), 0
+        found = next(steps)  # the reference
+        for found, dtype in zip(steps, dtypes, strict=False):
+            if len(found.precisions) == measured:
+                continue
+            each, measured = found.precisions[-1], len(found.precisions)
             watcher.inform(f"{dtype} agrees with {found.against} on {each.agreement:.1%} of the tokens.")
             figures = each.agreement, each.agreement_interval, each.kl, each.perplexity_ratio
             for label, own in configurations.items():
                 if (own.engine, own.dtype) == (engine, dtype):
                     yield Loss(label, found.against, dataset, rows, *figures)
+        gaps += [f"It failed in {failure}" for failure in found.failures]
     if gaps:
         raise InputError(gaps[0])

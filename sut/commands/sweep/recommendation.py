@@ -11,7 +11,7 @@ from qsl.wording import counted
 from sut.commands.sweep.choice import AS_FAST, best_point, fewest_machines, gain
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
 from sut.commands.sweep.machines import is_settled, least_machines, machines_for
-from sut.options.sweep import SweepOptions
+from sut.options.sweep import DAY, SweepOptions
 from sut.records.sweep import Gain, Point, Sizing, Sweep
 from sut.wording import figure, in_full
 
@@ -48,6 +48,8 @@ def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions], notes: S
 def _choice(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizing:
     limits, measured = sweep.limits_ms, {point.configuration for point in sweep.points}
     if not sweep.points:
+        if sweep.stopped:
+            return Sizing(text="No speed was measured yet.")
         if sweep.min_agreement and not any(map(sweep.allows, configurations)):
             return Sizing(text=f"No precision has an agreement of {in_full(sweep.min_agreement)}.")
         return Sizing(text="No configuration ran to its end.")
@@ -83,24 +85,26 @@ def _machines(
         count = counted(machines_for(sweep.target_qps or 0, point.rate or math.inf), "machine")
         return count + f" with {point.configuration}" * (len(configurations) > 1)
 
+    curves = [
+        sweep.points_of(each.configuration) for each in sweep.curves if sweep.stopped or not each.has_failed
+    ]
+    curves = [points for points in curves if (best := best_point(points)) and not best.lacks_tpot]
+    least = min((least_machines(points, sweep.target_qps or 0) for points in curves), default=1)
     if (proven := fewest_machines(sweep)) and proven.machines and proven.rate:
-        curves = [
-            sweep.points_of(each.configuration)
-            for each in sweep.curves
-            if sweep.stopped or not each.has_failed
-        ]
-        curves = [points for points in curves if (best := best_point(points)) and not best.lacks_tpot]
-        counts = (least_machines(points, sweep.target_qps or 0) for points in curves)
-        if is_settled(least := min(counts, default=1), proven.machines):
+        if is_settled(least, proven.machines):
             return Sizing(text=f"{service} take {'at most ' * sweep.stopped}{named(proven)}.", point=proven)
         seconds = configurations[proven.configuration].trial_seconds(proven.rate, proven.answer_seconds)
-        remedy = "let it run to its end" if sweep.stopped else f"give --max-duration {math.ceil(4 * seconds)}"
+        remedy = " To narrow that, let it run to its end." if sweep.stopped else ""
+        if seconds < DAY and not sweep.stopped:
+            remedy = f" To narrow that, give --max-duration {min(math.ceil(4 * seconds), DAY)}."
         text = f"{service} take from {least:,} to {named(proven)}. Only the larger count is proven."
-        return Sizing(text=f"{text} To narrow that, {remedy}.", point=proven, least_machines=least)
+        return Sizing(text=text + remedy, point=proven, least_machines=least)
     undecided = [point for point in sweep.points if point.rate and not (point.missed or point.proven)]
     hope = max(undecided, key=lambda point: point.order, default=None)
     text = f"No number of machines is proven for {service}."
     if sweep.stopped:
+        if least > 1 and any(each.arrivals for each in sweep.curves):  # so every curve is whole
+            text += f" It is {least:,} or more."
         return Sizing(text=text, candidate=hope or fastest)
     if hope or fastest.lacks_tpot:
         claim = f"{named(hope)} may do" if hope else f"The fastest may be {fastest.load}"

@@ -37,13 +37,20 @@ class Trial:
     """It is judged at each of `looks`, once so many of its first requests have their answers."""
 
     def __init__(
-        self, rate: float, limits_ms: Mapping[str, float], least: float, most: float, proving: bool
+        self,
+        rate: float,
+        limits_ms: Mapping[str, float],
+        least: float,
+        most: float,
+        proving: bool,
+        most_looks: int | None = None,
     ) -> None:
-        self.rate, self.limits_ms, self._proving = rate, limits_ms, proving
+        self.rate, self.limits_ms, self.proving = rate, limits_ms, proving
         least = max(least, LEAST_SHARE * most * proving)
         self.looks = [max(math.ceil(rate * least), FEWEST_FOR_A_PROOF if proving and limits_ms else FEWEST)]
         while self.looks[-1] < (budget := int(rate * most)):
             self.looks.append(min(math.ceil(GROWTH * self.looks[-1]), budget))
+        self.looks = self.looks[:most_looks]
 
     def times(self, random: np.random.Generator) -> Iterator[np.ndarray]:
         """Poisson arrivals. A few hundred may fall 10% short of the rate, and are then pressed together.
@@ -59,7 +66,7 @@ class Trial:
 
     def allows(self, late: int, sent: int) -> bool:
         """Whether, with so many late, it may yet pass."""
-        if self._proving:  # which goes on until more than one burst has been late
+        if self.proving:  # which goes on until more than one burst has been late
             return late <= max(BURST, self.looks[0] / MOST_BLOCKS) + LATER * sent
         return late <= min(max((1 - HELD) * self.looks[-1], FEWEST / 2), BURST + 2 * (1 - HELD) * sent)
 
@@ -76,7 +83,7 @@ class Trial:
         return replace(
             point,
             rate=self.rate,
-            refuted=self._proving
+            refuted=self.proving
             and any(_is_often(observed[name] > self.limits_ms[name]) for name in point.missed),
             unproven=[
                 name for name in self.limits_ms if name in {*point.unproven, *doubtful} - {*point.missed}
@@ -85,7 +92,7 @@ class Trial:
         )
 
     def is_settled(self, point: Point) -> bool:
-        if point.requests >= self.looks[-1] or point.proven or (point.steady and not self._proving):
+        if point.requests >= self.looks[-1] or point.proven or (point.steady and not self.proving):
             return True
         return point.refuted or any(
             self._is_out_of_reach(point, name) for name in point.missed + point.unproven
