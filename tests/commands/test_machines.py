@@ -170,11 +170,32 @@ def test_a_lucky_short_proof_is_tried_again_and_another_count_takes_its_place():
         is_lucky = machines_for(20, rate) == 4 and rate not in points
         passes = is_lucky or machines_for(20, rate) > 4
         points[rate] = replace(point(4, rate), rate=rate, unproven=["ttft"] * (not passes))
-        points[rate] = replace(points[rate], ttft_p99_ms=700, requests=500 if is_lucky else 5000)
+        points[rate] = replace(points[rate], ttft_p99_ms=700, requests=500 if is_lucky else 6000)
         return points[rate]
 
     Search.after([point(8, 6.5), point(16, 6.5)], sut.SweepOptions(target_qps=20, ttft=1000)).run(prove)
     assert min(machines_for(20, rate) for rate in points if points[rate].proven) == 5
+
+
+def test_many_machines_rest_on_a_long_proof():
+    points = {}
+
+    def prove(rate, seconds):
+        trial = Trial(rate, {"ttft": 1000}, 3, seconds, proving=True)
+        verdict = {"unproven": ["ttft"] * (rate > 5 and seconds <= 600), "requests": trial.looks[0]}
+        if rate > 5.6:
+            verdict |= {"missed": ["ttft"], "refuted": seconds > 600}
+        points[rate] = replace(point(4, rate), rate=rate, ttft_p99_ms=700, **verdict)
+        return points[rate]
+
+    Search.after([point(4, 6)], sut.SweepOptions(target_qps=500, ttft=1000)).run(prove)
+    best = max(rate for rate in points if points[rate].proven)
+    assert points[best].requests >= 6000
+
+
+def test_nothing_far_above_the_proven_rate_is_tried_while_none_is_refuted():
+    search = Search.after([point(4, 6)], sut.SweepOptions(target_qps=500, ttft=1000))
+    assert 5 < search._open_rate({5: replace(point(4, 5), rate=5)}) < 10
 
 
 def test_a_rival_that_is_not_ruled_out_leaves_the_count_open():

@@ -19,14 +19,14 @@ SETTLED = 1.15  # the proven machines over the fewest that may do
 # So many times the likely count are soon proven, or soon refuted.
 TO_PROVE, TO_REFUTE = 1.06, 0.955
 STEEP, MOST_OFF = 5, 1.1  # to guess the true rate: a p99 grows about as this power of the rate, nearby
-LONG = 12_000  # requests, which a trial may take once the first search has ended
+LONG = 24_000  # requests, which a trial may take once the first search has ended
 MOST_UNDECIDED = 3  # trials that may use up their whole time
 MOST_LEAP = 1.5  # from the proven rate. A server takes long to work off a flood, which tells little
 TIE_LOOKS = 2
 FIRST_SHARE = 0.8  # of the best rate of users who wait for their answers
 EASY_SHARE = 0.4  # of that. If one machine is plenty, this proves it sooner than the service's own rate
 BACK_OFFS = (1.15, 1.2, 1.3, 1.5)  # small at first, since a lower rate takes longer to prove
-USUAL_TRIALS, USUAL_REQUESTS = 6, 50_000  # for the estimate of the time, which more machines do not add to
+USUAL_TRIALS, USUAL_REQUESTS = 6, 70_000  # for the estimate of the time, which more machines do not add to
 
 
 def machines_for(target_qps: float, rate: float) -> int:

@@ -28,7 +28,7 @@ GROWTH = 1.5  # of the requests from one look to the next. Each look gives chanc
 MEMORIES = 30
 FEW_STRETCH, WANDER_STRETCH = 0.75, 1.5  # set on the queues of tests/commands/test_machines.py
 LEAST_SHARE = 0.25  # of a proof's time. A lucky half minute may meet none of a server's pauses
-DOUBT = 0.2  # on both sides, of a refutation. A wrong one costs a few machines, and never a limit
+DOUBT = 0.1  # on both sides, of a refutation. A wrong one costs a few machines, and never a limit
 LATER = 1 / 3  # of the requests
 BURST = 100  # so many requests may be late together at a rate that holds
 
