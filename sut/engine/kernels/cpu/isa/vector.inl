@@ -207,7 +207,7 @@ INLINE Floats rotate_spans(const float* values, const float* gain, int first, in
 INLINE float rotate(const float* values, const float* gain, int padded_width, float* rotated) {
   Floats spoilt = {};
   const Floats largest = rotate_spans<kMostRotation>(values, gain, 0, padded_width, rotated, spoilt);
-  return max_lanes(largest + spoilt);  // a NaN has reached every lane
+  return max_lanes(largest) + sum_lanes(spoilt);  // an overflow may be in only one lane
 }
 
 // How rotated values become int8, and how those get back their size.
