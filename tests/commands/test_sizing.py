@@ -1,5 +1,6 @@
 """`sut sweep` under random arrivals, on conversations, with precisions' losses, and when it is stopped."""
 
+import gc
 import json
 import re
 import shutil
@@ -14,6 +15,9 @@ from qsl.chats import read_conversations
 from sut.cli.sweep import sweep_summary
 from sut.commands.fidelity import Fidelity, Precision
 from sut.commands.sweep import precisions
+from sut.commands.sweep.arrivals import ArrivalMeter
+from sut.commands.sweep.estimates import Answered
+from sut.commands.sweep.trial import Trial
 from sut.harness.inputs import Inputs
 from sut.harness.loads.traffic import Traffic
 from sut.report.progress import ProgressDisplay
@@ -240,6 +244,29 @@ def test_a_sweep_stopped_among_the_losses_prints_those_it_has(
         assert re.search(r"dtype int8 +80.0%", printed)
     else:
         assert "Stopped before anything was measured." in capfd.readouterr().err
+
+
+def test_a_trial_keeps_no_object_for_each_answer():
+    """Converting and collecting hours' worth of them would hold the GIL, and so make requests late."""
+
+    def send(at, on_done):
+        times = {
+            "issued_at": at,
+            "finished_at": at + 0.01,
+            "latencies": lambda now=0: {"ttft": 0.005, "tpot": 0.005},
+        }
+        query = SimpleNamespace(
+            prompt=[1] * 3, output=[2] * 2, cached_tokens=None, in_one_piece=False, **times
+        )
+        on_done(query)
+        return [query]
+
+    trial = Trial(5000, {"ttft": 100}, 0.2, 0.2, proving=False)
+    meter = ArrivalMeter(SimpleNamespace(drain=lambda: None), SimpleNamespace(send=send), trial, 1)
+    found = meter.hold()
+    assert sum(type(each) is Answered for each in gc.get_objects()) < 100
+    assert (found.requests >= 1000, found.ttft_p99_ms, found.mean_input_tokens) == (True, 5, 3)
+    assert {repr(each.output_tokens) for each in meter.answers} == {"2"}
 
 
 def test_a_lone_curve_is_named_for_the_precision_that_ran(sweep):  # noqa: F811
