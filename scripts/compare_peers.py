@@ -138,7 +138,7 @@ def summarise(
 def limit_of(peaks: Peaks, runs: list[Lap], task: Task, workload: Workload) -> dict[str, Any]:
     lengths = [(len(a), len(b)) for a, b in zip(task.prompts, runs[0].outputs, strict=True)]
     shape = read_config(workload.model.settings)
-    limit = best_tokens_per_second(shape, peaks.kernels.dtype, peaks, lengths, task.one_at_a_time)
+    limit = best_tokens_per_second(shape, peaks, lengths, task.one_at_a_time)
     return {
         "limit": unbeaten(limit, max(lap.tokens_per_second for lap in runs)),
         "peaks": {"operations": peaks.operations, "bandwidth": peaks.bandwidth},

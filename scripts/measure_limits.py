@@ -49,7 +49,7 @@ def real_size(options: RunOptions, config: Path, dtype: str, prompt: int, output
     backend = result.backend
     shape, per_value = read_config(ModelFiles(str(config)).settings), VALUE_BYTES[backend["kv_dtype"]]
     computed = share_of(peaks.operations, prefill_operations(shape, prompt) / ttft, "G operations/s")
-    read = (decode_bytes(shape, dtype) + kv_values(shape, prompt + output / 2) * per_value) / tpot
+    read = (decode_bytes(shape, peaks.kernels) + kv_values(shape, prompt + output / 2) * per_value) / tpot
     least_kv = kv_values(shape, prompt + output) * per_value
     profile = sorted(backend["operation_seconds"].items(), key=lambda each: -each[1])
     print(

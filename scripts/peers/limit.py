@@ -82,18 +82,19 @@ def decode_weights(model: ModelConfig) -> int:
     return model.active_parameters + model.vocab * model.hidden
 
 
-def decode_bytes(model: ModelConfig, dtype: str) -> float:
+def decode_bytes(model: ModelConfig, kernels: CpuKernels) -> float:
     """The weights that one token reads."""
-    return layer_bytes(model, dtype, model.expert_share) + model.vocab * model.hidden * VALUE_BYTES[dtype]
+    form = "int4_trellis" if kernels.dtype == "int4" and kernels.has_trellis else kernels.dtype
+    return layer_bytes(model, form, model.expert_share) + model.vocab * model.hidden * VALUE_BYTES[form]
 
 
 def best_tokens_per_second(
-    model: ModelConfig, dtype: str, peaks: Peaks, lengths: Sequence[tuple[int, int]], one_at_a_time: bool
+    model: ModelConfig, peaks: Peaks, lengths: Sequence[tuple[int, int]], one_at_a_time: bool
 ) -> float:
     """Matmuls at the instruction's peak, and what decode must read at memory speed. Nothing else costs."""
-    reading = decode_bytes(model, dtype) / peaks.bandwidth if one_at_a_time else 0
+    reading = decode_bytes(model, peaks.kernels) / peaks.bandwidth if one_at_a_time else 0
     per_token = max(2 * decode_weights(model) / peaks.operations, reading)
-    per_value = VALUE_BYTES[dtype] / peaks.bandwidth
+    per_value = VALUE_BYTES[peaks.kernels.kv_dtype] / peaks.bandwidth
     seconds = sum(
         prefill_operations(model, prompt) / peaks.operations
         + (output - 1) * (per_token + kv_values(model, prompt + output / 2) * per_value)
