@@ -66,7 +66,9 @@ def cached_scales(
     """Measuring takes longer than a load. The key has all that the scales depend on, code included."""
     paths = [*files, *sorted(Path(__file__).parent.rglob("*.py")), Path(cpu.extension().__file__)]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_ctime_ns) for path in paths]
-    key = hashlib.sha256(repr((stamps, config, dtype, cpu.chosen_isa())).encode()).hexdigest()
+    kernels = cpu.CpuKernels(dtype, 1)  # processors with one instruction set may differ in their formats
+    rounding = dtype, kernels.isa, kernels.has_trellis, kernels.expands_sparse
+    key = hashlib.sha256(repr((stamps, config, rounding)).encode()).hexdigest()
     path = platformdirs.user_cache_path("llm-sut") / "smoothing" / key[:32]
     with suppress(OSError):
         stored = path.read_bytes()

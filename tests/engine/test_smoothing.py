@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from sut import FidelityOptions, StopRules
-from sut.engine import native, smoothing
+from sut.engine import native, own_tokens, smoothing
 from sut.engine.build import build_engine
 from sut.engine.devices.cpu import Cpu
 from sut.engine.kernels import cpu
@@ -18,6 +18,7 @@ from sut.engine.models.rope import Rope
 from sut.engine.query_mean import query_mean
 from sut.engine.resolving import Traffic, resolve_config
 from sut.model_files import ModelFiles
+from sut.progress import Watcher
 from tests import tiny
 
 RULES, PROMPT = StopRules(40), tiny.prompts(2, longest=50)[1]
@@ -174,6 +175,34 @@ def test_the_weights_owe_nothing_to_the_threads_or_the_cache(tiny_llama, tmp_pat
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))  # no folder can be made there
     assert np.array_equal(logits_of(engine_of(tiny_llama)), first)
+
+
+def test_a_processor_with_another_int4_does_not_take_the_cached_scales(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(smoothing, "measure_scales", lambda *_: {})
+    for has_trellis in (False, True, False):
+        monkeypatch.setattr(cpu.extension().Machine, "has_trellis", lambda _, own=has_trellis: own)
+        smoothing.cached_scales(None, None, [], "int4", 1, None)
+    assert len(list(tmp_path.rglob("smoothing/*"))) == 2
+
+
+def test_with_little_memory_the_same_tokens_are_sampled_in_fewer_states(tmp_path, monkeypatch):
+    model = native._load_model(
+        engine_of(folder := tiny.save_model(tmp_path, "qwen3.5-moe"), "float32").config,
+        ModelFiles(str(folder)),
+        Watcher(),
+    )
+    slots, runner = [], own_tokens.ModelRunner
+    monkeypatch.setattr(
+        own_tokens,
+        "ModelRunner",
+        lambda *given, **sizes: slots.append(sizes["groups"][1].pages) or runner(*given, **sizes),
+    )
+    tokens, each = own_tokens.own_tokens(model, 512, Watcher()), Cpu().free_bytes() / own_tokens._room(model)
+    for free in (0, 3.5 * each):
+        monkeypatch.setattr(Cpu, "free_bytes", lambda _, free=free: free)
+        assert own_tokens.own_tokens(model, 512, Watcher()) == tokens
+    assert slots == [8, 1, 3]
 
 
 def test_pruned_and_random_weights_are_left_alone(tiny_llama, tmp_path):
