@@ -37,6 +37,9 @@ W8A8 = compressed("int", 8, 8, "int-quantized")
 FP8 = compressed("float", 8, 8, "float-quantized")
 
 
+MIXED = {"isa": "avx512", "trellis": True, "replicas": [{"backend": {}}, {"backend": {"trellis": False}}]}
+
+
 def result_of(**facts):
     plain = {"benchmark": "llama3.1-8b", "scenario": "Offline", "mode": "performance", "device": "cpu"}
     facts["backend"] = {"isa": "portable"} | facts.get("backend", {})
@@ -80,6 +83,7 @@ def describe(definition, tmp_path):
         ({"dtype": "int8", "backend": {"pruned": True}}, None, "Pruned matrices are not rotated", "int4"),
         ({"dtype": "int4"}, None, "quantised to int4", "checkpoint"),
         ({"dtype": "int4", "backend": {"isa": "avx512", "trellis": True}}, None, "trellis-coded", "groups"),
+        ({"dtype": "int4", "backend": MIXED}, None, "On other replicas, each row", "Pruned"),
         ({"dtype": "fp8"}, None, "rounded to FP8", "checkpoint"),
         (
             {"dtype": "float32", "backend": {"kv_dtype": "int8"}},
@@ -88,6 +92,7 @@ def describe(definition, tmp_path):
             "FP8",
         ),
         ({"dtype": "int8", "backend": {"speculation": "a/b"}}, None, "own weights are held in int8", "FP8"),
+        ({"dtype": "int7", "backend": {"speculation": "a/b"}}, None, "int7 (its last MLP in int8)", "FP8"),
         ({"dtype": "int4"}, W4A16, "keep the checkpoint's own 4-bit values", "quantised to int4"),
         ({"dtype": "int8"}, W8A8, "by their scales. At load the weights are quantised to int8", "keep"),
         ({"dtype": "bfloat16"}, FP8, "by their scales. They are then held in bfloat16", "as they are stored"),
@@ -118,11 +123,14 @@ def test_unseen_speculation_is_never_taken_for_none(definition, stated, said):
     assert ("does not show" in violations, "uses mtp" in violations) == (stated is None, stated == "mtp")
 
 
-@pytest.mark.parametrize(("dtype", "activations"), [("bfloat16", "not rounded"), ("int8", "8-bit")])
+@pytest.mark.parametrize(
+    ("dtype", "activations"), [("bfloat16", "not rounded"), ("int8", "8-bit"), ("int7", "8-bit")]
+)
 def test_experts_in_mxfp4_are_not_said_to_have_the_runs_precision(describe, dtype, activations):
     measurements, _ = describe({"dtype": dtype}, stored={"quant_method": "mxfp4"}, family="gpt_oss")
     assert measurements.weight_data_types == f"mxfp4 for the experts, and otherwise {dtype}"
     assert f"own MXFP4 values, and their activations are {activations}" in measurements.weight_transformations
+    assert "experts are int8" not in measurements.weight_transformations
     assert "routers are held in float32" in measurements.weight_transformations
 
 

@@ -46,6 +46,7 @@ _SMOOTHING = (
     "model samples at load, from a fixed seed. lm_head's mean is that of these tokens' "
     "vectors. No calibration data is used."
 )
+_ELSEWHERE = " On other replicas, "
 _FP8 = (
     "At load the layers' weights are rounded to FP8 (E4M3), with one scale per output channel. Activations "
     "get one scale per token, computed as they pass. The embedding and lm_head are held in bfloat16."
@@ -187,13 +188,18 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
                 f"columns, are quantised to int8 at load: {account('int8', isa)}"
             )
         else:
-            form = "int4_trellis" if backend.get("trellis") else dtype
-            yield f"At load the weights are quantised to {dtype}: {account(form, isa)}"
+            # A replica's facts are those that differ from the first's. Its processor may round otherwise.
+            replicas = [backend, *(backend | each["backend"] for each in backend.get("replicas", []))]
+            ways = (
+                account("int4_trellis" if own.get("trellis") else dtype, str(own.get("isa")))
+                for own in replicas
+            )
+            yield f"At load the weights are quantised to {dtype}: {_ELSEWHERE.join(dict.fromkeys(ways))}"
         if backend.get("smoothed"):
             yield _SMOOTHING
         if backend.get("pruned"):
             yield account("sparse_int8", isa, kept=True)
-        if dtype == "int7":
+        if dtype == "int7" and not (compression and compression.dtype == MXFP4):
             yield f"The last layer's MLP or experts are int8: {account('int8', isa)}"
         if dtype != "int8":
             yield "The embedding is int8, and so is lm_head when sampling."
@@ -219,7 +225,9 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
         yield "The weights that expand attention's latent are int8."
     if result.declarations.speculation not in (None, "ngram") and backend.get("block_size") != 1:
         rounded = ", below its published precision" * result.declarations.draft_is_rounded
-        yield f"The draft's own weights are held in {backend.get('draft_dtype', dtype)}{rounded}."
+        held = backend.get("draft_dtype", dtype)
+        last = " (its last MLP in int8)" * (held == "int7")
+        yield f"The draft's own weights are held in {held}{last}{rounded}."
         yield "An embedding or lm_head that it borrows is the model's, as described above."
     if cache := backend.get("kv_dtype"):
         yield f"The KV cache is held in {cache}{_KV_SCALES.get(cache, '')}."

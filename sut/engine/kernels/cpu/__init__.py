@@ -215,7 +215,7 @@ class CpuKernels(Kernels):
         sizes = self.packed_bytes
         pruned = is_pruned((size, SPARSE_ZEROS * FORMATS[name].sparse) for name, size in sizes.items())
         facts = {"isa": self.isa, "weight_bytes": sizes.total(), "pruned": pruned}
-        return facts | ({"trellis": True} if sizes["int4_trellis"] else {})
+        return facts | ({"trellis": bool(sizes["int4_trellis"])} if self.dtype == "int4" else {})
 
     def peak_operations(self) -> float:
         """Operations per second when this dtype's multiply instruction runs on registers alone."""
