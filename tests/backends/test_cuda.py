@@ -64,7 +64,7 @@ def load(gpu, monkeypatch):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(name, marks=slow) for name in ("llama-linear-biased", "qwen2", "qwen3")] + ["gpt2"],
+    [pytest.param(name, marks=slow) for name in ("llama-linear-biased", "qwen3")] + ["qwen2", "gpt2"],
 )
 def test_float32_tokens_equal_transformers(load, family, tmp_path):
     sut = load(tiny.save_model(tmp_path, family))

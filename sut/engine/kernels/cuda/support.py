@@ -11,9 +11,9 @@ from sut.engine.kernels import NotOnThisDevice
 
 SUPPORTED = {
     "ModelConfig": "vocab hidden intermediate heads kv_heads head_dim layer_kinds epsilon tied rope names "
-    "qkv_bias out_bias mlp_bias head_norms embedding_scale logit_divisor spare_layers",
+    "qkv_bias out_bias mlp_bias head_norms embedding_scale logit_divisor spare_layers bos",
     "LayerKind": "window",
-    "Matrix": "channels width read bias quant",
+    "Matrix": "channels width read bias quant sensitive centre",  # the last two only guide integer rounding
     "Norm": "gain epsilon",
     "AttentionSpec": "layer window query_norm key_norm sampled_only",
     "CacheSpec": "groups causal",
