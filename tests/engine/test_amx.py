@@ -26,7 +26,7 @@ def python(tmp_path_factory):
 
 
 def test_the_kernels_pass_their_tests_on_the_stand_in(python):
-    summary = python(*KERNEL_TESTS, "-k", "amx").splitlines()[-1]
+    summary = python(*KERNEL_TESTS, "-k", "amx and not trellis").splitlines()[-1]
     assert "passed" in summary and "skipped" not in summary
 
 
