@@ -15,6 +15,7 @@ NAMES = replace(LLAMA_NAMES, qkv=("self_attn.qkv_proj",) * 3, gate="mlp.gate_up_
 class Phi3(Family):
     partial_rope = True
 
+    bos_token_id: Any = 1
     vocab_size: PositiveInt = 32064
     hidden_size: PositiveInt = 3072
     intermediate_size: PositiveInt = 8192

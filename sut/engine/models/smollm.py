@@ -1,6 +1,7 @@
 """SmolLM3, which is Llama without RoPE in some layers."""
 
 from dataclasses import replace
+from typing import Any
 
 from pydantic import PositiveInt
 
@@ -10,6 +11,7 @@ from sut.engine.models.llama import LLAMA_NAMES, Llama
 
 
 class SmolLM3(Llama):
+    bos_token_id: Any = 128000
     vocab_size: PositiveInt = 128256
     hidden_size: PositiveInt = 2048
     num_hidden_layers: PositiveInt = 36
