@@ -56,7 +56,7 @@ def test_the_manuals_streaming_example_runs_with_its_settings(run, tmp_path, mon
     stored = sut.RunResult.load(result.out)
     assert stored.options["sut_option"] == {"firmware": "a b='c'", "lanes": "3"}
     assert stored.fingerprint.settings["sut_option.lanes"] == "3"
-    words = shlex.split(_command(stored))
+    words = shlex.split(_command(stored, "v6.0"))
     assert [words[at + 1] for at, word in enumerate(words) if word == "--sut-option"] == sorted(settings)
 
 

@@ -74,7 +74,7 @@ def with_few_pages(engine, pages):
 @pytest.mark.parametrize("kind", SHARING_A_LOOP)
 @pytest.mark.parametrize(
     ("dtype", "decoding", "prefix_cache"),
-    [("int8", Decoding(), True), ("float32", Decoding(temperature=0.3, top_k=3), False)],
+    [("int8", Decoding(), True), ("float32", Decoding(temperature=0.3, top_k=3, seed=3), False)],
 )
 def test_a_head_changes_no_token_in_a_batch_or_a_full_cache(saved, kind, dtype, decoding, prefix_cache):
     folder, draft, _ = saved(kind)

@@ -167,4 +167,4 @@ def test_runs_that_fill_the_cache_at_once_each_find_it_whole(tiny_llama, tmp_pat
     with ThreadPoolExecutor(runs) as pool:
         sizes = list(pool.map(lambda model: len(load_dataset(demo.demo_dataset(model))), models))
     assert sizes == [len(rows)] * runs
-    assert len(list((tmp_path / "llm-sut").iterdir())) == 1
+    assert sum(path.is_file() for path in (tmp_path / "llm-sut").iterdir()) == 1

@@ -165,10 +165,10 @@ def test_a_file_that_was_edited_during_a_run_is_not_taken_for_its_output(tmp_pat
     assert mismatch.startswith("The first run does not fit")
 
     store = RunStore(tmp_path, Watcher(), notes := [])
-    assert store.find("first", "first", expect) and store.find("second", "second", expect)
+    assert store.find("first", "first", expect, bool) and store.find("second", "second", expect, bool)
     assert store.outdated
     store.start_over()
-    assert store.find("first", "first", expect) is None
+    assert store.find("first", "first", expect, bool) is None
     assert "table changed during the run" in notes[0]
 
 
@@ -177,7 +177,7 @@ def test_runs_that_prove_nothing_neither_serve_nor_are_written_over(tmp_path):
     finished(store, "step", None)
     (store.new_folder("step") / "result.json").write_text("{")
     (store.new_folder("step") / "mlperf_log_detail.txt").write_text("of a killed run")
-    assert store.find("Step", "step", Fingerprint) is None
+    assert store.find("Step", "step", Fingerprint, bool) is None
     assert "step-001 differs in having no fingerprint" in notes[0]
     assert store.new_folder("step").name == "step-004"
 
