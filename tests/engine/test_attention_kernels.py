@@ -16,15 +16,11 @@ from tests.engine.operations import (
     matrix,
     random_norm,
     run,
+    seeded,  # noqa: F401
 )
 
 pytestmark = [pytest.mark.parametrize("isa", supported_isas())]
 emulated = pytest.mark.emulated
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def attention_steps(cuts):

@@ -18,16 +18,12 @@ from tests.engine.operations import (
     random_matrix,
     random_norm,
     run,
+    seeded,  # noqa: F401
     whole,
 )
 
 pytestmark = [pytest.mark.parametrize("isa", supported_isas())]
 emulated = pytest.mark.emulated
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @each_weight_dtype

@@ -21,16 +21,12 @@ from tests.engine.operations import (
     random_matrix,
     random_norm,
     run,
+    seeded,  # noqa: F401
     whole,
 )
 
 pytestmark = [pytest.mark.parametrize("isa", supported_isas())]
 emulated = pytest.mark.emulated
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 SHAPES = [(1, 1, 3), (1, 33, 64), (5, 17, 65), (13, 100, 191), (25, 64, 576), (230, 47, 1030)]
