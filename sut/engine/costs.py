@@ -34,11 +34,11 @@ class StepCosts:
         self._moments = np.zeros(5)
         self._costs = [0.0] * 5
         self._unfitted: list[list[float]] = []  # each step's work, then its seconds
-        self._steps = 0
+        self._steps, self._quickest = 0, np.inf
 
     def observe(self, chunks: Iterable[Chunk], seconds: float) -> None:
         self._unfitted.append([*self._work_of(chunks), seconds])
-        self._steps += 1
+        self._steps, self._quickest = self._steps + 1, min(self._quickest, seconds)
         # The first steps teach the most, so they are fitted soonest.
         if len(self._unfitted) >= min(self._steps / 8, self.MOST_STEPS_PER_FIT):
             self._fit()
@@ -51,7 +51,8 @@ class StepCosts:
         costs, work = self._costs, self._work_of(chunks)
         rows, step = costs[1] * work[1] + costs[3] * work[2], self._seconds_for(work)
         rows += costs[4] * (self._experts_read(2 * work[1]) - work[4])
-        return DraftCost(rows / step if step else 1, step)
+        # After a stall the fit can put all cost on prefill, and call a decode free.
+        return DraftCost(rows / step if step else 1, max(step, self._quickest))
 
     def _work_of(self, chunks: Iterable[Chunk]) -> list[float]:
         return self._work((chunk.start, len(chunk.tokens)) for chunk in chunks)

@@ -183,6 +183,20 @@ def test_a_draft_must_be_likelier_the_fuller_the_step():
     assert costs.draft_cost([decode] * 81).least_chance == pytest.approx(0.9, abs=0.02)
 
 
+def test_no_stall_makes_a_step_seem_free():
+    for seed in range(300):
+        costs, generator, decode = StepCosts(), random.Random(seed), [Chunk([0], 101, [], 1, False)]
+        assert costs.draft_cost(decode).step_seconds > 0
+        for start, tokens in [
+            (0, 101),
+            *((101 + step, generator.choice([1, 3, 4])) for step in range(6)),
+        ] * 3:
+            costs.observe(
+                [Chunk([0] * tokens, start, [], 1, False)], generator.choice([1, 1, 1, 1, 50]) * 1e-3
+            )
+            assert costs.draft_cost(decode).step_seconds >= 1e-3
+
+
 def test_costs_are_fitted_seldom_and_still_follow_a_change(monkeypatch):
     fits, solve = [], np.linalg.solve
     monkeypatch.setattr(np.linalg, "solve", lambda *system: fits.append(1) or solve(*system))
