@@ -10,6 +10,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -104,14 +105,25 @@ def line_up(arguments: argparse.Namespace) -> dict[str, Contestant]:
     return {name: field[name] for name in chosen}
 
 
-def race(field: dict[str, Contestant], task: Task, repeats: int) -> dict[str, list[Lap]]:
-    laps: dict[str, list[Lap]] = {name: [] for name in field}
-    for repeat in range(1, repeats + 1):
-        for name, contestant in field.items():
-            print(f"Round {repeat} of {repeats}: {name} ... ", end="", file=sys.stderr, flush=True)
-            laps[name].append(contestant(task))
-            print(f"{laps[name][-1].tokens_per_second:.1f} tokens/s", file=sys.stderr)
-    return laps
+def race(field: dict[str, Contestant], task: Task, repeats: int) -> tuple[dict[str, list[Lap]], list[str]]:
+    """The finished laps, and the failures. One lost lap must not cost the others, which take minutes."""
+    laps: dict[str, list[Lap]] = {}
+    failures = []
+    for repeat, (name, contestant) in product(range(1, repeats + 1), field.items()):
+        print(f"Round {repeat} of {repeats}: {name} ... ", end="", file=sys.stderr, flush=True)
+        try:
+            lap = contestant(task)
+        except contestants.FAILURES as error:
+            failures.append(f"{name} failed in round {repeat}: {error}")
+            print(error, file=sys.stderr)
+        else:
+            laps.setdefault(name, []).append(lap)
+            print(f"{rounded(lap.tokens_per_second)} tokens/s", file=sys.stderr)
+    return laps, failures
+
+
+def rounded(speed: float) -> str:
+    return f"{speed:.0f}" if speed >= 100 else f"{speed:.3g}"
 
 
 def summarise(
@@ -162,14 +174,16 @@ def print_report(report: dict[str, Any]) -> None:
     )
     for name, result in results.items():
         speed, runs, memory = result["tokens_per_second"], result["runs"], result["peak_memory_bytes"]
-        cells = [f"{speed:.0f}", f"{min(runs):.0f}-{max(runs):.0f}", f"{fastest / speed:.2f}x"]
+        cells = [rounded(speed), f"{rounded(min(runs))}-{rounded(max(runs))}", f"{fastest / speed:.2f}x"]
         cells += [f"{result['agreement']:.1%}", f"{memory / 1e9:.2f} GB" if memory else ""]
         print(f"| {name} | {' | '.join(cells)} |")
-    print()
+    print("", *report["failures"], sep="\n")
     for name in OURS.keys() & results.keys():
         limit, peaks = results[name]["limit"], results[name]["peaks"]
         source = f"{peaks['operations'] / 1e9:.0f} G operations/s and {peaks['bandwidth'] / 1e9:.0f} GB/s"
-        print(f"The limit for {name}:", f"{limit:.0f} tokens/s, from {source}." if limit else f"{BEATEN}.")
+        print(
+            f"The limit for {name}:", f"{rounded(limit)} tokens/s, from {source}." if limit else f"{BEATEN}."
+        )
     if server := report.get("server"):
         print(
             f"Server at {server['target_qps']:.2f} queries/s: {server['status'].upper()}, "
@@ -177,7 +191,7 @@ def print_report(report: dict[str, Any]) -> None:
         )
 
 
-def main() -> None:
+def main() -> int:
     arguments = parse_arguments()
     if arguments.avx2:
         os.environ |= {"SUT_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
@@ -202,11 +216,13 @@ def main() -> None:
         peaks = {name: Peaks(CpuKernels(OURS[name], arguments.threads)) for name in OURS if name in field}
         for each in peaks.values():
             each.probe()
-        laps = race(field, task, arguments.repeats)
+        laps, failures = race(field, task, arguments.repeats)
+        if not laps:
+            return 3
         results = summarise(laps, task, workload, arguments.agreement_rows, arguments.original)
-        for name, each in peaks.items():
-            each.probe()
-            results[name] |= limit_of(each, laps[name], task, workload)
+        for name in peaks.keys() & laps.keys():
+            peaks[name].probe()
+            results[name] |= limit_of(peaks[name], laps[name], task, workload)
         report: dict[str, Any] = {
             "model": workload.model.name,
             "scenario": options.scenario,
@@ -215,17 +231,22 @@ def main() -> None:
             "threads": options.threads,
             "isa": chosen_isa(),
             "results": results,
+            "failures": failures,
         }
-        if arguments.server:
-            report["server"] = serve(task, arguments.server * results["llm-sut-int8"]["samples_per_second"])
+        if arguments.server and (offline := results.get("llm-sut-int8")):
+            try:
+                report["server"] = serve(task, arguments.server * offline["samples_per_second"])
+            except contestants.FAILURES as error:
+                failures.append(f"Server failed: {error}")
     print_report(report)
     if arguments.json:
         arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    return 3 if failures else 0
 
 
 if __name__ == "__main__":
     try:
-        main()
+        sys.exit(main())
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -10,6 +10,7 @@ import urllib.request
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +55,13 @@ class Lap:
 
 
 Contestant = Callable[[Task], Lap]
+FAILURES = (RuntimeError, OSError, HTTPException, subprocess.CalledProcessError)
 
 
 def checked_run(options: RunOptions) -> RunResult:
     result = sut.run(options)
     if result.tokens_per_second is None:
-        raise SystemExit(f"A run failed: {' '.join(result.reasons)}")
+        raise RuntimeError(" ".join(result.reasons))
     return result
 
 

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -122,30 +123,15 @@ def test_scripts(tiny_llama, tiny_dataset, tmp_path):
 
 
 @pytest.mark.slow
-def test_compare_peers(tiny_llama, tiny_dataset, tmp_path):
-    flags = [
-        "--model",
-        tiny_llama,
-        "--dataset",
-        tiny_dataset,
-        "--samples",
-        "4",
-        "--repeats",
-        "1",
-        "--json",
-        tmp_path / "a.json",
-    ]
-    subprocess.run(
-        [
-            sys.executable,
-            ROOT / "scripts/compare_peers.py",
-            *flags,
-            "--only",
-            "llm-sut-bf16,transformers-float32",
-        ],
-        check=True,
-    )
+def test_compare_peers_keeps_its_figures_when_a_peer_fails(tiny_llama, tiny_dataset, tmp_path):
+    flags = ["--model", tiny_llama, "--dataset", tiny_dataset, "--samples", "4", "--repeats", "1"]
+    flags += ["--pace", shutil.which("false"), "--only", "llm-sut-bf16,pace-bf16,transformers-float32"]
+    command = [sys.executable, ROOT / "scripts/compare_peers.py", *flags, "--json", tmp_path / "a.json"]
+    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    assert ended.returncode == 3
+    assert "pace-bf16 failed in round 1" in ended.stdout
     results = json.loads((tmp_path / "a.json").read_text())["results"]
+    assert "pace-bf16" not in results
     assert results["transformers-float32"]["agreement"] == 1
     assert results["llm-sut-bf16"]["agreement"] > 0.8
     assert 0 < results["llm-sut-bf16"]["tokens_per_second"] < results["llm-sut-bf16"]["limit"]
