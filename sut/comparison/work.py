@@ -177,22 +177,29 @@ def paired_parts(old: Run, new: Run) -> tuple[Pairs, list[str], dict[str, Run | 
     if not (pairs := {where: (olds[where], news[where]) for where in olds if where in news}):
         raise DifferentWork(
             f"These runs have no point in common. {old.name} has {_listed(olds)}, and {new.name} has "
-            f"{_listed(news)}. Give both one --concurrency, or name the folder of one configuration in each."
+            f"{_listed(news)}. Give both the same lists, or name the folder of one configuration in each."
         )
     ran = {label: run for label, run in before.items() if not run.failed}
     lost = {label: after.get(label) for label in ran if label not in after or after[label].failed}
     for label, run in ran.items():
-        if run.points and label not in lost and (lengths := unlike_lengths(run, after[label])):
-            raise DifferentWork(
-                f"These sweeps differ in the length of their answers ({' against '.join(lengths)} tokens), "
-                "so their figures are not like for like. Give both one --output-tokens."
-            )
+        if run.result.mode in ("sweep", "bench") and label not in lost:
+            _require_like_lengths(run, after[label])
     notes = [
         f"Only {run.name} has {_listed(alone)}."
         for run, parts in ((old, olds), (new, news))
         if (alone := {where: part for where, part in parts.items() if where not in pairs})
     ]
     return pairs, notes, lost
+
+
+def _require_like_lengths(old: Run, new: Run) -> None:
+    if lengths := unlike_lengths(old, new):
+        drafts = any(run.result.options.get("draft") for run in (old, new))  # which refuse --output-tokens
+        remedy = "a --max-new-tokens that every answer reaches" if drafts else "one --output-tokens"
+        raise DifferentWork(
+            f"These runs differ in the length of their answers ({' against '.join(lengths)} tokens), "
+            f"so their figures are not like for like. Give both {remedy}."
+        )
 
 
 def _parts(configurations: dict[str, Run]) -> dict[str, Run]:

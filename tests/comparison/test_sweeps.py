@@ -83,6 +83,14 @@ def test_sweeps_of_different_work_are_refused(swept, curves, changes, message):
         sut.compare(swept("old", {"dtype auto": {1: 100}}), swept("new", curves, **changes))
 
 
+def test_a_bench_whose_draft_ended_its_answers_early_is_other_work(folder):  # noqa: F811
+    """Prefill then takes more of the time, which would look like a slowdown."""
+    old = folder("old", mode="bench", output_tokens=4 * 48)
+    new = folder("new", mode="bench", output_tokens=4 * 8, options={"draft": "ngram"})
+    with pytest.raises(sut.InputError, match=r"48 against 8 tokens.*a --max-new-tokens that every answer"):
+        sut.compare(old, new)
+
+
 def test_a_sweep_is_no_run(swept, folder):  # noqa: F811
     old = swept("old", {"dtype auto": {1: 100}})
     with pytest.raises(sut.InputError, match="sweep against performance"):
