@@ -199,10 +199,7 @@ def written_in(folder: Folder, but_parts: tuple[str, ...] = ()) -> Iterator[tupl
             and part.record.is_part
         ):
             yield from ((f"{name}/{each}", is_ours) for each, is_ours in written_in(part))
-            yield (
-                f"{name}/{RECORD_FILE}",
-                lambda: True,
-            )  # last, so that a kill before it leaves the rest known
+            yield f"{name}/{RECORD_FILE}", lambda: True  # last, so that a kill leaves the rest known
 
 
 def _without_record(folder: Folder) -> list[str]:

@@ -74,9 +74,8 @@ def test_a_mean_query_is_not_rounded(isa):
 
     def attended(dtype, means):
         spec, steps = AttentionSpec(0, scale=0.2, query_means=means), attention_steps([130, 299, 300])
-        return run(CpuKernels(dtype, 2, isa), inputs, lambda _, ops, x: ops.attention(x, spec), steps, shape)[
-            0
-        ]
+        kernels = CpuKernels(dtype, 2, isa)
+        return run(kernels, inputs, lambda _, ops, rows: ops.attention(rows, spec), steps, shape)[0]
 
     true = attended("float32", None)
     assert torch.equal(attended("float32", means), true)

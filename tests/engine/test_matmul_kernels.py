@@ -260,10 +260,8 @@ def test_the_trellis_errs_less_than_groups_and_holds_any_size_of_weight(isa):
         (held(values * sizes, each) / sizes - values).square().mean() for each in (True, False)
     )
     assert trellis < 0.007 < 0.008 < groups
-    assert held(torch.tensor([[0.0], [math.nan]]).repeat(1, 448), True).nan_to_num(1).sum(1).tolist() == [
-        0,
-        448,
-    ]
+    zeros, nans = held(torch.tensor([[0.0], [math.nan]]).repeat(1, 448), True)
+    assert (zeros == 0).all() and nans.isnan().all()
 
 
 @pytest.mark.parametrize("dtype", ["int8", "int7", "int4"])

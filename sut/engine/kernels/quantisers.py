@@ -115,6 +115,5 @@ def to_trellis(values: Tensor) -> Tensor:
         chosen.append(level.gather(-1, at)[..., 0])
         at = before.gather(-1, at)
     held = torch.cat(chosen[::-1], -1).float()
-    return rotate(held * (largest * size / held.square().mean(-1, keepdim=True).sqrt()))[
-        ..., : values.shape[-1]
-    ]
+    scales = largest * size / held.square().mean(-1, keepdim=True).sqrt()
+    return rotate(held * scales)[..., : values.shape[-1]]
