@@ -223,7 +223,9 @@ class Request:
 
     def finish(self) -> None:
         """The hardware has no more tokens for it. That is a failure, unless a stop rule has ended it."""
-        if not self.done:
+        if len(self.output) >= self.rules.max_new_tokens:  # which a server of text may have lowered
+            self._end()
+        elif not self.done:
             problem = (
                 f"the answer ended after {len(self.output)} tokens of at most {self.rules.max_new_tokens}, "
                 "with no EOS or stop sequence, so it was cut short. If the backend keeps its EOS to itself, "

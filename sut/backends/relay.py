@@ -4,25 +4,53 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn, Protocol
 
-from sut.request import Listener, Logprobs, Request
+from sut.request import Listener, Logprobs, Request, StopRules
 from sut.system.messages import Failed
 
 FLUSH_SECONDS = 0.1
 
 
-# A request's id, its new tokens, and whether it has ended. Then the tokens' Logprobs, if it asked for them,
-# its `cached_tokens`, its `in_one_piece`, and its `max_new_tokens`, which a server of text may have moved.
-# A plain tuple, since one is pickled for each token.
-Update = tuple[int, list[int], bool, list[Logprobs], int | None, bool, int]
+class Answer(Protocol):
+    """What stands for a SUT's request in the process that waits."""
+
+    rules: StopRules
+    logprobs: list[Logprobs]
+    cached_tokens: int | None
+    in_one_piece: bool
+
+    def extend(self, tokens: list[int]) -> None: ...
+
+
+class Update(NamedTuple):
+    """What is new about a request. Every receiver calls `apply`, so a new field is read there alone."""
+
+    request_id: int
+    ended: bool
+    tokens: list[int]
+    logprobs: list[Logprobs]
+    cached_tokens: int | None
+    in_one_piece: bool
+    max_new_tokens: int  # which a server of text may have moved
+
+    def apply(self, answer: Answer) -> None:
+        if self.max_new_tokens != answer.rules.max_new_tokens:
+            answer.rules = replace(answer.rules, max_new_tokens=self.max_new_tokens)
+        answer.logprobs += self.logprobs
+        answer.cached_tokens, answer.in_one_piece = self.cached_tokens, self.in_one_piece
+        answer.extend(self.tokens)  # last, since it may end the answer
 
 
 class Tokens(NamedTuple):
     """With no answers in it, it only shows that the SUT is at work."""
 
-    answers: list[Update]
+    answers: list[tuple[Any, ...]]  # Updates as plain tuples, which pickle without a call into Python
+
+    def updates(self) -> Iterator[Update]:
+        return map(Update._make, self.answers)
 
 
 class RequestFailed(NamedTuple):
@@ -60,28 +88,31 @@ class Relay(Listener):
         """None once it has ended."""
         return self._by_id.get(request_id)
 
+    def _send_tokens(self, updates: list[Update]) -> None:
+        self._send(Tokens(list(map(tuple, updates))))
+
     def _unsent(self, request: Request, ended: bool = False) -> Update:
         request_id, sent, scored = self._open[request]
         tokens, logprobs = request.output[sent:], request.logprobs[scored:]
         self._open[request] = request_id, sent + len(tokens), scored + len(logprobs)
         whole, most = ended and request.in_one_piece, request.rules.max_new_tokens
-        return request_id, tokens, ended, logprobs, request.cached_tokens, whole, most
+        return Update(request_id, ended, tokens, logprobs, request.cached_tokens, whole, most)
 
     def first_token(self, request: Request) -> None:
         if not self.unhurried:
             with self._lock:
                 if request in self._open:  # another thread may have just cancelled it
-                    self._send(Tokens([self._unsent(request)]))
+                    self._send_tokens([self._unsent(request)])
 
     def finished(self, request: Request) -> None:
         with self._lock:
             answer = self._unsent(request, ended=True)
-            del self._open[request], self._by_id[answer[0]]
+            del self._open[request], self._by_id[answer.request_id]
             if self.unhurried:
                 self._ended.append(answer)
                 self._active.set()
             else:
-                self._send(Tokens([answer]))
+                self._send_tokens([answer])
 
     def failed(self, request: Request, error: BaseException) -> None:
         with self._lock:
@@ -103,7 +134,7 @@ class Relay(Listener):
     def flush(self) -> None:
         with self._lock:
             grown = [request for request, (_, sent, _) in self._open.items() if len(request.output) > sent]
-            self._send(Tokens([*self._ended, *map(self._unsent, grown)]))
+            self._send_tokens([*self._ended, *map(self._unsent, grown)])
             self._ended = []
 
     def keep_flushing(self) -> NoReturn:

@@ -8,7 +8,6 @@ import pickle
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import cast
 
 from sut.backends.occupancy import Occupancy
@@ -49,11 +48,9 @@ class Backend(asyncio.Protocol):
 
     def _hear(self, message: Tokens | RequestFailed | Occupancy | ServerLimits) -> None:
         if isinstance(message, Tokens):
-            for request_id, tokens, last, logprobs, cached, _, most in message.answers:
-                if entry := (self._open.pop if last else self._open.get)(request_id, None):
-                    if most != entry[0].rules.max_new_tokens:
-                        entry[0].rules = replace(entry[0].rules, max_new_tokens=most)
-                    entry[0].receive(tokens, logprobs, cached)
+            for update in message.updates():
+                if entry := (self._open.pop if update.ended else self._open.get)(update.request_id, None):
+                    update.apply(entry[0])
                     entry[1].set()
         elif isinstance(message, RequestFailed):
             self._fail(message.request_id, ApiError(f"The backend failed: {message.error.cause}", status=500))

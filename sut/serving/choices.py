@@ -32,6 +32,7 @@ class Choice:
         self.output: list[int] = []  # as far as it is read. What follows a stop string never is
         self.cached_tokens: int | None = None  # of the prompt, if the backend tells
         self.logprobs: list[Logprobs] = []  # as a Request's
+        self.in_one_piece = False
         self.finish_reason: str | None = None
         self.error: ApiError | None = None
         self._unread: list[int] = []
@@ -48,10 +49,8 @@ class Choice:
         if asked.include_stop_str_in_output:
             self._unspoken.clear()
 
-    def receive(self, tokens: list[int], logprobs: list[Logprobs], cached_tokens: int | None) -> None:
+    def extend(self, tokens: list[int]) -> None:
         self._unread += tokens
-        self.logprobs += logprobs
-        self.cached_tokens = cached_tokens
 
     def read(self) -> Iterator[tuple[str, list[int]]]:
         """Each new token's text, with that token. `finish_reason` is set before the last is given."""
@@ -83,6 +82,8 @@ class Choice:
             )
         if self.error and not self.finish_reason:
             raise self.error
+        if len(output) >= rules.max_new_tokens and not self.finish_reason:  # a server of text lowered it
+            yield self._end("", "length"), []
 
     def delta(self, text: str) -> dict[str, Any]:
         """What a text that `read` has just given adds to a chat's message."""

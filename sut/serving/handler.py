@@ -59,7 +59,7 @@ class Exchange:
                     metrics.ttft.observe((first_at := time.perf_counter()) - self._arrived)
         now, longest = time.perf_counter(), max(len(choice.output) for choice in reply.choices)
         metrics.latency.observe(now - self._arrived)
-        if longest > 1:
+        if longest > 1 and not any(choice.in_one_piece for choice in reply.choices):
             metrics.tpot.observe((now - first_at) / (longest - 1))
         if not streams:
             return json_response(reply.whole())

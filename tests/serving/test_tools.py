@@ -139,7 +139,7 @@ class Model:
         stops = tuple((token,) for token in asked.stop_token_ids)
         rules = sut.StopRules(most, eos=frozenset([EOS]), stop_sequences=stops)
         choice = Choice(0, prompt, rules, asked, self.vocabulary, self.readers.reader(asked, prompt))
-        choice.receive([*(self.tokenizer.encode(text) if isinstance(text, str) else text), EOS], [], None)
+        choice.extend([*(self.tokenizer.encode(text) if isinstance(text, str) else text), EOS])
         (reply := Reply(asked, "m", [choice])).advance(choice, [])
         return reply.whole()["choices"][0]["message"], choice.finish_reason
 

@@ -117,23 +117,22 @@ class Router:
         return max(len(replica.open) - done, 0)
 
     def record(self, replica: ReplicaHandle, message: Tokens) -> None:
-        for request_id, tokens, last, logprobs, cached, whole, _ in message.answers:
+        for update in message.updates():
+            request_id, count, last = update.request_id, len(update.tokens), update.ended
             if (request := replica.open.get(request_id)) is None:  # it was cancelled
                 continue
             if request.done and not last:
                 self._cancel(replica, request_id)
                 continue
-            replica.tokens += len(tokens)
-            replica.open_tokens += len(tokens)
+            replica.tokens += count
+            replica.open_tokens += count
             if last:  # first, since LoadGen may issue the next query as soon as it has the last token
-                length = len(request.output) + len(tokens)
+                length = len(request.output) + count
                 del replica.open[request_id]
                 replica.open_tokens -= length
                 replica.finished_at = time.monotonic()
                 self._answers, self._answer_tokens = self._answers + 1, self._answer_tokens + length
-            request.logprobs += logprobs
-            request.cached_tokens, request.in_one_piece = cached, whole
-            request.extend(tokens)
+            update.apply(request)
             if last:
                 request.finish()
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -164,6 +165,16 @@ class LosesTheOtherNode(Lingers):
             raylet for raylet in raylets if raylet.name() == "raylet" and "--head" not in raylet.cmdline()
         ).kill()
         time.sleep(600)
+
+
+class MovesTheLimit(Echo):
+    """As a client of a server of text does: down for an even row, once all its tokens have gone."""
+
+    def answer(self, request):
+        request.extend([20] * 3)
+        time.sleep(0.15 * (request.index == 0))
+        request.rules = replace(request.rules, max_new_tokens=30 if request.index % 2 else 3)
+        request.extend([21] * 27 * (request.index % 2))
 
 
 class GivesWhole(Echo):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sut import Inbox, Request, StopRules
-from sut.backends.relay import Tokens
+from sut.backends.relay import Tokens, Update
 from sut.backends.replicas.handle import ReplicaHandle
 from sut.backends.replicas.messages import Ask, Command
 from sut.backends.replicas.router import MOST_AHEAD, WARM_UP_SAMPLES, Router
@@ -42,7 +42,9 @@ class Bench:
 
     def generate(self, replica, tokens):
         handle = self.handles[replica]
-        answers = [(each, [5] * tokens, tokens == LENGTH, [], None, False, LENGTH) for each in handle.open]
+        answers = [
+            Update(each, tokens == LENGTH, [5] * tokens, [], None, False, LENGTH) for each in handle.open
+        ]
         self.router.record(handle, Tokens(answers))
 
 

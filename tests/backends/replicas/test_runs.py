@@ -56,6 +56,12 @@ def test_answers_in_one_piece_have_no_tpot(run):
     assert "tpot_p50" not in result.latency_ms
 
 
+@slow
+def test_a_limit_that_a_replica_moves_reaches_the_driver(run):
+    result = run(device=OURS + "MovesTheLimit", replicas=1, accuracy=True, samples=2)
+    assert answers(result) == [[20] * 3, [20] * 3 + [21] * 27]
+
+
 def test_a_replicas_logs_reach_the_caller_through_the_worker(run, ray_address, caplog):
     caplog.set_level(logging.INFO, "sut")
     assert run(device=OURS + "Logs", replicas=2, ray_address=ray_address, samples=4).status == "trial"
