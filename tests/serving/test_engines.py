@@ -13,7 +13,7 @@ from sut.model_files import ModelFiles
 from sut.request import Decoding
 from tests import heads, tiny
 from tests.backends.endpoint.mocks import Retokenised
-from tests.serving.calls import call
+from tests.serving.calls import begin_stream, call, metrics
 
 EOS = frozenset(tiny.EOS)
 MIXED = [
@@ -128,18 +128,10 @@ def test_a_head_and_the_prefix_cache_change_no_served_token(serving, tmp_path, k
     assert result.backend["speculation"] == draft
 
 
-class SplitsAWord(Retokenised):
-    def events(self, body, tokens, end, usage):
-        first, *rest = super().events(body, tokens, end, usage)
-        word = first["choices"][0]["text"]
-        return [*({"choices": [{"text": part}]} for part in (word[:-1], word[-1])), *rest]
-
-
 @pytest.mark.slow
-def test_the_text_of_a_server_behind_this_one_arrives_unchanged(serving):
-    """The first event's text, tokenised alone, need not be the answer's first token."""
+def test_the_text_of_a_server_behind_this_one_arrives_unchanged_and_at_once(serving):
     with (
-        SplitsAWord(refuses=("top_k",)) as server,
+        Retokenised(refuses=("top_k",)) as server,
         serving("auto", endpoint=server.url, protocol="text") as front,
     ):
 
@@ -154,3 +146,15 @@ def test_the_text_of_a_server_behind_this_one_arrives_unchanged(serving):
         assert answer(150, 23, 23) == (["w150", *["w23"] * 4], "stop")
         for ignore_eos in (False, True):
             assert answer(150, 21, 22, 24, 25, ignore_eos=ignore_eos) == (["w150", "w21", "w24"], "length")
+        assert answer(150, 22, 22, 22) == (["w150"], "length")
+        server.fault = "pings"  # so the answer never gets past its first event
+        begin_stream(front.url, [150, 21])[0].close()
+
+
+@pytest.mark.slow
+def test_an_answer_in_one_piece_has_no_tpot_in_the_metrics(serving):
+    with serving("tests.suts:Echo") as server:
+        assert call(server.url, "/v1/completions", {"prompt": [20, 21, 22]})[0] == 200
+        counts = metrics(server.url)
+    assert counts["sut_request_duration_seconds_count",] == 1
+    assert counts["sut_time_per_output_token_seconds_count",] == 0

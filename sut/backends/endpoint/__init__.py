@@ -191,6 +191,8 @@ class EndpointSUT(SUT):
 
     def _streams(self, server: RemoteServer, request: Request) -> bool:
         """Offline times no first token, and a whole reply costs both sides far less than a stream."""
+        if self.setup.needs.streams:
+            return True
         if self.setup.needs.reads_answers and not server.protocol.streams_every_id:
             return False  # the omitted tokens would garble the text
         if self.setup.options.scenario != "Offline" or self.setup.needs.prefill_apart:

@@ -7,8 +7,10 @@ from functools import partial
 
 from sut.backends.endpoint import evidence
 from sut.backends.endpoint.accumulator import Accumulator
-from sut.backends.endpoint.protocols import Protocol, ReplyChunk, ServerFailure, Text
+from sut.backends.endpoint.protocols import ReplyChunk, ServerFailure, Text
 from sut.request import Request
+
+OPEN, CLOSE = "<think>", "</think>"
 
 
 class TextAccumulator(Accumulator):
@@ -16,13 +18,16 @@ class TextAccumulator(Accumulator):
 
     So an answer that is only timed is cut or filled to the count that the evidence allows. One that is read,
     as in an accuracy run, has the ids of its text, however many they are, and an EOS unless it was cut off.
+    One that is passed on is tokenised as it comes.
     """
 
+    _protocol: Text
+
     def __init__(self, request: Request, protocol: Text, is_read: bool) -> None:
-        super().__init__(request, needs_ids=False)
-        self._protocol, self._is_read = protocol, is_read
-        self._reasoning = self._content = ""
-        self._events = 0
+        super().__init__(request, protocol, needs_ids=False)
+        self._is_read = is_read
+        self._reasoning = self._content = self._unspelt = ""
+        self._events, self._is_reasoning = 0, False
 
     def take(self, chunk: ReplyChunk) -> bool:
         self._hear(chunk)
@@ -30,22 +35,40 @@ class TextAccumulator(Accumulator):
             self._reasoning += chunk.reasoning
             self._content += chunk.text
             self._events += 1
-            if not (self.request.output or self.is_passed_on) and self._rules.max_new_tokens > 1:
+            if self.is_passed_on:
+                self._pass_on(chunk)
+            elif not self.request.output and self._rules.max_new_tokens > 1:
                 # It is timed now. `settle` corrects it if the text that follows splits otherwise.
                 self.request.add([*self._ids_of(self._marked()), self._filler()][0])
         return True
+
+    def _pass_on(self, chunk: ReplyChunk) -> None:
+        """The first token goes at once. Later the last one waits, since an event may end inside a token."""
+        text, speller = self._unspelt, self._protocol.speller
+        for piece, reasons in ((chunk.reasoning, True), (chunk.text, False)):
+            if piece:
+                text += (OPEN if reasons else CLOSE) * (reasons != self._is_reasoning) + piece
+                self._is_reasoning = reasons
+        ids = self._without_eos(speller.ids(text))
+        last = speller.text(ids[-1]) if ids and len(self._ids) + len(ids) > 1 else ""
+        self._unspelt = last if text.endswith(last) else ""
+        self._ids += ids[:-1] if self._unspelt else ids
+        # Only the server can tell that the limit is reached.
+        self.request.extend(self._ids[len(self.request.output) : self._rules.max_new_tokens - 1])
 
     def _marked(self) -> str:
         """The text, in which a scorer can tell the reasoning from the answer."""
         if not (self._reasoning and self._is_read):
             return self._reasoning + self._content
-        return f"<think>{self._reasoning}{self._content and '</think>'}{self._content}"
+        return f"{OPEN}{self._reasoning}{self._content and CLOSE}{self._content}"
 
     def _ids_of(self, text: str) -> list[int]:
-        ids = self._protocol.model.tokenizer.encode(text, add_special_tokens=False)
+        return self._without_eos(self._protocol.model.tokenizer.encode(text, add_special_tokens=False))
+
+    def _without_eos(self, ids: list[int]) -> list[int]:
         return [token for token in ids if token not in self._rules.eos]  # the text may spell one out
 
-    def settle(self, protocol: Protocol) -> None:
+    def settle(self) -> None:
         told, rules, request, prompt = self.told, self._rules, self.request, self._completion.prompt
         ids = self._ids_of(text := self._reasoning + self._content)
         empty = evidence.EMPTY_REASONING * self._protocol.prompts.may_reason
@@ -66,7 +89,10 @@ class TextAccumulator(Accumulator):
         is_cut_off = told.end == "length"
         eos = [] if is_cut_off else sorted(rules.eos)[:1]
         if self._is_read:
-            ids = self._ids_of(self._marked()) if self._reasoning else ids
+            if self.is_passed_on:
+                ids = self._ids + self._protocol.speller.ids(self._unspelt)
+            elif self._reasoning:
+                ids = self._ids_of(self._marked())
             if is_cut_off and not ids:  # all that it generated is the start of a character
                 ids = self._ids_of("\ufffd")
         else:

@@ -81,11 +81,11 @@ def test_sampling_has_a_seed_for_each_row_and_beams_are_refused(start, load, moc
 
 def test_a_token_without_an_id_counts_only_if_its_text_came():
     def answer(counted, text, needs_ids=False):
-        builder = Accumulator(Request(0, np.array([20]), RULES), needs_ids)
+        builder = Accumulator(Request(0, np.array([20]), RULES), LlamaCpp(None), needs_ids)
         builder.next_completion()
         builder.take(ReplyChunk([21, 22], None, text=text))
         builder.take(ReplyChunk([2], "stop", counted))
-        builder.settle(LlamaCpp(None))
+        builder.settle()
         return builder.request.output
 
     assert answer(9, "😀😀") == [21, 22, *[0] * 6, 2]
@@ -109,7 +109,7 @@ class Events(Listener):
 def test_the_first_token_is_reported_at_once_and_the_last_once_the_reply_is_whole():
     events = Events()
     answer = Accumulator(
-        Request(0, np.array([20]), replace(RULES, stop_sequences=((1, 3, 4),)), events), True
+        Request(0, np.array([20]), replace(RULES, stop_sequences=((1, 3, 4),)), events), LlamaCpp(None), True
     )
     answer.next_completion()
     answer.take(ReplyChunk([], None))
@@ -117,7 +117,7 @@ def test_the_first_token_is_reported_at_once_and_the_last_once_the_reply_is_whol
     answer.take(ReplyChunk([30], None))
     answer.take(ReplyChunk([2], "stop"))
     assert events.heard == ["first"]
-    answer.settle(LlamaCpp(None))
+    answer.settle()
     assert (events.heard, answer.request.output) == (["first", "finished"], [30, 2])
 
 
@@ -139,8 +139,9 @@ def test_any_chunking_gives_what_the_stop_rules_give(seed):
         oracle = Request(row, np.array([row]), rules)
         while not oracle.done:
             oracle.add(model([row, *oracle.output], () if oracle.may_stop else rules.eos))
-        answer = Accumulator(request := Request(row, oracle.prompt, rules), needs_ids=not drops)
+        answer = Accumulator(request := Request(row, oracle.prompt, rules), LlamaCpp(None), not drops)
         while not request.done:
+            is_whole = answer.catch_up
             completion, tokens, waiting, end = answer.next_completion(), [], [], None
             while not end:
                 banned = completion.eos if completion.min_tokens == completion.max_tokens else ()
@@ -148,13 +149,13 @@ def test_any_chunking_gives_what_the_stop_rules_give(seed):
                 end = (
                     "stop" if tokens[-1] == 2 else "length" if len(tokens) == completion.max_tokens else None
                 )
-                if tokens[-1] != 9 or not drops or answer.catches_up or len(tokens) == 1:
+                if tokens[-1] != 9 or not drops or is_whole or len(tokens) == 1:
                     waiting.append(tokens[-1])
                 if end or drops or generator.random() < 0.5:
                     if not answer.take(ReplyChunk(waiting, end, len(tokens), text="é" * len(tokens))):
                         break
                     waiting = []
-            answer.settle(LlamaCpp(None))
+            answer.settle()
         assert len(request.output) == len(oracle.output)
         assert [t for t in request.output if t not in (0, 9)] == [t for t in oracle.output if t != 9]
         assert rules.ends(request.output)

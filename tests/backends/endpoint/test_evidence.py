@@ -48,7 +48,7 @@ def answer(chat, events, prompt=(100, 101), is_read=False, stops=()):
     builder.next_completion()
     for event in events:
         builder.take(chat.decode(event, 0))
-    builder.settle(chat)
+    builder.settle()
     return request.output
 
 

@@ -23,7 +23,7 @@ from tests import tiny
 from tests.backends.endpoint import scripted_model
 from tests.backends.endpoint.scripted_model import ANSWERS, EOS
 from tests.packages import conda_program
-from tests.serving.calls import call
+from tests.serving.calls import call, metrics
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("llama-cpp")]
 RULES = StopRules(20, eos=frozenset([EOS]))
@@ -104,6 +104,13 @@ def test_a_server_in_front_of_it_passes_on_every_character(server, model, tmp_pa
         for key in (WIDE, WIDE_FIRST):
             _, reply = call(front.url, "/v1/completions", {"prompt": prompt(key), "max_tokens": 20})
             assert reply["choices"][0]["text"] == ANSWERS[key]
+            for most in (1, 2, 5, 20):  # some end inside a character
+                body = {"prompt": prompt(key), "max_tokens": most, "return_token_ids": True}
+                (choice,) = call(front.url, "/v1/completions", body)[1]["choices"]
+                assert choice["token_ids"] == expected(key)[:most]
+        counts = metrics(front.url)
+    assert counts["sut_time_per_output_token_seconds_count",] >= 6  # only streamed answers have one
+    assert not front.wait().backend["kv_reuse"]
 
 
 @pytest.mark.parametrize("scenario", ["Offline", "Server"])

@@ -6,9 +6,11 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sut.backends.endpoint.protocols.facts import Facts
+from sut.backends.endpoint.protocols.speller import Speller
 from sut.model_files import ModelFiles
 from sut.request import Decoding
 from sut.system.failure import RunFailure
@@ -40,6 +42,7 @@ class CompletionRequest:
     stop_sequences: tuple[tuple[int, ...], ...] = ()
     interval: int = 1  # tokens in each event of a stream, after the first
     cache_salt: str | None = None
+    resumes: bool = False  # it goes on from an earlier reply, whose KV is its own to reuse
 
     @property
     def bans_eos(self) -> bool:
@@ -83,6 +86,10 @@ class Protocol(ABC):
 
     def __init__(self, model: ModelFiles, avoids_reuse: bool = True) -> None:
         self.model, self.avoids_reuse = model, avoids_reuse
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller(self.model.tokenizer)
 
     def salt(self, field: str, completion: CompletionRequest) -> Json:
         """A server shares KV only among requests of one salt."""

@@ -39,7 +39,7 @@ class LlamaCpp(Protocol):
             "ignore_eos": completion.bans_eos,
             "logit_bias": [[token, False] for token in completion.eos if completion.bans_eos],
             "return_tokens": True,
-            **({"cache_prompt": False} if self.avoids_reuse else {}),
+            **({"cache_prompt": completion.resumes} if self.avoids_reuse else {}),
             "stream": stream,
         }
 
