@@ -8,13 +8,15 @@ import numpy as np
 
 from sut.engine.kernels import Chunk
 from sut.engine.scheduler import Sequence
-from sut.engine.speculative.drafter import DraftCost
+from sut.engine.speculative.drafter import SURPRISE, DraftCost
 
 # The share of the limit that is planned with. The rest absorbs errors of prediction and a noisy machine.
 MARGIN = 0.8
 # Under overload no choice meets the limit, and prefill must still advance.
 LEAST_PREFILL = 16
 MEMORY = 0.995  # per step
+MEMORY_IF_REFUTED = 0.25
+LEAST_SECONDS = 1e-6  # of a step, so that none is free on a coarse clock
 
 
 class StepCosts:
@@ -34,11 +36,18 @@ class StepCosts:
         self._moments = np.zeros(5)
         self._costs = [0.0] * 5
         self._unfitted: list[list[float]] = []  # each step's work, then its seconds
-        self._steps, self._quickest = 0, np.inf
+        self._steps, self._quickest, self._kept, self._stalled = 0, np.inf, 1.0, False
 
     def observe(self, chunks: Iterable[Chunk], seconds: float) -> None:
-        self._unfitted.append([*self._work_of(chunks), seconds])
+        """A step far slower than expected has stalled. A far quicker one shows that the fit was misled."""
+        work, seconds = self._work_of(chunks), max(seconds, LEAST_SECONDS)
         self._steps, self._quickest = self._steps + 1, min(self._quickest, seconds)
+        expected = max(self._seconds_for(work), self._quickest)
+        after_stall, self._stalled = self._stalled, seconds > SURPRISE * expected
+        if after_stall and seconds < expected:  # a device that works on its own did some of it meanwhile
+            return
+        self._kept *= MEMORY_IF_REFUTED if SURPRISE * seconds < expected else MEMORY
+        self._unfitted.append([*work, min(seconds, SURPRISE * expected)])
         # The first steps teach the most, so they are fitted soonest.
         if len(self._unfitted) >= min(self._steps / 8, self.MOST_STEPS_PER_FIT):
             self._fit()
@@ -52,7 +61,7 @@ class StepCosts:
         rows, step = costs[1] * work[1] + costs[3] * work[2], self._seconds_for(work)
         rows += costs[4] * (self._experts_read(2 * work[1]) - work[4])
         # After a stall the fit can put all cost on prefill, and call a decode free.
-        return DraftCost(rows / step if step else 1, max(step, self._quickest))
+        return DraftCost(rows / step if rows < step else 1, max(step, self._quickest))
 
     def _work_of(self, chunks: Iterable[Chunk]) -> list[float]:
         return self._work((chunk.start, len(chunk.tokens)) for chunk in chunks)
@@ -73,7 +82,7 @@ class StepCosts:
 
     def _fit(self) -> None:
         steps, self._unfitted = np.array(self._unfitted), []
-        work, seconds, kept = steps[:, :-1], steps[:, -1], MEMORY ** len(steps)
+        work, seconds, kept, self._kept = steps[:, :-1], steps[:, -1], self._kept, 1.0
         self._gram = kept * self._gram + work.T @ work
         self._moments = kept * self._moments + seconds @ work
         # A slight ridge keeps the fit sane while steps look alike. No kind of work can save time.

@@ -183,8 +183,9 @@ def test_a_draft_must_be_likelier_the_fuller_the_step():
     assert costs.draft_cost([decode] * 81).least_chance == pytest.approx(0.9, abs=0.02)
 
 
-def test_no_stall_makes_a_step_seem_free():
-    for seed in range(300):
+@pytest.mark.parametrize("stall", [0, 50, 10_000])
+def test_no_clock_makes_a_step_seem_free_or_a_row_cost_more_than_a_step(stall):
+    for seed in range(100):
         costs, generator, decode = StepCosts(), random.Random(seed), [Chunk([0], 101, [], 1, False)]
         assert costs.draft_cost(decode).step_seconds > 0
         for start, tokens in [
@@ -192,9 +193,29 @@ def test_no_stall_makes_a_step_seem_free():
             *((101 + step, generator.choice([1, 3, 4])) for step in range(6)),
         ] * 3:
             costs.observe(
-                [Chunk([0] * tokens, start, [], 1, False)], generator.choice([1, 1, 1, 1, 50]) * 1e-3
+                [Chunk([0] * tokens, start, [], 1, False)], generator.choice([1, 1, 1, 1, stall]) * 1e-3
             )
-            assert costs.draft_cost(decode).step_seconds >= 1e-3
+            least_chance, step_seconds = costs.draft_cost(decode)
+            assert 0 <= least_chance <= 1 and step_seconds >= (1e-3 if stall else 1e-9)
+
+
+@pytest.mark.parametrize("kind", [StepCosts, lambda: PrefillBudget(0.1)])
+@pytest.mark.parametrize("stalled", [0, 1, 2, 5, 100, 101])
+def test_a_stall_is_soon_forgotten(kind, stalled):
+    costs, generator = kind(), random.Random(stalled)
+    for step in range(stalled + 100):
+        tokens = 1 if step % 2 else generator.randint(16, 300)
+        seconds = (0.02 + 0.001 * tokens) * (10_000 if step == stalled else 1)
+        costs.observe([Chunk([0] * tokens, generator.randint(0, 500), [], 1, False)], seconds)
+    assert costs.seconds([Chunk([0], 200, [], 1, False)]) == pytest.approx(0.021, rel=0.3)
+    assert costs.seconds([Chunk([0] * 200, 200, [], 1, False)]) == pytest.approx(0.22, rel=0.3)
+
+
+def test_a_step_that_ran_during_a_stall_is_not_taken_for_quick():
+    budget, decode = PrefillBudget(0.1), [Chunk([0], 9, [], 1, False)]
+    for seconds in [0.01] * 3 + [5, 1e-5, 0.01] * 3:
+        budget.observe(decode, seconds)
+        assert budget.seconds(decode) > 0.0099
 
 
 def test_costs_are_fitted_seldom_and_still_follow_a_change(monkeypatch):

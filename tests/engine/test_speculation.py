@@ -94,6 +94,20 @@ def test_a_network_that_does_not_pay_runs_only_now_and_then(monkeypatch):
     assert 0.5 * drafter.passes == pytest.approx(2000 * PROBING_SHARE, rel=0.15)
 
 
+@pytest.mark.parametrize("batch", [1, 4])
+def test_drafts_come_back_after_a_slow_spell(monkeypatch, batch):
+    drafter, sequences = Network(monkeypatch, 0.1), [sequence_of([0]) for _ in range(batch)]
+    lengths = []
+    for cost in [DraftCost(0.2, 1)] * 20 + [DraftCost(0.1, 0.001)] * 200 + [DraftCost(0.2, 1)] * 2000:
+        for sequence in sequences:
+            sequence.draft.room = 2
+        drafter.propose(sequences, cost)
+        lengths.append(len(sequences[-1].draft.guess))
+        for sequence in sequences:
+            sequence.tokens.append(1)
+    assert (lengths[19], min(lengths[200:220]), lengths[-1]) == (2, 0, 2)
+
+
 def test_a_draft_ends_where_the_network_is_unsure(monkeypatch):
     drafter = Network(monkeypatch, 0.01, iter([0.9, 0.9, 0.9, 0.05, 0.9]).__next__)
     assert (drafted(drafter, sequence_of([0]), 0.1), drafter.passes) == ([1, 1, 1], 4)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 PROBING_SHARE = 0.01  # of the time, spent on passes that are not expected to pay, to learn whether they would
 WEIGHT = 0.05  # of the latest value in a moving mean
+SURPRISE = 3  # a time that is so many times what was expected is no guide to the next
 
 
 @dataclass(slots=True, eq=False)
@@ -119,9 +120,13 @@ class Drafter:
             self.catch_up(chosen)
             start = time.perf_counter()
             guesses = self.guess(chosen)
-            spent += (took := (time.perf_counter() - start) / cost.step_seconds)
-            if len(chosen) == len(sequences):
-                self._pass_time += WEIGHT * (min(took, 2 * self._pass_time or took) - self._pass_time)
+            took = (time.perf_counter() - start) / cost.step_seconds
+            spent += (took := min(took, SURPRISE * self._pass_time or took))
+            # A probe may lower the estimate, or a slow spell would switch drafts off for good. Its time is
+            # compared with a step of as few sequences.
+            took /= 1 - cost.least_chance * (1 - len(chosen) / len(sequences))
+            if len(chosen) == len(sequences) or (not passes and took < self._pass_time):
+                self._pass_time += WEIGHT * (took - self._pass_time)
             for sequence, own in zip(chosen, guesses, strict=True):
                 before = sequence.draft.chance
                 tokens += (added := self._extend(sequence, own, least))
