@@ -69,6 +69,8 @@ class Batcher:
             try:
                 self._time_steps(batch, self._shapes.warm_up_steps(shape.width))
                 seconds = self._time_steps(batch, FEWEST_STEPS)
+                if self.ttft_budget:  # one stalled prefill would rule this shape out for the whole run
+                    seconds[0] = min(seconds[0], self._time_steps(batch, FEWEST_STEPS)[0])
             except RuntimeError as error:
                 raise RuntimeError(
                     f"{error} (at {shape.batch_size} prompts of {shape.width} tokens; if memory ran out, "

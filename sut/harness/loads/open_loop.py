@@ -53,10 +53,11 @@ def send_on_schedule(
     while delay is not None:
         now = time.perf_counter()
         if now >= next_look:
+            busy = time.thread_time()  # which no stall lengthens
             if gives_up():
                 break
             # Looking holds the GIL, so it gets at most a twentieth of the time.
-            next_look = now + max(LOOK_SECONDS, 20 * (time.perf_counter() - now))
+            next_look = now + max(LOOK_SECONDS, 20 * (time.thread_time() - busy))
         if now >= start + delay:
             send(start + delay)
             delay = next(rest, None)

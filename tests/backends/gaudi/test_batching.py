@@ -121,3 +121,18 @@ def test_broken_logits_name_their_sample():
     requests = [Request(row, np.ones(5, np.int32), StopRules(8)) for row in (40, 41)]
     with pytest.raises(FloatingPointError, match="sample 41"):
         batcher.serve(Inbox.holding(requests))
+
+
+@pytest.mark.parametrize("stalled", range(3))
+def test_one_stall_in_warm_up_changes_no_cost(stalled):
+    class Stalls(Simulation):
+        calls = 0
+
+        def generate(self, batch, on_step):
+            self.now, self.calls = self.now + 60 * (self.calls == stalled), self.calls + 1
+            super().generate(batch, on_step)
+
+    shapes = Shapes.plan(np.array([5]), 8, 1, server=True, sliced=True, context=None)
+    assert Stalls(shapes, ttft=2).batcher.costs[shapes.all[0]] == pytest.approx(
+        (1e-4 * shapes.widths[0], 0.02)
+    )
