@@ -205,6 +205,13 @@ class EndpointSUT(SUT):
     def _report(self, server: RemoteServer, answer: Accumulator | None = None) -> None:
         if self.setup.needs.other_client:  # the notes are about what this client measures
             return
+        options = self.setup.options  # the workload has already judged a --draft
+        if server.facts.speculation and (options.input_tokens or options.output_tokens) and not options.draft:
+            raise InputError(
+                f"{server.http.url} speculates. Random prompts, or answers that run past their end, would "
+                "show a false gain. Switch that off, or give `sut run` or `sut sweep` a --dataset, without "
+                "--input-tokens and --output-tokens."
+            )
         for kind, note in notes_on(server, answer):
             if (kind, server.http.url) not in self._noted:
                 self._noted.add((kind, server.http.url))

@@ -150,6 +150,14 @@ def test_speculation_is_seen_and_held_to_the_closed_divisions_rules(start, load,
     assert not used.speculation_is_unseen
 
 
+@pytest.mark.parametrize("traffic", [{"input_tokens": 20}, {"output_tokens": 20}])
+def test_made_up_traffic_is_refused_only_where_the_server_speculates(start, load, traffic):
+    load(start(Sglang()), **traffic)
+    for server in (sglang(**MTP), Sglang(speculates=True)):
+        with pytest.raises(InputError, match="would show a false gain"):
+            load(start(server), **traffic)
+
+
 def test_a_server_that_would_not_show_its_speculation_is_declared_so(start, load):
     sut = load(start(Vllm(pages={"/metrics": "process_open_fds 20.0\n"})))
     assert declared(sut).speculation_is_unseen
