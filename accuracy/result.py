@@ -48,7 +48,7 @@ class Score:
     answers: list[ScoredAnswer] = field(default_factory=list, repr=False)
     form: Form = "dict"
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # 95%, of the graded metrics
-    at_token_limit: int | None = None  # answers that the limit cut off. None where the limit is unknown
+    at_token_limit: int | None = None  # answers that the limit cut off. None where that is unknown
 
     def accuracy_txt(self) -> str:
         """The reference scorer's output. The checker matches a Python dict's quoting, so JSON will not do."""

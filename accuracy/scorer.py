@@ -46,7 +46,8 @@ def score_log(
     eos: Collection[int] = (),
     reasoning_opened: bool | None = None,
     proven: bool = False,
-    text_stops: Collection[Sequence[int]] | None = None,
+    stop_sequences: Collection[Sequence[int]] = (),
+    from_text: bool = False,
 ) -> Score:
     """`log` is the file or its folder. One that is partial, or has answers left unscored, never passes.
 
@@ -55,7 +56,7 @@ def score_log(
     Programs' verdicts are kept in the file `journal`, and a later call runs only those that it lacks.
     `reasoning_opened`: whether the prompts end by opening the reasoning, if that is known.
     `proven`: the log is known to be of these references and this tokenizer, however poor its answers are.
-    `text_stops` are the stop sequences, if the ids come from tokenising text, so that no length proves a cut.
+    `from_text`: the ids are known to be those of a server's text, with an EOS unless that was cut off.
     """
     scheme, bounds = scheme or Scheme(), dict(bounds or {})
     expected = len(references) if expected_samples is None else expected_samples
@@ -135,6 +136,7 @@ def score_log(
     if unrelated:
         warnings.append(f"{unrelated} The model ignores its prompts, or the SUT mixes up its answers.")
     warnings += reporting_warnings(entries, dtype)
+    ends = [*([token] for token in eos), *map(list, stop_sequences)]
     return Score(
         scores=scores,
         token_dtype=dtype,
@@ -149,19 +151,14 @@ def score_log(
         ],
         form=scheme.form,
         intervals=intervals,
-        at_token_limit=max_new_tokens
-        and sum(_is_cut_off(tokens, max_new_tokens, eos, text_stops) for tokens in outputs),
+        at_token_limit=max_new_tokens and _cut_off(outputs, 0 if from_text else max_new_tokens, ends),
     )
 
 
-def _is_cut_off(
-    tokens: NDArray[np.integer], limit: int, eos: Collection[int], stops: Collection[Sequence[int]] | None
-) -> bool:
-    if not tokens.size or int(tokens[-1]) in eos:
-        return False
-    if stops is None:
-        return len(tokens) >= limit
-    return not any(tokens[-len(stop) :].tolist() == list(stop) for stop in stops)
+def _cut_off(outputs: list[NDArray[np.integer]], least: int, ends: list[list[int]]) -> int | None:
+    """None if an answer under `least` tokens has no ending. It may have lost its EOS, or be cut-off text."""
+    unended = [ids for ids in outputs if ids.size and all(ids[-len(end) :].tolist() != end for end in ends)]
+    return len(unended) if all(ids.size >= least for ids in unended) else None
 
 
 def _grades(

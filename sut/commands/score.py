@@ -17,7 +17,7 @@ from sut.harness.scores import (
     journal_of,
     require_inputs_of,
     scoring_advice,
-    text_stops,
+    stop_sequences_of,
     write_answers,
     wrote,
 )
@@ -104,7 +104,8 @@ def score(
         eos=eos,
         reasoning_opened=own_run.reasoning_opened if own_run else None,
         proven=trust_log or bool(own_run),
-        text_stops=text_stops(own_run, definition) if own_run else None,
+        stop_sequences=stop_sequences_of(definition),
+        from_text=bool(own_run and own_run.declarations.text_only),
     )
     if answers:
         write_answers(answers, scored, None, watcher)

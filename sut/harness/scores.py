@@ -89,14 +89,14 @@ def score_workload(result: RunResult, inputs: Inputs, options: RunOptions, watch
         eos=workload.rules.eos,
         reasoning_opened=result.reasoning_opened,
         proven=True,
-        text_stops=text_stops(result, benchmark),
+        stop_sequences=stop_sequences_of(benchmark),
+        from_text=result.declarations.text_only,
     )
 
 
-def text_stops(run: RunResult, benchmark: Benchmark) -> TokenSequences | None:
+def stop_sequences_of(benchmark: Benchmark) -> TokenSequences:
     generation = benchmark.generation
-    stops = [*generation.stop_sequences, *chain(*generation.stop_sequences_by_kind.values())]
-    return stops if run.declarations.text_only else None
+    return [*generation.stop_sequences, *chain(*generation.stop_sequences_by_kind.values())]
 
 
 def score_run(result: RunResult, inputs: Inputs, options: RunOptions, watcher: Watcher) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from accuracy.log import LOG_NAME, read_entries
+from accuracy.log import LOG_NAME, log_text, read_entries
 from sut import InputError, StopRules, score
 from sut.backends.endpoint.protocols import ServerFailure
 from sut.backends.endpoint.protocols.prompt_text import PromptText
@@ -75,6 +75,12 @@ def test_the_finish_reason_tells_which_answers_were_cut_off(start, command, tiny
         [20, 23, 23, 23, 23, 24],
         [20, 30],
     ]
+    (tmp_path / "out/result.json").unlink()  # a short answer without an EOS may then have been cut, or not
+    inputs = {"benchmark": str(benchmark), "model": str(tiny_llama), "dataset": data}
+    assert score(tmp_path / "out", **inputs).at_token_limit is None
+    ends = {0: [20, 21, 22, 24], 1: [20, 21, 22, tiny.EOS[0]], 2: [20, 21, 22, 30], 3: [20, 30]}
+    (tmp_path / LOG_NAME).write_text(log_text({row: np.int32(ids).tobytes() for row, ids in ends.items()}))
+    assert score(tmp_path / LOG_NAME, **inputs).at_token_limit == 1
 
 
 def test_top_k_is_never_left_out(start, load):
