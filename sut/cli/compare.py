@@ -41,6 +41,9 @@ def compare(
     max_score_drop: Annotated[float | None, _tolerance("A score falls by more, of its old value.")] = None,
     benchmark: Annotated[str | None, Option(help="Gives the scorers.", rich_help_panel=_SCORING)] = None,
     model: Annotated[str | None, Option(help="Gives the tokenizer.", rich_help_panel=_SCORING)] = None,
+    revision: Annotated[
+        str | None, Option(help="The model's commit, branch or tag on the hub.", rich_help_panel=_SCORING)
+    ] = None,
     dataset: Annotated[Path | None, Option(help="Gives the references.", rich_help_panel=_SCORING)] = None,
     trust_pickle: flags.TrustPickle = False,
     trust_remote_code: flags.TrustRemoteCode = False,
@@ -58,6 +61,7 @@ def compare(
             max_score_drop=max_score_drop,
             benchmark=benchmark,
             model=model,
+            revision=revision,
             dataset=dataset,
             trust_pickle=trust_pickle,
             trust_remote_code=trust_remote_code,

@@ -34,10 +34,11 @@ def compare(
     trust_pickle: bool = False,
     trust_remote_code: bool = False,
     watcher: Watcher | None = None,
+    revision: str | None = None,
 ) -> Comparison:
     """Each run is a folder, or a log in it. Tolerances are in percent. Different work raises InputError.
 
-    `benchmark`, `model` and `dataset` are for scoring another harness's accuracy log, as in `sut.score`.
+    `benchmark`, `model`, `revision` and `dataset` are for scoring another harness's log, as in `sut.score`.
     """
     tolerances, watcher = Tolerances(max_slowdown, max_latency_rise, max_score_drop), watcher or Watcher()
     paths = [user_path(old), user_path(new)]
@@ -47,11 +48,14 @@ def compare(
     for run, other in (runs, runs[::-1]):
         if run.ours or not run.log:
             continue
+        name = model or (load_benchmark(benchmark).model if benchmark else other.result.model)
+        meant = revision or (other.result.revision if name == other.result.model else None)
+        scoring = partial(scorer, revision=meant)
         if benchmark or model or dataset:
-            _add_score(run, scorer(run.log, benchmark=benchmark, model=model, dataset=dataset))
+            _add_score(run, scoring(run.log, benchmark=benchmark, model=model, dataset=dataset))
         elif other.ours and other.answers:
             try:
-                _add_score(run, _scorer_of(other.result, scorer)(run.log))
+                _add_score(run, _scorer_of(other.result, scoring)(run.log))
             except InputError as error:
                 run.notes.append(f"{run.name} was not scored as {other.name} was: {error}")
     return judge(runs[0], runs[1], tolerances)
@@ -61,7 +65,7 @@ def _scorer_of(ours: RunResult, scorer: Callable[..., Score]) -> Callable[[Path]
     benchmark, dataset = benchmark_of(ours), ours.dataset.get("path")
     if load_benchmark(benchmark).for_mode(accuracy=True).scoring.runs_programs:
         raise InputError("that runs the programs in its answers. To do so, give --benchmark and --dataset.")
-    return partial(scorer, benchmark=benchmark, dataset=dataset, model=ours.model, revision=ours.revision)
+    return partial(scorer, benchmark=benchmark, dataset=dataset, model=ours.model)
 
 
 def _add_score(run: Run, scored: Score) -> None:

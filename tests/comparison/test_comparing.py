@@ -299,6 +299,30 @@ def test_a_real_run_is_paired_with_another_harnesss_log(run, tmp_path, tiny_llam
     assert (unscored.verdict, unscored.answers.identical, unscored.answers.paired) == ("changed", 23, [])
 
 
+def test_another_harnesss_log_is_read_with_the_revision_that_is_meant(
+    run, tmp_path, tiny_llama, tiny_dataset, monkeypatch
+):
+    """The hub's newest revision of this model has other words."""
+    result, hub = run("Echo", accuracy=True), tmp_path / "hub"
+    for revision in ("c0ffee", "newest"):
+        shutil.copytree(tiny_llama, hub / revision)
+    (words := hub / "newest/tokenizer.json").write_text(words.read_text().replace('"w2', '"x2'))
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda _, revision, **__: hub / (revision or "newest")
+    )
+    result.model, result.revision = "org/model", "c0ffee"
+    result.save()
+    (theirs := tmp_path / "theirs").mkdir()
+    shutil.copy(tmp_path / "out" / LOG_NAME, theirs)
+    inputs = {"model": "org/model", "dataset": tiny_dataset}
+    assert sut.compare(result.out, theirs, **inputs).answers.identical == 24
+    for given in (inputs, {}):
+        assert sut.compare(result.out, theirs, **given, revision="newest").answers.identical < 24
+    found = sut.compare(theirs, theirs, **inputs, revision="c0ffee").differences
+    scores = {each.name: each.new for each in found}
+    assert scores["rouge1"] == result.scores["rouge1"]
+
+
 def test_no_program_in_another_harnesss_log_is_run_unasked(folder, tmp_path):
     ours = scored(folder, "ours", [100], options={"benchmark": "mixtral-8x7b"}, dataset={"path": "rows.pkl"})
     for place in (ours, tmp_path):
