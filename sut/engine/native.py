@@ -23,7 +23,9 @@ from sut.engine.scheduler import Scheduler
 from sut.engine.smoothing import cached_scales
 from sut.engine.speculative.acceptance import acceptance_facts
 from sut.engine.speculative.build import build_drafter
-from sut.engine.speculative.config import DraftModelConfig
+from sut.engine.speculative.config import DraftConfig, DraftModelConfig
+from sut.engine.speculative.draft_model import ModelDrafter
+from sut.engine.speculative.head import HeadDrafter
 from sut.engine.weights.checkpoint import Checkpoint, RandomWeights, Safetensors
 from sut.engine.weights.compressed import CompressedTensors
 from sut.model_files import ModelFiles
@@ -40,7 +42,7 @@ class NativeEngine:
         load_draft = partial(_load_draft, config, model, watcher)
         open_target = partial(_open_checkpoint, config, files)
         self.drafter = build_drafter(draft, model, open_target, load_draft, watcher) if draft else None
-        self._smoothed = model.smoothed
+        self._model = model
         self._weight_bytes = device.weight_bytes(model.config, config.dtype)
 
         groups = memory.kv_pages(config, device.free_bytes())
@@ -117,11 +119,24 @@ class NativeEngine:
         }
         if config.draft:
             facts |= config.draft.describe() | acceptance_facts([self.scheduler.rounds])
-        if self._smoothed:
+        if config.draft and config.draft.model:
+            facts["draft_weights"] = self._draft_weights(config.draft)
+        if self._model.smoothed:
             facts["smoothed"] = True
         if config.compression and config.compression.name:
             facts["checkpoint"] = config.compression.name
         return facts | config.device.describe() | self.runner.describe()
+
+    def _draft_weights(self, draft: DraftConfig) -> dict[str, Any]:
+        """What a submission needs to tell how they were rounded."""
+        whole = self.drafter.model if isinstance(self.drafter, ModelDrafter) else None
+        kernels = (self.drafter if isinstance(self.drafter, HeadDrafter) else whole or self._model).kernels
+        compression = draft.compression if isinstance(draft, DraftModelConfig) else None
+        return {key: value for key, value in kernels.describe().items() if key in ("pruned", "trellis")} | {
+            "smoothed": bool(whole and whole.smoothed),
+            "compression": compression and compression.dtype,
+            "kv_dtype": draft.kv_dtype,
+        }
 
     def trace(self, path: Path) -> AbstractContextManager[None]:
         return self.config.device.trace(self.runner, path)

@@ -75,7 +75,7 @@ def test_any_native_model_drafts_in_its_own_precision(
     assert served(engine, PROMPTS) == served(built(tiny_llama, rules), PROMPTS)
     facts, held = engine.describe(), dtype.replace("auto", "int8")
     assert (facts["speculation"], facts["draft_dtype"], facts["draft_lookup"]) == (str(tmp_path), held, True)
-    assert held in [name.removesuffix("_trellis") for name in engine.drafter._model.kernels.packed_bytes]
+    assert held in [name.removesuffix("_trellis") for name in engine.drafter.model.kernels.packed_bytes]
 
 
 def test_a_guess_has_the_drafts_own_probability(tiny_llama, always_draft):

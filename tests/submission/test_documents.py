@@ -19,6 +19,7 @@ from sut.submission.inference.weights import Weights
 from sut.submission.questions import Questions
 from sut.submission.upload import Upload
 from sut.workloads.benchmark import bundled_benchmarks, load_benchmark
+from tests import tiny
 
 SERVER = {"device": "endpoint", "endpoint": "http://server.invalid"}
 SERVED = {"engine": "vllm", "dtype": "unknown", "backend": {"servers": [{"model": "theirs"}]}}
@@ -92,7 +93,7 @@ def describe(definition, tmp_path):
             "FP8",
         ),
         ({"dtype": "int8", "backend": {"speculation": "a/b"}}, None, "own weights are held in int8", "FP8"),
-        ({"dtype": "int7", "backend": {"speculation": "a/b"}}, None, "int7 (its last MLP in int8)", "FP8"),
+        ({"dtype": "int7", "backend": {"speculation": "a/b"}}, None, "It is not smoothed", "FP8"),
         ({"dtype": "int4"}, W4A16, "keep the checkpoint's own 4-bit values", "quantised to int4"),
         ({"dtype": "int8"}, W8A8, "by their scales. At load the weights are quantised to int8", "keep"),
         ({"dtype": "bfloat16"}, FP8, "by their scales. They are then held in bfloat16", "as they are stored"),
@@ -109,6 +110,17 @@ def test_our_engines_are_described_and_a_compressed_checkpoint_is_asked_about(
     assert run["dtype"] in measurements.weight_data_types
     assert asked == (PREPARED if stored else [])
     assert text.endswith("The submitter states: GPTQ on C4") == bool(stored)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int7", "int4", "float32"])
+def test_a_drafts_rounding_is_described_as_a_models_is(describe, tiny_llama, dtype):
+    def text(**options):
+        loaded = tiny.load_sut(tiny_llama, sut.StopRules(3), **options)
+        return describe({"dtype": loaded.dtype, "backend": loaded.describe()})[0].weight_transformations
+
+    model, draft = text(dtype="float32", draft=str(tiny_llama), draft_dtype=dtype).split("The draft's own")
+    assert "smoothed" not in model and ("are smoothed" in draft) == (dtype != "float32")
+    assert dtype == "float32" or text(dtype=dtype).removesuffix(" Loading uses no calibration data.") in draft
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ class ModelDrafter(Drafter):
 
     def __init__(self, config: DraftConfig, model: Model, target: Model) -> None:
         super().__init__(config, model.config.parameters / target.config.parameters)
-        self._model, self._page_tokens = model, model.kernels.page_tokens
+        self.model, self._page_tokens = model, model.kernels.page_tokens
         self._last_token = min(model.config.vocab, target.config.vocab) - 1  # either may be padded
         self._keys: dict[int, bytes] = {}  # of the whole pages that this cache holds, which others may share
         self._recurrent = bool(model.config.delta_net)
@@ -38,10 +38,8 @@ class ModelDrafter(Drafter):
         states = [
             LayerGroup(STATE_SLOTS, recurrent=True, drafts=self.config.block_size - 1)
         ] * self._recurrent
-        cache, self._rows = cache_spec(self._model.config, [groups[0], *states], longest), step_tokens
-        self.forward_pass = self._model.kernels.build(
-            partial(self._model.forward, eos=()), cache, step_tokens
-        )
+        cache, self._rows = cache_spec(self.model.config, [groups[0], *states], longest), step_tokens
+        self.forward_pass = self.model.kernels.build(partial(self.model.forward, eos=()), cache, step_tokens)
 
     def prepare(self, sizes: StepSizes, watcher: Watcher) -> None:
         self.forward_pass.prepare(sizes._replace(busy_pages=0), watcher)

@@ -6,6 +6,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from sut.backends import SUT
 from sut.backends.engine_sut import EngineSUT
@@ -24,6 +25,7 @@ from sut.submission.precision import LIBRARIES, held_precision
 from sut.submission.questions import NOT_STATED, Questions
 from sut.submission.source import is_own
 
+Facts = dict[str, Any]
 _HINTS = {
     "quantisation": "how the weights were quantised or pruned, and on which calibration data; or none",
     "retraining": "how the weights were retrained; or no",
@@ -171,11 +173,11 @@ def _conversion(stored: str, dtype: str | None) -> str:
     return f"At load the weights are converted from {stored} to {dtype}."
 
 
-def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
-    compression, dtype, backend = Compression.of(model.settings), result.dtype, result.backend
-    stored, isa = compression.dtype if compression else None, str(backend.get("isa"))
+def _rounding(dtype: str, compression: str | None, replicas: list[Facts], as_floats: str) -> Iterator[str]:
+    """Of the model, or of its draft. `as_floats` tells of weights that were never quantised."""
+    stored, backend, isa = compression, replicas[0], str(replicas[0].get("isa"))
     if stored == MXFP4:
-        yield account(mxfp4_format(str(dtype)), isa, kept=True)
+        yield account(mxfp4_format(dtype), isa, kept=True)
         yield "The rest of this is about the other weights."
         stored = None
     if stored and not stored == dtype == "int4":
@@ -188,8 +190,6 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
                 f"columns, are quantised to int8 at load: {account('int8', isa)}"
             )
         else:
-            # A replica's facts are those that differ from the first's. Its processor may round otherwise.
-            replicas = [backend, *(backend | each["backend"] for each in backend.get("replicas", []))]
             ways = (
                 account("int4_trellis" if own.get("trellis") else dtype, str(own.get("isa")))
                 for own in replicas
@@ -199,7 +199,7 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
             yield _SMOOTHING
         if backend.get("pruned"):
             yield account("sparse_int8", isa, kept=True)
-        if dtype == "int7" and not (compression and compression.dtype == MXFP4):
+        if dtype == "int7" and compression != MXFP4:
             yield f"The last layer's MLP or experts are int8: {account('int8', isa)}"
         if dtype != "int8":
             yield "The embedding is int8, and so is lm_head when sampling."
@@ -209,9 +209,34 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
         if stored == "fp8":
             yield "Matrices that the checkpoint scales by tensor or by channel keep its own values."
     else:
-        yield f"They are then held in {dtype}." if stored else _conversion(model.stored_dtype, dtype)
+        yield f"They are then held in {dtype}." if stored else as_floats
     if stored:
         yield "Scales that the checkpoint has for activations or the KV cache are not used."
+
+
+def _cache(facts: Facts) -> Iterator[str]:
+    if cache := facts.get("kv_dtype"):
+        yield f"The KV cache is held in {cache}{_KV_SCALES.get(cache, '')}."
+
+
+def _draft(result: RunResult, replicas: list[Facts]) -> Iterator[str]:
+    held = str(result.backend.get("draft_dtype", result.dtype))
+    rounded = ", below its published precision" * result.declarations.draft_is_rounded
+    own = [{"isa": each.get("isa")} | each.get("draft_weights", {}) for each in replicas]
+    yield f"The draft's own weights are held in {held}{rounded}."
+    yield "An embedding or lm_head that it borrows is the model's. What follows is about the draft alone."
+    yield from _rounding(held, own[0].get("compression"), own, "They are not quantised.")
+    if held in INTEGERS and not own[0].get("smoothed"):
+        yield "It is not smoothed."
+    yield from _cache(own[0])
+
+
+def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
+    compression, dtype, backend = Compression.of(model.settings), str(result.dtype), result.backend
+    # A replica's facts are those that differ from the first's. Its processor may round otherwise.
+    replicas = [backend, *(backend | each["backend"] for each in backend.get("replicas", []))]
+    stored = compression.dtype if compression else None
+    yield from _rounding(dtype, stored, replicas, _conversion(model.stored_dtype, dtype))
     config = read_config(model.settings)
     if config.experts:
         yield "The routers are held in float32."
@@ -223,12 +248,7 @@ def _native(result: RunResult, model: ModelFiles) -> Iterator[str]:
         yield "The input gates of the per-layer embeddings are held in float32."
     if config.latent and dtype in INTEGERS and dtype != "int8":
         yield "The weights that expand attention's latent are int8."
-    if result.declarations.speculation not in (None, "ngram") and backend.get("block_size") != 1:
-        rounded = ", below its published precision" * result.declarations.draft_is_rounded
-        held = backend.get("draft_dtype", dtype)
-        last = " (its last MLP in int8)" * (held == "int7")
-        yield f"The draft's own weights are held in {held}{last}{rounded}."
-        yield "An embedding or lm_head that it borrows is the model's, as described above."
-    if cache := backend.get("kv_dtype"):
-        yield f"The KV cache is held in {cache}{_KV_SCALES.get(cache, '')}."
+    yield from _cache(backend)
     yield "Loading uses no calibration data."
+    if result.declarations.speculation not in (None, "ngram") and backend.get("block_size") != 1:
+        yield from _draft(result, replicas)
