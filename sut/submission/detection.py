@@ -20,7 +20,8 @@ def _gigabytes(size: int) -> str:
 
 def _processors(root: Path) -> dict[str, str]:
     cpus = root / "sys/devices/system/cpu"
-    sockets = len({host.read(path) for path in cpus.glob("cpu*/topology/physical_package_id")}) or 1
+    sockets = len({host.read(path) for path in cpus.glob("cpu*/topology/physical_package_id")})
+    cores = (psutil.cpu_count(logical=False) or 0) // sockets if sockets else 0
     caches = [
         f"L{host.read(cache / 'level')} {host.read(cache / 'type')}: {host.read(cache / 'size')}"
         for cache in sorted(cpus.glob("cpu0/cache/index*"))
@@ -28,8 +29,8 @@ def _processors(root: Path) -> dict[str, str]:
     frequency = host.read(cpus / "cpu0/cpufreq/cpuinfo_max_freq").strip()
     return {
         "host_processor_model_name": str(host.describe()["processor"]),
-        "host_processors_per_node": str(sockets),
-        "host_processor_core_count": str((psutil.cpu_count(logical=False) or 0) // sockets or ""),
+        "host_processors_per_node": str(sockets or ""),
+        "host_processor_core_count": str(cores or ""),
         "host_processor_caches": ", ".join(caches).replace("\n", ""),
         "host_processor_frequency": frequency and f"up to {int(frequency) // 1000} MHz",
     }
@@ -38,7 +39,7 @@ def _processors(root: Path) -> dict[str, str]:
 def _disks_and_cards(root: Path) -> dict[str, str]:
     disks = [path.parent for path in root.glob("sys/block/*/device")]
     cards = [path.parent for path in root.glob("sys/class/net/*/device")]
-    kinds = {_disk_kind(disk) for disk in disks}
+    kinds = {_disk_kind(disk) for disk in disks} - {""}
     links = {_link_kind(card) for card in cards}
     sectors = sum(int(host.read(disk / "size") or 0) for disk in disks)
     return {
@@ -52,11 +53,13 @@ def _disks_and_cards(root: Path) -> dict[str, str]:
 def _disk_kind(disk: Path) -> str:
     if disk.name.startswith(("vd", "xvd")):
         return "virtual disk"
-    spins = host.read(disk / "queue/rotational").strip() == "1"
-    return "NVMe SSD" if disk.name.startswith("nvme") else "hard disk" if spins else "SSD"
+    spins = host.read(disk / "queue/rotational").strip()
+    return "NVMe SSD" if disk.name.startswith("nvme") else {"1": "hard disk", "0": "SSD"}.get(spins, "")
 
 
 def _link_kind(card: Path) -> str:
+    if (card / "wireless").exists():
+        return "Wi-Fi"
     kind = "InfiniBand" if host.read(card / "type").strip() == "32" else "Ethernet"
     megabits = host.read(card / "speed").strip()
     return f"{int(megabits) / 1000:g} Gb {kind}" if megabits.isdigit() else kind

@@ -23,9 +23,9 @@ class SystemDescription:
         """Asks for each of these fields that is empty or wrong. Even a rehearsal passes over no wrong one."""
         for name, hint in hints.items():
             if not self.is_usable(name, self.fields.get(name, "")):
-                usual = "rdi" if name.endswith("status") else NOT_STATED
-                if name in self._numbers:
-                    usual = "1" if name == "number_of_nodes" else UNKNOWN_COUNT
+                usual = UNKNOWN_COUNT if name in self._numbers else NOT_STATED
+                if name.endswith("status"):
+                    usual = "rdi"  # both checkers insist on one, and this claims no availability
                 stand_in, usable = None if self._stated.get(name) else usual, partial(self.is_usable, name)
                 answer = self._questions.answer(("system", name), hint, usable=usable, in_rehearsal=stand_in)
                 self.fields[name] = answer

@@ -166,7 +166,8 @@ def test_a_published_description_can_be_pasted(definition, tmp_path):
         further | {"submitter": "Example", "division": "open", "hw_notes": ""}
     ).items() <= described.items()
     assert not {"is_network", "disk_drives"} & set(described)
-    assert described["accelerators_per_node"] == "-1"  # nobody has told, and the checker needs a number
+    # Nobody has told, and the checker needs numbers.
+    assert described["accelerators_per_node"] == described["number_of_nodes"] == "-1"
 
 
 def test_hardware_that_differs_between_scenarios_is_not_taken_for_known():
@@ -212,6 +213,7 @@ def test_pruned_weights_are_seen_in_a_dense_checkpoint(refusal, tiny_llama, tmp_
 def test_only_what_the_machine_cannot_tell_is_asked_and_only_once(definition, tmp_path, monkeypatch):
     monkeypatch.setattr(platform, "freedesktop_os_release", lambda: {"PRETTY_NAME": "Some Linux 9"})
     files = {
+        "sys/devices/system/cpu/cpu0/topology/physical_package_id": "0\n",
         "sys/block/nvme0n1/size": f"{2**31}\n",
         "sys/block/nvme0n1/device": "",
         "sys/block/loop0/size": "999999999\n",
@@ -254,6 +256,14 @@ def test_the_checker_must_count_every_result(definition, tmp_path, results, code
     (tmp_path / "main.py").write_text(f"print('Results={results}, NoResults=0'); raise SystemExit({code})")
     checker, stated = official.find_checker(tmp_path), Definition.read(definition())
     assert (not official.checker_errors(checker, tmp_path, stated, tmp_path / "log", False)) == accepted
+
+
+def test_what_the_machine_does_not_show_is_left_open(tmp_path):
+    for name in ("sys/block/sda/device", "sys/class/net/wlan0/device", "sys/class/net/wlan0/wireless"):
+        (tmp_path / name).mkdir(parents=True)
+    known = detect("cpu", Hardware(), tmp_path)
+    unknown = "host_processors_per_node", "host_processor_core_count", "host_storage_type", "system_name"
+    assert (any(map(known.get, unknown)), known["host_networking"]) == (False, "Wi-Fi")
 
 
 def test_a_system_elsewhere_is_not_described_as_this_machine():

@@ -48,16 +48,17 @@ _OF_A_NODE = (
 def describe_system(definition: CurveDefinition, detected: dict[str, str], questions: Questions) -> Json:
     """For a system whose nodes are all alike."""
     known = {name: value for name, value in detected.items() if value}
-    if "framework" in known:  # one of our own SUTs, on this machine
-        hardware = definition.hardware
+    if "framework" in known:  # `sut serve`, on this machine
         known["serving_framework"] = known.pop("framework")
+    if "accelerators_per_node" in known:  # one of our own SUTs. A user's may split the model in any way
+        hardware = definition.hardware
         known |= {
             "tensor_parallel": str(hardware.tensor_parallel or 1),
             "data_parallel": str(hardware.replicas or 1),
             "pipeline_parallel": "1",
             "expert_parallel": "1",
         }
-        known |= {"driver": "N/A"} if known.get("accelerators_per_node") == "0" else {}
+        known |= {"driver": "N/A"} if known["accelerators_per_node"] == "0" else {}
     system = SystemDescription(known, definition.system, _NUMBERS, questions)
     system.require(_REQUIRED)
     system.require(_BY_STATUS.get(system.fields["system_availability_status"].lower(), {}))
@@ -78,11 +79,11 @@ def describe_system(definition: CurveDefinition, detected: dict[str, str], quest
 def _nested(fields: Json) -> Json:
     cards = {name: fields.pop(name) for name in list(fields) if name.startswith("accelerator")}
     node = {name: fields.pop(name) for name in list(fields) if name.startswith("host_") or name in _OF_A_NODE}
-    count, nodes = cards.get("accelerators_per_node"), node["number_of_nodes"]
+    count, nodes = cards.get("accelerators_per_node"), node.get("number_of_nodes", int(UNKNOWN_COUNT))
     size = counted(nodes * count, "accelerator") if count else f"{nodes} x CPU node"
     usual = {
         "shortened_system_name": fields["system_name"][:SHORT_NAME].strip(),
-        "system_size": NOT_STATED if count is None else size,
+        "system_size": NOT_STATED if count is None or nodes < 0 else size,
         "system_node_ensemble_count": 1,
         "system_node_ensemble_total": nodes,
     }
@@ -96,8 +97,11 @@ def describe_power(definition: CurveDefinition, system: Json, system_id: str) ->
     if not (power := definition.power):
         return None
     (node,) = system["node_types"]
-    if node["number_of_nodes"] > 1:
-        raise InputError("`power:` covers one node. For several, give your own file as `system_power:`.")
+    if node.get("number_of_nodes") != 1:
+        raise InputError(
+            "`power:` covers one node, so it needs `number_of_nodes: 1` under `system:`. For several, give "
+            "your own file as `system_power:`."
+        )
     kinds = [kind for kind in ("air", "liquid") if kind in node["cooling"].lower()]
     if len(kinds) != 1:
         raise InputError("`power:` needs `cooling` under `system:` to say either air or liquid.")

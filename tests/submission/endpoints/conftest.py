@@ -42,7 +42,7 @@ def curve(tiny_llama, environment, tmp_path):
             "max_concurrency": 64,
             "seeds": {"id": "A", **SEEDS, "model_seed": 9315206023656308754},
             "target_cohort": "2026-12-C0",
-            "system": {"cooling": "air"},
+            "system": {"cooling": "air", "number_of_nodes": 1},
             "power": {"watts": 700, "source": "https://example.com/datasheet"},
         }
         path = tmp_path / "submission.yaml"

@@ -11,6 +11,8 @@ import pytest
 import sut
 from sut.model_files import ModelFiles
 from sut.records.endpoints import ClientSummary, Distribution
+from sut.submission.definition import Hardware
+from sut.submission.detection import detect
 from sut.submission.endpoints.config import ClientConfig
 from sut.submission.endpoints.definition import CurveDefinition
 from sut.submission.endpoints.plan import Plan, official_seconds, passes_for
@@ -18,7 +20,9 @@ from sut.submission.endpoints.points import PointRun
 from sut.submission.endpoints.published import KNOWN_SETS, Published, cohort_day, unpublished
 from sut.submission.endpoints.report import ClientReport
 from sut.submission.endpoints.scorers import missing_scorers
+from sut.submission.endpoints.system import describe_power, describe_system
 from sut.submission.endpoints.tools import Client
+from sut.submission.questions import Questions
 from sut.workloads.benchmark import load_benchmark
 
 DRAFTING = {"point": {"speculative_decoding": {"weight_checksum": "git-sha1:0"}}}
@@ -74,6 +78,20 @@ def test_passes_follow_the_rates_seen():
 def test_even_a_rehearsal_refuses(curve, tmp_path, changes, cause):
     with pytest.raises(sut.InputError, match=cause):
         sut.submit(curve(**changes), tmp_path / "out", rehearsal=True)
+
+
+def test_a_rehearsal_makes_up_no_count(curve, tmp_path):
+    def describe(detected, **changes):
+        questions = Questions(tmp_path / "answers.json", None, rehearsal=True)
+        return describe_system(CurveDefinition.read(curve(**changes)), detected, questions)
+
+    system = describe({}, power=None, system={"accelerators_per_node": 8})
+    assert (system["system_size"], system["system_node_ensemble_total"]) == ("not stated", -1)
+    assert "number_of_nodes" not in system["node_types"][0]
+    with pytest.raises(sut.InputError, match="needs `number_of_nodes: 1`"):
+        describe_power(CurveDefinition.read(curve()), system, "id")
+    own, ours = (describe(detect(device, Hardware())) for device in ("my:Class", "cpu"))
+    assert not any(name.endswith("_parallel") for name in own) and ours["tensor_parallel"] == 1
 
 
 def test_only_a_rehearsal_may_cut_corners(curve, tmp_path):
