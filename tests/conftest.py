@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import sut
+from sut import redaction
 from tests import tiny
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -33,6 +35,15 @@ def node_packages():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NODE_PATH", str(Path(sys.prefix, "node_modules")), prepend=":")
         yield
+
+
+@pytest.fixture(autouse=True)
+def independent_of_earlier_tests():
+    """Which of them ran in this process differs from run to run."""
+    torch.manual_seed(0)
+    secrets = redaction._remembered
+    yield
+    redaction._remembered = secrets
 
 
 @pytest.fixture

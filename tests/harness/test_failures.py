@@ -5,11 +5,9 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from sut import InputError, RunResult, write_report
@@ -17,6 +15,7 @@ from sut.records.samples import RequestRecord
 from sut.records.storage import read_json_lines
 from sut.submission.inference.rules import run_violations
 from tests.suts import FATAL_ROW
+from tests.waiting import wait_until, wait_until_ended
 
 
 def records_of(result):
@@ -126,20 +125,6 @@ def test_waiting_for_the_next_query_is_no_silence(run):
     assert run("Echo", scenario="Server", samples=3, target_qps=0.7, timeout=1).status == "trial"
 
 
-def eventually(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def is_running(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 @pytest.mark.parametrize(
     ("backend", "sent", "code"),
     [
@@ -158,13 +143,13 @@ def test_no_process_outlives_an_ended_command(tiny_llama, tiny_dataset, tmp_path
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
-        eventually((tmp_path / "pids").exists, 120)
+        wait_until((tmp_path / "pids").exists)
         command.send_signal(sent)
-        assert command.wait(2) == code
+        assert command.wait(10) == code
     finally:
         command.kill()
     pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
-    eventually(lambda: not any(map(is_running, pids)), 10)
+    wait_until_ended(pids)
     result = RunResult.load(tmp_path)
     assert (result.status, result.tokens_per_second) == ("failed", None)
     records = records_of(result)

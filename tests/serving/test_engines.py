@@ -74,12 +74,13 @@ def test_a_served_draft_model_changes_no_answer_and_is_declared(serving, chat_mo
         ]
     ]
     answers = []
-    for draft in ({}, {"draft": str(chat_model), "prefix_cache": True}):
+    adaptive = {"draft": str(chat_model), "prefix_cache": True}
+    for draft in ({}, adaptive, adaptive | {"draft_policy": "fixed"}):  # only the last is sure to draft
         with serving("cpu", threads=1, max_new_tokens=150, **draft) as server:
             replies = [call(server.url, "/v1/completions", body)[1] for body in bodies]
             answers.append([reply["choices"][0]["token_ids"] for reply in replies])
             declared = call(server.url, "/server_info")[1]["draft"]
-    assert answers[0] == answers[1]
+    assert answers[0] == answers[1] == answers[2]
     assert declared == str(chat_model)
     assert server.wait().backend["acceptance_length"] > 1
 

@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -61,30 +60,25 @@ def issued(folder):
     return values["result_query_count"] * values["generated_samples_per_query"]
 
 
-def steady(seconds):
-    """Answer n comes `seconds` after answer n - 1 was due, so a busy machine does not change the speed."""
-    start = [0.0]
-
-    def wait(number):
-        now = time.monotonic()
-        start[0] = start[0] if number else now
-        return max(0, start[0] + seconds * (number + 1) - now)
-
-    return wait
-
-
 @pytest.mark.parametrize(
     "conf", [{}, {"sample_concatenate_permutation": 1}, {"performance_issue_unique": 1}], ids=str
 )
 def test_offline_too_short(follow, tmp_path, conf):
-    test = {"target_qps": 15, "min_duration": 1200, "workers": 1, "first": steady(0.04)}
-    first, second = follow("Offline", **test, **conf)
+    paces = [0.005]
+
+    def wait(_):
+        """The rerun is no faster than the first run was measured to be, however busy the machine was then."""
+        if len(paces) == 1 and (tmp_path / "second").exists():
+            paces.append(1 / DetailLog.read(tmp_path / "first").samples_per_second)
+        return paces[-1]
+
+    first, second = follow("Offline", target_qps=15, min_duration=1200, workers=1, first=wait, **conf)
     [finding] = first.findings
     assert (finding.check, finding.required) == ("min_duration", 1.2)
-    assert 0.75 < finding.measured < 1.2
+    assert 0.09 < finding.measured < 1.2
     assert second.valid
     assert first.rerun.samples == issued(tmp_path / "second")
-    assert first.rerun.seconds == pytest.approx(0.04 * first.rerun.samples, rel=0.15)
+    assert first.rerun.seconds == pytest.approx(paces[1] * first.rerun.samples, rel=0.01)
 
 
 def test_server_with_too_few_queries(follow, tmp_path):
