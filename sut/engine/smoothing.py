@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -50,6 +51,7 @@ from sut.progress import Watcher
 EXPERT_TOKENS = 128  # every expert takes these, since its router might give it none
 FIRST_TOKEN = 0.2  # its extra weight: it has outliers of its own, and all others attend to it
 FLOOR = 0.2  # of the mean size, added to each, so that a dead column gets no extreme scale
+MOST_READERS = 8  # threads, each of which holds a piece of a matrix
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 Scales = dict[str, np.ndarray]  # by the site that the model's parts ask the Loader for
@@ -109,7 +111,8 @@ def measure_scales(
             sources[layer] = states
         probe = _LayerProbe(config, checkpoint, threads, layer)
         states = probe.run(states, sources[kind.source], inputs)
-        scales |= probe.scales()
+        with ThreadPoolExecutor(min(threads, MOST_READERS)) as pool:
+            scales |= probe.scales(pool)
         watcher.progress("Measuring the scales for smoothing", layer + 1, config.layers)
     if scales:  # the tokens that are likely matter most in lm_head
         name = config.names.embedding if config.tied else config.names.lm_head
@@ -206,7 +209,7 @@ class _LayerProbe:
         self._squares |= {site: _input_shares(ops.read(rows)) for site, rows in recorder.rows.items()}
         return ops.read(hidden)
 
-    def scales(self) -> Scales:
+    def scales(self, pool: ThreadPoolExecutor) -> Scales:
         config, readers, scales = self._config.of_layer(self._number), self._loader.readers, Scales()
         if any(is_sparse(matrix) for matrices in readers.values() for matrix in matrices):
             return scales
@@ -217,9 +220,9 @@ class _LayerProbe:
         for site, matrices in readers.items():
             name = site.partition(" ")[2]
             if matrices and name != "keys":
-                pieces = (piece for matrix in matrices for _, piece in matrix.pieces())
+                pieces = [(matrix, span) for matrix in matrices for span in matrix.spans()]
                 inputs = self._squares["values" if name == "heads" else name]
-                pair = [inputs, np.sum([_shares(piece.numpy()) for piece in pieces], 0)]
+                pair = [inputs, np.sum(list(pool.map(_piece_shares, *zip(*pieces, strict=True))), 0)]
                 scales[site] = _balance(*(map(by_kv_head, pair) if name == "values" else pair)).ravel()
             if name == "heads":  # those that share values are alike, and the rotation would pile them up
                 scales[site] *= np.random.RandomState(0).choice([-1, 1], len(scales[site]))
@@ -244,13 +247,18 @@ class _LayerProbe:
         return {f"{layer} query means": mean * scales, f"{layer} keys": scales.ravel()}
 
 
-def _shares(rows: np.ndarray) -> np.ndarray:
+def _piece_shares(matrix: Matrix, span: tuple[int, int]) -> np.ndarray:
+    piece = matrix.read(*span).numpy()  # a checkpoint on disk gives a copy
+    return _shares(piece, piece)
+
+
+def _shares(rows: np.ndarray, room: np.ndarray | None = None) -> np.ndarray:
     """Each column's share of a row's squares, summed. Rows count alike, since each has its own int8 scale.
 
     numpy adds in order, so the sum does not depend on the number of threads.
     """
     with np.errstate(all="ignore"):
-        squares = np.square(rows)
+        squares = np.square(rows, out=room)
         return np.einsum("ij,i->j", squares, np.nan_to_num(1 / squares.sum(1), posinf=0))
 
 

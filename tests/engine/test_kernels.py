@@ -101,7 +101,7 @@ def test_input_scales_round_as_if_the_inputs_had_them(isa, dtype, normed):
     scaled = (inputs, norm._replace(gain=norm.gain / scales)) if normed else (inputs / scales, None)
     expected = product(matrix(weights.read(0, 40) * scales, weights.bias), *scaled)
     assert torch.equal(product(replace(weights, input_scales=scales), inputs, norm), expected)
-    with pytest.raises(ValueError, match="each column needs a value"):
+    with pytest.raises(ValueError, match="each column or channel needs a value"):
         product(replace(weights, input_scales=scales[1:]), inputs, norm)
 
 

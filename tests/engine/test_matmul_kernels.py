@@ -4,12 +4,14 @@ import math
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
 
+from qsl import InputError
 from sut.engine.kernels import Chunk
 from sut.engine.kernels.cpu import CpuKernels, supported_isas
-from sut.engine.kernels.matrix import QuantParams
+from sut.engine.kernels.matrix import Matrix, QuantParams, StagedReader
 from sut.engine.kernels.quantisers import rotate
 from sut.engine.kernels.reference import ReferenceKernels
 from tests.engine.operations import (
@@ -173,6 +175,41 @@ def test_a_flat_group_of_inputs_to_int4_is_rounded_as_the_reference_says(isa, si
 
     expected, _ = run(ReferenceKernels("int4", short_sums=kernels.short_sums), inputs, operation, whole(6))
     torch.testing.assert_close(run(kernels, inputs, operation, whole(6))[0], expected, rtol=1e-4, atol=0)
+
+
+def stored_matrix(values):
+    return Matrix(*values.shape, StagedReader(lambda first, end: values[first:end], "The weight", True))
+
+
+@each_weight_dtype
+@pytest.mark.parametrize("width", [3, 333])
+@emulated(dtype=["int8"], width=[333])
+def test_bfloat16_is_packed_as_its_float32_copy_is(isa, dtype, width, monkeypatch):
+    monkeypatch.setattr("sut.engine.kernels.matrix.PIECE_VALUES", 12 * width)
+    values, order = torch.randn(100, width).bfloat16(), np.arange(99, 0, -1)
+    centre, columns, channels = torch.randn(width), 0.5 + torch.rand(width), 0.5 + torch.rand(99)
+    stored = stored_matrix(values).take(order)
+    centred = replace(stored, read=replace(stored.read, centre=centre))
+    plain, inputs = values[order].float(), torch.randn(5, width)
+
+    def product(*parts):
+        def operation(kernels, ops, rows):
+            return ops.linear(rows, kernels.pack(*parts), None)
+
+        return run(CpuKernels(dtype, 2, isa), inputs, operation, whole(5))[0]
+
+    found = product(stored.smoothed(columns, channels), centred, centred.smoothed(columns))
+    copies = plain * columns * (1 / channels[:, None]), plain - centre, (plain - centre) * columns
+    assert torch.equal(found, product(*map(matrix, copies)))
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("place", [(0, 0), (69, 332)])
+def test_a_stored_value_that_is_no_number_is_refused(isa, value, place):
+    values = torch.randn(70, 333).bfloat16()
+    values[place] = value
+    with pytest.raises(InputError, match="The weight holds values that are not numbers"):
+        CpuKernels("bfloat16", 2, isa).pack(stored_matrix(values))
 
 
 @pytest.mark.parametrize("width", [64, 67])

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from qsl import InputError
+
 if TYPE_CHECKING:
     import torch
 
@@ -39,6 +41,44 @@ class QuantParams:
         return (stored - zero_points) * scales
 
 
+def finite(channels: torch.Tensor, origin: str) -> torch.Tensor:
+    if not channels.sum().isfinite():  # quantising would hide it
+        raise InputError(f"{origin} holds values that are not numbers.")
+    return channels
+
+
+@dataclass(frozen=True)
+class StagedReader:
+    """Reads channels as (stored - centre) * columns * factors. The CPU's packing does so from bfloat16."""
+
+    stored: Callable[[int, int], torch.Tensor]  # in any type of float
+    origin: str | None = None  # of values that have yet to be checked, and may be a view of a file
+    is_bfloat16: bool = False
+    centre: torch.Tensor | None = None
+    columns: torch.Tensor | None = None
+    factors: torch.Tensor | None = None  # of the channels
+
+    @classmethod
+    def of(cls, read: Callable[[int, int], torch.Tensor]) -> StagedReader:
+        """The same values, with no stage taken."""
+        if isinstance(read, cls) and read.centre is read.columns is read.factors is None:
+            return read
+        return cls(read)
+
+    def __call__(self, first: int, end: int) -> torch.Tensor:
+        stored = self.stored(first, end)
+        piece = stored.clone() if stored.element_size() == 4 else stored.float()
+        if self.origin:
+            finite(piece, self.origin)
+        if self.centre is not None:
+            piece -= self.centre
+        if self.columns is not None:
+            piece *= self.columns
+        if self.factors is not None:
+            piece *= self.factors[first:end, None]
+        return piece
+
+
 @dataclass(frozen=True)
 class Matrix:
     """A linear layer's weights, not yet read."""
@@ -56,8 +96,8 @@ class Matrix:
     centre: torch.Tensor | None = None  # what has been taken off each of the checkpoint's channels
     input_scales: torch.Tensor | None = None  # for smoothing by the matmul itself, as it prepares its rows
 
-    def spans(self) -> Iterator[tuple[int, int]]:
-        step = max(1, PIECE_VALUES // self.width)
+    def spans(self, pieces: int = 1) -> Iterator[tuple[int, int]]:
+        step = max(1, pieces * PIECE_VALUES // self.width)
         return ((first, min(first + step, self.channels)) for first in range(0, self.channels, step))
 
     def pieces(self) -> Iterator[tuple[int, torch.Tensor]]:
@@ -65,15 +105,10 @@ class Matrix:
 
     def smoothed(self, columns: torch.Tensor | None, channels: torch.Tensor | None = None) -> Matrix:
         """Its columns multiplied by these scales, and its channels divided by those."""
-
-        def read(first: int, end: int) -> torch.Tensor:
-            piece = self.read(first, end)  # a checkpoint on disk gives a copy
-            if columns is not None:
-                piece *= columns
-            if channels is not None:
-                piece *= 1 / channels[first:end, None]
-            return piece
-
+        if columns is None and channels is None:
+            return self
+        factors = None if channels is None else 1 / channels
+        read = replace(StagedReader.of(self.read), columns=columns, factors=factors)
         bias = self.bias if self.bias is None or channels is None else self.bias / channels
         return replace(self, read=read, bias=bias)
 
@@ -88,7 +123,7 @@ class Matrix:
 
     def take(self, channels: np.ndarray) -> Matrix:
         """Some of its channels, in this order."""
-        whole, quant = self.read_mxfp4, self.quant
+        reader, whole, quant = StagedReader.of(self.read), self.read_mxfp4, self.quant
 
         def around(first: int, end: int) -> tuple[int, int, np.ndarray]:
             wanted = channels[first:end]
@@ -96,7 +131,7 @@ class Matrix:
 
         def read(first: int, end: int) -> torch.Tensor:
             low, high, wanted = around(first, end)
-            return self.read(low, high)[wanted]
+            return reader.stored(low, high)[wanted]
 
         def read_mxfp4(first: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
             assert whole
@@ -107,7 +142,7 @@ class Matrix:
         return replace(
             self,
             channels=len(channels),
-            read=read,
+            read=replace(reader, stored=read),
             bias=None if self.bias is None else self.bias[channels],
             quant=quant
             and replace(quant, scales=quant.scales[channels], zero_points=quant.zero_points[channels]),

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from qsl import InputError
-from sut.engine.kernels.matrix import MXFP4_GROUP, PIECE_VALUES, QuantParams
+from sut.engine.kernels.matrix import MXFP4_GROUP, PIECE_VALUES, QuantParams, StagedReader
 
 # A weight's scale, as the libraries name it. Those of activations and of the KV cache change no weight.
 WEIGHT_SCALE = re.compile(
@@ -72,7 +72,7 @@ class Safetensors(Checkpoint):
     def reader(self, name: str, shape: tuple[int, ...]) -> Callable[[int, int], torch.Tensor]:
         channels = self._slicer(name, shape, self.FLOATS)
         self._refuse_scale(name)
-        return lambda first, end: self._finite(name, channels(first, end).to(torch.float32, copy=True))
+        return self._floats(name, channels)
 
     def expert_reader(
         self, name: str, shape: tuple[int, int, int], expert: int, transposed: bool
@@ -81,9 +81,8 @@ class Safetensors(Checkpoint):
         self._refuse_scale(name)
         if transposed:
             columns = self._slicer(name, (count, width, channels), self.FLOATS, expert, slice(None))
-            return lambda first, end: self._finite(name, columns(first, end).T.float().contiguous().clone())
-        rows = self._slicer(name, shape, self.FLOATS, expert)
-        return lambda first, end: self._finite(name, rows(first, end).to(torch.float32, copy=True))
+            return self._floats(name, lambda first, end: columns(first, end).T.contiguous())
+        return self._floats(name, self._slicer(name, shape, self.FLOATS, expert))
 
     def mxfp4_reader(self, name: str, shape: tuple[int, int, int], expert: int) -> Mxfp4Reader:
         groups = (*shape[:2], shape[2] // MXFP4_GROUP)
@@ -136,10 +135,11 @@ class Safetensors(Checkpoint):
         self._asked.add(name)
         return lambda first, end: self._slice(name, (*outer, slice(first, end)))
 
-    def _finite(self, name: str, channels: torch.Tensor) -> torch.Tensor:
-        if not channels.sum().isfinite():  # quantising would hide it
-            raise InputError(f"{name} in {self._folder} holds values that are not numbers.")
-        return channels
+    def _floats(self, name: str, stored: Callable[[int, int], torch.Tensor]) -> StagedReader:
+        return StagedReader(stored, self._origin(name), self._find(name)[2] == "BF16")
+
+    def _origin(self, name: str) -> str:
+        return f"{name} in {self._folder}"
 
 
 class TorchFiles(Safetensors):

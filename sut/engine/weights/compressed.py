@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qsl import InputError
-from sut.engine.kernels.matrix import QuantParams
+from sut.engine.kernels.matrix import QuantParams, finite
 from sut.engine.weights.checkpoint import Safetensors
 from sut.engine.weights.compression import Compression, refusal
 
@@ -43,7 +43,7 @@ class CompressedTensors(Safetensors):
 
         def read(first: int, end: int) -> Tensor:
             channels = stored(first, end).float()
-            return self._finite(name, quant.dequantise(channels, first) if quant else channels)
+            return finite(quant.dequantise(channels, first) if quant else channels, self._origin(name))
 
         return read
 
@@ -55,8 +55,8 @@ class CompressedTensors(Safetensors):
         if transposed or self._compression.dtype != "fp8" or self._find(scale)[1][:1] != shape[:1]:
             raise refusal(f"{self._compression.name} for all experts in one tensor ({name})")
         stored = self._slicer(name, shape, self._types(quantised=True), expert)
-        quant = self._params(name, shape[1:], scale, self._scales(scale)[expert])
-        return lambda first, end: self._finite(name, quant.dequantise(stored(first, end).float(), first))
+        quant, origin = self._params(name, shape[1:], scale, self._scales(scale)[expert]), self._origin(name)
+        return lambda first, end: finite(quant.dequantise(stored(first, end).float(), first), origin)
 
     def quant_params(self, name: str, shape: tuple[int, ...]) -> QuantParams | None:
         """The kernels divide by the scales. Where one is zero, so are its weights, and any scale will do."""

@@ -10,7 +10,7 @@ import torch
 
 from sut.engine.kernels import Kernels, Norm, Weight
 from sut.engine.kernels.formats import INTEGERS
-from sut.engine.kernels.matrix import Matrix
+from sut.engine.kernels.matrix import Matrix, StagedReader
 from sut.engine.weights.checkpoint import Checkpoint
 
 
@@ -77,8 +77,8 @@ class Loader:
             # numpy adds in order, so the sum does not depend on the number of threads.
             total = sum(piece.numpy().sum(0) for _, piece in matrix.pieces())
             mean += torch.from_numpy(total) / matrix.channels
-        centred = replace(matrix, read=lambda *channels: matrix.read(*channels) - mean, quant=None)
-        centred = replace(centred, centre=mean, input_scales=scales)
+        read = replace(StagedReader.of(matrix.read), centre=mean)
+        centred = replace(matrix, read=read, quant=None, centre=mean, input_scales=scales)
         return self.kernels.pack_vocabulary(centred, is_head), mean
 
     def vector(self, name: str, width: int) -> torch.Tensor:

@@ -38,7 +38,7 @@ from sut.engine.kernels.formats import (
     choose_format,
     stored_scales,
 )
-from sut.engine.kernels.matrix import Matrix
+from sut.engine.kernels.matrix import Matrix, StagedReader
 from sut.engine.sparsity import is_pruned
 from sut.progress import Watcher
 from sut.request import Logprobs
@@ -189,18 +189,28 @@ class CpuKernels(Kernels):
         form: Packing,
         exact: bool = False,
     ) -> Weight:
+        import torch
+
         machine, size = self._machine, (places[-1][-1] + 1, matrices[0].width)
         weight = machine.new_weight(form.name, *size, form.group, form.rotated, exact)
         weight.set_columns(matrices[0].centre, matrices[0].input_scales)
         for matrix, channels in zip(matrices, places, strict=True):
             bias = np.zeros(matrix.channels) if matrix.bias is None else matrix.bias.numpy()
-            for first, end in matrix.spans():
+            read = matrix.read if isinstance(matrix.read, StagedReader) else StagedReader(matrix.read)
+            # Without float32 copies, a span can be long enough that threads fault on different huge pages.
+            for first, end in matrix.spans(4 if read.is_bfloat16 else 1):
                 where = weight, channels[first:end].tolist(), bias[first:end], matrix.factor
                 if matrix.read_mxfp4:
                     machine.pack_mxfp4(*where, *(part.numpy() for part in matrix.read_mxfp4(first, end)))
-                else:
-                    scales = stored_scales(matrix, form, slice(first, end))
-                    machine.pack(*where, matrix.read(first, end).numpy(), scales)
+                    continue
+                scales = stored_scales(matrix, form, slice(first, end))
+                if read.is_bfloat16:
+                    halves = read.stored(first, end).view(torch.uint16).numpy()
+                    factors = None if read.factors is None else read.factors[first:end]
+                    if machine.pack_bfloat16(*where, halves, scales, read.centre, read.columns, factors):
+                        continue
+                # Reading also reports the values that are not numbers.
+                machine.pack(*where, matrix.read(first, end).numpy(), scales)
         if form.name == "sparse_int8":
             machine.squeeze(weight)
         self.packed_bytes[form.name] += weight.bytes

@@ -7,6 +7,7 @@
 namespace py = pybind11;
 using FloatArray = py::array_t<float, py::array::c_style | py::array::forcecast>;
 using ByteArray = py::array_t<uint8_t, py::array::c_style>;
+using HalfArray = py::array_t<uint16_t, py::array::c_style>;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 namespace {
@@ -164,15 +165,21 @@ void pack_channels(Machine& machine, const Weight& weight, const std::vector<int
   }
 }
 
-void set_columns(Weight& weight, const py::object& centre, const py::object& input_scales) {
-  const std::vector<float> given[] = {to_floats(centre), to_floats(input_scales)};
-  for (const auto& each : given)
-    require(each.empty() || static_cast<int>(each.size()) == weight.width, "each column needs a value");
-  weight.centre = given[0], weight.input_scales = given[1];
+// From None, or a value for each of `count` columns or channels.
+std::vector<float> to_floats(const py::object& values, size_t count) {
+  std::vector<float> floats = to_floats(values);
+  require(floats.empty() || floats.size() == count, "each column or channel needs a value");
+  return floats;
 }
 
-void pack(Machine& machine, Weight& weight, const std::vector<int>& channels, const FloatArray& bias,
-          float factor, const FloatArray& values, const std::optional<FloatArray>& scales_and_zeros) {
+void set_columns(Weight& weight, const py::object& centre, const py::object& input_scales) {
+  weight.centre = to_floats(centre, weight.width);
+  weight.input_scales = to_floats(input_scales, weight.width);
+}
+
+bool pack_piece(Machine& machine, Weight& weight, const std::vector<int>& channels, const FloatArray& bias,
+                float factor, const py::array& values, const std::optional<FloatArray>& scales_and_zeros,
+                const Piece& piece) {
   const auto rows = static_cast<py::ssize_t>(channels.size());
   require(weight.format->pack, "MXFP4 is packed from a checkpoint's own bytes");
   require(values.ndim() == 2 && values.shape(0) == rows && values.shape(1) == weight.width,
@@ -182,8 +189,24 @@ void pack(Machine& machine, Weight& weight, const std::vector<int>& channels, co
           "pack takes a scale and a zero for each group");
   const auto* stored =
       scales_and_zeros ? reinterpret_cast<const ScaleAndZero*>(scales_and_zeros->data()) : nullptr;
+  bool packed;
   pack_channels(machine, weight, channels, bias, factor,
-                [&] { machine.pack(weight, values.data(), channels, stored, count); });
+                [&] { packed = machine.pack(weight, piece, channels, stored, count); });
+  return packed;
+}
+
+void pack(Machine& machine, Weight& weight, const std::vector<int>& channels, const FloatArray& bias,
+          float factor, const FloatArray& values, const std::optional<FloatArray>& scales_and_zeros) {
+  pack_piece(machine, weight, channels, bias, factor, values, scales_and_zeros, {values.data()});
+}
+
+bool pack_bfloat16(Machine& machine, Weight& weight, const std::vector<int>& channels, const FloatArray& bias,
+                   float factor, const HalfArray& values, const std::optional<FloatArray>& scales_and_zeros,
+                   const py::object& centre, const py::object& columns, const py::object& factors) {
+  return pack_piece(
+      machine, weight, channels, bias, factor, values, scales_and_zeros,
+      {nullptr, static_cast<const char*>(values.py::array::data()), to_floats(centre, weight.width),
+       to_floats(columns, weight.width), to_floats(factors, channels.size())});
 }
 
 void pack_mxfp4(Machine& machine, const Weight& weight, const std::vector<int>& channels,
@@ -253,6 +276,7 @@ PYBIND11_MODULE(_native, module) {
       .def("interleave", [](Machine& machine, std::vector<int> nodes) { machine.arena.nodes = nodes; })
       .def("new_weight", &Machine::new_weight)
       .def("pack", &pack)
+      .def("pack_bfloat16", &pack_bfloat16)
       .def("pack_mxfp4", &pack_mxfp4)
       .def("has_trellis", &Machine::has_trellis)
       .def("expands_sparse", &Machine::expands_sparse)

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <optional>
 #include <string_view>
@@ -81,6 +82,14 @@ struct Rows {
 // A stored weight stands for (weight - zero) * scale.
 struct ScaleAndZero {
   float scale, zero;
+};
+
+// Channels to pack, row by row. They are `floats`, or else a checkpoint's bfloat16 `halves` with the stages
+// of Python's StagedReader, each of which may be empty.
+struct Piece {
+  const float* floats;
+  const char* halves;
+  std::vector<float> centre, columns, factors;
 };
 
 // Of one row's activations in one group of columns. Their sum takes the weights' zero out of a dot product.
@@ -343,7 +352,8 @@ struct Isa {
   int lanes;
   bool short_sums;  // see isa/x86/short_sums.inl
   WeightFormats formats;
-  void (*pack)(const Weight&, int channel, const float* values, const ScaleAndZero* stored, float* scratch);
+  // Packs nothing, and is false, if halves are not numbers.
+  bool (*pack)(const Weight&, int channel, const Piece&, int row, const ScaleAndZero* stored, float* scratch);
   int (*tile_queries)(KvFormat, int queries);  // given those of a chunk that share a KV head
   void (*store_kv)(const Attention&, const PagePiece&, int kv_head, const PagePiece& next, int next_head);
   void (*attend)(const Attention&, const QueryTile*, int count, const QueryTile& next);

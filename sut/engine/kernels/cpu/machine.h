@@ -111,21 +111,25 @@ struct Machine {
     require(weight.format->name != "sparse_int8" || !weight.starts.empty(), "the weight is not yet squeezed");
   }
 
-  // Packs row i of `values` as channel channels[i]. `stored` is null, or has an entry for each of a row's
-  // `groups`.
-  void pack(Weight& weight, const float* values, const std::vector<int>& channels, const ScaleAndZero* stored,
+  // Packs row i of `piece` as channel channels[i], and returns whether it could pack them all. `stored` is
+  // null, or has an entry for each of a row's `groups`.
+  bool pack(Weight& weight, const Piece& piece, const std::vector<int>& channels, const ScaleAndZero* stored,
             size_t groups) {
     const int rows = static_cast<int>(channels.size());
     if (stored && weight.format->group_bytes)
       weight.has_zeros |= std::any_of(stored, stored + rows * groups,
                                       [](ScaleAndZero each) { return each.zero != kInt4Zero; });
-    std::vector<float> scratch(static_cast<size_t>(pool.threads()) * weight.padded_width);
+    const size_t width = weight.padded_width, room = (pool.threads() + 1) * width;
+    std::vector<float> floats(room);
+    float* const scratch = reinterpret_cast<float*>(round_up<uintptr_t>(uintptr_t(&floats[0]), kApartBytes));
+    std::atomic<bool> packed{true};
     pool.run(divide_up(rows, kTaskRows), [&](int task, int thread) {
       for (int row = task * kTaskRows; row < std::min(rows, (task + 1) * kTaskRows); ++row)
-        isa.pack(weight, channels[row], values + static_cast<size_t>(row) * weight.width,
-                 stored ? stored + row * groups : nullptr,
-                 &scratch[static_cast<size_t>(thread) * weight.padded_width]);
+        if (!isa.pack(weight, channels[row], piece, row, stored ? stored + row * groups : nullptr,
+                      scratch + thread * width))
+          packed = false;
     });
+    return packed;
   }
 
   // As `pack`, from a checkpoint's own bytes: two values in each, the low one first, and the groups'

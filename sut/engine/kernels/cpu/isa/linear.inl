@@ -10,25 +10,58 @@ void pack_plain(const Weight& weight, int channel, float* scratch, const ScaleAn
   weight.scales[channel] = narrowed.scale;
   weight.sums[channel] = narrowed.sum;
   char* to = first_word(weight, channel);
-  for (int word = 0; word < weight.padded_width / F::kPerWord; ++word)
+  for (int word = 0, end = weight.padded_width / F::kPerWord; word < end; ++word)
     store(to + word * kStepBytes, load<uint32_t>(scratch + word) ^ kWeightOffset<F>);
 }
 
-void pack(const Weight& weight, int channel, const float* values, const ScaleAndZero* stored,
+// Does nothing if there are no `operands`.
+template <class Operation>
+INLINE void apply_to_columns(float* row, Operation operation, const std::vector<float>& operands) {
+  std::transform(row, row + operands.size(), operands.begin(), row, operation);
+}
+
+// Pads the row too. False if halves are not numbers.
+bool read_row(const Weight& weight, const Piece& piece, int row, float* to) {
+  const size_t width = weight.width;
+  std::fill(to + width, to + weight.padded_width, 0.f);
+  if (piece.floats) {
+    std::copy_n(piece.floats + row * width, width, to);
+    return true;
+  }
+  const char* from = piece.halves + 2 * row * width;
+  uint32_t largest = 0;
+  // The processor's own prefetching stops at the end of each page.
+  constexpr size_t kRun = 256, kAhead = 4096;
+  for (size_t first = 0; first < width; first += kRun) {
+    UNROLL for (size_t i = 0; i < kRun; i += 32) prefetch_to_l2(from + 2 * (first + i) + kAhead);
+    for (size_t i = first, end = std::min(first + kRun, width); i < end; ++i) {
+      const uint32_t bits = uint32_t{load<uint16_t>(from + 2 * i)} << 16;
+      largest = std::max(largest, bits << 1);
+      store(to + i, bits);
+    }
+  }
+  apply_to_columns(to, std::minus(), piece.centre);
+  apply_to_columns(to, std::multiplies(), piece.columns);
+  if (!piece.factors.empty()) {
+    const float factor = piece.factors[row];
+    for (size_t i = 0; i < width; ++i) to[i] *= factor;
+  }
+  return largest < 0xff000000;
+}
+
+bool pack(const Weight& weight, int channel, const Piece& piece, int row, const ScaleAndZero* stored,
           float* scratch) {
-  const auto pad = [&] {
-    std::fill(std::copy_n(values, weight.width, scratch), scratch + weight.padded_width, 0.f);
-  };
+  if (!read_row(weight, piece, row, scratch)) return false;
   if (weight.exact) {
-    pad();
     // A checkpoint's bfloat16 values are exact only with their centre.
-    for (size_t i = 0; i < weight.centre.size(); ++i) scratch[i] += weight.centre[i];
+    apply_to_columns(scratch, std::plus(), weight.centre);
     narrow<2>(scratch, weight.padded_width);
     std::memcpy(weight.exact.get() + size_t{2} * weight.width * channel, scratch, 2 * weight.width);
+    read_row(weight, piece, row, scratch);
   }
-  pad();
-  for (size_t i = 0; i < weight.input_scales.size(); ++i) scratch[i] *= weight.input_scales[i];
+  apply_to_columns(scratch, std::multiplies(), weight.input_scales);
   weight.format->pack(weight, channel, scratch, stored);
+  return true;
 }
 
 // One channel as float32 again: an embedding is a row of a packed matrix, which lm_head may share.

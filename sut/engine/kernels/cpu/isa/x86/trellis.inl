@@ -99,7 +99,8 @@ INLINE Words in_fours(Words words) {
 }
 
 // Viterbi's search, with a lane for each of four states in each of four chains. A state is 2 c + c1. Replaces
-// each four values by a byte for each lane: the u and c2 of the best path into it. Returns the paths' errors.
+// each four values by a byte for each lane: 16 u plus the lane before, on the best path into it. Returns the
+// paths' errors.
 INLINE Words search_trellis(float* row, int count, float steps) {
   constexpr int kFine = 8;  // values are rounded to this fraction of a step, which leaves room for u below it
   Ints levels[8];
@@ -107,6 +108,7 @@ INLINE Words search_trellis(float* row, int count, float steps) {
     for (int lane = 0; lane < kLanes; ++lane)
       levels[u][lane] = kFine * trellis_level(u, lane % 4 / 2, lane % 2, 0) + u;
   Words errors = lane_numbers(kEachLane) % 4 == 0 ? Words{} : Words{} + (1u << 31);
+  const Words lanes = (Words)lane_numbers(kEachLane), before = lanes / 4 * 4 + lanes % 2 * 2;  // if c2 is 0
   for (float* four = row; four < row + count; four += 4) {
     const Floats values = _mm512_permutexvar_ps((__m512i)(lane_numbers(kEachLane) / 4),
                                                 _mm512_castps128_ps512(load<__m128>(four)));
@@ -118,7 +120,8 @@ INLINE Words search_trellis(float* row, int count, float steps) {
     const Words by_zero = in_fours<0b10'00'10'00>(errors) + squares;
     const Words by_one = in_fours<0b11'01'11'01>(errors) + in_fours<0b01'00'11'10>(squares);
     errors = by_one < by_zero ? by_one : by_zero;
-    store(four, _mm512_cvtepi32_epi8((__m512i)(by_one < by_zero ? in_fours<0b01'00'11'10>(u) + 8 : u)));
+    const Words step = by_one < by_zero ? in_fours<0b01'00'11'10>(16 * u) + 1 : 16 * u;
+    store(four, _mm512_cvtepi32_epi8((__m512i)(step | before)));
   }
   return errors;
 }
@@ -135,24 +138,29 @@ void pack_trellis(const Weight& weight, int channel, float* row, const ScaleAndZ
   const float steps = std::min(kTrellisMeanSteps / std::sqrt(squares / count), kTrellisMostSteps) / largest;
   const Words errors = search_trellis(row, count, steps);
 
-  int states[4] = {}, later[4] = {};
+  // Only the first word of these vectors counts. It has a byte for each chain.
+  int ends[4] = {0, 4, 8, 12};
   for (int lane = 0; lane < kLanes; ++lane)
-    if (errors[lane] < errors[lane / 4 * 4 + states[lane / 4]]) states[lane / 4] = lane % 4;
-  int32_t excess = 0, level_squares = 0;
-  uint32_t codes = 0;
-  for (int word = count / 4 - 1; word >= 0; --word) {
-    UNROLL for (int chain = 0; chain < 4; ++chain) {
-      const int state = states[chain], step = reinterpret_cast<uint8_t*>(row + 4 * word)[4 * chain + state];
-      const int u = step % 8, c = state / 2, c1 = state % 2, c2 = step / 8;
-      const int level = static_cast<int8_t>(kTrellisTables[0][0][u + 8 * c + 16 * c2 + 32 * c1]);
-      codes |= static_cast<uint32_t>(word % 2 ? 32 * u + 16 * c : 8 * c + u) << 8 * chain;
-      excess += starts_pair(word) * (later[chain] + 128) * level;  // as in pack_winograd
-      level_squares += level * level;
-      later[chain] = level, states[chain] = 2 * c1 + c2;
+    if (errors[lane] < errors[ends[lane / 4]]) ends[lane / 4] = lane;
+  Words lanes = Words{} + (ends[0] | ends[1] << 8 | ends[2] << 16 | ends[3] << 24), later = {}, codes = {};
+  Ints excess = {}, level_squares = {};
+  char* const to = first_word(weight, channel);
+  for (int first = count / 4 - kBlockWords; first >= 0; first -= kBlockWords) {
+    UNROLL for (int word = kBlockWords - 1; word >= 0; --word) {
+      const Words step = look_up(reinterpret_cast<int8_t(*)[16]>(row)[first + word], lanes);
+      const Words index = with_bits<0x08>(with_bits<0x30>(step >> 4, step << 4), lanes << 2);
+      const Words level = look_up_bytes(kTrellisTables[0][0], index),
+                  size = (Words)_mm512_abs_epi8((__m512i)level);
+      if (starts_pair(word)) excess = add_word(excess, level, later ^ 0x80808080);  // as in pack_winograd
+      level_squares = add_word(level_squares, size, size);
+      if (word % 2)
+        codes = with_bits<0x10>(step << 1, lanes << 3);
+      else
+        store(to + (first + word) / 2 * kStepBytes, with_bits<0x0f>(codes, index)[0]);
+      later = level, lanes = step;
     }
-    if (word % 2 == 0) store(first_word(weight, channel) + word / 2 * kStepBytes, std::exchange(codes, 0));
   }
   // The channel keeps its length. The scale of least error would shrink every layer's output.
-  weight.scales[channel] = largest * std::sqrt(squares / level_squares) / kRotationGain;
-  weight.sums[channel] = excess;
+  weight.scales[channel] = largest * std::sqrt(squares / level_squares[0]) / kRotationGain;
+  weight.sums[channel] = excess[0];
 }

@@ -141,15 +141,17 @@ INLINE void Winograd::multiply(int rows, const Weight&, const Operand& operand, 
 
 // A channel's excess is what the tile gives if all activations are zero.
 void pack_winograd(const Weight& weight, int channel, float* row, const ScaleAndZero*) {
-  pack_plain<Int8, 7>(weight, channel, row, nullptr);
-  char* at = first_word(weight, channel);
-  int32_t excess = 0;
-  for (int word = 0; word < weight.padded_width / 4; ++word, at += kStepBytes) {
-    if (!starts_pair(word)) store(at, load<uint32_t>(at) ^ 0x80808080);
-    if (!ends_pair(word)) continue;
-    UNROLL for (int i = 0; i < 4; ++i) excess += load<uint8_t>(at + i) * load<int8_t>(at + i - kStepBytes);
+  weight.scales[channel] = narrow<4, Int8, 7>(row, weight.padded_width).scale;
+  char* to = first_word(weight, channel);
+  __m256i excess = {};
+  for (const float* end = row + weight.padded_width / 4; row < end; row += kBlockWords, to += kBlockBytes) {
+    UNROLL for (int word = 0; word < kBlockWords; ++word)
+        store(to + word * kStepBytes, load<uint32_t>(row + word) ^ (starts_pair(word) ? 0 : 0x80808080));
+    const __m256i words = load<__m256i>(row), next = _mm256_alignr_epi32(words, words, 1);
+    excess =
+        _mm256_dpbusd_epi32(excess, _mm256_maskz_xor_epi32(0b01001001, next, _mm256_set1_epi8(-128)), words);
   }
-  weight.sums[channel] = excess;
+  weight.sums[channel] = _mm512_reduce_add_epi32(_mm512_zextsi256_si512(excess));
 }
 
 // Minus what the tile gives for some columns of a row if all weights are zero.
