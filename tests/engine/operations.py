@@ -72,8 +72,3 @@ def assert_like_reference(isa, dtype, *arguments, tolerance=None):
     sizes = expected.norm(dim=1).clamp(min=expected.norm(dim=1).mean())
     assert ((found - expected).norm(dim=1) / sizes).max() < tolerance
     return kernels
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)

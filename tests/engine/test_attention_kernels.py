@@ -16,7 +16,6 @@ from tests.engine.operations import (
     matrix,
     random_norm,
     run,
-    seeded,  # noqa: F401
 )
 
 pytestmark = [pytest.mark.parametrize("isa", supported_isas())]

@@ -23,11 +23,6 @@ gpu = gpus.gpu
 slow = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def model_config(family="llama3", **changes):
     """No size is a power of two, and FP8 can multiply them all."""
     sizes = {"hidden": 80, "intermediate": 112, "head_dim": 24} | changes

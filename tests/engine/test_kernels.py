@@ -18,7 +18,6 @@ from tests.engine.operations import (
     random_matrix,
     random_norm,
     run,
-    seeded,  # noqa: F401
     whole,
 )
 

@@ -23,7 +23,6 @@ from tests.engine.operations import (
     random_matrix,
     random_norm,
     run,
-    seeded,  # noqa: F401
     whole,
 )
 
