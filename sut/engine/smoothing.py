@@ -93,8 +93,9 @@ def measure_scales(
     """The model samples tokens in `dtype`, in which it fits. They then pass each layer alone, in int8."""
     kernels = cpu.CpuKernels(dtype, threads, kv_dtype="float32")
     packing = partial(watcher.progress, "Packing layers without smoothing")
-    tokens = own_tokens(Model(config, checkpoint, kernels, packing), TOKENS, watcher)
-    del kernels  # it holds a block of their memory
+    model = Model(config, checkpoint, kernels, packing)
+    tokens, embedding_mean = own_tokens(model, TOKENS, watcher), model.embedding_offset.numpy()
+    del model, kernels  # the kernels hold a block of the weights' memory
 
     def embedded(table: Matrix, scale: float) -> np.ndarray:
         vectors = [table.read(token, token + 1).numpy()[0] for token in tokens]
@@ -120,6 +121,7 @@ def measure_scales(
         gain = config.norm(loader, config.names.final_norm).gain.numpy()
         scales["lm_head mean"] = mean = likely.mean(0)
         scales["lm_head"] = _balance(_shares(states * gain), _shares(likely - mean))
+        scales["embedding mean"] = embedding_mean  # spares later loads a pass over the table
     return scales
 
 

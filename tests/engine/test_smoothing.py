@@ -102,6 +102,12 @@ def test_lm_head_is_smoothed(tiny_llama, tmp_path, monkeypatch):
     assert (smoothed - true).std() < 0.5 * (logits_of(engine_of(folder)) - true).std()
 
 
+def test_the_stored_mean_of_the_embedding_changes_nothing(tiny_llama, monkeypatch):
+    stored = logits_of(engine_of(tiny_llama))
+    without(monkeypatch, "embedding mean")
+    assert np.array_equal(logits_of(engine_of(tiny_llama)), stored)
+
+
 @pytest.mark.parametrize("kind", [{}, {"rope_type": "yarn", "factor": 4}, {"partial_rotary_factor": 0.5}])
 def test_the_mean_query_shortens_queries_at_every_position(kind):
     sizes = {"max_position_embeddings": 4096, "original_max_position_embeddings": 1024}

@@ -82,7 +82,7 @@ class Model:
         self.config, self.kernels, self.smoothed = config, kernels, bool(scales)
         loader = Loader(checkpoint, kernels, scales or {})
         names, size = config.names, (config.vocab, config.hidden)
-        embedding = loader.vocabulary(loader.matrix(names.embedding, *size), is_head=config.tied)
+        embedding = loader.vocabulary(loader.matrix(names.embedding, *size), config.tied, "embedding")
         self.embedding, self.embedding_offset = embedding
         if config.layer_embedding:
             table, scale = layer_table(config, loader)

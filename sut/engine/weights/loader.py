@@ -65,14 +65,14 @@ class Loader:
         """What was measured for a site, if it is smoothed: mostly the scales of these matrices' columns."""
         return torch.tensor(self.scales[site]) if site in self.scales else None
 
-    def vocabulary(self, matrix: Matrix, is_head: bool) -> tuple[Weight, torch.Tensor]:
+    def vocabulary(self, matrix: Matrix, is_head: bool, site: str = "") -> tuple[Weight, torch.Tensor]:
         """The embedding or lm_head, packed, and what to add to a token's vector to restore it.
 
         The vectors share a large mean, which shifts all logits alike. Integers are more exact without it.
         """
-        mean, scales = torch.zeros(matrix.width), None
-        if self.kernels.dtype in INTEGERS and is_head and "lm_head" in self.scales:
-            mean, scales = torch.tensor(self.scales["lm_head mean"]), self.smoothing("lm_head")
+        mean, scales, site = torch.zeros(matrix.width), None, "lm_head" if is_head else site
+        if self.kernels.dtype in INTEGERS and f"{site} mean" in self.scales:
+            mean, scales = torch.tensor(self.scales[f"{site} mean"]), self.smoothing(site)
         elif self.kernels.dtype in INTEGERS:
             # numpy adds in order, so the sum does not depend on the number of threads.
             total = sum(piece.numpy().sum(0) for _, piece in matrix.pieces())
