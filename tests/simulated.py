@@ -70,6 +70,11 @@ class RunsOutOfMemory(Stepper):
         super().advance(running)
 
 
+class DeclaresReuse(Stepper):
+    def describe(self):
+        return {"kv_reuse": True}
+
+
 class Remembers(Stepper):
     """A prefix cache that ignores salts and forgets nothing."""
 

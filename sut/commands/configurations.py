@@ -17,7 +17,7 @@ from sut.options.run import NO_NETWORK
 from sut.progress import Watcher
 from sut.records.claim import Claim, written_in
 from sut.records.folder import Folder, FolderError, folder_errors, listed, sole_use
-from sut.records.result import RESULT_FILE, RunResult
+from sut.records.result import POINTS_FILE, RESULT_FILE, RunResult
 from sut.records.storage import Record, read_json_lines
 from sut.system import host
 
@@ -55,7 +55,7 @@ def common_folder(options: RunOptions, configurations: Mapping[str, RunOptions])
     with folder_errors(claim.path), sole_use(claim.path):
         try:
             if folder.record.unfinished == options.mode and not options.overwrite:
-                claim = replace(claim, overwrite=True, kept_parts=_finished_parts(folder, configurations))
+                claim = replace(claim, overwrite=True, kept_parts=_kept_parts(folder, configurations))
             claim.check()
             for label, each in configurations.items():
                 claim.part(part_name(label), each).check()
@@ -70,8 +70,8 @@ def common_folder(options: RunOptions, configurations: Mapping[str, RunOptions])
                     claim.path.rmdir()
 
 
-def _finished_parts(folder: Folder, configurations: Mapping[str, RunOptions]) -> tuple[str, ...]:
-    """Those of an unfinished command. Only the same command, on the same system, may resume it."""
+def _kept_parts(folder: Folder, configurations: Mapping[str, RunOptions]) -> tuple[str, ...]:
+    """Those of an unfinished command that have figures. Only the same one on the same system resumes it."""
     planned = {part_name(label): options for label, options in configurations.items()}
     parts = [name for name in folder.record.parts if (folder.path / name / RESULT_FILE).exists()]
     for name in parts:
@@ -80,7 +80,8 @@ def _finished_parts(folder: Folder, configurations: Mapping[str, RunOptions]) ->
                 f"{folder.path} holds an unfinished {folder.record.unfinished}, whose {name} differs in "
                 f"{'; '.join(changes)}. Choose another --out, or add --overwrite."
             )
-    return tuple(name for name in parts if _has_finished(folder.path / name))
+    paths = (folder.path / name for name in parts)
+    return tuple(path.name for path in paths if _has_finished(path) or (path / POINTS_FILE).exists())
 
 
 def _changes(part: Folder, options: RunOptions | None) -> list[str]:
@@ -118,7 +119,8 @@ def run_each(
     """Each label and result, with the records of the file that `lines` names. Refused ones are left out."""
     refusals = 0
     for label, options in configurations.items():
-        part, is_kept = claim.part(part_name(label), options), part_name(label) in claim.kept_parts
+        part = claim.part(part_name(label), options)
+        is_kept = part.resumes and _has_finished(part.path)
         watcher.inform(f"== {label}{': finished earlier' * is_kept}")
         with ExitStack() as held:
             try:
@@ -139,5 +141,6 @@ def run_each(
 
 
 def records_of(result: RunResult, name: str, schema: type[Record]) -> list[Record]:
-    """A failed run's file may break off anywhere, so it is not read."""
-    return [] if result.status == "failed" else list(read_json_lines(Path(result.out, name), schema))
+    """A failed run's file may break off anywhere, so it is not read. Points are stored only whole."""
+    is_broken = result.status == "failed" and name != POINTS_FILE
+    return [] if is_broken else list(read_json_lines(Path(result.out, name), schema))

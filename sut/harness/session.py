@@ -194,6 +194,10 @@ class Session:
         self.result.peak_memory_bytes = host.peak_memory()
         if isinstance(self.sut, ReplicatedSUT):
             self.result.peak_memory_bytes += self.sut.peak_memory()
+        self.record_code()
+
+    def record_code(self) -> None:
+        """What has been loaded so far, by which a resumed command knows that it has not changed."""
         replicas = self.sut.loaded_code() if isinstance(self.sut, ReplicatedSUT) else []
         elsewhere = bool(self.options.ray_address)
         fingerprint.add_backend(self.result, self._imports.loaded(), replicas, elsewhere)

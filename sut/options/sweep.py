@@ -21,6 +21,8 @@ LEAST_SECONDS_BEFORE_A_SEARCH = 3  # that curve only shows at which rate to begi
 TRIAL_SHARE, TRIAL_REQUESTS, MANY_MACHINES = 0.4, 1000, 20
 TRIAL_PROOFS = 36  # times a proof's time is the longest trial
 TRIAL_ANSWERS = 100  # or as long as so many answers in a row, since a wide batch settles slowly
+# A whole count may take a day, but from so many to so many times its longest trial.
+FEWEST_IN_A_COUNT, MOST_IN_A_COUNT = 4, 12
 DAY = 24 * 3600
 _sizing = partial(Flag, panel="Sizing")
 _limit = partial(_sizing, metavar="MS", within=(1e-3, 1000 * DAY))
@@ -99,6 +101,11 @@ class SweepOptions(RunOptions):
     @property
     def longest_trial(self) -> float:
         return self.max_duration or TRIAL_PROOFS * self.proof_seconds
+
+    @property
+    def counting_seconds(self) -> float:
+        """The most for all the trials of one configuration."""
+        return min(max(DAY, FEWEST_IN_A_COUNT * self.longest_trial), MOST_IN_A_COUNT * self.longest_trial)
 
     def trial_seconds(self, rate: float, answer_seconds: float) -> float:
         """The most for a proof under random arrivals. Few machines need the rate only roughly."""

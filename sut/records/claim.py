@@ -95,6 +95,11 @@ class Claim:
     def part(self, name: str, options: RunOptions) -> Claim:
         return replace(Claim.of(replace(options, out=self.path / name)), overwrite=self.overwrite, whole=self)
 
+    @property
+    def resumes(self) -> bool:
+        """Whether the folder holds what an earlier run of this part had measured."""
+        return bool(self.whole and self.path.name in self.whole.kept_parts)
+
     def check(self) -> None:
         """Refuses, before any slow work, a folder that cannot or may not be written."""
         with folder_errors(self.path):
@@ -139,7 +144,7 @@ class Claim:
         self.begin(watcher)
         record = (folder := Folder(self.path)).record
         with folder_errors(self.path):
-            folder.save(replace(record, parts=[*record.parts, name]))
+            folder.save(replace(record, parts=list(dict.fromkeys([*record.parts, name]))))
 
     def _survey(self, folder: Folder) -> tuple[dict[str, Unedited], list[str]]:
         """What must go: our files, and those that no record proves to be."""

@@ -1,5 +1,6 @@
 """The machines that `sut sweep` names, against servers whose true rate is known."""
 
+import contextlib
 import itertools
 import math
 from dataclasses import replace
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 import sut
-from sut.commands.sweep.machines import SPARE, Search, machines_for
+from sut.commands.sweep.count import Count
+from sut.commands.sweep.machines import SPARE, Search, machines_for, proven_machines
 from sut.commands.sweep.recommendation import answer_of, priced
 from sut.commands.sweep.trial import Trial
 from sut.records.result import RunResult
@@ -57,7 +59,7 @@ def trials(server, limits_ms, target_qps, seed, **given):
         point(users, server.capacity * random.uniform(0.85, 1.1))
         for users in (server.places, 2 * server.places)
     ]
-    Search.after(curve, options).run(prove)
+    Count(Search.after(curve, options), prove).run()
     return [*curve, *points.values()]
 
 
@@ -119,7 +121,7 @@ def test_a_rival_that_could_only_tie_gets_one_brief_trial(given):
         held.append(hold(server, trial, np.random.default_rng(0)))
         return held[-1]
 
-    search.run(prove)
+    Count(search, prove).run()
     (only,) = held
     assert (only.proven, only.requests / only.rate < (230 if given else 120)) == (False, True)
 
@@ -147,7 +149,9 @@ def test_a_slow_server_gets_the_time_that_it_needs_or_else_a_range():
     least, most = hurried.answer.least_machines, hurried.answer.point.machines
     assert least <= 100 <= most
     assert f"take from {least} to {most} machines" in hurried.answer.text
-    assert hurried.answer.text.endswith("give --max-duration 1200.")
+    assert hurried.answer.text.endswith(
+        "--max-duration 1200 may narrow that, in a new count of up to 4 h 0 min."
+    )
     assert headlines(hurried)[0].text == f"{least} to {most}"
 
 
@@ -158,7 +162,10 @@ def test_a_generous_max_duration_does_not_lengthen_every_trial():
     assert sum(each.seconds for each in points if each.rate) < 1200
 
 
-@pytest.mark.parametrize(("given", "ending"), [(30000, "--max-duration 86400."), (86400, "is proven.")])
+@pytest.mark.parametrize(
+    ("given", "ending"),
+    [(30000, "86400 may narrow that, in a new count of up to 96 h 0 min."), (86400, "is proven.")],
+)
 def test_a_range_asks_for_no_more_time_than_may_be_given(given, ending):
     assert answer([replace(point(4, 10), rate=10.3)], 1000, max_duration=given).answer.text.endswith(ending)
 
@@ -173,7 +180,8 @@ def test_a_lucky_short_proof_is_tried_again_and_another_count_takes_its_place():
         points[rate] = replace(points[rate], ttft_p99_ms=700, requests=500 if is_lucky else 6000)
         return points[rate]
 
-    Search.after([point(8, 6.5), point(16, 6.5)], sut.SweepOptions(target_qps=20, ttft=1000)).run(prove)
+    options = sut.SweepOptions(target_qps=20, ttft=1000)
+    Count(Search.after([point(8, 6.5), point(16, 6.5)], options), prove).run()
     assert min(machines_for(20, rate) for rate in points if points[rate].proven) == 5
 
 
@@ -188,14 +196,71 @@ def test_many_machines_rest_on_a_long_proof():
         points[rate] = replace(point(4, rate), rate=rate, ttft_p99_ms=700, **verdict)
         return points[rate]
 
-    Search.after([point(4, 6)], sut.SweepOptions(target_qps=500, ttft=1000)).run(prove)
+    Count(Search.after([point(4, 6)], sut.SweepOptions(target_qps=500, ttft=1000)), prove).run()
     best = max(rate for rate in points if points[rate].proven)
     assert points[best].requests >= 6000
 
 
+def counted_with(server, options, seed, earlier=(), stop_after=None):
+    """The trials that a count holds, in their order."""
+    held, random = [], np.random.default_rng(seed)
+    search = Search.after([point(n * server.places, server.capacity) for n in (1, 2)], options)
+
+    def prove(rate, seconds):
+        if len(held) == stop_after:
+            raise KeyboardInterrupt
+        held.append(hold(server, search.trial(rate, seconds), random))
+        return held[-1]
+
+    with contextlib.suppress(KeyboardInterrupt):
+        Count(search, prove, earlier).run()
+    return held
+
+
+CRAWLS = Slots(4, 0.05, tokens=100, spread=0.4)  # 0.563 requests/s within a TTFT of 10 s
+
+
+@pytest.mark.parametrize(("given", "hours"), [({}, 24), ({"max_duration": 1800}, 6)])
+def test_a_count_ends_in_its_time_with_a_proof(given, hours):
+    options = sut.SweepOptions(target_qps=56.3, ttft=10_000, **given)
+    for seed in range(3):
+        held = counted_with(CRAWLS, options, seed)
+        assert sum(each.requests / each.rate for each in held) <= 3600 * hours == options.counting_seconds
+        named = proven_machines({each.rate: each for each in held}.values(), 56.3)
+        assert 100 <= named <= (250 if given else 120)
+
+
+def test_a_light_service_on_a_slow_machine_gets_a_longer_proof_and_not_none():
+    options = sut.SweepOptions(target_qps=0.15, ttft=7000)
+    counts = [counted_with(CRAWLS, options, seed) for seed in range(12)]
+    assert any(not held[0].proven for held in counts)
+    assert [proven_machines(held, 0.15) for held in counts] == [1] * 12
+
+
+def test_a_resumed_count_repeats_no_trial_that_decided():
+    server, limits_ms = SERVERS["a tight limit"]
+    options = sut.SweepOptions(target_qps=56.6 * 40, **limits_ms)
+    whole = counted_with(server, options, 0)
+    assert counted_with(server, options, 1, whole) == []
+    first = counted_with(server, options, 0, stop_after=2)
+    rest = counted_with(server, options, 1, first)
+    assert not {each.rate for each in first if each.proven or each.refuted} & {each.rate for each in rest}
+    assert 40 <= proven_machines(first + rest, 56.6 * 40) <= 46
+
+
+def test_a_count_that_a_failure_cut_short_is_not_given_as_final():
+    sweep = answer([replace(point(4, 10), rate=10.3)], 1000)
+    sweep.curves[0] = replace(sweep.curves[0], arrivals=replace(sweep.curves[0].result, status="failed"))
+    found = answer_of(sweep, {"a": sut.SweepOptions(target_qps=1000, ttft=1000)})
+    assert found.text.endswith(
+        "to 100 machines. Only the larger count is proven. To narrow that, let it run to its end."
+    )
+    assert "The same command" in found.notes[-1]
+
+
 def test_nothing_far_above_the_proven_rate_is_tried_while_none_is_refuted():
     search = Search.after([point(4, 6)], sut.SweepOptions(target_qps=500, ttft=1000))
-    assert 5 < search._open_rate({5: replace(point(4, 5), rate=5)}) < 10
+    assert 5 < max(Count(search, None, [replace(point(4, 5), rate=5)])._open_rates()) < 10
 
 
 def test_a_rival_that_is_not_ruled_out_leaves_the_count_open():

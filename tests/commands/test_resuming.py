@@ -59,3 +59,72 @@ def test_only_the_same_command_resumes_and_it_keeps_what_had_finished(bench, tmp
 def test_a_fault_of_the_folder_is_no_configuration_that_cannot_run(bench, tmp_path):
     with pytest.raises(FolderError, match="Cannot write results"):
         bench([1, 2], AtTheSecond(lambda: put(tmp_path / "batch-size-2")))
+
+
+FRAIL = """
+import os
+from tests.simulated import Quantised
+
+class Frail(Quantised):
+    def load(self):
+        super().load()
+        self.left = int(os.environ["STEPS"])
+        assert self.left, "the card is gone"
+
+    def advance(self, running):
+        self.left -= len(running) > 2
+        assert self.left, "the card is full"
+        super().advance(running)
+"""
+
+
+class Told(sut.Watcher):
+    def __init__(self, stop_at=None):
+        self.messages, self.stop_at = [], stop_at
+
+    def inform(self, message):
+        self.messages.append(message)
+        if self.stop_at and message.startswith(self.stop_at):
+            interrupt()
+
+
+def test_a_failed_sweep_goes_on_from_its_points(tiny_llama, tmp_path, monkeypatch):
+    (code := tmp_path / "frail.py").write_text(FRAIL)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def sweep(steps):
+        monkeypatch.setenv("STEPS", str(steps))
+        usual = {"input_tokens": 8, "output_tokens": 4, "min_duration": 0.1, "out": tmp_path / "out"}
+        return sut.sweep(
+            sut.SweepOptions(model=tiny_llama, device="frail:Frail", concurrency=[1, 2, 8], **usual)
+        )
+
+    failed = sweep(20)
+    assert (failed.exit_code, [point.concurrency for point in failed.points]) == (3, [1, 2])
+    unloaded = sweep(0)
+    assert (unloaded.exit_code, "the card is gone" in str(unloaded.answer.notes)) == (3, True)
+    code.write_text(FRAIL + "# another SUT")
+    with pytest.raises(FolderError, match="your code"):
+        sweep(-1)
+    code.write_text(FRAIL)
+    whole = sweep(-1)
+    assert (whole.exit_code, whole.points[:2], len(whole.points)) == (0, failed.points, 3)
+
+
+def test_a_stopped_count_goes_on_from_its_trials(tiny_llama, tmp_path):
+    usual = {"input_tokens": 8, "output_tokens": 10, "min_duration": 0.2, "max_duration": 4, "out": tmp_path}
+    options = sut.SweepOptions(
+        model=tiny_llama,
+        device="tests.simulated:Quantised",
+        concurrency=[2],
+        ttft=5000,
+        target_qps=1000,
+        **usual,
+    )
+    with pytest.raises(KeyboardInterrupt):
+        sut.sweep(options, watcher=Told("So far"))
+    before = sut.Sweep.load(tmp_path).answer.point
+    with pytest.raises(KeyboardInterrupt):
+        sut.sweep(options, watcher=(told := Told("Trying")))
+    assert told.messages[-2].startswith("So far") and f"{before.machines} machines" in told.messages[-2]
+    assert before in sut.Sweep.load(tmp_path).points

@@ -263,8 +263,9 @@ def test_a_trial_keeps_no_object_for_each_answer():
 
     trial = Trial(5000, {"ttft": 100}, 0.2, 0.2, proving=False)
     meter = ArrivalMeter(SimpleNamespace(drain=lambda: None), SimpleNamespace(send=send), trial, 1)
+    before = sum(type(each) is Answered for each in gc.get_objects())  # other tests may have left some
     found = meter.hold()
-    assert sum(type(each) is Answered for each in gc.get_objects()) < 100
+    assert sum(type(each) is Answered for each in gc.get_objects()) < before + 100
     assert (found.requests >= 1000, found.ttft_p99_ms, found.mean_input_tokens) == (True, 5, 3)
     assert {repr(each.output_tokens) for each in meter.answers} == {"2"}
 

@@ -170,11 +170,17 @@ def test_starved_requests_count_and_no_answer_exits_1(sweep):
 
 
 @pytest.mark.parametrize(
-    ("backend", "cause"), [("RunsOutOfMemory", "the card is full"), ("LosesOne", "silent")]
+    ("backend", "cause", "kept"),
+    [
+        ("RunsOutOfMemory", "the card is full", [2]),
+        ("LosesOne", "silent", []),
+        ("DeclaresReuse", "reused KV", []),
+    ],
 )
-def test_a_failed_curve_has_no_figure(sweep, backend, cause):
+def test_a_failed_point_has_no_figure_and_those_before_it_stand(sweep, backend, cause, kept):
     outcome = sweep(backend, concurrency=[2, 4], timeout=1)
-    assert (outcome.exit_code, outcome.points) == (3, [])
+    assert (outcome.exit_code, [point.concurrency for point in outcome.points]) == (3, kept)
+    assert sut.Sweep.load(outcome.out).points == outcome.points
     assert cause in sweep_summary(outcome)
     assert cause in Path(outcome.out, "sweep.html").read_text()
 

@@ -13,6 +13,7 @@ from typing import cast
 from qsl.wording import counted
 from sut.commands.sweep.arrivals import ArrivalMeter
 from sut.commands.sweep.choice import SMALL_GAIN, best_point, gain
+from sut.commands.sweep.count import Count
 from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
 from sut.commands.sweep.machines import Search, least_machines, machines_for, proven_machines
 from sut.commands.sweep.point import PointMeter
@@ -22,8 +23,9 @@ from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
 from sut.options.sweep import SweepOptions
 from sut.records.result import POINTS_FILE
-from sut.records.storage import json_line, write_whole
+from sut.records.storage import json_line, read_json_lines, write_whole
 from sut.records.sweep import Point
+from sut.system.failure import RunFailure
 from sut.wording import duration, figure, in_full, rounded
 from sut.workloads.prompts import Chats
 
@@ -38,7 +40,14 @@ WHOLE_ANSWERS = "The backend gives each answer in one piece, so its TTFT is the 
 class _Curve:
     def __init__(self, session: Session) -> None:
         self.session, self.options = session, cast(SweepOptions, session.options)
+        self._file = Path(session.result.out, POINTS_FILE)
+        self.earlier = list(read_json_lines(self._file, Point)) if session.reporter.resumes else []
+        self.points: list[Point] = []
+        session.record_code()
         session.claim_folder()
+        if self.earlier:
+            self._store()
+            session.reporter.inform(f"Going on from {counted(len(self.earlier), 'point')} of an earlier run.")
         if shared := self.options.shared_prefix:
             session.result.traffic = f"{shared:,} shared and {session.result.traffic}"
         turns = fmean(map(len, session.workload.turns)) if isinstance(session.workload, Chats) else 1
@@ -52,7 +61,6 @@ class _Curve:
         self._evenly, self._at_random = (
             Traffic(session.dispatcher, self.options, each) for each in (False, True)
         )
-        self.points: list[Point] = []
         self._start = time.perf_counter()
 
     def hold_users(self, count: int, proving: bool = False) -> Point:
@@ -84,7 +92,7 @@ class _Curve:
                 point, unproven=[name for name in self.options.limits_ms if name not in point.missed]
             )
         self.points[:] = [*(each for each in self.points if each.load != point.load), point]
-        write_whole(Path(result.out, POINTS_FILE), "".join(map(json_line, self.points)))  # a stop loses none
+        self._store()
         self.session.reporter.inform(
             f"{point.load.capitalize()}: {figure(point.tokens_per_second)} tokens/s, with a median TTFT of "
             f"{figure(point.ttft_p50_ms)} ms, in {counted(point.requests, 'request')}"
@@ -95,13 +103,30 @@ class _Curve:
             result.add_sample(answer.input_tokens, answer.output_tokens)
         return point
 
+    def _store(self) -> None:
+        """After each point, so that a stop or a failure loses none."""
+        latest = {point.load: point for point in (*self.earlier, *self.points)}
+        write_whole(self._file, "".join(map(json_line, latest.values())))
+
+    def recalls(self, users: int = 0, rate: float = 0) -> bool:
+        """Takes over the earlier run's point under this load, if it has one."""
+        found = [
+            each for each in self.earlier if (each.rate == rate if each.rate else each.concurrency == users)
+        ]
+        self.points += found
+        return bool(found)
+
     def conclude(self) -> None:
         session, result, reporter = self.session, self.session.result, self.session.reporter
         if not all(point.tokens_per_second_per_user for point in self.points):
             reporter.notice(WHOLE_ANSWERS)
         if self._evenly.outgrown or self._at_random.outgrown:
             reporter.notice("Some conversations ended early, when they had outgrown the model's context.")
-        session.conclude_trial(time.perf_counter() - self._start)
+        try:
+            session.conclude_trial(time.perf_counter() - self._start)
+        except RunFailure:  # the backend declares that it broke a rule, as it did in every point
+            self._file.unlink(missing_ok=True)
+            raise
         result.tokens_per_second = result.samples_per_second = None  # a mean over all the loads says nothing
         room = result.backend.get("batch_size")
         if (
@@ -120,9 +145,11 @@ def measure_curve(session: Session) -> None:
     options, points = curve.options, curve.points
     is_given = options.concurrency or options.rate
     for count in options.concurrency if is_given else chosen_concurrencies(points, options):
-        curve.hold_users(count)
+        if not curve.recalls(users=count):
+            curve.hold_users(count)
     for rate in options.rate:
-        curve.hold_rate(rate)
+        if not curve.recalls(rate=rate):
+            curve.hold_rate(rate)
     for best in () if options.counts_machines else points_to_prove(points, options.proof_seconds):
         if best.rate:
             seconds = min(options.trial_seconds(best.rate, best.answer_seconds), options.proof_seconds)
@@ -136,6 +163,7 @@ def measure_curve(session: Session) -> None:
 
 def search_rate(search: Search, session: Session) -> None:
     curve, target = _Curve(session), search.target_qps
+    curve.points += curve.earlier
 
     def hold(rate: float, seconds: float) -> Point:
         if (proven := proven_machines(curve.points, target)) < math.inf:
@@ -145,9 +173,12 @@ def search_rate(search: Search, session: Session) -> None:
         session.reporter.inform(f"Trying {counted(machines_for(target, rate), 'machine')}.")
         return curve.hold_trial(search.trial(rate, seconds))
 
-    usual, close = (duration(rounded(times * search.usual_seconds, 2)) for times in (1, CLOSE_CALL))
-    session.reporter.inform(f"Counting should take about {usual}, or {close} if it is a close call.")
-    search.run(hold)
+    most = curve.options.counting_seconds
+    usual, close = (duration(min(rounded(n * search.usual_seconds, 2), most)) for n in (1, CLOSE_CALL))
+    session.reporter.inform(
+        f"Counting should take about {usual}, or {close} if it is a close call, and at most {duration(most)}."
+    )
+    Count(search, hold, curve.earlier).run()
     curve.conclude()
 
 

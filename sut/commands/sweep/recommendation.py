@@ -13,7 +13,7 @@ from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
 from sut.commands.sweep.machines import is_settled, least_machines, machines_for
 from sut.options.sweep import DAY, SweepOptions
 from sut.records.sweep import Gain, Point, Sizing, Sweep
-from sut.wording import figure, in_full
+from sut.wording import duration, figure, in_full
 
 
 def priced(point: Point, options: SweepOptions) -> Point:
@@ -38,15 +38,25 @@ def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions], notes: S
     notes = [*notes, *_notes_on_curves(sweep, configurations)]
     if best := answer.point or answer.candidate:
         curve = [point for point in sweep.points_of(best.configuration) if not point.rate]
-        if curve and best == curve[-1] and (len(curve) == 1 or gain(curve[-2], best) >= TOLERANCE):
+        is_last = curve and best == curve[-1] and best.configuration not in _failed(sweep)
+        if is_last and (len(curve) == 1 or gain(curve[-2], best) >= TOLERANCE):
             notes.insert(0, "No higher concurrency was tried, and one may be faster.")
         if limits and not (best.rate or sweep.target_qps):
             notes.insert(0, "Random arrivals come in bursts, and so allow less. --target-qps measures that.")
+    if sweep.points and _failed(sweep):
+        notes.append(
+            "The points from before a failure stand. The same command with this --out goes on from them."
+        )
     return replace(answer, gains=list(_gains(sweep)), notes=notes)
 
 
+def _failed(sweep: Sweep) -> set[str]:
+    """The configurations whose backend failed. A stopped sweep's last run has that status too."""
+    return {curve.configuration for curve in sweep.curves if curve.has_failed and not sweep.stopped}
+
+
 def _choice(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizing:
-    limits, measured = sweep.limits_ms, {point.configuration for point in sweep.points}
+    limits, measured = sweep.limits_ms, {point.configuration for point in sweep.points} - _failed(sweep)
     if not sweep.points:
         if sweep.stopped:
             return Sizing(text="No speed was measured yet.")
@@ -85,24 +95,26 @@ def _machines(
         count = counted(machines_for(sweep.target_qps or 0, point.rate or math.inf), "machine")
         return count + f" with {point.configuration}" * (len(configurations) > 1)
 
+    proven = fewest_machines(sweep)
+    dropped = _failed(sweep) - {proven and proven.configuration}
     curves = [
-        sweep.points_of(each.configuration) for each in sweep.curves if sweep.stopped or not each.has_failed
+        sweep.points_of(each.configuration) for each in sweep.curves if each.configuration not in dropped
     ]
     curves = [points for points in curves if (best := best_point(points)) and not best.lacks_tpot]
     least = min((least_machines(points, sweep.target_qps or 0) for points in curves), default=1)
-    if (proven := fewest_machines(sweep)) and proven.machines and proven.rate:
+    if proven and proven.machines and proven.rate:
+        is_cut = sweep.stopped or proven.configuration in _failed(sweep)
         if is_settled(least, proven.machines):
-            return Sizing(text=f"{service} take {'at most ' * sweep.stopped}{named(proven)}.", point=proven)
-        seconds = configurations[proven.configuration].trial_seconds(proven.rate, proven.answer_seconds)
-        remedy = " To narrow that, let it run to its end." if sweep.stopped else ""
-        if seconds < DAY and not sweep.stopped:
-            remedy = f" To narrow that, give --max-duration {min(math.ceil(4 * seconds), DAY)}."
+            return Sizing(text=f"{service} take {'at most ' * is_cut}{named(proven)}.", point=proven)
+        remedy = (
+            " To narrow that, let it run to its end." if is_cut else _longer(sweep, proven, configurations)
+        )
         text = f"{service} take from {least:,} to {named(proven)}. Only the larger count is proven."
         return Sizing(text=text + remedy, point=proven, least_machines=least)
     undecided = [point for point in sweep.points if point.rate and not (point.missed or point.proven)]
     hope = max(undecided, key=lambda point: point.order, default=None)
     text = f"No number of machines is proven for {service}."
-    if sweep.stopped:
+    if sweep.stopped or fastest.configuration in dropped:
         if least > 1 and any(each.arrivals for each in sweep.curves):  # so every curve is whole
             text += f" It is {least:,} or more."
         return Sizing(text=text, candidate=hope or fastest)
@@ -113,6 +125,20 @@ def _machines(
     seconds = math.ceil(FEWEST_FOR_A_PROOF / rate)
     remedy = f"To try rates down to {figure(rate)} a machine, give --max-duration {seconds}"
     return Sizing(text=f"{text} A proof takes {FEWEST_FOR_A_PROOF} requests. {remedy}.", candidate=fastest)
+
+
+def _longer(sweep: Sweep, proven: Point, configurations: Mapping[str, SweepOptions]) -> str:
+    """How to narrow a range, and what that costs."""
+    options = configurations[proven.configuration]
+    held = [point.requests / point.rate for point in sweep.points if point.rate]
+    seconds = max(options.trial_seconds(proven.rate or 1, proven.answer_seconds), *held)
+    if seconds >= DAY:
+        return ""
+    longer = replace(options, max_duration=min(math.ceil(4 * seconds), DAY))
+    return (
+        f" --max-duration {longer.max_duration} may narrow that, "
+        f"in a new count of up to {duration(longer.counting_seconds)}."
+    )
 
 
 def _doubt(point: Point) -> str:

@@ -69,7 +69,7 @@ class Reporter(Watcher):
     def __init__(self, supervisor: Parent, counters: memoryview, result: RunResult, claim: Claim) -> None:
         self.counters = counters
         self.phase = Phase.PREPARING
-        self.claimed = False
+        self.claimed, self.resumes = False, claim.resumes
         self._supervisor, self._result, self._claim = supervisor, result, claim
 
     def send_result(self) -> None:

@@ -215,7 +215,7 @@ class _Supervisor:
         try:
             if self.lock:
                 result.save()
-            else:
+            elif not self.claim.resumes:  # or a failure to load would cost what was measured
                 self.lock = self.claim.take(result, self.watcher)
         except (OSError, InputError) as error:
             if not failure:
