@@ -147,6 +147,7 @@ class Request:
         "_mask",
         "_when_done",
         "cached_tokens",
+        "counted",
         "done",
         "first_token_at",
         "in_one_piece",
@@ -164,6 +165,7 @@ class Request:
         self.output: list[int] = []
         self.logprobs: list[Logprobs] = []  # the prompt's, then the output's: each before its token is added
         self.cached_tokens: int | None = None  # of the prompt. A prefix cache sets it before the first token
+        self.counted: int | None = None  # what a server generated, where `output` is only its text's ids
         self.first_token_at = 0.0
         self.in_one_piece = False  # all its tokens came at once, so only its end was timed
         self.done = False

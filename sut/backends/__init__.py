@@ -14,7 +14,7 @@ from sut.backends.cpu import CpuSUT
 from sut.backends.cuda import CudaSUT
 from sut.options import RunOptions
 
-__all__ = ["SUT", "CpuSUT", "CudaSUT", "Setup", "choose_sut", "find_sut"]
+__all__ = ["SUT", "CpuSUT", "CudaSUT", "Setup", "choose_sut", "find_sut", "is_ours"]
 
 
 def choose_sut(options: RunOptions) -> tuple[str, type[SUT]]:
@@ -28,12 +28,12 @@ def choose_sut(options: RunOptions) -> tuple[str, type[SUT]]:
     return device, sut_class
 
 
-def _is_ours(sut_class: type[SUT]) -> bool:
+def is_ours(sut_class: type[SUT]) -> bool:
     return sut_class.__module__.startswith(f"{__name__}.")
 
 
 def _check_own_options(options: RunOptions, device: str, sut_class: type[SUT]) -> None:
-    if _is_ours(sut_class):
+    if is_ours(sut_class):
         raise InputError(f"--sut-option is for your own SUT class, and does not apply to --device {device}.")
     known = sut_class.option_keys
     if known is not None and (unknown := [key for key in options.sut_option or () if key not in known]):

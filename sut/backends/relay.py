@@ -20,6 +20,7 @@ class Answer(Protocol):
     rules: StopRules
     logprobs: list[Logprobs]
     cached_tokens: int | None
+    counted: int | None
     in_one_piece: bool
 
     def extend(self, tokens: list[int]) -> None: ...
@@ -35,12 +36,14 @@ class Update(NamedTuple):
     cached_tokens: int | None
     in_one_piece: bool
     max_new_tokens: int  # which a server of text may have moved
+    counted: int | None = None
 
     def apply(self, answer: Answer) -> None:
         if self.max_new_tokens != answer.rules.max_new_tokens:
             answer.rules = replace(answer.rules, max_new_tokens=self.max_new_tokens)
         answer.logprobs += self.logprobs
         answer.cached_tokens, answer.in_one_piece = self.cached_tokens, self.in_one_piece
+        answer.counted = self.counted
         answer.extend(self.tokens)  # last, since it may end the answer
 
 
@@ -96,7 +99,9 @@ class Relay(Listener):
         tokens, logprobs = request.output[sent:], request.logprobs[scored:]
         self._open[request] = request_id, sent + len(tokens), scored + len(logprobs)
         whole, most = ended and request.in_one_piece, request.rules.max_new_tokens
-        return Update(request_id, ended, tokens, logprobs, request.cached_tokens, whole, most)
+        return Update(
+            request_id, ended, tokens, logprobs, request.cached_tokens, whole, most, request.counted
+        )
 
     def first_token(self, request: Request) -> None:
         if not self.unhurried:

@@ -53,7 +53,9 @@ class Backend(asyncio.Protocol):
                     update.apply(entry[0])
                     entry[1].set()
         elif isinstance(message, RequestFailed):
-            self._fail(message.request_id, ApiError(f"The backend failed: {message.error.cause}", status=500))
+            request_id, error = message
+            verb, status = ("refused this", 400) if error.refusal else ("failed", 500)
+            self._fail(request_id, ApiError(f"The backend {verb}: {error.cause}", status=status))
         elif isinstance(message, Occupancy):
             self.occupancy = message
         else:

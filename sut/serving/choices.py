@@ -31,6 +31,7 @@ class Choice:
         self.id = -1  # the backend's
         self.output: list[int] = []  # as far as it is read. What follows a stop string never is
         self.cached_tokens: int | None = None  # of the prompt, if the backend tells
+        self.counted: int | None = None  # as a Request's
         self.logprobs: list[Logprobs] = []  # as a Request's
         self.in_one_piece = False
         self.finish_reason: str | None = None
@@ -84,6 +85,12 @@ class Choice:
             raise self.error
         if len(output) >= rules.max_new_tokens and not self.finish_reason:  # a server of text lowered it
             yield self._end("", "length"), []
+
+    @property
+    def token_count(self) -> int:
+        """A server of text has counted the whole answer, which a stop string may have cut here."""
+        is_whole = self.finish_reason and len(self.output) == self.rules.max_new_tokens
+        return self.counted if self.counted and is_whole else len(self.output)
 
     def delta(self, text: str) -> dict[str, Any]:
         """What a text that `read` has just given adds to a chat's message."""

@@ -42,6 +42,8 @@ class Exchange:
             metrics.prompt_tokens.inc(reply.prompt_tokens)
             at_end.callback(lambda: metrics.cached_tokens.inc(reply.cached_tokens or 0))
             at_end.callback(lambda: metrics.cache_hits.inc(bool(reply.cached_tokens)))
+            if is_recounted := backend.limits.result().text_only:  # perhaps lower, and a counter cannot fall
+                at_end.callback(lambda: metrics.output_tokens.inc(reply.output_tokens))
             while unfinished:
                 if events:
                     await (await self._begun()).write(b"".join(events))
@@ -54,7 +56,8 @@ class Exchange:
                     if choice.finish_reason:
                         backend.cancel(choice)  # it knows nothing of stop strings
                 unfinished = [choice for choice in unfinished if not choice.finish_reason]
-                metrics.output_tokens.inc(reply.output_tokens - counted)
+                if not is_recounted:
+                    metrics.output_tokens.inc(reply.output_tokens - counted)
                 if not first_at:
                     metrics.ttft.observe((first_at := time.perf_counter()) - self._arrived)
         now, longest = time.perf_counter(), max(len(choice.output) for choice in reply.choices)

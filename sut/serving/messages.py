@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,11 @@ class ServerLimits(NamedTuple):
     longest_prompt: int
     longest_answer: int
     dtype: str
+    declarations: dict[str, Any]  # those that the options do not tell
+
+    @property
+    def text_only(self) -> bool:
+        return "text_only" in self.declarations
 
 
 class NewRequests(NamedTuple):

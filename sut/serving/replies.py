@@ -32,7 +32,6 @@ class Reply:
     def __init__(self, asked: GenerationRequest, model: str, choices: Sequence[Choice]) -> None:
         self.choices, self._asked, self._is_chat = choices, asked, isinstance(asked, ChatRequest)
         self.prompt_tokens = sum(len(choice.prompt) for choice in choices[:: asked.n])
-        self.output_tokens = 0
         chat_object = "chat.completion.chunk" if asked.stream else "chat.completion"
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}",
@@ -42,6 +41,10 @@ class Reply:
         }
         self._deltas: list[list[Json]] = [[] for _ in choices]  # of a whole reply
         self._begun: set[int] = set()
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(choice.token_count for choice in self.choices)
 
     @property
     def cached_tokens(self) -> int | None:
@@ -56,7 +59,6 @@ class Reply:
         """Reads the choice's new tokens. A stream gets an event for each that has something to tell."""
         asked = self._asked
         for text, tokens in choice.read():
-            self.output_tokens += len(tokens)
             delta = choice.delta(text)
             if not asked.stream:
                 self._deltas[choice.index].append(delta)

@@ -153,6 +153,8 @@ class Api:
         if asked.echoes and asked.n * sum(map(len, prompts)) * (1 + (asked.likeliest or 0)) > MOST_ECHOED:
             remedy = "Send fewer prompts at once, or lower n or logprobs."
             raise ApiError(f"a reply may echo {MOST_ECHOED} tokens and log-probabilities. {remedy}", "echo")
+        if asked.return_token_ids and self._limits.text_only:
+            raise ApiError("the server behind this one gives only text. Leave it out.", "return_token_ids")
         decoding = decoding_for(asked, self._limits)
         if any(token >= self._vocabulary.size for token, _ in decoding.logit_bias):
             raise ApiError(f"it has a token outside the vocabulary of {self._vocabulary.size}.", "logit_bias")
@@ -236,7 +238,7 @@ class Api:
 
     def _card(self) -> dict[str, object]:
         card = {"id": self._name, "object": "model", "created": self._started, "owned_by": "llm-sut"}
-        return card | {"max_model_len": self._limits.context}
+        return card | {"max_model_len": self._limits.context, "text_only": self._limits.text_only}
 
     async def _models(self, _: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card()]})
@@ -258,7 +260,8 @@ class Api:
             key: getattr(self._options, key) for key in ("draft", "block_size", "draft_policy", "draft_dtype")
         }
         settings = {"dtype": self._limits.dtype, "prefix_cache": self._options.prefix_cache}
-        return json_response({"version": self._version} | settings | drafting)
+        declared = {"declarations": self._limits.declarations}
+        return json_response({"version": self._version} | settings | drafting | declared)
 
     async def _tell_metrics(self, _: web.Request) -> web.Response:
         text = self._metrics.text(len(self._backend), self._backend.occupancy)

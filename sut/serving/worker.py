@@ -9,14 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
+from sut.backends import find_sut, is_ours
 from sut.backends.masks import prepare_masks
 from sut.backends.occupancy import Occupancy, keep_reporting
 from sut.backends.relay import Relay
 from sut.harness.dispatcher import Dispatcher, Query
 from sut.harness.supervisor.counters import Counter
 from sut.harness.supervisor.messages import Phase
+from sut.records.declarations import Declarations
 from sut.request import Request
 from sut.serving.messages import NewRequests, ServerLimits
 from sut.system.parent import send
@@ -84,6 +86,12 @@ def _limits(session: Session) -> ServerLimits:
     prompt = context - answer
     if session.shares_context:
         prompt, answer = context - 1, session.options.max_new_tokens or context - 1
-    return ServerLimits(
-        workload.rules, tuple(session.sut.decodings), context, prompt, answer, str(session.result.dtype)
-    )
+    decodings, dtype = tuple(session.sut.decodings), str(session.result.dtype)
+    return ServerLimits(workload.rules, decodings, context, prompt, answer, dtype, _declarations(session))
+
+
+def _declarations(session: Session) -> dict[str, Any]:
+    """A user's SUT describes itself only after its run, so until then it may be doing anything."""
+    if session.result.device == "endpoint":
+        return {key: value for key, value in vars(Declarations.of(session.sut.describe())).items() if value}
+    return {} if is_ours(find_sut(session.result.device)[1]) else {"speculation_is_unseen": True}

@@ -20,7 +20,7 @@ def test_all_that_a_sut_tells_of_a_request_reaches_the_other_side():
     ours = Request(0, theirs.prompt, theirs.rules, relay := Relay(send))
     fresh = Request(0, theirs.prompt, theirs.rules)
     relay.expect(ours, 7)
-    ours.rules, ours.cached_tokens = replace(ours.rules, max_new_tokens=3), 5
+    ours.rules, ours.cached_tokens, ours.counted = replace(ours.rules, max_new_tokens=3), 5, 4
     ours.logprobs += [Logprobs(-token, []) for token in range(3)]
     ours.extend([20, 21, 22])
     for name in {name for name in Request.__slots__ if not name.startswith("_")} - NOT_RELAYED:

@@ -141,7 +141,7 @@ def test_the_text_of_a_server_behind_this_one_arrives_unchanged_and_at_once(serv
             (choice,) = front.client.completions.create(**asked).choices
             return choice.text.split(), choice.finish_reason
 
-        with pytest.raises(openai.InternalServerError, match="top_k"):  # and the others are still served
+        with pytest.raises(openai.BadRequestError, match="top_k"):  # and the others are still served
             answer(150, top_k=5)
         assert answer(150, 21) == (["w150", "w21"], "stop")
         assert answer(150, 23, 23) == (["w150", *["w23"] * 4], "stop")

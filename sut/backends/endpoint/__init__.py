@@ -18,8 +18,9 @@ from sut.backends.endpoint.access import base_url
 from sut.backends.endpoint.accumulator import Accumulator
 from sut.backends.endpoint.commands import FOLLOWED, server_command
 from sut.backends.endpoint.declarations import declarations, notes_on, reported_dtype
+from sut.backends.endpoint.http_client import BadStatus
 from sut.backends.endpoint.launcher import DYING_SECONDS, LaunchedServer, check_command
-from sut.backends.endpoint.preflight import Preflight
+from sut.backends.endpoint.preflight import REFUSED, Preflight
 from sut.backends.endpoint.protocols import ServerFailure
 from sut.backends.endpoint.server import RemoteServer
 from sut.options import RunOptions, flags_of
@@ -183,7 +184,9 @@ class EndpointSUT(SUT):
             except ServerFailure as error:
                 if not answer.is_passed_on:
                     raise
-                request.fail(f"the server {server.http.quote(error)}")  # our other clients are not at fault
+                is_refusal = isinstance(error, BadStatus) and error.status in REFUSED
+                cause = f"the server {server.http.quote(error)}"
+                request.fail(InputError(cause) if is_refusal else cause)  # our other clients are not at fault
         server.release(answer)
         room.release()
         self._unseen += answer.unseen

@@ -39,7 +39,7 @@ MOST_ADDED = 2  # tokens, such as a BOS, that a server of text may add to a prom
 STREAM_INTERVAL = 100  # tokens. LoadGen times only the first and the last, and those come at once
 _FORMS: dict[str, type] = {"/metrics": str, "/slots": list}  # other pages are JSON objects
 _NOT_THERE = (404, 405, 501)
-_REFUSED = (400, 422)
+REFUSED = (400, 422)
 _NOT_ALLOWED = (401, 403)
 
 
@@ -76,7 +76,8 @@ class Preflight:
 
     async def _identify(self) -> RemoteServer:
         card, model = await self._model_card(), self._setup.model
-        named = named_protocol(self._setup.options.protocol, card.get("owned_by"))
+        asked = self._setup.options.protocol or (Text.name if card.get("text_only") else None)
+        named = named_protocol(asked, card.get("owned_by"))
         wrapping = None  # a server of text that puts a template of its own around the prompt
         for kind in [named] if named else PROTOCOLS:  # a router in front of a server names no engine
             if not (kind.gives_ids or model.has_tokenizer):
@@ -137,9 +138,9 @@ class Preflight:
                 status = error.status if isinstance(error, BadStatus) else None
                 # A gateway may forbid a path that it lacks, and a server may fail at a foreign body.
                 excused = (403, 500) if is_guess and server.protocol.gives_ids else ()
-                if status not in (None, *_NOT_THERE, *_REFUSED, *excused):
+                if status not in (None, *_NOT_THERE, *REFUSED, *excused):
                     raise
-                if status in _REFUSED and protocol.simplify():
+                if status in REFUSED and protocol.simplify():
                     continue
                 self._refusals.append(f"{protocol.name}, at {protocol.path}: {self._http.quote(error)}")
                 return False

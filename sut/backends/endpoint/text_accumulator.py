@@ -51,7 +51,7 @@ class TextAccumulator(Accumulator):
                 self._is_reasoning = reasons
         ids = self._without_eos(speller.ids(text))
         last = speller.text(ids[-1]) if ids and len(self._ids) + len(ids) > 1 else ""
-        self._unspelt = last if text.endswith(last) else ""
+        self._unspelt = last if text.endswith(last) and "\ufffd" not in last else ""  # or it is a byte
         self._ids += ids[:-1] if self._unspelt else ids
         # Only the server can tell that the limit is reached.
         self.request.extend(self._ids[len(self.request.output) : self._rules.max_new_tokens - 1])
@@ -70,6 +70,8 @@ class TextAccumulator(Accumulator):
 
     def settle(self) -> None:
         told, rules, request, prompt = self.told, self._rules, self.request, self._completion.prompt
+        if self.is_passed_on and rules.is_warm_up:  # its prompt is made up, so a model may say nothing
+            rules = replace(rules, min_new_tokens=0)
         ids = self._ids_of(text := self._reasoning + self._content)
         empty = evidence.EMPTY_REASONING * self._protocol.prompts.may_reason
         removed = evidence.REASONING_MARKS if self._reasoning else empty
@@ -106,6 +108,7 @@ class TextAccumulator(Accumulator):
                 "It follows neither min_tokens nor ignore_eos, so it cannot be held to a length."
             )
         if self._is_read:  # the server has kept the limit, in the tokens that it generated
+            request.counted = count if told.generated or is_cut_off else None
             request.rules = replace(rules, max_new_tokens=len(ids + eos))
         request.in_one_piece = self._events == 1 and len(ids) > 1  # a lone word's end is timed apart
         handed = len(request.output)

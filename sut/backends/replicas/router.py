@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from qsl import InputError
 from sut.backends.base import WARM_UP_SAMPLES
 from sut.backends.relay import Cancel, RequestFailed, Tokens
 from sut.backends.replicas.affinity import Affinity
@@ -158,4 +159,5 @@ class Router:
             return
         request, error = self._forget(replica, message.request_id), message.error
         print_error(error.trace)
-        request.fail(ReplicaFailure(f"{replica.placement} failed on sample {request.index}: {error.cause}"))
+        kind = InputError if error.refusal else ReplicaFailure  # a server tells its client which
+        request.fail(kind(f"{replica.placement} failed on sample {request.index}: {error.cause}"))

@@ -264,3 +264,11 @@ def test_its_death_on_a_damaged_file_is_named(command, model, rows, tmp_path):
     done = command("run", "--model", model.folder, "--dataset", rows, *flags)
     assert done.returncode == 3
     assert re.search(r"(?s)The server died.*failed to load model", json.loads(done.stdout)["reasons"][0])
+
+
+def test_a_server_in_front_of_its_text_counts_as_it_does(server, model, tmp_path):
+    options = ServeOptions(endpoint=server.url, protocol="text", model=model.name, port=0, out=tmp_path)
+    with serve(options) as front:
+        for most in (3, 4, 5, 6, 20):  # some end inside a character
+            _, reply = call(front.url, "/v1/completions", {"prompt": prompt(WIDE), "max_tokens": most})
+            assert reply["usage"]["completion_tokens"] == len(expected(WIDE)[:most])

@@ -47,6 +47,15 @@ def test_text_goes_on_unchanged_and_at_most_a_token_late(smol, adds_space):
         assert request.output[-1] == EOS and abs(len(request.output) - 1 - count) <= 3
 
 
+def test_a_replacement_character_of_several_tokens_goes_on_once():
+    chat = ChatText(SimpleNamespace(tokenizer=(tokenizer := like_llama_2())))
+    answer, request = passing_on(TextAccumulator, chat, 200)
+    answer.next_completion()
+    answer.take(ReplyChunk([], "stop", text=f"a{UNFINISHED}"))
+    answer.settle()
+    assert tokenizer.decode(request.output[:-1]) == f"a{UNFINISHED}"
+
+
 def test_reasoning_goes_on_between_its_marks(smol):
     answer, request = passing_on(TextAccumulator, ChatText(smol), 200)
     answer.next_completion()

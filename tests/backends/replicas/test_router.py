@@ -6,11 +6,12 @@ import threading
 import numpy as np
 import pytest
 
-from sut import Inbox, Request, StopRules
-from sut.backends.relay import Tokens, Update
+from sut import Inbox, InputError, Request, StopRules
+from sut.backends.relay import RequestFailed, Tokens, Update
 from sut.backends.replicas.handle import ReplicaHandle
 from sut.backends.replicas.messages import Ask, Command
 from sut.backends.replicas.router import MOST_AHEAD, WARM_UP_SAMPLES, Router
+from sut.system.messages import Failed
 
 LENGTH = 10
 
@@ -114,3 +115,11 @@ def test_the_least_loaded_hears_first_and_the_others_if_it_takes_nothing():
     assert heard == [(replica, Command.NOTIFY) for replica in (1, 2, 0)] + [
         (n, Command.CLOSE) for n in range(3)
     ]
+
+
+def test_a_replicas_refusal_stays_one():
+    (bench := Bench(1)).issue(1)
+    bench.ask(0, 1)
+    (handle,) = bench.handles
+    with pytest.raises(InputError, match="no such field"):
+        bench.router.fail(handle, RequestFailed(min(handle.open), Failed.of(InputError("no such field"))))

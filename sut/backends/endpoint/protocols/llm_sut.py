@@ -5,7 +5,7 @@ from typing import Any
 
 from sut.backends.endpoint.protocols.facts import Facts, Speculation
 from sut.backends.endpoint.protocols.vllm import Vllm
-from sut.records.declarations import draft_facts
+from sut.records.declarations import Declarations, draft_facts
 
 
 class LlmSut(Vllm):
@@ -18,11 +18,13 @@ class LlmSut(Vllm):
 
     def learn(self, pages: Mapping[str, Any]) -> Facts:
         page = pages["/server_info"]
-        facts, dtype = draft_facts(page), page.get("dtype")
-        draft, tokens = facts.pop("speculation"), facts.pop("draft_tokens")
+        used, dtype = Declarations.of(draft_facts(page) | page.get("declarations", {})), page.get("dtype")
+        traits = tuple(key for key, value in vars(used).items() if key.startswith("draft_") and value is True)
+        draft, tokens = used.speculation, max(used.draft_tokens, default=None)
         return Facts(
             version=page.get("version"),
             dtype=None if dtype == "unknown" else dtype,
             has_prefix_cache=bool(page.get("prefix_cache")),
-            speculation=Speculation(draft, tokens, traits=tuple(filter(facts.get, facts))) if draft else None,
+            speculation=Speculation(draft, tokens, used.draft_top_k or None, traits) if draft else None,
+            hides_speculation=used.speculation_is_unseen,
         )
