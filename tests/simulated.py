@@ -24,10 +24,12 @@ class Stepper(SUT):
         while inbox.wait():
             due = time.perf_counter()  # by a timetable, so that a late wake-up costs no capacity
             while running := running + self.admitted(inbox, running):
-                due += self.step
-                time.sleep(max(0, due - time.perf_counter()))
+                self.wait_until(due := due + self.step)
                 self.advance(running)
                 running = [request for request in running if not request.done]
+
+    def wait_until(self, due):
+        time.sleep(max(0, due - time.perf_counter()))
 
     def admitted(self, inbox, running):
         return inbox.take(self.batch_size - len(running))
@@ -35,6 +37,19 @@ class Stepper(SUT):
     def advance(self, running):
         for request in running:
             request.add(WORD)
+
+
+class Clocked(Stepper):
+    """Its steps are its process's clock, so a busy machine moves no figure of users who wait for answers."""
+
+    def load(self):
+        super().load()
+        self.now = time.perf_counter()
+        time.perf_counter = lambda: self.now
+
+    def wait_until(self, due):
+        time.sleep(1e-4)  # for the thread that ends a point
+        self.now = due
 
 
 class Leisurely(Stepper):
@@ -51,7 +66,7 @@ class Quantised(Stepper):
         self.dtype, self.step = "int8", 0.0005
 
 
-class StaticBatches(Stepper):
+class StaticBatches(Clocked):
     def admitted(self, inbox, running):
         return [] if running else inbox.take(self.batch_size)
 
@@ -70,9 +85,20 @@ class RunsOutOfMemory(Stepper):
         super().advance(running)
 
 
-class DeclaresReuse(Stepper):
+class DeclaresReuse(RunsOutOfMemory):
     def describe(self):
         return {"kv_reuse": True}
+
+
+class DeclaresReuseLate(Stepper):
+    has_run = False
+
+    def advance(self, running):
+        self.has_run = True
+        super().advance(running)
+
+    def describe(self):
+        return {"kv_reuse": self.has_run}
 
 
 class Remembers(Stepper):

@@ -95,7 +95,7 @@ class SUT:
             serve_in_batches(inbox, self.batch_size, partial(complete, self.generate))
 
     def describe(self) -> dict[str, Any]:
-        """Facts for the `backend` key of result.json, asked for after the run."""
+        """Facts for the `backend` key of result.json, asked for after the run, and before a sweep too."""
         return {"batch_size": self.batch_size}
 
     def close(self) -> None:

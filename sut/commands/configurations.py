@@ -76,12 +76,16 @@ def _kept_parts(folder: Folder, configurations: Mapping[str, RunOptions]) -> tup
     parts = [name for name in folder.record.parts if (folder.path / name / RESULT_FILE).exists()]
     for name in parts:
         if changes := _changes(Folder(folder.path / name), planned.get(name)):
-            raise FolderError(
-                f"{folder.path} holds an unfinished {folder.record.unfinished}, whose {name} differs in "
-                f"{'; '.join(changes)}. Choose another --out, or add --overwrite."
-            )
+            raise unlike(folder, name, changes)
     paths = (folder.path / name for name in parts)
     return tuple(path.name for path in paths if _has_finished(path) or (path / POINTS_FILE).exists())
+
+
+def unlike(folder: Folder, part: str, changes: list[str]) -> FolderError:
+    return FolderError(
+        f"{folder.path} holds an unfinished {folder.record.unfinished}, whose {part} differs in "
+        f"{'; '.join(changes)}. Choose another --out, or add --overwrite."
+    )
 
 
 def _changes(part: Folder, options: RunOptions | None) -> list[str]:

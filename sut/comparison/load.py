@@ -110,7 +110,7 @@ def read_configurations(folder: Path, name: str) -> Run | None:
         sweep = Sweep.load(folder)
         for curve in sweep.curves:
             points = [point for point in sweep.points if point.configuration == curve.configuration]
-            runs[curve.configuration] = Run(name=name, result=curve.result, points=points)
+            runs[curve.configuration] = Run(name=name, result=curve.failure or curve.result, points=points)
     elif (folder / BENCH_FILE).is_file():
         for timing in Bench.load(folder).timings:
             times = {"prefill": timing.prefill_ms, "per_token": timing.per_token_ms}

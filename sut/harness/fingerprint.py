@@ -38,6 +38,7 @@ _CREATED, _CHANGED = "created by the run", "changed during the run"  # in place 
 # Gaudi's ranks load theirs in processes of their own.
 _LIBRARIES = ("mlcommons-loadgen", "numpy", "torch", "transformers", "optimum-habana", "habana-torch-plugin")
 _BACKEND_FACTS = ("gpu", "cuda", "isa", "kv_dtype", "checkpoint", "speculation", "versions")
+_SERVER_FACTS = ("capacity", "quantisation", "bits_per_weight", "speculation")
 
 
 def text_digest(text: str) -> str:
@@ -106,6 +107,21 @@ def backend_of(result: RunResult) -> Fingerprint:
     return Fingerprint(backend=result.fingerprint.backend | changed)
 
 
+def backend_changes(earlier: RunResult, now: RunResult) -> list[str]:
+    """What shows only once a backend has loaded, and keeps two runs from being parts of one result."""
+    assert earlier.fingerprint and now.fingerprint
+    is_remote = bool(now.options.get("endpoint"))  # then all configurations meet the same servers
+    if not (is_remote or earlier.fingerprint.settings == now.fingerprint.settings):
+        return []
+
+    def facts(result: RunResult) -> Fingerprint:
+        servers = result.backend.get("servers", ()) if is_remote else ()
+        own = {name: ", ".join(str(each.get(name)) for each in servers) for name in _SERVER_FACTS}
+        return Fingerprint(backend=_reported(result) | own)
+
+    return facts(earlier).differences(facts(now))
+
+
 def add_backend(result: RunResult, own: LoadedCode, replicas: list[LoadedCode], elsewhere: bool) -> None:
     """Completes the fingerprint once the backend has run. Replicas `elsewhere` may be on other machines."""
     assert result.fingerprint
@@ -160,6 +176,7 @@ def _settings(options: RunOptions, benchmark: Benchmark) -> dict[str, str]:
         value = getattr(options, flag.name)
         if flag.changes_result and flag.name not in _BY_CONTENT and value and value != flag.default:
             facts[flag.name] = digest_of(value) if isinstance(value, Path) else value
+    facts |= {name: getattr(options, name, None) or None for name in ("concurrency", "rate")}  # a sweep's
     facts["draft"] = options.draft and (options.draft if options.draft in BUILT_IN_DRAFTS else "model")
     facts |= {f"sut_option.{key}": value for key, value in (options.sut_option or {}).items()}
     facts |= benchmark.generation.model_dump()

@@ -84,6 +84,8 @@ class Session:
         result.engine, result.dtype = str(self.sut.engine), str(self.sut.dtype)
         logger.debug("Loaded %s in %s, in %g s.", result.engine, result.dtype, result.load_seconds)
         self._require_dtype()
+        if options.needs.early_facts:
+            self._describe_backend(Watcher())  # a SUT that can say nothing yet is not at fault
         host.favour_latency()
         self.dispatcher = Dispatcher(self.sut, self.workload, reporter.counters, fail, options.prefix_cache)
         reporter.enter(Phase.RUNNING, "Warming up")
@@ -184,17 +186,20 @@ class Session:
         """Ends the serving, and records what the SUT says of itself."""
         self.reporter.enter(Phase.CLOSING, "Closing the backend")
         self.dispatcher.close()
-        self.result.backend = facts_of(self.sut, self.reporter)
+        self._describe_backend(self.reporter)
         if self.options.prefix_cache:
             self._declare_reuse()
-        elif self.options.forbids_kv_reuse and self.result.declarations.kv_reuse:
-            raise RunFailure(
-                "The backend reused KV between requests. Switch that off, or add --prefix-cache."
-            )
         self.result.peak_memory_bytes = host.peak_memory()
         if isinstance(self.sut, ReplicatedSUT):
             self.result.peak_memory_bytes += self.sut.peak_memory()
         self.record_code()
+
+    def _describe_backend(self, watcher: Watcher) -> None:
+        self.result.backend = facts_of(self.sut, watcher)
+        if self.options.forbids_kv_reuse and self.result.declarations.kv_reuse:
+            raise RunFailure(
+                "The backend reused KV between requests. Switch that off, or add --prefix-cache."
+            )
 
     def record_code(self) -> None:
         """What has been loaded so far, by which a resumed command knows that it has not changed."""

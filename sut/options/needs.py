@@ -15,4 +15,5 @@ class Needs:
     reads_logits: bool = False  # those from which the engine would sample
     prefill_apart: bool = False  # a batch's prefill is timed apart from its decoding
     other_client: bool = False  # another program sends a server its requests, and repeats prompts
+    early_facts: bool = False  # figures are stored along the way, so the SUT describes itself before them too
     no_kv_reuse: bool = True  # reuse changes no answer, so it does harm only where speed is measured

@@ -68,7 +68,7 @@ class SweepOptions(RunOptions):
     ] = None
 
     uses_loadgen: ClassVar = False
-    needs: ClassVar = Needs(every_token=True)
+    needs: ClassVar = Needs(every_token=True, early_facts=True)
     mode: ClassVar = "sweep"
 
     @property

@@ -123,16 +123,17 @@ class Claim:
         folder = Folder(self.path, watcher)
         if (earlier := folder.record).command == self.id:
             return
+        staying = (files.RESULT_FILE, files.POINTS_FILE) * self.resumes  # so that a kill loses no point
         with folder_errors(self.path):
             # Again, since much may have changed while the model was loading.
             going, unrecorded = self._survey(folder)
-            is_ours = {name: test() for name, test in going.items()}
+            is_ours = {name: test() for name, test in going.items() if name not in staying}
             folder.save(earlier)  # so that a full disk costs no earlier result
-            folder.set_aside([name for name in going if not is_ours[name]] + unrecorded)
-            folder.delete(name for name in going if is_ours[name])
+            folder.set_aside([name for name in is_ours if not is_ours[name]] + unrecorded)
+            folder.delete(name for name in is_ours if is_ours[name])
             record = Record(
                 files={name: digest for name, digest in earlier.files.items() if self._is_input(name)},
-                pending=[*self.writes, ".*.sut-part"],
+                pending=[*self.writes, *staying, ".*.sut-part"],
                 command=self.id,
                 parts=list(self.kept_parts),
                 is_part=bool(self.whole),

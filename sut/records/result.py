@@ -23,6 +23,7 @@ GENERATIONS_FILE, ITERATIONS_FILE, TRACE_FILE = "generations.jsonl", "iterations
 POINTS_FILE = "points.jsonl"
 SCORES_FILE, ANSWERS_FILE, REQUESTS_FILE = "accuracy.txt", "answers.jsonl", "requests.jsonl"
 SERVER_LOG_FILE = "launched_server.log"
+UNFINISHED, INTERRUPTED = "The run did not finish.", "The run was interrupted."
 _EXIT_CODES = {"valid": 0, "trial": 0, "invalid": 1, "failed": 3}
 
 
@@ -32,7 +33,7 @@ class RunResult:
 
     format: int = FORMAT
     status: str = "failed"
-    reasons: list[str] = field(default_factory=lambda: ["The run did not finish."])
+    reasons: list[str] = field(default_factory=lambda: [UNFINISHED])
     notes: list[str] = field(default_factory=list)
     submittable: bool = False
     division: str | None = None  # the strictest that it could enter

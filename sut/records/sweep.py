@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import csv
 import io
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
 from accuracy.stats import Interval
 from sut.records.folder import Folder
-from sut.records.result import RunResult
+from sut.records.result import INTERRUPTED, UNFINISHED, RunResult
 from sut.records.storage import json_text, read_json
 from sut.wording import figure, in_full
 
@@ -98,8 +98,10 @@ class Curve:
         return [self.result, *filter(None, [self.arrivals])]
 
     @property
-    def has_failed(self) -> bool:
-        return any(result.status == "failed" for result in self.results)
+    def failure(self) -> RunResult | None:
+        """The run in which its backend failed. One that was stopped or killed has that status too."""
+        failed = (result for result in self.results if result.status == "failed")
+        return next((each for each in failed if each.reasons not in ([UNFINISHED], [INTERRUPTED])), None)
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,12 @@ class Sweep:
 
     def points_of(self, configuration: str) -> list[Point]:
         return [point for point in self.points if point.configuration == configuration]
+
+    def without_failures(self) -> Sweep:
+        """What an answer may rest on. A backend that failed once may do so under a load that it held."""
+        curves = [curve for curve in self.curves if not curve.failure]
+        points = [point for curve in curves for point in self.points_of(curve.configuration)]
+        return replace(self, curves=curves, points=points)
 
     def service(self, point: Point) -> str:
         target = self.target_qps or 0

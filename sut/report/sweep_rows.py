@@ -21,7 +21,7 @@ def verdict(sweep: Sweep) -> str:
         return "STOPPED"
     if sweep.answer.point or sweep.answer.candidate:
         return "ANSWER" if sweep.answer.point else "UNPROVEN"
-    return "FAILED" if sweep.curves and not sweep.points else "OVER THE LIMITS"
+    return "FAILED" if sweep.curves and not sweep.without_failures().points else "OVER THE LIMITS"
 
 
 def title(sweep: Sweep) -> str:
@@ -107,10 +107,10 @@ def _machine_cells(curve: Curve, sweep: Sweep) -> dict[str, str]:
     points = sweep.points_of(curve.configuration)
     counts = [point.machines for point in points if point.machines]
     is_beaten = bool(sweep.answer.point) and not sweep.stopped
-    if counts:
-        proven = f"{min(counts):,}"
-    elif curve.has_failed:
+    if curve.failure:
         proven = "none, since it failed"
+    elif counts:
+        proven = f"{min(counts):,}"
     elif curve.arrivals and is_beaten and any(point.rate and not point.missed for point in points):
         proven = "none, since it was too close to call"
     elif curve.arrivals:

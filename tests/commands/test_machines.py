@@ -13,7 +13,8 @@ from sut.commands.sweep.count import Count
 from sut.commands.sweep.machines import SPARE, Search, machines_for, proven_machines
 from sut.commands.sweep.recommendation import answer_of, priced
 from sut.commands.sweep.trial import Trial
-from sut.records.result import RunResult
+from sut.comparison.load import read_configurations
+from sut.records.result import INTERRUPTED, RunResult
 from sut.records.sweep import Curve, Sizing, Sweep
 from sut.report.sweep_rows import headlines
 from tests.commands.queues import Batches, Slots, true_rate
@@ -248,14 +249,16 @@ def test_a_resumed_count_repeats_no_trial_that_decided():
     assert 40 <= proven_machines(first + rest, 56.6 * 40) <= 46
 
 
-def test_a_count_that_a_failure_cut_short_is_not_given_as_final():
-    sweep = answer([replace(point(4, 10), rate=10.3)], 1000)
-    sweep.curves[0] = replace(sweep.curves[0], arrivals=replace(sweep.curves[0].result, status="failed"))
+@pytest.mark.parametrize("stopped", [False, True])
+@pytest.mark.parametrize(("reason", "machines"), [("The backend died.", None), (INTERRUPTED, 100)])
+def test_no_machines_are_named_of_a_backend_that_failed(reason, machines, stopped, tmp_path):
+    sweep = replace(answer([replace(point(4, 10), rate=10.3)], 1000), stopped=stopped, out=str(tmp_path))
+    arrivals = replace(sweep.curves[0].result, status="failed", reasons=[reason])
+    sweep.curves[0] = replace(sweep.curves[0], arrivals=arrivals)
     found = answer_of(sweep, {"a": sut.SweepOptions(target_qps=1000, ttft=1000)})
-    assert found.text.endswith(
-        "to 100 machines. Only the larger count is proven. To narrow that, let it run to its end."
-    )
-    assert "The same command" in found.notes[-1]
+    assert (found.point and found.point.machines) == machines
+    sweep.save()
+    assert read_configurations(tmp_path, "a").failed == (not machines)  # as `sut compare` sees it
 
 
 def test_nothing_far_above_the_proven_rate_is_tried_while_none_is_refuted():

@@ -1,9 +1,13 @@
 """A sweep or bench that ends early, and the next command in its folder."""
 
+from dataclasses import replace
+
 import pytest
 
 import sut
+from sut.records.claim import Claim
 from sut.records.folder import FolderError
+from tests.backends.endpoint.mocks import Vllm
 from tests.records.test_claims import contents, put
 
 pytestmark = pytest.mark.slow
@@ -75,6 +79,9 @@ class Frail(Quantised):
         self.left -= len(running) > 2
         assert self.left, "the card is full"
         super().advance(running)
+
+    def describe(self):
+        return {"gpu": os.environ["CARD"]}
 """
 
 
@@ -92,23 +99,52 @@ def test_a_failed_sweep_goes_on_from_its_points(tiny_llama, tmp_path, monkeypatc
     (code := tmp_path / "frail.py").write_text(FRAIL)
     monkeypatch.syspath_prepend(tmp_path)
 
-    def sweep(steps):
+    def sweep(steps, card="old", users=(1, 2, 8)):
         monkeypatch.setenv("STEPS", str(steps))
+        monkeypatch.setenv("CARD", card)
         usual = {"input_tokens": 8, "output_tokens": 4, "min_duration": 0.1, "out": tmp_path / "out"}
-        return sut.sweep(
-            sut.SweepOptions(model=tiny_llama, device="frail:Frail", concurrency=[1, 2, 8], **usual)
-        )
+        return sut.sweep(sut.SweepOptions(model=tiny_llama, device="frail:Frail", concurrency=users, **usual))
 
     failed = sweep(20)
     assert (failed.exit_code, [point.concurrency for point in failed.points]) == (3, [1, 2])
     unloaded = sweep(0)
     assert (unloaded.exit_code, "the card is gone" in str(unloaded.answer.notes)) == (3, True)
+    with pytest.raises(FolderError, match="gpu: old -> new"):
+        sweep(-1, card="new")
+    with pytest.raises(FolderError, match="concurrency"):
+        sweep(-1, users=[1])
     code.write_text(FRAIL + "# another SUT")
     with pytest.raises(FolderError, match="your code"):
         sweep(-1)
     code.write_text(FRAIL)
     whole = sweep(-1)
     assert (whole.exit_code, whole.points[:2], len(whole.points)) == (0, failed.points, 3)
+
+
+def test_no_part_of_a_sweep_goes_on_at_a_server_that_has_changed(tiny_llama, tmp_path):
+    def sweep(watcher=None):
+        usual = {"input_tokens": 8, "output_tokens": 4, "max_duration": 0.1, "concurrency": [1]}
+        options = sut.SweepOptions(model=tiny_llama, endpoint=[server.url], out=tmp_path, **usual)
+        return sut.sweep(options, {"batch_size": [1, 2]}, watcher)
+
+    with Vllm(pages={"/version": (version := {"version": "0.11.0"})}) as server:
+        with pytest.raises(KeyboardInterrupt):
+            sweep(AtTheSecond(interrupt))
+        version["version"] = "0.12.0"
+        with pytest.raises(FolderError, match=r"batch-size-1 differs in .*0\.11\.0.* -> .*0\.12\.0"):
+            sweep()
+        version["version"] = "0.11.0"
+        assert len(sweep().points) == 2
+
+
+def test_a_kill_as_a_run_takes_its_folder_again_loses_no_point(tmp_path):
+    options = sut.SweepOptions(out=tmp_path)
+    result = sut.RunResult(benchmark="", scenario="", mode="", device="", started="", out=str(tmp_path / "a"))
+    Claim.of_parts(options).part("a", options).take(result, sut.Watcher()).close()
+    put(tmp_path / "a/points.jsonl")
+    again = replace(Claim.of_parts(options), overwrite=True, kept_parts=("a",))
+    again.part("a", options).begin(sut.Watcher())
+    assert sorted(path.name for path in tmp_path.glob("a/[!.]*")) == ["points.jsonl", "result.json"]
 
 
 def test_a_stopped_count_goes_on_from_its_trials(tiny_llama, tmp_path):

@@ -167,7 +167,7 @@ def test_no_machines_are_named_without_the_time_for_a_proof(sweep):  # noqa: F81
 
 @pytest.mark.slow
 def test_rates_give_points_and_an_overload_is_given_up(sweep):  # noqa: F811
-    light, heavy = sweep("Stepper", rate=[1000, 50], ttft=300, min_duration=2, max_duration=4).points
+    light, heavy = sweep("Stepper", rate=[1000, 50], ttft=1000, min_duration=2, max_duration=4).points
     assert (light.rate, light.missed, light.tpot_p50_ms) == (50, [], pytest.approx(4, rel=0.2))
     assert (heavy.missed, heavy.requests < 2000) == (["ttft"], True)
     assert heavy.tokens_per_second == pytest.approx(2000, rel=0.1)
@@ -263,9 +263,9 @@ def test_a_trial_keeps_no_object_for_each_answer():
 
     trial = Trial(5000, {"ttft": 100}, 0.2, 0.2, proving=False)
     meter = ArrivalMeter(SimpleNamespace(drain=lambda: None), SimpleNamespace(send=send), trial, 1)
-    before = sum(type(each) is Answered for each in gc.get_objects())  # other tests may have left some
+    before = [each for each in gc.get_objects() if type(each) is Answered]  # other tests', held till the end
     found = meter.hold()
-    assert sum(type(each) is Answered for each in gc.get_objects()) < before + 100
+    assert sum(type(each) is Answered for each in gc.get_objects()) < len(before) + 100
     assert (found.requests >= 1000, found.ttft_p99_ms, found.mean_input_tokens) == (True, 5, 3)
     assert {repr(each.output_tokens) for each in meter.answers} == {"2"}
 

@@ -23,6 +23,9 @@ from sut.records.sweep import Curve, Point, Sizing, Sweep
 from sut.report.html import write_sweep_page
 from tests.cli.test_flags import flag_table, spellings
 
+# On the real clock. A pause of the machine makes a point unsteady, and it then needs time to outlast that.
+UNTIL_STEADY = {"min_duration": 2, "max_duration": 60}
+
 
 def command(*arguments):
     printed = io.StringIO()
@@ -45,7 +48,7 @@ def sweep(tiny_llama, tmp_path):
 def sized(tiny_llama, tiny_dataset, tmp_path_factory):
     """Eight places. Beyond them a request queues, at 64 users for seven answers' time, 0.28 s or more."""
     out = tmp_path_factory.mktemp("sized") / "a <b> c"
-    flags = f"--device tests.simulated:Stepper --dataset {tiny_dataset} --output-tokens 10"
+    flags = f"--device tests.simulated:Clocked --dataset {tiny_dataset} --output-tokens 10"
     flags += " --dtype bf16,int8,int4"
     flags += " --concurrency 64,1,8 --min-duration 0.3 --ttft 250 --price-per-hour 3.6"
     code, printed = command("sweep", "--model", tiny_llama, *flags.split(), "--out", out, "--json")
@@ -101,7 +104,7 @@ def test_the_commands_that_it_names_are_accepted(sized, monkeypatch):
     assert (tune.dataset.name, tune.output_tokens, tune.device) == (
         "rows.json",
         10,
-        "tests.simulated:Stepper",
+        "tests.simulated:Clocked",
     )
     assert tune.tpot > 2 * sized.answer.point.tpot_p99_ms
     assert (old.dtype, new.dtype, new.accuracy, new.output_tokens) == ("bfloat16", "int8", True, None)
@@ -127,7 +130,7 @@ def test_a_backends_words_stay_text(sized, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "answers"), [("Stepper", "40+-12"), ("Stepper", 40), ("StaticBatches", 40)]
+    ("backend", "answers"), [("Clocked", "40+-12"), ("Clocked", 40), ("StaticBatches", 40)]
 )
 def test_a_known_capacity_is_found_within_5_percent(sweep, backend, answers):
     outcome = sweep(backend, output_tokens=answers, min_duration=2)
@@ -148,8 +151,8 @@ def test_a_server_is_swept_through_http(sweep, tiny_llama, tmp_path):
         model=tiny_llama, device="tests.simulated:Stepper", port=0, out=tmp_path / "served"
     )
     with sut.serve(served) as server:
-        given = {"endpoint": [server.url], "output_tokens": "80+-20", "min_duration": 2, "batch_size": 16}
-        outcome = sweep("", concurrency=[20], **given)
+        given = {"endpoint": [server.url], "output_tokens": "80+-20", "batch_size": 16}
+        outcome = sweep("", concurrency=[20], **given, **UNTIL_STEADY)
     assert outcome.points[0].tokens_per_second == pytest.approx(8 / 0.004, rel=0.05)
     assert outcome.points[0].tokens_per_second_per_user > 100  # so the answers were streamed
     assert any("at most 16 requests at once" in note for note in outcome.answer.notes)
@@ -157,7 +160,7 @@ def test_a_server_is_swept_through_http(sweep, tiny_llama, tmp_path):
 
 @pytest.mark.slow
 def test_each_number_of_replicas_has_a_curve(sweep):
-    outcome = sweep("Stepper", {"replicas": [1, 2]}, concurrency=[32], output_tokens="80+-20", min_duration=2)
+    outcome = sweep("Stepper", {"replicas": [1, 2]}, concurrency=[32], output_tokens="80+-20", **UNTIL_STEADY)
     rates = {point.configuration: point.tokens_per_second for point in outcome.points}
     assert rates == pytest.approx({"replicas 1": 2000, "replicas 2": 4000}, rel=0.05)
 
@@ -175,14 +178,22 @@ def test_starved_requests_count_and_no_answer_exits_1(sweep):
         ("RunsOutOfMemory", "the card is full", [2]),
         ("LosesOne", "silent", []),
         ("DeclaresReuse", "reused KV", []),
+        ("DeclaresReuseLate", "reused KV", []),
     ],
 )
 def test_a_failed_point_has_no_figure_and_those_before_it_stand(sweep, backend, cause, kept):
     outcome = sweep(backend, concurrency=[2, 4], timeout=1)
     assert (outcome.exit_code, [point.concurrency for point in outcome.points]) == (3, kept)
     assert sut.Sweep.load(outcome.out).points == outcome.points
+    assert sweep_summary(outcome).startswith("FAILED: No configuration ran to its end.")
     assert cause in sweep_summary(outcome)
     assert cause in Path(outcome.out, "sweep.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_replica_that_declares_reuse_gives_no_figure(sweep):
+    outcome = sweep("DeclaresReuse", concurrency=[2, 4], replicas=1)
+    assert (outcome.points, "reused KV" in sweep_summary(outcome)) == ([], True)
 
 
 def test_unstreamed_answers_are_pointed_out(sweep, tiny_dataset):

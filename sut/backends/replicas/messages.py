@@ -44,6 +44,7 @@ class Loaded(NamedTuple):
     dtype: str
     sorts_by_length: bool
     decodings: tuple[str, ...]
+    state: Closed | None = None  # so far, if the command needs early facts
 
 
 class Closed(NamedTuple):

@@ -19,6 +19,7 @@ from sut.backends.masks import prepare_masks
 from sut.backends.occupancy import keep_reporting
 from sut.backends.relay import Cancel, Relay
 from sut.backends.replicas.messages import Ask, Assign, Closed, Command, Grant, Loaded
+from sut.progress import Watcher
 from sut.request import Inbox, Request
 from sut.system import host
 from sut.system.child import Parent
@@ -97,12 +98,17 @@ def run_replica(driver: Parent) -> NoReturn:
         prepare_masks(sut.decodings, setup.model, setup.rules.eos)
         threading.Thread(target=keep_reporting, args=[sut, lambda: None, relay.tell], daemon=True).start()
     host.favour_latency()
-    driver.send(Loaded(str(sut.engine), str(sut.dtype), bool(sut.sorts_by_length), tuple(sut.decodings)))
+
+    def state(watcher: Watcher) -> Closed:
+        return Closed(facts_of(sut, watcher), host.peak_memory(), imports.loaded())
+
+    loaded = Loaded(str(sut.engine), str(sut.dtype), bool(sut.sorts_by_length), tuple(sut.decodings))
+    driver.send(loaded._replace(state=state(Watcher())) if setup.needs.early_facts else loaded)
     threading.Thread(target=relay.keep_flushing, name="flush", daemon=True).start()
     with ThreadPoolExecutor(1, "serve") as thread:
         thread.submit(serve_until_closed, sut.serve, inbox).result()
     relay.flush()
-    closed = Closed(facts_of(sut, driver), host.peak_memory(), imports.loaded())
+    closed = state(driver)
     try:
         complete(sut.close)
     except Exception as error:

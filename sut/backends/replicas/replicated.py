@@ -77,7 +77,7 @@ class ReplicatedSUT(SUT, KnowsOccupancy):
     def _agree(self) -> None:
         """Refuses replicas that differ in engine or precision, since a result names only one of each."""
         loaded = [(replica.placement, replica.loaded) for replica in self._replicas if replica.loaded]
-        self.engine, self.dtype, self.sorts_by_length, self.decodings = loaded[0][1]
+        self.engine, self.dtype, self.sorts_by_length, self.decodings, _ = loaded[0][1]
         for placement, (engine, dtype, *_) in loaded:
             if (engine, dtype) != (self.engine, self.dtype):
                 raise InputError(
@@ -129,11 +129,16 @@ class ReplicatedSUT(SUT, KnowsOccupancy):
         return sum(replica.closed.peak_memory for replica in self._replicas if replica.closed)
 
     def loaded_code(self) -> list[LoadedCode]:
-        return [replica.closed.code for replica in self._replicas if replica.closed]
+        return [state.code for _, state in self._states()]
+
+    def _states(self) -> list[tuple[ReplicaHandle, Closed]]:
+        """The last that each replica has said of itself."""
+        states = ((each, each.closed or (each.loaded and each.loaded.state)) for each in self._replicas)
+        return [(replica, state) for replica, state in states if state]
 
     def describe(self) -> dict[str, Any]:
         """Replica 0's facts are at the top level, like a single SUT's, where the submission rules look."""
-        closed = [(replica, replica.closed) for replica in self._replicas if replica.closed]
+        closed = self._states()
         facts, end = closed[0][1].facts, max(replica.finished_at for replica in self._replicas)
         if (counted := "acceptance_histogram") in facts:
             facts = facts | acceptance_facts(own.get(counted, {}) for _, (own, _, _) in closed)

@@ -138,14 +138,15 @@ class _Stages:
         outcome, options = self._measured, self._options
         if not (options.counts_machines and (target := options.target_qps)):
             return
-        curves = {curve.configuration: outcome.points_of(curve.configuration) for curve in outcome.curves}
+        labels = (curve.configuration for curve in outcome.without_failures().curves)
+        curves = {label: outcome.points_of(label) for label in labels}
         bests = [best for points in curves.values() if (best := best_point(points))]
         agreement = outcome.agreement
         bests.sort(key=lambda best: -best.tokens_per_second)
         bests.sort(key=lambda best: (likely_machines(best, target), -agreement(best.configuration)))
         for label in (best.configuration for best in bests):
             to_beat, wins_ties = math.inf, False
-            if (leader := fewest_machines(outcome)) and leader.machines:
+            if (leader := fewest_machines(outcome.without_failures())) and leader.machines:
                 to_beat, wins_ties = leader.machines, agreement(label) > agreement(leader.configuration)
             if search := Search.after(curves[label], options, to_beat, wins_ties):
                 yield label, search

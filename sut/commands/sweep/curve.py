@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import cast
 
 from qsl.wording import counted
+from sut.commands.configurations import unlike
 from sut.commands.sweep.arrivals import ArrivalMeter
 from sut.commands.sweep.choice import SMALL_GAIN, best_point, gain
 from sut.commands.sweep.count import Count
@@ -18,11 +19,13 @@ from sut.commands.sweep.estimates import FEWEST_FOR_A_PROOF, TOLERANCE
 from sut.commands.sweep.machines import Search, least_machines, machines_for, proven_machines
 from sut.commands.sweep.point import PointMeter
 from sut.commands.sweep.trial import Trial
+from sut.harness.fingerprint import backend_changes
 from sut.harness.loads.traffic import Traffic
 from sut.harness.session import Session
 from sut.harness.supervisor.messages import Phase
 from sut.options.sweep import SweepOptions
-from sut.records.result import POINTS_FILE
+from sut.records.folder import Folder
+from sut.records.result import POINTS_FILE, RunResult
 from sut.records.storage import json_line, read_json_lines, write_whole
 from sut.records.sweep import Point
 from sut.system.failure import RunFailure
@@ -41,12 +44,15 @@ class _Curve:
     def __init__(self, session: Session) -> None:
         self.session, self.options = session, cast(SweepOptions, session.options)
         self._file = Path(session.result.out, POINTS_FILE)
-        self.earlier = list(read_json_lines(self._file, Point)) if session.reporter.resumes else []
+        claim = session.reporter.claim
+        self.earlier = list(read_json_lines(self._file, Point)) if claim.resumes else []
         self.points: list[Point] = []
         session.record_code()
+        for part in claim.whole.kept_parts if claim.whole else ():
+            if changes := backend_changes(RunResult.load(claim.path.parent / part), session.result):
+                raise unlike(Folder(claim.path.parent), part, changes)
         session.claim_folder()
         if self.earlier:
-            self._store()
             session.reporter.inform(f"Going on from {counted(len(self.earlier), 'point')} of an earlier run.")
         if shared := self.options.shared_prefix:
             session.result.traffic = f"{shared:,} shared and {session.result.traffic}"
@@ -92,7 +98,8 @@ class _Curve:
                 point, unproven=[name for name in self.options.limits_ms if name not in point.missed]
             )
         self.points[:] = [*(each for each in self.points if each.load != point.load), point]
-        self._store()
+        latest = {each.load: each for each in (*self.earlier, *self.points)}
+        write_whole(self._file, "".join(map(json_line, latest.values())))  # a stop or a failure loses none
         self.session.reporter.inform(
             f"{point.load.capitalize()}: {figure(point.tokens_per_second)} tokens/s, with a median TTFT of "
             f"{figure(point.ttft_p50_ms)} ms, in {counted(point.requests, 'request')}"
@@ -102,11 +109,6 @@ class _Curve:
         for answer in meter.answers:
             result.add_sample(answer.input_tokens, answer.output_tokens)
         return point
-
-    def _store(self) -> None:
-        """After each point, so that a stop or a failure loses none."""
-        latest = {point.load: point for point in (*self.earlier, *self.points)}
-        write_whole(self._file, "".join(map(json_line, latest.values())))
 
     def recalls(self, users: int = 0, rate: float = 0) -> bool:
         """Takes over the earlier run's point under this load, if it has one."""

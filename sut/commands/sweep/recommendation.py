@@ -34,29 +34,23 @@ def priced(point: Point, options: SweepOptions) -> Point:
 
 
 def answer_of(sweep: Sweep, configurations: Mapping[str, SweepOptions], notes: Sequence[str] = ()) -> Sizing:
-    answer, limits = _choice(sweep, configurations), sweep.limits_ms
+    answer, limits = _choice(sweep.without_failures(), configurations), sweep.limits_ms
     notes = [*notes, *_notes_on_curves(sweep, configurations)]
     if best := answer.point or answer.candidate:
         curve = [point for point in sweep.points_of(best.configuration) if not point.rate]
-        is_last = curve and best == curve[-1] and best.configuration not in _failed(sweep)
-        if is_last and (len(curve) == 1 or gain(curve[-2], best) >= TOLERANCE):
+        if curve and best == curve[-1] and (len(curve) == 1 or gain(curve[-2], best) >= TOLERANCE):
             notes.insert(0, "No higher concurrency was tried, and one may be faster.")
         if limits and not (best.rate or sweep.target_qps):
             notes.insert(0, "Random arrivals come in bursts, and so allow less. --target-qps measures that.")
-    if sweep.points and _failed(sweep):
+    if any(curve.failure and sweep.points_of(curve.configuration) for curve in sweep.curves):
         notes.append(
-            "The points from before a failure stand. The same command with this --out goes on from them."
+            "What failed is never the answer. The same command with this --out goes on from its points."
         )
     return replace(answer, gains=list(_gains(sweep)), notes=notes)
 
 
-def _failed(sweep: Sweep) -> set[str]:
-    """The configurations whose backend failed. A stopped sweep's last run has that status too."""
-    return {curve.configuration for curve in sweep.curves if curve.has_failed and not sweep.stopped}
-
-
 def _choice(sweep: Sweep, configurations: Mapping[str, SweepOptions]) -> Sizing:
-    limits, measured = sweep.limits_ms, {point.configuration for point in sweep.points} - _failed(sweep)
+    limits, measured = sweep.limits_ms, {point.configuration for point in sweep.points}
     if not sweep.points:
         if sweep.stopped:
             return Sizing(text="No speed was measured yet.")
@@ -95,26 +89,19 @@ def _machines(
         count = counted(machines_for(sweep.target_qps or 0, point.rate or math.inf), "machine")
         return count + f" with {point.configuration}" * (len(configurations) > 1)
 
-    proven = fewest_machines(sweep)
-    dropped = _failed(sweep) - {proven and proven.configuration}
-    curves = [
-        sweep.points_of(each.configuration) for each in sweep.curves if each.configuration not in dropped
-    ]
+    curves = [sweep.points_of(each.configuration) for each in sweep.curves]
     curves = [points for points in curves if (best := best_point(points)) and not best.lacks_tpot]
     least = min((least_machines(points, sweep.target_qps or 0) for points in curves), default=1)
-    if proven and proven.machines and proven.rate:
-        is_cut = sweep.stopped or proven.configuration in _failed(sweep)
+    if (proven := fewest_machines(sweep)) and proven.machines and proven.rate:
         if is_settled(least, proven.machines):
-            return Sizing(text=f"{service} take {'at most ' * is_cut}{named(proven)}.", point=proven)
-        remedy = (
-            " To narrow that, let it run to its end." if is_cut else _longer(sweep, proven, configurations)
-        )
+            return Sizing(text=f"{service} take {'at most ' * sweep.stopped}{named(proven)}.", point=proven)
+        remedy = _remedy(sweep, proven, configurations)
         text = f"{service} take from {least:,} to {named(proven)}. Only the larger count is proven."
         return Sizing(text=text + remedy, point=proven, least_machines=least)
     undecided = [point for point in sweep.points if point.rate and not (point.missed or point.proven)]
     hope = max(undecided, key=lambda point: point.order, default=None)
     text = f"No number of machines is proven for {service}."
-    if sweep.stopped or fastest.configuration in dropped:
+    if sweep.stopped:
         if least > 1 and any(each.arrivals for each in sweep.curves):  # so every curve is whole
             text += f" It is {least:,} or more."
         return Sizing(text=text, candidate=hope or fastest)
@@ -127,8 +114,10 @@ def _machines(
     return Sizing(text=f"{text} A proof takes {FEWEST_FOR_A_PROOF} requests. {remedy}.", candidate=fastest)
 
 
-def _longer(sweep: Sweep, proven: Point, configurations: Mapping[str, SweepOptions]) -> str:
+def _remedy(sweep: Sweep, proven: Point, configurations: Mapping[str, SweepOptions]) -> str:
     """How to narrow a range, and what that costs."""
+    if sweep.stopped:
+        return " To narrow that, let it run to its end."
     options = configurations[proven.configuration]
     held = [point.requests / point.rate for point in sweep.points if point.rate]
     seconds = max(options.trial_seconds(proven.rate or 1, proven.answer_seconds), *held)

@@ -69,15 +69,15 @@ class Reporter(Watcher):
     def __init__(self, supervisor: Parent, counters: memoryview, result: RunResult, claim: Claim) -> None:
         self.counters = counters
         self.phase = Phase.PREPARING
-        self.claimed, self.resumes = False, claim.resumes
-        self._supervisor, self._result, self._claim = supervisor, result, claim
+        self.claimed = False
+        self._supervisor, self._result, self.claim = supervisor, result, claim
 
     def send_result(self) -> None:
         self._supervisor.send(PartialResult(self._result))
 
     def claim_folder(self) -> None:
         """This process keeps the lock too: it may outlive a killed supervisor for a moment."""
-        lock = self._claim.take(self._result, self)
+        lock = self.claim.take(self._result, self)
         self.claimed = True
         self.send_result()
         self._supervisor.send(Claimed(), lock.descriptor)

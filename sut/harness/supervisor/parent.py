@@ -23,7 +23,7 @@ from sut.options import RunOptions
 from sut.progress import Watcher
 from sut.records.claim import Claim
 from sut.records.folder import Folder, FolderError, FolderLock
-from sut.records.result import RunResult
+from sut.records.result import INTERRUPTED, RunResult
 from sut.redaction import redact_file, remember
 from sut.system.host import cause_of_death
 from sut.system.messages import Notice, ProgressUpdate
@@ -83,7 +83,7 @@ class _Supervisor:
             ending = self._run(job, descriptors)
         except (KeyboardInterrupt, SystemExit):  # the command line makes SIGTERM and SIGHUP the latter
             if self.lock or (self.claim.overwrite and self.result.dataset):  # its inputs were accepted
-                self._conclude("The run was interrupted.")
+                self._conclude(INTERRUPTED)
             raise
         else:
             if ending.refusal:
