@@ -204,7 +204,7 @@ def test_a_precision_that_loses_too_much_is_ruled_out(sweep, tiny_llama, tmp_pat
 def test_it_names_no_command_that_the_dataset_cannot_run(chat_model, tmp_path):
     chats = write(tmp_path / "chats.jsonl", [{"turns": ["w20", "w21"]}])
     flags = (
-        "--device tests.simulated:Stepper --dtype bf16,int8 --concurrency 2 --max-duration 0.3 --ttft 5000"
+        "--device tests.simulated:Clocked --dtype bf16,int8 --concurrency 2 --max-duration 0.3 --ttft 5000"
     )
     given = ["--model", chat_model, "--dataset", chats, "--max-new-tokens", 4, "--out", tmp_path / "out"]
     answer = json.loads(command("sweep", *given, *flags.split(), "--json")[1])["answer"]
