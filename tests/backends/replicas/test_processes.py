@@ -19,9 +19,9 @@ from sut.backends.replicas.placement import ResourceRequest, ranges
 from sut.backends.replicas.replicated import ReplicatedSUT
 from sut.model_files import ModelFiles
 from sut.system import host
-from tests.harness.test_failures import eventually, is_running
 from tests.suts import EOS, FATAL_ROW
 from tests.tiny import Notices
+from tests.waiting import has_ended, wait_until
 
 RULES = StopRules(20, eos=frozenset([EOS]))
 OURS = "tests.backends.replicas.backends:"
@@ -79,7 +79,7 @@ def test_each_replica_is_pinned_with_its_share_and_ends_with_the_run(serve):
     assert first["threads"] == max(1, min(len(host.cores()) // 2, host.cpu_quota() / 2) // 1)
     assert first["memory"] < 0.5 * host.describe()["memory_bytes"]
     assert sum(replica["samples"] for replica in described["replicas"]) == 500
-    assert not is_running(first["pid"]) and not is_running(second["pid"])
+    assert has_ended(first["pid"]) and has_ended(second["pid"])
 
 
 def test_each_replica_sees_only_its_own_cards(serve, monkeypatch):
@@ -101,7 +101,7 @@ def test_a_replica_that_only_looks_keeps_nothing_from_the_others(serve):
 def test_tokens_arrive_before_their_answer_ends(serve, tmp_path):
     def acknowledge(requests):
         for count in (1, 2):
-            eventually(lambda count=count: len(requests[0].output) == count, 60)
+            wait_until(lambda count=count: len(requests[0].output) == count)
             (tmp_path / str(count)).touch()
 
     assert serve(OURS + "Streams", rows=1, meanwhile=acknowledge, replicas=1)[1] == [[20, 21, EOS]]

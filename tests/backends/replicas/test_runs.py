@@ -16,8 +16,8 @@ import sut
 from sut import InputError, RunOptions, StopRules
 from tests import tiny
 from tests.backends.replicas.ray_cluster import two_nodes
-from tests.harness.test_failures import eventually, is_running
 from tests.suts import FATAL_ROW
+from tests.waiting import has_ended, wait_until, wait_until_ended
 
 OURS = "tests.backends.replicas.backends:"
 slow = pytest.mark.slow
@@ -37,7 +37,7 @@ def each_backend(result):
 def assert_all_end(out):
     pids = [pid for path in out.glob("*.pids") for pid in json.loads(path.read_text())]
     assert len(pids) == 4
-    eventually(lambda: not any(map(is_running, pids)), 30)
+    wait_until_ended(pids)
 
 
 @pytest.mark.parametrize("scenario", [pytest.param("Offline", marks=slow), "Server"])
@@ -101,7 +101,7 @@ def test_no_process_outlives_an_ended_command(tiny_llama, tiny_dataset, tmp_path
     flags += ["--device", OURS + "Lingers", "--replicas", "2", *["--ray-address", cluster] * on_ray]
     with subprocess.Popen([sys.executable, "-m", "sut", "run", *flags]) as command:
         try:
-            eventually((tmp_path / "stuck").exists, 120)
+            wait_until((tmp_path / "stuck").exists)
         finally:
             command.send_signal(sent)
     assert_all_end(tmp_path)
@@ -120,7 +120,7 @@ def test_ray_hands_out_each_nodes_cards(run, cluster, tmp_path, monkeypatch):
     result = run(device=OURS + "OnGpu", replicas=4, ray_address=cluster, samples=8)
     assert sorted(own["visible"][0] for own in each_backend(result)) == ["0", "0", "1", "1"]
     assert len({own["ancestors"][1] for own in each_backend(result)}) == 2  # raylets
-    assert not any(is_running(own["pid"]) for own in each_backend(result))
+    assert all(has_ended(own["pid"]) for own in each_backend(result))
     gaudi = {"device": OURS + "OnGaudi", "ray_address": cluster, "tensor_parallel": 2, "overwrite": True}
     result = run(**gaudi, replicas=2, samples=8)
     assert [sorted(own["visible"][1].split(",")) for own in each_backend(result)] == [["0", "1"]] * 2
