@@ -63,10 +63,11 @@ class Reply:
             if not asked.stream:
                 self._deltas[choice.index].append(delta)
             elif delta or choice.finish_reason or asked.return_token_ids or choice.rules.logprobs is not None:
-                if self._is_chat and asked.n > 1 and choice.logprobs and choice.index not in self._begun:
-                    # The `openai` package counts the logprobs of a later choice's first event twice.
-                    opening = {"index": choice.index, "delta": {}, "finish_reason": None}
-                    events.append(_event(self._holding([opening])))
+                if self._is_chat and asked.n > 1 and not self._begun:
+                    # The `openai` package numbers the choices by their first events, whatever their index,
+                    # and counts the logprobs of such an event twice.
+                    opening = ({"index": at, "delta": {}, "finish_reason": None} for at in range(asked.n))
+                    events += (_event(self._holding([part])) for part in opening)
                 event = self._holding([self._part(choice, delta or {"content": ""}, tokens)])
                 if asked.stream_options.continuous_usage_stats:
                     event["usage"] = self._usage()

@@ -1,6 +1,7 @@
 """Log-probabilities, echo and penalties, as the `openai` package sees them."""
 
 import math
+import time
 from types import SimpleNamespace
 
 import openai
@@ -79,6 +80,29 @@ def test_each_prompt_of_a_list_is_echoed(server):
         assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (0, "length")
     reply = server.client.completions.create(model="m", prompt=[20], max_tokens=0, echo=True, logprobs=0)
     assert reply.choices[0].logprobs.token_logprobs == [None]
+
+
+class Backwards(SUT):
+    """Answers three requests at a time, the last one first, and each with a token of its own."""
+
+    def serve(self, inbox):
+        held = []
+        while inbox.wait():
+            held += inbox.take(1)
+            if len(held) == 3 or held[0].rules.is_warm_up:
+                while held:
+                    request = held.pop()
+                    request.extend([30 + len(held)] * request.rules.max_new_tokens)
+                    time.sleep(0.05)
+
+
+def test_choices_that_begin_out_of_order_keep_their_own_text(serving):
+    with (
+        serving("tests.serving.test_logprobs:Backwards") as server,
+        server.client.chat.completions.stream(model="m", messages=CHAT, max_tokens=1, n=3) as helper,
+    ):
+        choices = helper.until_done().current_completion_snapshot.choices
+    assert [(each.index, each.message.content) for each in choices] == [(0, "w30"), (1, "w31"), (2, "w32")]
 
 
 def test_a_chat_has_an_entry_for_each_token(server):
