@@ -66,8 +66,9 @@ class Reply:
                 if self._is_chat and asked.n > 1 and not self._begun:
                     # The `openai` package numbers the choices by their first events, whatever their index,
                     # and counts the logprobs of such an event twice.
-                    opening = ({"index": at, "delta": {}, "finish_reason": None} for at in range(asked.n))
-                    events += (_event(self._holding([part])) for part in opening)
+                    for index in range(asked.n):
+                        opening: Json = {"index": index, "delta": {}, "finish_reason": None}
+                        events.append(_event(self._holding([opening])))
                 event = self._holding([self._part(choice, delta or {"content": ""}, tokens)])
                 if asked.stream_options.continuous_usage_stats:
                     event["usage"] = self._usage()
