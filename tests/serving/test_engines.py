@@ -12,8 +12,9 @@ from sut.backends.endpoint.protocols.llm_sut import LlmSut
 from sut.model_files import ModelFiles
 from sut.request import Decoding
 from tests import heads, tiny
-from tests.backends.endpoint.mocks import Retokenised
-from tests.serving.calls import begin_stream, call, metrics
+from tests.backends.endpoint.mocks import Retokenised, Vllm
+from tests.serving.calls import begin_stream, call, metrics, send
+from tests.waiting import wait_until
 
 EOS = frozenset(tiny.EOS)
 MIXED = [
@@ -150,6 +151,19 @@ def test_the_text_of_a_server_behind_this_one_arrives_unchanged_and_at_once(serv
         assert answer(150, 22, 22, 22) == (["w150"], "length")
         server.fault = "pings"  # so the answer never gets past its first event
         begin_stream(front.url, [150, 21])[0].close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["silence", "pings"])
+def test_a_client_that_leaves_frees_its_place_at_a_silent_server_behind_this_one(serving, fault):
+    with Vllm() as server, serving("auto", endpoint=server.url, batch_size=1) as front:
+        body, server.fault = {"prompt": [150, 21], "max_tokens": 4}, fault
+        connection = send(front.url, "/v1/completions", body)
+        wait_until(lambda: server.active)
+        connection.close()
+        wait_until(lambda: not server.active)
+        server.fault = None
+        assert call(front.url, "/v1/completions", body)[0] == 200
 
 
 @pytest.mark.slow

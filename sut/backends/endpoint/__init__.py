@@ -177,10 +177,13 @@ class EndpointSUT(SUT):
         is_read = self._needs_ids or self.setup.needs.reads_answers
         answer, stream = server.accumulator(request, is_read, self._needs_ids), self._streams(server, request)
         answer.is_passed_on = self.setup.needs.streams
-        server.admit(answer, stream)
+        server.admit(answer)
         with server.http.naming_failures(f"sample {request.index}"):
             try:
                 await server.answer(answer, stream)
+            except asyncio.CancelledError:
+                if not request.done:
+                    raise
             except ServerFailure as error:
                 if not answer.is_passed_on:
                     raise
