@@ -111,13 +111,15 @@ void prepare_plain(const Weight&, const Rows& rows, const Norm& norm, const Oper
                    int end_row, float* scratch) {
   const int width = round_up(rows.width, kRotation);
   const float* gain = norm.gain.empty() ? nullptr : norm.gain.data();
+  bool prefetches_early = false;  // which costs Zen 4 a seventh of this function's speed
+  if constexpr (kOwnTile<F>) prefetches_early = has_deep_l1<Int8>();
   for (int row = first_row; row < end_row; ++row) {
     const float* values = rows.row(row);
     const float factor = gain && !norm.only_gain ? inverse_rms(values, rows.width, norm.epsilon) : 1;
     typename F::Value* to = operand_tile<F>(operand, row, width) + tile_offset<F>(row % F::kRows, 0);
     if constexpr (F::kPerWord == 4) {
-      const float largest = kOwnTile<F> ? rotate_and_prefetch<F>(rows, row, gain, to, scratch)
-                                        : rotate(values, gain, width, scratch);
+      const float largest = prefetches_early ? rotate_and_prefetch<F>(rows, row, gain, to, scratch)
+                                             : rotate(values, gain, width, scratch);
       const Quantiser quantiser(largest, input_steps<F, Bits>(width));
       operand.scales[row] = factor * quantiser.scale;
       const float* next = values + rows.stride;  // another core may have written it
@@ -125,7 +127,7 @@ void prepare_plain(const Weight&, const Rows& rows, const Norm& norm, const Oper
         F::template put_row<Bits>(to, scratch, width, quantiser.steps, next);
       } else {
         for (int i = 0; i < width; i += kBlock) {
-          UNROLL for (int j = 0; j < kBlock * !kOwnTile<F>; j += 16) __builtin_prefetch(next + i + j);
+          UNROLL for (int j = 0; !prefetches_early && j < kBlock; j += 16) __builtin_prefetch(next + i + j);
           UNROLL for (int j = 0; j < kBlock; j += kLanes)
               F::put(to + tile_offset<F>(0, i) + j, load<Floats>(scratch + i + j) * quantiser.steps);
         }
